@@ -1,0 +1,1 @@
+//! The CNI plugin, which forwards each call to the node's agent.

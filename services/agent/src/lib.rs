@@ -1,0 +1,1 @@
+//! Wires a node's ports and serves the CNI shim.

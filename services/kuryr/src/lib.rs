@@ -1,0 +1,1 @@
+//! Every service and the operator's commands, in one program.

@@ -1,0 +1,1 @@
+//! Reads kuryr.conf.

@@ -1,0 +1,1 @@
+//! The records kept in Kubernetes.

@@ -1,0 +1,1 @@
+//! Streams the cluster's state to the other services.
