@@ -1,0 +1,112 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kuryr-cni-ds
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/component: agent
+spec:
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: agent
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: agent
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
+    spec:
+      serviceAccountName: kuryr-agent
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      # No pod starts on the node until the next agent runs, and a killed agent loses nothing.
+      terminationGracePeriodSeconds: 5
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: install-cni
+          image: kuryr
+          imagePullPolicy: IfNotPresent
+          args: [install-cni]
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
+            limits: {memory: 128Mi}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            # Some installers leave /opt/cni/bin to another user.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+      containers:
+        - name: agent
+          image: kuryr
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - --config-file=/etc/kuryr/kuryr.conf
+          env:
+            - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
+            - {name: OS_WATCHER__TOKEN_FILE, value: /run/secrets/kuryr-watcher/token}
+            - name: KUBERNETES_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: health, containerPort: 8090}
+            - {name: metrics, containerPort: 9655}
+          readinessProbe:
+            httpGet: {path: /ready, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+          livenessProbe:
+            httpGet: {path: /alive, port: health}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 50m, memory: 32Mi}
+            limits: {memory: 256Mi}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true # Bidirectional mounts need it
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/kuryr, readOnly: true}
+            # The namespace of parked ports is mounted here, and must outlive the container.
+            - {name: socket, mountPath: /run/kuryr/agent, mountPropagation: Bidirectional}
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: openvswitch, mountPath: /run/openvswitch}
+            - {name: state, mountPath: /var/lib/kuryr}
+            - {name: cni-conf, mountPath: /etc/cni/net.d, readOnly: true}
+            - {name: watcher-token, mountPath: /run/secrets/kuryr-watcher, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: kuryr-config}
+        - name: socket
+          hostPath: {path: /run/kuryr/agent, type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: openvswitch
+          hostPath: {path: /run/openvswitch, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/kuryr, type: DirectoryOrCreate}
+        - name: cni-bin
+          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+        # The API server refuses this token, so a watcher cannot act as its callers.
+        - name: watcher-token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: kuryr-watcher, expirationSeconds: 3600, path: token}

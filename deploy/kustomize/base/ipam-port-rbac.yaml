@@ -1,0 +1,55 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuryr-ipam-port
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuryr-ipam-port
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes, kuryrports]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # Its UID identifies the cluster.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuryr-ipam-port
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuryr-ipam-port}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-ipam-port, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuryr-ipam-port
+  namespace: kuryr-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuryr-ipam-port
+  namespace: kuryr-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuryr-ipam-port}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-ipam-port, namespace: kube-system}

@@ -1,0 +1,16 @@
+# An overlay adds the ConfigMap kuryr-config, the Secret kuryr-credentials and the image's location.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - crds.yaml
+  - namespace.yaml
+  - watcher-rbac.yaml
+  - watcher.yaml
+  - ipam-port-rbac.yaml
+  - ipam-port.yaml
+  - agent-rbac.yaml
+  - agent.yaml
+labels:
+  - pairs:
+      app.kubernetes.io/name: kuryr
+    includeSelectors: true

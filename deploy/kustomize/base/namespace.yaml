@@ -1,0 +1,5 @@
+# Holds only Kuryr's Leases, so that its Roles cannot touch those of the control plane.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: kuryr-system

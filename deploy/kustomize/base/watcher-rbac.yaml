@@ -1,0 +1,51 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuryr-watcher
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuryr-watcher
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [list, watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes, kuryrports]
+    verbs: [list, watch]
+  # To check who subscribes, and what they may read.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuryr-watcher
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuryr-watcher}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-watcher, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuryr-watcher
+  namespace: kuryr-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuryr-watcher
+  namespace: kuryr-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuryr-watcher}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-watcher, namespace: kube-system}
