@@ -1,0 +1,280 @@
+//! Turns checked values into the settings structs, and applies the rules that span options.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use crate::{
+    Secret,
+    options::{DEFAULT, Key},
+    report::{Origin, Report},
+    resolve::Values,
+    settings::*,
+    value::Value,
+};
+
+const LISTENERS: [Key; 7] = [
+    Key::new("health_server", "port"),
+    Key::new("cni_health_server", "port"),
+    Key::new("prometheus_exporter", "controller_exporter_port"),
+    Key::new("prometheus_exporter", "cni_exporter_port"),
+    Key::new("watcher", "port"),
+    Key::new("watcher", "health_port"),
+    Key::new("watcher", "metrics_port"),
+];
+
+pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Config {
+    cap_pool_min(&mut values, &mut report);
+    warn_of_shared_ports(&values, &mut report);
+    let section = |name| Section { values: &values, name };
+    let (daemon, ovs, pool) = (section("cni_daemon"), section("os_vif_ovs"), section("vif_pool"));
+    let (agent, exporter) = (section("cni_health_server"), section("prometheus_exporter"));
+    let kubernetes = kubernetes(section("kubernetes"), stocking(&values, &mut report));
+    Config {
+        default: default(section(DEFAULT), program),
+        neutron_defaults: neutron_defaults(section("neutron_defaults")),
+        neutron: neutron(section("neutron")),
+        vif_pool: VifPool {
+            ports_pool_min: pool.int("ports_pool_min"),
+            ports_pool_max: pool.positive("ports_pool_max"),
+            ports_pool_batch: pool.int("ports_pool_batch"),
+            ports_pool_idle_budget: pool.int("ports_pool_idle_budget"),
+            ports_pool_idle_expiry: pool.seconds("ports_pool_idle_expiry"),
+        },
+        cni_daemon: CniDaemon {
+            vif_annotation_timeout: daemon.seconds("vif_annotation_timeout"),
+            docker_mode: daemon.flag("docker_mode"),
+            netns_proc_dir: daemon.path("netns_proc_dir"),
+            cni_conf_dir: daemon.required("cni_conf_dir").into(),
+        },
+        os_vif_ovs: OsVifOvs {
+            ovsdb_connection: match ovs.value("ovsdb_connection") {
+                Value::Ovsdb(address) => Some(address.clone()),
+                _ => None,
+            },
+            ovs_vsctl_timeout: ovs.seconds("ovs_vsctl_timeout"),
+            network_device_mtu: ovs.int("network_device_mtu"),
+        },
+        health_server: HealthServer { port: section("health_server").int("port") },
+        cni_health_server: CniHealthServer {
+            port: agent.int("port"),
+            max_memory_usage: agent.positive("max_memory_usage"),
+        },
+        prometheus_exporter: PrometheusExporter {
+            controller_exporter_port: exporter.int("controller_exporter_port"),
+            cni_exporter_port: exporter.int("cni_exporter_port"),
+        },
+        watcher: watcher(section("watcher"), &kubernetes),
+        tracing: Tracing { otlp_endpoint: section("tracing").text("otlp_endpoint") },
+        kubernetes,
+        warnings: report.warnings(),
+        values,
+    }
+}
+
+fn default(s: Section, program: &str) -> DefaultSection {
+    let file = s.path("log_file");
+    DefaultSection {
+        debug: s.flag("debug"),
+        use_stderr: s.flag("use_stderr"),
+        log_file: match s.path("log_dir") {
+            Some(dir) => Some(dir.join(file.unwrap_or_else(|| format!("{program}.log").into()))),
+            None => file,
+        },
+        runtime_dir: s.required("runtime_dir").into(),
+        state_dir: s.required("state_dir").into(),
+    }
+}
+
+fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
+    Kubernetes {
+        api_root: s.text("api_root"),
+        kubeconfig: s.path("kubeconfig"),
+        token_file: s.path("token_file"),
+        ssl_client_crt_file: s.path("ssl_client_crt_file"),
+        ssl_client_key_file: s.path("ssl_client_key_file"),
+        ssl_ca_crt_file: s.path("ssl_ca_crt_file"),
+        ssl_verify_server_crt: s.flag("ssl_verify_server_crt"),
+        port_debug: s.flag("port_debug"),
+        use_events: s.flag("use_events"),
+        watch_connection_timeout: s.seconds("watch_connection_timeout"),
+        watch_read_timeout: s.seconds("watch_read_timeout"),
+        watch_reconcile_period: s.positive("watch_reconcile_period").map(Duration::from_secs),
+        cluster_id: s.text("cluster_id"),
+        lease_namespace: s.required("lease_namespace"),
+        stocking,
+    }
+}
+
+fn neutron_defaults(s: Section) -> NeutronDefaults {
+    NeutronDefaults {
+        project: s.text("project"),
+        pod_subnet: s.text("pod_subnet"),
+        pod_security_groups: s.list("pod_security_groups"),
+        ovs_bridge: s.text("ovs_bridge"),
+        network_device_mtu: s.positive("network_device_mtu"),
+        resource_tags: s.list("resource_tags"),
+    }
+}
+
+fn neutron(s: Section) -> Neutron {
+    // A name from one domain must not meet the ID of another, so the default fills both or neither.
+    let domain = |name, id| match (s.text(name), s.text(id)) {
+        (None, None) => (s.text("default_domain_name"), s.text("default_domain_id")),
+        given => given,
+    };
+    let (user_domain_name, user_domain_id) = domain("user_domain_name", "user_domain_id");
+    let (project_domain_name, project_domain_id) = domain("project_domain_name", "project_domain_id");
+    Neutron {
+        auth_type: s.text("auth_type"),
+        auth_url: s.text("auth_url"),
+        username: s.text("username"),
+        user_id: s.text("user_id"),
+        user_domain_name,
+        user_domain_id,
+        project_name: s.text("project_name"),
+        project_id: s.text("project_id"),
+        project_domain_name,
+        project_domain_id,
+        domain_name: s.text("domain_name"),
+        domain_id: s.text("domain_id"),
+        system_scope: s.text("system_scope"),
+        trust_id: s.text("trust_id"),
+        application_credential_id: s.text("application_credential_id"),
+        application_credential_name: s.text("application_credential_name"),
+        region_name: s.text("region_name"),
+        endpoint_override: s.text("endpoint_override"),
+        cloud: s.text("cloud"),
+        password: s.secret("password"),
+        token: s.secret("token"),
+        application_credential_secret: s.secret("application_credential_secret"),
+        cafile: s.path("cafile"),
+        certfile: s.path("certfile"),
+        keyfile: s.path("keyfile"),
+        clouds_file: s.path("clouds_file"),
+        insecure: s.flag("insecure"),
+        timeout: s.positive("timeout").map(Duration::from_secs),
+        endpoint_type: s.text("endpoint_type"),
+        max_concurrent_requests: s.int("max_concurrent_requests"),
+        max_requests_per_second: s.positive("max_requests_per_second"),
+    }
+}
+
+fn watcher(s: Section, kubernetes: &Kubernetes) -> Watcher {
+    Watcher {
+        address: match s.value("address") {
+            Value::Ip(address) => Some(*address),
+            _ => None,
+        },
+        port: s.int("port"),
+        health_port: s.int("health_port"),
+        metrics_port: s.int("metrics_port"),
+        token_file: s.path("token_file").or_else(|| kubernetes.token_file.clone()),
+    }
+}
+
+/// Whether neither `vif_pool_driver` nor a mapping gives the pods' VIF driver the `noop` pool.
+fn stocking(values: &Values, report: &mut Report) -> bool {
+    let value = |section, name| &values[&Key::new(section, name)].value;
+    let vif = value("kubernetes", "pod_vif_driver");
+    let old = Key::new("vif_pool", "pools_vif_drivers");
+    if values[&old].value != Value::Unset {
+        report.warn(&values[&old].origin, format!("{old}: deprecated; write vif_pool_mapping"));
+    }
+    let mapped = match (value("vif_pool", "vif_pool_mapping"), &values[&old].value) {
+        (Value::Dict(pairs), _) => pairs.iter().find(|(driver, _)| driver == vif).map(|(_, pool)| pool),
+        (_, Value::Dict(pairs)) => pairs.iter().find(|(_, driver)| driver == vif).map(|(pool, _)| pool),
+        _ => None,
+    };
+    let noop = Value::Text("noop".into());
+    *value("kubernetes", "vif_pool_driver") != noop && mapped != Some(&noop)
+}
+
+fn cap_pool_min(values: &mut Values, report: &mut Report) {
+    let pool = Section { values, name: "vif_pool" };
+    let min: i64 = pool.int("ports_pool_min");
+    if let Some(max) = pool.positive::<i64>("ports_pool_max").filter(|max| *max < min) {
+        let key = Key::new("vif_pool", "ports_pool_max");
+        let setting = values[&key].clone();
+        report
+            .warn(&setting.origin, format!("{key}: {max} is below ports_pool_min, {min}; the maximum wins"));
+        values.insert(Key::new("vif_pool", "ports_pool_min"), setting);
+    }
+}
+
+/// Only a warning: the two programs may never run on the same host.
+fn warn_of_shared_ports(values: &Values, report: &mut Report) {
+    let mut listeners = LISTENERS;
+    // Defaults go first, so that the warning points at a line.
+    listeners.sort_by_key(|key| values[key].origin != Origin::Default);
+    let mut taken = BTreeMap::new();
+    for key in listeners {
+        if let Value::Int(port @ 1..) = values[&key].value
+            && let Some(other) = taken.insert(port, key)
+        {
+            report
+                .warn(&values[&key].origin, format!("{key}: {port} is also {other}; on one host they clash"));
+        }
+    }
+}
+
+/// Typed access to one section. A mismatch with the table is a bug, which any load at all shows.
+#[derive(Clone, Copy)]
+pub(crate) struct Section<'a> {
+    pub values: &'a Values,
+    pub name: &'static str,
+}
+
+impl<'a> Section<'a> {
+    fn value(self, name: &'static str) -> &'a Value {
+        &self.values[&Key::new(self.name, name)].value
+    }
+
+    fn flag(self, name: &'static str) -> bool {
+        *self.value(name) == Value::Bool(true)
+    }
+
+    fn text(self, name: &'static str) -> Option<String> {
+        match self.value(name) {
+            Value::Text(text) => Some(text.clone()),
+            _ => None,
+        }
+    }
+
+    fn required(self, name: &'static str) -> String {
+        self.text(name).expect("the table has a default and refuses an empty value")
+    }
+
+    fn path(self, name: &'static str) -> Option<PathBuf> {
+        self.text(name).map(PathBuf::from)
+    }
+
+    fn secret(self, name: &'static str) -> Option<Secret> {
+        match self.value(name) {
+            Value::Secret(secret) => Some(secret.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn list(self, name: &'static str) -> Vec<String> {
+        match self.value(name) {
+            Value::List(items) => items.iter().map(Value::to_string).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn int<T: TryFrom<i64>>(self, name: &'static str) -> T {
+        let number = match self.value(name) {
+            Value::Int(number) => T::try_from(*number).ok(),
+            _ => None,
+        };
+        number.expect("the table has a default, and bounds that fit the field")
+    }
+
+    /// For options that are turned off by an empty value, 0 or -1.
+    fn positive<T: TryFrom<i64>>(self, name: &'static str) -> Option<T> {
+        matches!(self.value(name), Value::Int(1..)).then(|| self.int(name))
+    }
+
+    fn seconds(self, name: &'static str) -> Duration {
+        Duration::from_secs(self.int(name))
+    }
+}

@@ -1,0 +1,117 @@
+//! What the controller needs beyond a valid file. A node's file has none of it.
+
+use crate::{
+    Config, Errors, Neutron,
+    build::Section,
+    options::Key,
+    report::{Origin, Report},
+};
+
+const HANDLERS: Key = Key::new("kubernetes", "enabled_handlers");
+
+/// An option, and what was expected of it.
+type Gap = (&'static str, &'static str);
+
+impl Config {
+    /// Checks for the project, subnet and groups, the `vif` handler, and complete credentials.
+    pub fn require_controller(&self) -> Result<(), Errors> {
+        let defaults = &self.neutron_defaults;
+        let handlers = Section { values: &self.values, name: HANDLERS.section }.list(HANDLERS.name);
+        let ids = [
+            (defaults.project.is_some(), ("project", "the ID of the project that owns the ports")),
+            (defaults.pod_subnet.is_some(), ("pod_subnet", "the ID of the subnet for pods")),
+            (!defaults.pod_security_groups.is_empty(), ("pod_security_groups", "at least one group's ID")),
+        ];
+        let vif = [(handlers.iter().any(|name| name == "vif"), (HANDLERS.name, "the vif handler"))];
+
+        let mut report = Report::default();
+        for (section, gaps) in [
+            (HANDLERS.section, unmet(vif)),
+            ("neutron_defaults", unmet(ids)),
+            ("neutron", credential_gaps(&self.neutron)),
+        ] {
+            for (name, expected) in gaps {
+                let key = Key::new(section, name);
+                report.error(&self.values[&key].origin, format!("{key}: the controller needs {expected}"));
+            }
+        }
+        report.check()
+    }
+
+    /// Warnings that concern only the controller, to log beside [`Config::warnings`].
+    pub fn controller_warnings(&self) -> Vec<String> {
+        let (running, remarks) = HANDLERS.definition().default_value();
+        if self.values[&HANDLERS].origin != Origin::Default || remarks.unbuilt.is_empty() {
+            return Vec::new();
+        }
+        let missing: Vec<_> = remarks.unbuilt.into_iter().map(|(name, _)| name).collect();
+        vec![format!(
+            "{HANDLERS}: the default handlers {} are not built yet and do not run; \
+             write enabled_handlers = {running} to confirm that",
+            missing.join(", "),
+        )]
+    }
+}
+
+fn unmet(needs: impl IntoIterator<Item = (bool, Gap)>) -> Vec<Gap> {
+    needs.into_iter().filter(|(met, _)| !met).map(|(_, gap)| gap).collect()
+}
+
+fn credential_gaps(n: &Neutron) -> Vec<Gap> {
+    if n.cloud.is_some() {
+        return Vec::new();
+    }
+    let Some(auth_type) = n.auth_type.as_deref() else {
+        return vec![("auth_type", "a way to log in to Keystone, such as password, or else `cloud`")];
+    };
+    let user_is_placed = n.user_id.is_some() || n.user_domain_name.is_some() || n.user_domain_id.is_some();
+    let user = [
+        (n.username.is_some() || n.user_id.is_some(), ("username", "this or user_id")),
+        (
+            n.username.is_none() || user_is_placed,
+            ("user_domain_name", "this or user_domain_id with username"),
+        ),
+    ];
+    let project_is_placed =
+        n.project_id.is_some() || n.project_domain_name.is_some() || n.project_domain_id.is_some();
+    let scopes = [
+        n.project_name.is_some() || n.project_id.is_some(),
+        n.domain_name.is_some() || n.domain_id.is_some(),
+        n.system_scope.is_some(),
+        n.trust_id.is_some(),
+    ];
+    let scopes = scopes.into_iter().filter(|given| *given).count();
+    let scope = [
+        (scopes <= 1, ("project_name", "one scope only: a project, a domain, system_scope or trust_id")),
+        (
+            n.project_name.is_none() || project_is_placed,
+            ("project_domain_name", "this or project_domain_id with project_name"),
+        ),
+    ];
+
+    let mut needs = vec![(n.auth_url.is_some(), ("auth_url", "Keystone's URL"))];
+    match auth_type {
+        "v3applicationcredential" => {
+            let secret = n.application_credential_secret.is_some();
+            needs.push((secret, ("application_credential_secret", "the credential's secret")));
+            match (&n.application_credential_id, &n.application_credential_name) {
+                (Some(_), _) => {}
+                (None, Some(_)) => needs.extend(user),
+                (None, None) => {
+                    needs.push((false, ("application_credential_id", "this or application_credential_name")));
+                }
+            }
+        }
+        "token" | "v3token" => {
+            needs.push((n.token.is_some(), ("token", "a Keystone token")));
+            needs.extend(scope);
+        }
+        _ => {
+            needs.extend(user);
+            needs.push((n.password.is_some(), ("password", "the user's password")));
+            needs.push((scopes > 0, ("project_name", "this, project_id or another scope such as trust_id")));
+            needs.extend(scope);
+        }
+    }
+    unmet(needs)
+}

@@ -1,0 +1,191 @@
+//! The checked settings, a struct for each section. `docs/configuration.md` describes the options;
+//! comments here say only how a field differs from what is written.
+
+use std::{fmt, net::IpAddr, path::PathBuf, time::Duration};
+
+use crate::{Secret, resolve::Values};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// For every program to log once at start.
+    pub warnings: Vec<String>,
+    pub default: DefaultSection,
+    pub kubernetes: Kubernetes,
+    pub neutron_defaults: NeutronDefaults,
+    pub neutron: Neutron,
+    pub vif_pool: VifPool,
+    pub cni_daemon: CniDaemon,
+    pub os_vif_ovs: OsVifOvs,
+    pub health_server: HealthServer,
+    pub cni_health_server: CniHealthServer,
+    pub prometheus_exporter: PrometheusExporter,
+    pub watcher: Watcher,
+    pub tracing: Tracing,
+    pub(crate) values: Values,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DefaultSection {
+    pub debug: bool,
+    pub use_stderr: bool,
+    /// Joined with `log_dir`, which alone gives `<program>.log`.
+    pub log_file: Option<PathBuf>,
+    /// Holds `<service>/grpc.sock`.
+    pub runtime_dir: PathBuf,
+    pub state_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kubernetes {
+    /// `None` leaves the choice to the caller: the kubeconfig's server, else `https://localhost:6443`.
+    pub api_root: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    /// `None` if empty, or if it is the default and that file is missing.
+    pub token_file: Option<PathBuf>,
+    pub ssl_client_crt_file: Option<PathBuf>,
+    pub ssl_client_key_file: Option<PathBuf>,
+    /// `None` if empty, or if it is the default and that file is missing.
+    pub ssl_ca_crt_file: Option<PathBuf>,
+    pub ssl_verify_server_crt: bool,
+    pub port_debug: bool,
+    pub use_events: bool,
+    pub watch_connection_timeout: Duration,
+    pub watch_read_timeout: Duration,
+    /// The sweep's period; `None` turns it off.
+    pub watch_reconcile_period: Option<Duration>,
+    /// `None` stands for the UID of `kube-system`.
+    pub cluster_id: Option<String>,
+    pub lease_namespace: String,
+    /// True unless the pool driver is `noop`.
+    pub stocking: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NeutronDefaults {
+    pub project: Option<String>,
+    /// In lower case, as Neutron reports IDs. So are the groups.
+    pub pod_subnet: Option<String>,
+    pub pod_security_groups: Vec<String>,
+    pub ovs_bridge: Option<String>,
+    pub network_device_mtu: Option<u32>,
+    pub resource_tags: Vec<String>,
+}
+
+/// Access to OpenStack, with `auth_section` followed and `default_domain_*` filled into both domains.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Neutron {
+    /// `password`, `v3password`, `token`, `v3token` or `v3applicationcredential`.
+    pub auth_type: Option<String>,
+    pub auth_url: Option<String>,
+    pub username: Option<String>,
+    pub user_id: Option<String>,
+    pub user_domain_name: Option<String>,
+    pub user_domain_id: Option<String>,
+    pub project_name: Option<String>,
+    pub project_id: Option<String>,
+    pub project_domain_name: Option<String>,
+    pub project_domain_id: Option<String>,
+    pub domain_name: Option<String>,
+    pub domain_id: Option<String>,
+    pub system_scope: Option<String>,
+    pub trust_id: Option<String>,
+    pub application_credential_id: Option<String>,
+    pub application_credential_name: Option<String>,
+    pub region_name: Option<String>,
+    /// Neutron's URL, in place of the catalog's.
+    pub endpoint_override: Option<String>,
+    /// A name in `clouds.yaml`.
+    pub cloud: Option<String>,
+    pub password: Option<Secret>,
+    pub token: Option<Secret>,
+    pub application_credential_secret: Option<Secret>,
+    pub cafile: Option<PathBuf>,
+    pub certfile: Option<PathBuf>,
+    pub keyfile: Option<PathBuf>,
+    pub clouds_file: Option<PathBuf>,
+    pub insecure: bool,
+    pub timeout: Option<Duration>,
+    /// `public`, `internal` or `admin`; `None` if not written.
+    pub endpoint_type: Option<String>,
+    pub max_concurrent_requests: u32,
+    pub max_requests_per_second: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VifPool {
+    /// Never above `ports_pool_max`.
+    pub ports_pool_min: u32,
+    pub ports_pool_max: Option<u32>,
+    pub ports_pool_batch: u32,
+    /// Idle ports in the whole cluster.
+    pub ports_pool_idle_budget: u32,
+    /// Idle ports beyond min + batch on a node are deleted after this long.
+    pub ports_pool_idle_expiry: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CniDaemon {
+    pub vif_annotation_timeout: Duration,
+    pub docker_mode: bool,
+    pub netns_proc_dir: Option<PathBuf>,
+    pub cni_conf_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OsVifOvs {
+    /// `None` lets the agent try the usual socket and the usual port.
+    pub ovsdb_connection: Option<Ovsdb>,
+    pub ovs_vsctl_timeout: Duration,
+    pub network_device_mtu: u32,
+}
+
+/// Where the Open vSwitch database listens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ovsdb {
+    Unix(PathBuf),
+    /// `host:port`.
+    Tcp(String),
+}
+
+impl fmt::Display for Ovsdb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Tcp(address) => write!(f, "tcp:{address}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthServer {
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CniHealthServer {
+    pub port: u16,
+    /// In MiB.
+    pub max_memory_usage: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PrometheusExporter {
+    pub controller_exporter_port: u16,
+    pub cni_exporter_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Watcher {
+    /// Published to subscribers. `None` stands for the address from which the API server is reached.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub health_port: u16,
+    pub metrics_port: u16,
+    /// What subscribers present; already filled from [`Kubernetes::token_file`] if not written.
+    pub token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tracing {
+    pub otlp_endpoint: Option<String>,
+}
