@@ -68,24 +68,19 @@ fn winner(input: &Input, section: &str, opt: &Opt, report: &mut Report) -> Optio
 
 fn clean(entry: &Entry, opt: &Opt, report: &mut Report) -> Written {
     let label = format!("[{}] {}", entry.section, entry.key);
-    let mut value = entry.value.clone();
-    if let Some(stripped) = ini::strip_comments(&value) {
+    let inner = ini::unquote(&entry.value);
+    let mut text = inner.unwrap_or(&entry.value).to_owned();
+    if let Some(stripped) = ini::strip_comments(&text) {
         if !opt.kind.is_free_text() {
             report.warn(&entry.origin, format!("{label}: a comment follows the value; give it its own line"));
-            value = stripped;
-        } else if ini::unquote(&value).is_none() && !stripped.is_empty() {
+            text = ini::unquote(&stripped).unwrap_or(&stripped).into();
+        } else if inner.is_none() {
             let advice = "what looks like a comment is read as part of the value; \
                 give a comment its own line, or put the value in quotes";
             report.warn(&entry.origin, format!("{label}: {advice}"));
         }
     }
-    let inner = ini::unquote(&value);
-    Written {
-        text: inner.unwrap_or(&value).into(),
-        quoted: inner.is_some(),
-        origin: entry.origin.clone(),
-        label,
-    }
+    Written { text, quoted: inner.is_some(), origin: entry.origin.clone(), label }
 }
 
 /// Which section each option is read from. Only `auth_section` moves any.
