@@ -1,1 +1,78 @@
-//! Keystone and Neutron clients.
+//! Access to an OpenStack cloud: one Keystone session and one request stack, shared by every service.
+//!
+//! ```text
+//! Neutron ─> retry ─> admission (priority, slots, rate) ─> transport (token, deadline, metrics) ─> cloud
+//! ```
+//!
+//! Only [`neutron`] knows about a particular service.
+
+mod access;
+mod admission;
+mod call;
+mod client;
+mod clouds_yaml;
+mod credentials;
+mod error;
+mod keystone;
+mod metrics;
+pub mod neutron;
+mod options;
+mod profile;
+mod retry;
+mod transport;
+
+use std::sync::Arc;
+
+use prometheus_client::registry::Registry;
+
+use crate::access::Access;
+use crate::admission::Gate;
+use crate::client::Client;
+pub use crate::error::{Error, ErrorKind};
+use crate::metrics::Metrics;
+use crate::neutron::{Extensions, Neutron};
+
+/// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
+/// after a 401. If it fails, the settings in use are kept.
+pub type Settings = Arc<dyn Fn() -> Result<kuryr_config::Neutron, String> + Send + Sync>;
+
+/// Who goes first when the cloud is busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// A pod waits for the result.
+    Urgent,
+    /// Stocking, sweeping and deleting.
+    Background,
+}
+
+/// A cloud. Clones share the token and the request limits.
+#[derive(Clone)]
+pub struct Cloud {
+    access: Arc<Access>,
+    client: Client,
+    extensions: Extensions,
+}
+
+impl Cloud {
+    /// Checks the settings and the files that they name, without calling the cloud.
+    ///
+    /// The request limits are read once, here; all else follows the files.
+    pub fn new(settings: Settings, registry: &mut Registry) -> Result<Cloud, Error> {
+        let section = settings().map_err(Error::config)?;
+        let metrics = Metrics::default();
+        let access = Arc::new(Access::new(&section, settings, metrics.clone())?);
+        metrics.register(registry);
+        let gate = Gate::new(section.max_concurrent_requests, section.max_requests_per_second);
+        let client = Client::new(access.clone(), gate, metrics);
+        Ok(Cloud { access, client, extensions: Extensions::default() })
+    }
+
+    pub fn neutron(&self, priority: Priority) -> Neutron {
+        Neutron::new(self.client.clone(), priority, self.extensions.clone())
+    }
+
+    /// Has or gets a valid token. Nothing is sent while a fresh one is cached.
+    pub async fn authenticate(&self) -> Result<(), Error> {
+        self.access.login().await.map(drop)
+    }
+}

@@ -1,0 +1,182 @@
+//! Keeps one login for all callers, in step with the files that it came from.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::keystone::{self, Login};
+use crate::metrics::Metrics;
+use crate::profile::Profile;
+use crate::{Error, ErrorKind, Settings};
+
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// The pause after refused credentials, which Keystone may count towards a lockout, and between renewals.
+const LOGIN_PAUSE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Access {
+    settings: Settings,
+    metrics: Metrics,
+    account: Mutex<Arc<Account>>,
+    reloaded_at: Mutex<Instant>,
+    /// Why the last reload failed. Held throughout a reload, so an older one cannot overtake a newer.
+    reload_problem: Mutex<Option<String>>,
+}
+
+/// One version of the settings, and the login made with it.
+struct Account {
+    profile: Profile,
+    http: reqwest::Client,
+    metrics: Metrics,
+    login: Mutex<Option<Arc<Login>>>,
+    /// Held while logging in.
+    last_failure: Arc<tokio::sync::Mutex<Option<Failure>>>,
+}
+
+struct Failure {
+    at: Instant,
+    error: Error,
+}
+
+impl Access {
+    pub fn new(
+        section: &kuryr_config::Neutron,
+        settings: Settings,
+        metrics: Metrics,
+    ) -> Result<Access, Error> {
+        let account = Account::new(Profile::load(section)?, metrics.clone())?;
+        Ok(Access {
+            settings,
+            metrics,
+            account: Mutex::new(account),
+            reloaded_at: Mutex::new(Instant::now()),
+            reload_problem: Mutex::default(),
+        })
+    }
+
+    pub async fn login(self: &Arc<Self>) -> Result<Arc<Login>, Error> {
+        if self.claim_reload() {
+            self.reload().await;
+        }
+        self.account().login().await
+    }
+
+    /// A login in place of one that a service has rejected. All who saw the rejection share it.
+    pub async fn replace(self: &Arc<Self>, rejected: &Arc<Login>) -> Result<Arc<Login>, Error> {
+        let account = self.account();
+        let is_rejected = |login: &Arc<Login>| Arc::ptr_eq(login, rejected);
+        if account.login.lock().as_ref().is_some_and(is_rejected) {
+            // The token is dropped only after the reload, or others would log in with a replaced password.
+            self.reload().await;
+            if account.login.lock().take_if(|login| is_rejected(login)).is_some() {
+                tracing::info!("the cloud rejected the token; logging in again");
+            }
+        }
+        self.account().login().await
+    }
+
+    fn account(&self) -> Arc<Account> {
+        self.account.lock().clone()
+    }
+
+    fn claim_reload(&self) -> bool {
+        let mut reloaded_at = self.reloaded_at.lock();
+        let due = reloaded_at.elapsed() >= RELOAD_INTERVAL;
+        if due {
+            *reloaded_at = Instant::now();
+        }
+        due
+    }
+
+    async fn reload(self: &Arc<Self>) {
+        let this = self.clone();
+        let reload = tokio::task::spawn_blocking(move || {
+            let mut known = this.reload_problem.lock();
+            let problem = this.read_files().err().map(|error| error.to_string());
+            if let Some(problem) = problem.as_ref().filter(|&problem| known.as_ref() != Some(problem)) {
+                tracing::warn!("keeping the cloud settings in use, as the new ones are unusable: {problem}");
+            }
+            *known = problem;
+        });
+        if let Err(error) = reload.await {
+            tracing::warn!("the cloud settings were not reloaded: {error}");
+        }
+    }
+
+    fn read_files(&self) -> Result<(), Error> {
+        let profile = Profile::load(&(self.settings)().map_err(Error::config)?)?;
+        if profile != self.account().profile {
+            let account = Account::new(profile, self.metrics.clone())?;
+            *self.account.lock() = account;
+            tracing::info!("the cloud settings have changed; logging in with the new ones");
+        }
+        Ok(())
+    }
+}
+
+impl Account {
+    fn new(profile: Profile, metrics: Metrics) -> Result<Arc<Account>, Error> {
+        let http = profile.http_client()?;
+        Ok(Arc::new(Account {
+            profile,
+            http,
+            metrics,
+            login: Mutex::default(),
+            last_failure: Arc::default(),
+        }))
+    }
+
+    async fn login(self: Arc<Self>) -> Result<Arc<Login>, Error> {
+        let asked_at = Instant::now();
+        if let Some(login) = self.cached() {
+            if login.renew_at <= asked_at {
+                self.renew();
+            }
+            return Ok(login);
+        }
+        let mut failure = self.last_failure.lock().await;
+        if let Some(login) = self.cached() {
+            return Ok(login);
+        }
+        // Those who waited for an attempt share its failure, rather than each waiting out a timeout in turn.
+        if let Some(Failure { at, error }) = &*failure
+            && (*at > asked_at || (error.kind == ErrorKind::Unauthorized && at.elapsed() < LOGIN_PAUSE))
+        {
+            return Err(error.clone());
+        }
+        self.log_in(&mut failure).await
+    }
+
+    fn cached(&self) -> Option<Arc<Login>> {
+        self.login.lock().clone().filter(|login| Instant::now() < login.expires_at)
+    }
+
+    /// Renews in the background: while the old token lasts, a slow or absent Keystone holds nobody up.
+    fn renew(self: Arc<Self>) {
+        let Ok(mut failure) = self.last_failure.clone().try_lock_owned() else { return };
+        if failure.as_ref().is_none_or(|failure| failure.at.elapsed() >= LOGIN_PAUSE) {
+            tokio::spawn(async move {
+                if let Err(error) = self.log_in(&mut failure).await {
+                    tracing::warn!("cannot renew the token, which is still valid: {error}");
+                }
+            });
+        }
+    }
+
+    async fn log_in(&self, failure: &mut Option<Failure>) -> Result<Arc<Login>, Error> {
+        match keystone::log_in(&self.profile, &self.http, &self.metrics).await {
+            Ok(login) => {
+                *failure = None;
+                Ok(self.login.lock().insert(Arc::new(login)).clone())
+            }
+            Err(mut error) => {
+                // It becomes the error of a call that was never sent, and that got no status.
+                error.may_have_applied = false;
+                error.status = None;
+                *failure = Some(Failure { at: Instant::now(), error: error.clone() });
+                Err(error)
+            }
+        }
+    }
+}

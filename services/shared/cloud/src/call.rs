@@ -1,0 +1,206 @@
+//! One request to a service, and what its reply means.
+
+use std::fmt;
+use std::time::Duration;
+
+use openstack::session::ServiceType;
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::{Method, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::with_causes;
+use crate::{Error, ErrorKind, Priority};
+
+/// What sets one OpenStack service apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Service {
+    pub name: &'static str,
+    pub catalog_type: &'static str,
+    /// The path segment of the API version in use.
+    pub version: &'static str,
+    /// Reads an error reply, if it is in the service's own format.
+    pub fault: fn(StatusCode, &[u8]) -> Option<Fault>,
+}
+
+pub(crate) struct Fault {
+    pub kind: ErrorKind,
+    pub name: Option<String>,
+    pub message: String,
+}
+
+impl ServiceType for Service {
+    fn catalog_type(&self) -> &'static str {
+        self.catalog_type
+    }
+
+    /// Discovery costs a call and follows links that are often wrong behind a proxy.
+    fn version_discovery_supported(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub service: Service,
+    pub priority: Priority,
+    pub method: Method,
+    /// The kind of resource, as a metric label: never an ID.
+    pub resource: &'static str,
+    pub path: Vec<String>,
+    pub query: Vec<(String, String)>,
+    pub body: Option<Value>,
+    pub if_match: Option<String>,
+    /// Added to the deadline of each try.
+    pub extra_time: Duration,
+}
+
+pub(crate) struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+impl Call {
+    pub fn new(
+        service: Service,
+        priority: Priority,
+        method: Method,
+        resource: &'static str,
+        path: &[&str],
+    ) -> Call {
+        Call {
+            service,
+            priority,
+            method,
+            resource,
+            path: path.iter().map(|&segment| segment.to_owned()).collect(),
+            query: Vec::new(),
+            body: None,
+            if_match: None,
+            extra_time: Duration::ZERO,
+        }
+    }
+
+    /// Whether it may be sent again when the outcome is unknown. A create would make a second resource, and a
+    /// conditional update would trip over its own first try.
+    pub fn is_repeatable(&self) -> bool {
+        self.method.is_idempotent() && self.if_match.is_none()
+    }
+
+    /// The address under `endpoint`, which may or may not end in a version.
+    pub fn url(&self, mut endpoint: Url) -> Result<Url, Error> {
+        // Such a segment would vanish, and the call would hit the collection.
+        if self.path.iter().any(|segment| matches!(segment.as_str(), "" | "." | "..")) {
+            return Err(self.error(ErrorKind::Invalid, "an ID is empty or malformed"));
+        }
+        let last = endpoint.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let versioned = last.strip_prefix('v').is_some_and(|number| number.parse::<f32>().is_ok());
+        {
+            let unusable = |()| self.error(ErrorKind::Config, "the endpoint is not a web address");
+            let mut path = endpoint.path_segments_mut().map_err(unusable)?;
+            path.pop_if_empty();
+            if versioned {
+                path.pop();
+            }
+            path.push(self.service.version).extend(&self.path);
+        }
+        if !self.query.is_empty() {
+            endpoint.query_pairs_mut().extend_pairs(&self.query);
+        }
+        Ok(endpoint)
+    }
+
+    pub fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
+        Error::new(kind, format!("{self}: {cause}"))
+    }
+
+    /// No whole reply came.
+    pub fn unanswered(&self, url: &Url, cause: reqwest::Error) -> Error {
+        let (malformed, unsent, late) = (cause.is_builder(), cause.is_connect(), cause.is_timeout());
+        let cause = with_causes(&cause.without_url());
+        if malformed {
+            return self.error(ErrorKind::Invalid, cause);
+        }
+        let server = url.origin().ascii_serialization();
+        let mut error = self.error(ErrorKind::Unavailable, format!("no reply from {server}: {cause}"));
+        error.may_have_applied = !unsent && !self.method.is_safe();
+        // A server too busy to answer in time is not helped by the same request again.
+        error.retry_after = (unsent || !late).then_some(Duration::ZERO);
+        error
+    }
+
+    /// The reply is not a success.
+    pub fn refused(&self, reply: &Reply) -> Error {
+        let status = reply.status;
+        let fault = (self.service.fault)(status, &reply.body).unwrap_or_else(|| Fault {
+            kind: ErrorKind::of(status),
+            name: None,
+            message: match reply.header("location") {
+                Some(location) => format!("redirects to {location} are not followed"),
+                None => String::from_utf8_lossy(&reply.body).into_owned(),
+            },
+        });
+        let name = fault.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+        let cause = format!("{status}: {name}{}{}", one_line(&fault.message), reply.request_id());
+        let mut error = self.error(fault.kind, cause);
+        error.status = Some(status);
+        error.fault = fault.name;
+        error.may_have_applied = status.is_server_error() && !self.method.is_safe();
+        if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+            let seconds = reply.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
+            error.retry_after = Some(Duration::from_secs(seconds.unwrap_or(0)));
+        }
+        error
+    }
+
+    /// The member `key` of a successful reply.
+    pub fn read<T: DeserializeOwned>(&self, reply: &Reply, key: &str) -> Result<T, Error> {
+        self.take(reply, &mut self.object(reply)?, key)
+    }
+
+    pub fn object(&self, reply: &Reply) -> Result<serde_json::Map<String, Value>, Error> {
+        serde_json::from_slice(&reply.body).map_err(|cause| self.unreadable(reply, cause))
+    }
+
+    pub fn take<T: DeserializeOwned>(
+        &self,
+        reply: &Reply,
+        object: &mut serde_json::Map<String, Value>,
+        key: &str,
+    ) -> Result<T, Error> {
+        serde_json::from_value(object.remove(key).unwrap_or_default())
+            .map_err(|cause| self.unreadable(reply, format!("{key}: {cause}")))
+    }
+
+    pub fn unreadable(&self, reply: &Reply, cause: impl fmt::Display) -> Error {
+        let cause = format!("{}, but the reply is unreadable: {cause}{}", reply.status, reply.request_id());
+        let mut error = self.error(ErrorKind::Unavailable, cause);
+        error.may_have_applied = !self.method.is_safe();
+        error
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} /{}", self.service.name, self.method, self.path.join("/"))
+    }
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// The end of a message, by which the cloud's operator finds the call in the logs.
+    fn request_id(&self) -> String {
+        self.header("x-openstack-request-id").map(|id| format!(" (request {id})")).unwrap_or_default()
+    }
+}
+
+/// A proxy's error page must fit in a log line or an Event.
+fn one_line(text: &str) -> String {
+    let words: Vec<_> =
+        text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|w| !w.is_empty()).collect();
+    words.join(" ").chars().take(400).collect()
+}

@@ -1,0 +1,189 @@
+//! The Neutron calls in use.
+
+mod types;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::{Method, StatusCode};
+use serde_json::{Value, json};
+
+pub use self::types::{
+    AddressUse, AllocationPool, FixedIp, HostRoute, Network, NewPort, Port, PortChange, Quota, Subnet,
+    VifDetails,
+};
+use self::types::{Availability, Extension};
+use crate::call::{Call, Fault, Service};
+use crate::client::Client;
+use crate::{Error, ErrorKind, Priority};
+
+const NEUTRON: Service = Service { name: "neutron", catalog_type: "network", version: "v2.0", fault };
+
+const PORT_NOT_FOUND: &str = "PortNotFound";
+const PAGE_SIZE: &str = "500";
+const LISTING_RESTARTS: u32 = 2;
+/// Neutron makes the ports of a bulk create one after another.
+const TIME_PER_PORT: Duration = Duration::from_secs(3);
+
+/// The aliases of Neutron's extensions, once they are known.
+pub(crate) type Extensions = Arc<parking_lot::Mutex<Option<Arc<BTreeSet<String>>>>>;
+
+#[derive(Clone)]
+pub struct Neutron {
+    client: Client,
+    priority: Priority,
+    extensions: Extensions,
+}
+
+impl Neutron {
+    pub(crate) fn new(client: Client, priority: Priority, extensions: Extensions) -> Neutron {
+        Neutron { client, priority, extensions }
+    }
+
+    pub async fn subnet(&self, id: &str) -> Result<Subnet, Error> {
+        self.client.fetch(&self.call(Method::GET, "subnet", &["subnets", id]), "subnet").await
+    }
+
+    pub async fn network(&self, id: &str) -> Result<Network, Error> {
+        self.client.fetch(&self.call(Method::GET, "network", &["networks", id]), "network").await
+    }
+
+    /// `None` only if Neutron itself says that there is no such port.
+    pub async fn port(&self, id: &str) -> Result<Option<Port>, Error> {
+        match self.client.fetch(&self.call(Method::GET, "port", &["ports", id]), "port").await {
+            Err(error) if error.is(PORT_NOT_FOUND) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// All ports that match. A `limit` among the filters sets the size of a page.
+    pub async fn ports(&self, filters: &[(&str, &str)]) -> Result<Vec<Port>, Error> {
+        let mut query = filters.to_vec();
+        query.extend(Port::FIELDS.map(|field| ("fields", field)));
+        if !filters.iter().any(|&(name, _)| name == "limit") {
+            query.push(("limit", PAGE_SIZE));
+        }
+        let query = query.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let call = Call { query, ..self.call(Method::GET, "port", &["ports"]) };
+        let mut restarts = 0;
+        loop {
+            match self.client.list(call.clone(), "ports").await {
+                // The port that marks the end of a page was deleted before the next page was read.
+                Err(error) if error.is(PORT_NOT_FOUND) && restarts < LISTING_RESTARTS => restarts += 1,
+                Err(error) if error.is(PORT_NOT_FOUND) => return Err(error.into_kind(ErrorKind::Unavailable)),
+                result => return result,
+            }
+        }
+    }
+
+    /// Makes `count` like ports in one call. Where Neutron takes no tags on create, they come without.
+    pub async fn create_ports(&self, port: &NewPort, count: usize) -> Result<Vec<Port>, Error> {
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let body = port.body(!port.tags.is_empty() && self.takes_tags(count).await?);
+        let mut call = self.call(Method::POST, "port", &["ports"]);
+        call.extra_time = TIME_PER_PORT.saturating_mul(u32::try_from(count - 1).unwrap_or(u32::MAX));
+        if count == 1 {
+            call.body = Some(json!({ "port": body }));
+            Ok(vec![self.client.fetch(&call, "port").await?])
+        } else {
+            call.body = Some(json!({ "ports": vec![body; count] }));
+            self.client.fetch(&call, "ports").await
+        }
+    }
+
+    /// With `if_revision`, fails as `Stale` if the port has changed since. `NotFound` means that the port is
+    /// gone; a missing security group is `Invalid`.
+    pub async fn update_port(
+        &self,
+        id: &str,
+        change: &PortChange,
+        if_revision: Option<u64>,
+    ) -> Result<Port, Error> {
+        let mut call = self.call(Method::PUT, "port", &["ports", id]);
+        call.body = Some(json!({ "port": change }));
+        call.if_match = if_revision.map(|revision| format!("revision_number={revision}"));
+        self.client.fetch(&call, "port").await.map_err(|error| match error.kind {
+            ErrorKind::NotFound if !error.is(PORT_NOT_FOUND) => error.into_kind(ErrorKind::Invalid),
+            _ => error,
+        })
+    }
+
+    /// Replaces all tags of the port.
+    pub async fn set_port_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
+        let mut call = self.call(Method::PUT, "port_tags", &["ports", id, "tags"]);
+        call.body = Some(json!({ "tags": tags }));
+        let Err(error) = self.client.send(&call).await else { return Ok(()) };
+        // Neutron 26 answers 500 when the port does not exist.
+        if error.status == Some(StatusCode::INTERNAL_SERVER_ERROR) && matches!(self.port(id).await, Ok(None))
+        {
+            return Err(call.error(ErrorKind::NotFound, "the port does not exist"));
+        }
+        Err(error)
+    }
+
+    /// Succeeds also if the port is already gone.
+    pub async fn delete_port(&self, id: &str) -> Result<(), Error> {
+        match self.client.send(&self.call(Method::DELETE, "port", &["ports", id])).await {
+            Err(error) if !error.is(PORT_NOT_FOUND) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// The project's quotas by resource: `port`, `subnet` and so on.
+    pub async fn quotas(&self, project: &str) -> Result<BTreeMap<String, Quota>, Error> {
+        self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project, "details"]), "quota").await
+    }
+
+    /// How full the subnet is, or `None` if Neutron does not tell this account.
+    pub async fn address_use(&self, network: &str, subnet: &str) -> Result<Option<AddressUse>, Error> {
+        let call = self.call(Method::GET, "ip_availability", &["network-ip-availabilities", network]);
+        match self.client.fetch::<Availability>(&call, "network_ip_availability").await {
+            Ok(availability) => Ok(availability.of(subnet)),
+            Err(error) if matches!(error.status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn takes_tags(&self, count: usize) -> Result<bool, Error> {
+        let extensions = self.extensions().await?;
+        Ok(extensions.contains("tag-creation")
+            || (count > 1 && extensions.contains("tag-ports-during-bulk-creation")))
+    }
+
+    /// No lock is held across the call, or an urgent caller could wait for a background one.
+    async fn extensions(&self) -> Result<Arc<BTreeSet<String>>, Error> {
+        if let Some(known) = self.extensions.lock().clone() {
+            return Ok(known);
+        }
+        let call = self.call(Method::GET, "extension", &["extensions"]);
+        let listed: Vec<Extension> = self.client.fetch(&call, "extensions").await?;
+        let aliases = listed.into_iter().map(|extension| extension.alias).collect();
+        Ok(self.extensions.lock().insert(Arc::new(aliases)).clone())
+    }
+
+    fn call(&self, method: Method, resource: &'static str, path: &[&str]) -> Call {
+        Call::new(NEUTRON, self.priority, method, resource, path)
+    }
+}
+
+fn fault(status: StatusCode, body: &[u8]) -> Option<Fault> {
+    let body: Value = serde_json::from_slice(body).ok()?;
+    let error = &body["NeutronError"];
+    let name = error["type"].as_str()?;
+    let kind = match name {
+        "OverQuota" => ErrorKind::OverQuota,
+        // It says that the path is unknown, and nothing about the resource.
+        "HTTPNotFound" => ErrorKind::Unavailable,
+        _ if name.starts_with("IpAddressGenerationFailure") => ErrorKind::NoAddressLeft,
+        "ExternalIpAddressExhausted" => ErrorKind::NoAddressLeft,
+        _ if status == StatusCode::NOT_FOUND => ErrorKind::NotFound,
+        _ => ErrorKind::of(status),
+    };
+    let message = error["message"].as_str().unwrap_or_default().to_owned();
+    Some(Fault { kind, name: Some(name.to_owned()), message })
+}

@@ -1,0 +1,233 @@
+//! Neutron's resources, cut down to the fields in use.
+//!
+//! Neutron leaves out what an extension or its policy does not provide, and sends `null` for much that is
+//! empty. Both read as the empty value. Only what identifies a resource is required.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Port {
+    pub id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub name: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub description: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub network_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub project_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub mac_address: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub device_owner: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub device_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub status: String,
+    #[serde(default, deserialize_with = "or_empty", rename = "binding:host_id")]
+    pub host: String,
+    #[serde(default, deserialize_with = "or_empty", rename = "binding:vif_type")]
+    pub vif_type: String,
+    #[serde(default, deserialize_with = "or_empty", rename = "binding:vif_details")]
+    pub vif_details: VifDetails,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub fixed_ips: Vec<FixedIp>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub security_groups: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub tags: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub admin_state_up: bool,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub revision_number: u64,
+}
+
+impl Port {
+    /// What a listing asks for: every field above.
+    pub(super) const FIELDS: [&str; 17] = [
+        "id",
+        "name",
+        "description",
+        "network_id",
+        "project_id",
+        "mac_address",
+        "device_owner",
+        "device_id",
+        "status",
+        "binding:host_id",
+        "binding:vif_type",
+        "binding:vif_details",
+        "fixed_ips",
+        "security_groups",
+        "tags",
+        "admin_state_up",
+        "revision_number",
+    ];
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct VifDetails {
+    pub bridge_name: Option<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub ovs_hybrid_plug: bool,
+    #[serde(deserialize_with = "or_empty")]
+    pub port_filter: bool,
+    /// The mechanism driver at each binding level, such as `{"0": "ovn"}`.
+    #[serde(deserialize_with = "or_empty")]
+    pub bound_drivers: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct FixedIp {
+    pub subnet_id: String,
+    pub ip_address: IpAddr,
+}
+
+/// An empty `project_id`, `subnet_id` or `host` leaves the choice to Neutron.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NewPort {
+    pub project_id: String,
+    pub network_id: String,
+    pub subnet_id: String,
+    pub name: String,
+    pub description: String,
+    pub device_owner: String,
+    pub device_id: String,
+    pub host: String,
+    /// Sent even if empty, or Neutron would add the project's default group.
+    pub security_groups: Vec<String>,
+    pub tags: Vec<String>,
+}
+
+impl NewPort {
+    pub(super) fn body(&self, with_tags: bool) -> Value {
+        let mut body = json!({
+            "network_id": self.network_id,
+            "name": self.name,
+            "description": self.description,
+            "device_owner": self.device_owner,
+            "device_id": self.device_id,
+            "security_groups": self.security_groups,
+        });
+        if !self.project_id.is_empty() {
+            body["project_id"] = json!(self.project_id);
+        }
+        if !self.subnet_id.is_empty() {
+            body["fixed_ips"] = json!([{ "subnet_id": self.subnet_id }]);
+        }
+        if !self.host.is_empty() {
+            body["binding:host_id"] = json!(self.host);
+        }
+        if with_tags {
+            body["tags"] = json!(self.tags);
+        }
+        body
+    }
+}
+
+/// `None` leaves a field as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct PortChange {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", rename = "binding:host_id")]
+    pub host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security_groups: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub admin_state_up: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Subnet {
+    pub id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub name: String,
+    pub network_id: String,
+    pub cidr: IpNet,
+    pub gateway_ip: Option<IpAddr>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub dns_nameservers: Vec<IpAddr>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub host_routes: Vec<HostRoute>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub allocation_pools: Vec<AllocationPool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct HostRoute {
+    pub destination: IpNet,
+    pub nexthop: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct AllocationPool {
+    pub start: IpAddr,
+    pub end: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Network {
+    pub id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub name: String,
+    pub mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Quota {
+    /// Negative if there is none.
+    pub limit: i64,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub used: i64,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub reserved: i64,
+}
+
+/// The counts saturate: an IPv6 subnet has more addresses than they hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AddressUse {
+    pub total: u64,
+    pub used: u64,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Availability {
+    #[serde(default, deserialize_with = "or_empty")]
+    subnet_ip_availability: Vec<SubnetAvailability>,
+}
+
+#[derive(Deserialize)]
+struct SubnetAvailability {
+    subnet_id: String,
+    total_ips: f64,
+    used_ips: f64,
+}
+
+impl Availability {
+    pub fn of(&self, subnet: &str) -> Option<AddressUse> {
+        let found = self.subnet_ip_availability.iter().find(|entry| entry.subnet_id == subnet)?;
+        Some(AddressUse { total: found.total_ips as u64, used: found.used_ips as u64 })
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Extension {
+    pub alias: String,
+}
+
+fn or_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

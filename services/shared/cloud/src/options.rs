@@ -1,0 +1,111 @@
+//! The options of one source, in the shape of a `clouds.yaml` entry, and how sources combine.
+//!
+//! Nothing here implements `Debug`, because it holds secrets.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Options {
+    pub auth_type: Option<String>,
+    pub auth: Auth,
+    pub region_name: Option<String>,
+    #[serde(alias = "endpoint_type")]
+    pub interface: Option<String>,
+    pub network_endpoint_override: Option<String>,
+    pub cacert: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub verify: Option<bool>,
+    pub insecure: Option<bool>,
+    pub api_timeout: Option<f64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Auth {
+    pub auth_url: Option<String>,
+    pub username: Option<String>,
+    pub user_id: Option<String>,
+    pub password: Option<String>,
+    pub token: Option<String>,
+    pub user_domain_name: Option<String>,
+    pub user_domain_id: Option<String>,
+    pub project_name: Option<String>,
+    pub project_id: Option<String>,
+    pub project_domain_name: Option<String>,
+    pub project_domain_id: Option<String>,
+    pub domain_name: Option<String>,
+    pub domain_id: Option<String>,
+    pub system_scope: Option<String>,
+    pub trust_id: Option<String>,
+    pub application_credential_id: Option<String>,
+    pub application_credential_name: Option<String>,
+    pub application_credential_secret: Option<String>,
+}
+
+/// Takes each group of fields from `$under` if `$over` sets none of them. The fields of a group say the same
+/// thing in different ways, so a name written above must also displace an ID written below.
+macro_rules! fill {
+    ($over:expr, $under:expr; $([$($field:ident),+])+) => {
+        $(if $($over.$field.is_none())&&+ {
+            $($over.$field = $under.$field;)+
+        })+
+    };
+}
+
+impl Options {
+    /// These options, with what they leave open taken from `under`.
+    pub fn over(mut self, under: Options) -> Options {
+        fill!(self, under;
+            [auth_type] [region_name] [interface] [network_endpoint_override]
+            [cacert] [cert] [key] [verify, insecure] [api_timeout]);
+        fill!(self.auth, under.auth;
+            [auth_url] [username, user_id] [password] [token] [user_domain_name, user_domain_id]
+            [project_name, project_id, trust_id, system_scope] [project_domain_name, project_domain_id]
+            [domain_name, domain_id]
+            [application_credential_id, application_credential_name] [application_credential_secret]);
+        self
+    }
+}
+
+impl From<&kuryr_config::Neutron> for Options {
+    fn from(section: &kuryr_config::Neutron) -> Options {
+        let section = section.clone();
+        let expose = |secret: Option<kuryr_config::Secret>| secret.map(|secret| secret.expose().to_owned());
+        Options {
+            auth_type: section.auth_type,
+            auth: Auth {
+                auth_url: section.auth_url,
+                username: section.username,
+                user_id: section.user_id,
+                password: expose(section.password),
+                token: expose(section.token),
+                user_domain_name: section.user_domain_name,
+                user_domain_id: section.user_domain_id,
+                project_name: section.project_name,
+                project_id: section.project_id,
+                project_domain_name: section.project_domain_name,
+                project_domain_id: section.project_domain_id,
+                domain_name: section.domain_name,
+                domain_id: section.domain_id,
+                system_scope: section.system_scope,
+                trust_id: section.trust_id,
+                application_credential_id: section.application_credential_id,
+                application_credential_name: section.application_credential_name,
+                application_credential_secret: expose(section.application_credential_secret),
+            },
+            region_name: section.region_name,
+            interface: section.endpoint_type,
+            network_endpoint_override: section.endpoint_override,
+            cacert: section.cafile,
+            cert: section.certfile,
+            key: section.keyfile,
+            verify: None,
+            insecure: section.insecure.then_some(true),
+            api_timeout: section.timeout.map(|timeout| timeout.as_secs_f64()),
+        }
+    }
+}

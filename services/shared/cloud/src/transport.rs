@@ -1,0 +1,99 @@
+//! The bottom of the stack: one try of a call, with a token and a deadline.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::future::BoxFuture;
+use reqwest::header::{ACCEPT, IF_MATCH};
+use reqwest::{RequestBuilder, StatusCode, Url};
+
+use crate::access::Access;
+use crate::call::{Call, Reply};
+use crate::keystone::Login;
+use crate::metrics::Metrics;
+use crate::{Error, ErrorKind};
+
+#[derive(Clone)]
+pub(crate) struct Transport {
+    pub access: Arc<Access>,
+    pub metrics: Metrics,
+}
+
+impl tower::Service<Arc<Call>> for Transport {
+    type Response = Reply;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Reply, Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Arc<Call>) -> Self::Future {
+        let this = self.clone();
+        Box::pin(async move {
+            let login = this.access.login().await?;
+            match this.send(&login, &call).await {
+                // The service has not looked at the request, so even a create may be sent again.
+                Err(error) if error.status == Some(StatusCode::UNAUTHORIZED) => {
+                    let login = this.access.replace(&login).await?;
+                    this.send(&login, &call).await
+                }
+                result => result,
+            }
+        })
+    }
+}
+
+impl Transport {
+    async fn send(&self, login: &Login, call: &Call) -> Result<Reply, Error> {
+        let misconfigured = |error| call.error(ErrorKind::Config, error);
+        let session = &login.session;
+        let endpoint = session.get_endpoint(call.service, None::<&str>).await.map_err(misconfigured)?;
+        let url = call.url(endpoint)?;
+        // The session's own `send` would not tell a refused connection from a lost reply.
+        let http = session.client().inner();
+        let request = http.request(call.method.clone(), url.clone());
+        let request = session.auth_type().authenticate(http, request).await.map_err(misconfigured)?;
+        exchange(call, &url, request, login.timeout, &self.metrics).await
+    }
+}
+
+/// Completes `request` from `call`, sends it and reads the whole reply, all within the deadline.
+pub(crate) async fn exchange(
+    call: &Call,
+    url: &Url,
+    request: RequestBuilder,
+    timeout: Duration,
+    metrics: &Metrics,
+) -> Result<Reply, Error> {
+    let mut request =
+        request.header(ACCEPT, "application/json").timeout(timeout.saturating_add(call.extra_time));
+    if let Some(body) = &call.body {
+        request = request.json(body);
+    }
+    if let Some(condition) = &call.if_match {
+        request = request.header(IF_MATCH, condition);
+    }
+    let started = Instant::now();
+    let result = receive(request).await;
+    let status = match &result {
+        Ok(reply) => reply.status.as_str(),
+        Err(error) if error.is_timeout() => "timeout",
+        Err(_) => "error",
+    };
+    let elapsed = started.elapsed();
+    metrics.record(call, status, elapsed);
+    tracing::debug!(%call, status, ?elapsed, "called the cloud");
+    match result {
+        Ok(reply) if reply.status.is_success() => Ok(reply),
+        Ok(reply) => Err(call.refused(&reply)),
+        Err(cause) => Err(call.unanswered(url, cause)),
+    }
+}
+
+async fn receive(request: RequestBuilder) -> reqwest::Result<Reply> {
+    let response = request.send().await?;
+    let (status, headers) = (response.status(), response.headers().clone());
+    Ok(Reply { status, headers, body: response.bytes().await?.into() })
+}
