@@ -1,1 +1,0 @@
-//! The CNI plugin, which forwards each call to the node's agent.
