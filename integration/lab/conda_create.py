@@ -1,6 +1,7 @@
 """Installs conda-forge packages where micromamba is missing. Usage: conda_create.py PREFIX SPEC..."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -12,3 +13,5 @@ async def create(prefix: str, specs: list[str]) -> None:
 
 
 asyncio.run(create(sys.argv[1], sys.argv[2:]))
+# The library's threads are still running, and can crash an interpreter that shuts down in the usual way.
+os._exit(0)
