@@ -137,3 +137,77 @@ impl Gate {
         Ok(Share { gate: self, give_back })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use futures::future::join_all;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+    use crate::Priority::{Background, Urgent};
+
+    #[tokio::test]
+    async fn background_calls_leave_a_slot_for_urgent_ones() {
+        for (slots, for_background) in [(2, 1), (3, 2), (8, 2)] {
+            let gate = Gate::new(slots, None);
+            let held: Vec<_> = (0..slots).filter_map(|_| gate.admit(Background).now_or_never()).collect();
+            assert_eq!(held.len(), for_background);
+            assert!(gate.admit(Urgent).now_or_never().is_some());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_freed_slot_goes_to_an_urgent_call_that_came_later() {
+        let gate = Gate::new(1, None);
+        let held = gate.admit(Urgent).await;
+        let (mut background, mut urgent) = (gate.admit(Background).boxed(), gate.admit(Urgent).boxed());
+        assert!((&mut background).now_or_never().is_none() && (&mut urgent).now_or_never().is_none());
+        drop(held);
+        assert!((&mut background).now_or_never().is_none());
+        assert!(urgent.now_or_never().is_some());
+        assert!(background.now_or_never().is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_rate_limit_serves_urgent_calls_first() {
+        let (gate, begun) = (&Gate::new(8, Some(10)), Instant::now());
+        let starts = [Background, Background, Background, Urgent].map(|priority| async move {
+            let _slot = gate.admit(priority).await;
+            begun.elapsed().as_millis()
+        });
+        assert_eq!(join_all(starts).await, [0, 200, 300, 100]);
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn limits_hold_and_nothing_leaks_when_calls_are_cancelled(
+            slots in 2..6u32,
+            rate in prop::option::of(20..200u32),
+            calls in prop::collection::vec((any::<bool>(), 0..50u64, 0..50u64, prop::option::of(0..80u64)), 0..40),
+        ) {
+            let gate = &Gate::new(slots, rate);
+            let calls = calls.into_iter().map(|(urgent, arrival, length, patience)| async move {
+                tokio::time::sleep(Duration::from_millis(arrival)).await;
+                let call = async {
+                    let _slot = gate.admit(if urgent { Urgent } else { Background }).await;
+                    {
+                        let load = gate.load.lock();
+                        assert!(load.running <= slots && load.background <= 2 && load.background < slots);
+                        assert!(urgent || load.urgent_waiting == 0);
+                    }
+                    tokio::time::sleep(Duration::from_millis(length)).await;
+                };
+                let ended = tokio::time::timeout(Duration::from_millis(patience.unwrap_or(60_000)), call).await;
+                assert!(ended.is_ok() || patience.is_some(), "a call was never admitted");
+            });
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+            runtime.unwrap().block_on(join_all(calls));
+            let load = gate.load.lock();
+            prop_assert_eq!((load.running, load.background, load.urgent_waiting), (0, 0, 0));
+        }
+    }
+}
