@@ -1,0 +1,170 @@
+//! The lab's workers.
+
+use std::{collections::BTreeSet, fs};
+
+use serde_json::Value;
+
+use crate::{
+    Json, Lab,
+    command::{Cmd, Process, cmd},
+    env, neutron, parse,
+    pod::HTTP_PORT,
+    wait::{Seen, check, eventually},
+    workload::grpc,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Node {
+    pub name: &'static str,
+    /// On the network of the control host.
+    pub address: &'static str,
+    /// Of the worker's own Neutron port, through which it reaches pods.
+    pub cloud_address: &'static str,
+}
+
+pub const NODE1: Node = Node { name: "node1", address: "192.168.77.11", cloud_address: "10.250.0.11" };
+pub const NODE2: Node = Node { name: "node2", address: "192.168.77.12", cloud_address: "10.250.0.12" };
+pub const NODES: [Node; 2] = [NODE1, NODE2];
+
+impl Node {
+    #[track_caller]
+    pub fn named(name: &str) -> Self {
+        NODES.into_iter().find(|node| node.name == name).unwrap_or_else(|| panic!("no worker {name:?}"))
+    }
+
+    pub fn other(self) -> Self {
+        if self == NODE1 { NODE2 } else { NODE1 }
+    }
+
+    pub fn path(self) -> String {
+        format!("/api/v1/nodes/{}", self.name)
+    }
+
+    pub fn cmd(self, line: &str) -> Cmd {
+        cmd("/lab/on").arg(self.name).words(line)
+    }
+
+    pub fn script(self, script: &str) -> Cmd {
+        self.cmd("bash -euo pipefail -c").arg(script)
+    }
+
+    pub fn write(self, path: &str, content: impl ToString) {
+        self.cmd("tee").arg(path).input(content).run();
+    }
+
+    /// What `ip address` says of a link, or null if there is none.
+    pub fn link(self, name: &str) -> Value {
+        self.cmd("ip -j -s address show dev")
+            .arg(name)
+            .attempt()
+            .map_or(Value::Null, |out| parse(&out)[0].take())
+    }
+
+    /// The name of the switch's interface for a Neutron port; empty if there is none.
+    pub fn switch_interface(self, port_id: &str) -> String {
+        self.cmd(&format!("ovs-vsctl --bare --columns=name find interface external_ids:iface-id={port_id}"))
+            .run()
+    }
+
+    /// Succeeds if neither a link nor the switch knows the port.
+    pub fn has_no_trace_of(self, port_id: &str) -> Seen {
+        let traces = self.script("ip -o link; ovs-vsctl list-ports br-int").run();
+        check(!traces.contains(&port_id[..11]), traces)
+    }
+
+    /// The connections that the switch tracks for a port.
+    pub fn connections(self, port_id: &str) -> Seen<String> {
+        let zones = self.cmd("ovn-appctl -t ovn-controller ct-zone-list").run();
+        let zone = zones.lines().find_map(|line| line.strip_prefix(port_id)).ok_or(zones.clone())?;
+        self.cmd(&format!("ovs-appctl dpctl/dump-conntrack zone={}", zone.trim())).attempt()
+    }
+
+    /// The agent's `ListPorts`.
+    pub fn wired_ports(self) -> Seen<Vec<Value>> {
+        Ok(grpc(self, "agent", "kuryr.v1.Agent/ListPorts")?["ports"].items().to_vec())
+    }
+
+    /// The container in which the agent has put a port; empty if the port is in none.
+    pub fn container_of(self, port_id: &str) -> Seen<String> {
+        let ports = self.wired_ports()?;
+        let port = ports.iter().find(|port| port["id"] == port_id);
+        Ok(port.map_or("", |port| port["attachment"]["containerId"].text()).to_owned())
+    }
+
+    pub fn kill_container(self, id: &str) {
+        self.cmd("ctr -n k8s.io tasks kill --signal SIGKILL").arg(id).run();
+    }
+
+    pub fn fetch(self, ip: &str, port: u16) -> Seen<String> {
+        self.cmd(&format!("curl -fsS --max-time 2 http://{ip}:{port}/")).attempt()
+    }
+
+    /// Waits until the server at a pod's address answers with the given name.
+    #[track_caller]
+    pub fn reaches(self, ip: &str, name: &str) {
+        eventually(&format!("{} gets {name:?} from {ip}", self.name), || {
+            self.fetch(ip, HTTP_PORT).and_then(|page| check(page == name, page))
+        });
+    }
+
+    /// Only a kubelet that starts registers its Node.
+    pub fn restart_kubelet(self) {
+        let service = format!("{}-kubelet", self.name);
+        let pid = fs::read_to_string(format!("/log/{service}.pid")).expect("kubelet's process ID");
+        let command_line = || fs::read_to_string(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default();
+        let words = command_line();
+        assert!(words.contains("kubelet") && words.contains(self.address), "not {service}: {words:?}");
+        cmd("kill").arg(pid.trim()).run();
+        eventually("kubelet has ended", || check(command_line().is_empty(), &pid));
+        let start = self.cmd("bash -c").arg(r#". /lab/env; daemon "$0" "$@""#).arg(service);
+        words.split_terminator('\0').fold(start, Cmd::arg).run();
+    }
+
+    /// Plugs a port of the pod network into a namespace of the given name, as Nova would for a VM.
+    pub fn plug_vm(self, lab: &Lab, name: &'static str, ip: &str) {
+        lab.defer(move || {
+            for id in neutron::port_ids(&format!("name={name}")) {
+                self.cmd("ovs-vsctl --if-exists del-port").arg(tap(&id)).run();
+                neutron::delete("port", &id);
+            }
+            self.cmd("ip netns delete").arg(name).run();
+        });
+        self.cmd(&format!("/lab/plug {name} {} {ip} eth0 {name}", env("LAB_POD_NET"))).run();
+    }
+}
+
+/// The host's end of a port's link.
+pub fn tap(port_id: &str) -> String {
+    format!("tap{}", &port_id[..11])
+}
+
+/// Ten pings a second from a worker to an address.
+pub struct Pings(Process);
+
+impl Pings {
+    pub fn start(from: Node, ip: &str) -> Self {
+        eventually("the address answers", || from.cmd("ping -c 1 -W 1").arg(ip).attempt());
+        let pings = Self(from.cmd("ping -n -i 0.1").arg(ip).spawn());
+        pings.0.await_log("icmp_seq=1 ");
+        pings
+    }
+
+    fn answered(&self) -> BTreeSet<u32> {
+        let log = self.0.log();
+        let replies = log.lines().filter(|line| line.contains("bytes from"));
+        replies.filter_map(|line| line.split_once("icmp_seq=")?.1.split_once(' ')?.0.parse().ok()).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_none_lost(self) {
+        let so_far = self.answered().len();
+        // An outage that still lasts leaves no gap in the numbers until replies resume.
+        let answered = eventually("replies still come", || {
+            let answered = self.answered();
+            check(answered.len() >= so_far + 3, format!("{so_far} replies")).map(|()| answered)
+        });
+        let last = answered.last().copied().unwrap_or_default();
+        let lost: Vec<_> = (1..last).filter(|number| !answered.contains(number)).collect();
+        assert!(lost.is_empty(), "of {last} pings, these were lost: {lost:?}");
+    }
+}

@@ -1,0 +1,182 @@
+use std::{
+    collections::HashSet,
+    io,
+    net::{TcpListener, TcpStream},
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::http::{Request, Response};
+use crate::Json;
+
+/// What goes wrong. The harness clears it when a test ends.
+#[derive(Clone, Default)]
+pub struct Faults {
+    /// Every call gets 503.
+    pub down: bool,
+    /// Calls with these tokens get 401.
+    pub expired_tokens: Vec<String>,
+    /// Before a port create reaches Neutron.
+    pub create_delay: Duration,
+    /// So many port creates succeed, and then their connection closes with no reply.
+    pub replies_to_lose: u32,
+    /// Port creates succeed, and their client waits for a reply until it hangs up.
+    pub withhold_replies: bool,
+    /// New ports ask for a hybrid plug, then and whenever they are read.
+    pub hybrid_plug: bool,
+}
+
+#[derive(Clone)]
+pub struct Call {
+    pub method: String,
+    pub path: String,
+    pub token: String,
+    body: Value,
+    started: Instant,
+    /// When the reply was ready, and its status.
+    ended: Option<(Instant, u16)>,
+}
+
+impl Call {
+    pub fn is_write(&self) -> bool {
+        self.method != "GET"
+    }
+
+    /// The ports that it asks Neutron to create.
+    pub fn new_ports(&self) -> &[Value] {
+        if self.method == "POST" { ports_in(&self.body) } else { &[] }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        matches!(self.ended, Some((_, 200..300)))
+    }
+
+    /// Whether this call was under way when the other began.
+    pub fn overlaps_start_of(&self, other: &Self) -> bool {
+        self.started <= other.started && self.ended.is_none_or(|(end, _)| end > other.started)
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} {} -> {:?}", self.method, self.path, self.body, self.ended.map(|(_, status)| status))
+    }
+}
+
+fn ports_in(body: &Value) -> &[Value] {
+    body.get("port").map_or(body["ports"].items(), std::slice::from_ref)
+}
+
+#[derive(Default)]
+struct State {
+    faults: Faults,
+    calls: Vec<Call>,
+    hybrid_ports: HashSet<String>,
+}
+
+/// An HTTP proxy before Neutron, which records every call.
+#[derive(Clone, Default)]
+pub struct NeutronProxy(Arc<Mutex<State>>);
+
+impl NeutronProxy {
+    pub(crate) fn start(listener: TcpListener) -> Self {
+        let proxy = Self::default();
+        let handler = proxy.clone();
+        super::serve(listener, move |client| handler.handle(&client));
+        proxy
+    }
+
+    pub fn inject(&self, faults: Faults) {
+        self.0.lock().faults = faults;
+    }
+
+    pub fn heal(&self) {
+        self.inject(Faults::default());
+    }
+
+    /// Gives a function that lists the calls made since now.
+    pub fn record(&self) -> impl Fn() -> Vec<Call> + use<> {
+        let (state, start) = (self.0.clone(), self.0.lock().calls.len());
+        move || state.lock().calls[start..].to_vec()
+    }
+
+    pub(crate) fn time_without_writes(&self) -> Duration {
+        let state = self.0.lock();
+        let writes = state.calls.iter().filter(|call| call.is_write());
+        writes
+            .map(|call| call.ended.map_or(Duration::ZERO, |(end, _)| end.elapsed()))
+            .min()
+            .unwrap_or(Duration::MAX)
+    }
+
+    fn handle(&self, mut client: &TcpStream) -> io::Result<()> {
+        let request = Request::read(client)?;
+        let call = Call {
+            method: request.method.clone(),
+            path: request.path.clone(),
+            token: request.header("x-auth-token").to_owned(),
+            body: serde_json::from_str(&request.body).unwrap_or_default(),
+            started: Instant::now(),
+            ended: None,
+        };
+        let (index, faults) = {
+            let mut state = self.0.lock();
+            state.calls.push(call.clone());
+            (state.calls.len() - 1, state.faults.clone())
+        };
+        let creates = !call.new_ports().is_empty();
+        let mut response = if faults.down {
+            Response::error(503)
+        } else if faults.expired_tokens.contains(&call.token) {
+            Response::error(401)
+        } else {
+            if creates {
+                thread::sleep(faults.create_delay);
+            }
+            request.forward(9696).unwrap_or_else(|_| Response::error(502))
+        };
+        let created = creates && response.status == 201;
+
+        let mut state = self.0.lock();
+        state.calls[index].ended = Some((Instant::now(), response.status));
+        state.mark_hybrid_ports(&mut response, created && faults.hybrid_plug);
+        if created && state.faults.replies_to_lose > 0 {
+            state.faults.replies_to_lose -= 1;
+            return Ok(());
+        }
+        drop(state);
+        if created && faults.withhold_replies {
+            return io::copy(&mut client, &mut io::sink()).map(drop);
+        }
+        response.send(client)
+    }
+}
+
+impl State {
+    fn mark_hybrid_ports(&mut self, response: &mut Response, all: bool) {
+        let Ok(mut body) = serde_json::from_str::<Value>(&response.body) else { return };
+        if all {
+            self.hybrid_ports.extend(ports_in(&body).iter().map(|port| port["id"].text().to_owned()));
+        }
+        let ports = match body.as_object_mut().and_then(|body| body.iter_mut().find(|(key, _)| is_ports(key)))
+        {
+            Some((_, Value::Array(ports))) => ports.as_mut_slice(),
+            Some((_, port)) => std::slice::from_mut(port),
+            None => return,
+        };
+        for port in ports.iter_mut().filter(|port| self.hybrid_ports.contains(port["id"].text())) {
+            if let Some(details) = port.get_mut("binding:vif_details") {
+                details["ovs_hybrid_plug"] = json!(true);
+            }
+        }
+        response.body = body.to_string();
+    }
+}
+
+fn is_ports(key: &str) -> bool {
+    key == "port" || key == "ports"
+}

@@ -1,0 +1,97 @@
+//! What all tests of one process share: the proxies, the collector and the deployment that uses them.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+    sync::LazyLock,
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    command::cmd,
+    env,
+    node::NODES,
+    proxy::{ApiProxy, NeutronProxy, listen},
+    stock::{BATCH, MIN},
+    traces::Collector,
+    workload,
+};
+
+const NEUTRON_PORT: u16 = 19696;
+const API_PORT: u16 = 16443;
+const OTLP_PORT: u16 = 14317;
+
+pub(crate) struct Rig {
+    pub neutron: NeutronProxy,
+    pub api: ApiProxy,
+    pub traces: Collector,
+    /// The settings on top of the standard ones; `None` while the deployment's state is unknown.
+    deployed: Mutex<Option<Vec<String>>>,
+    _janitor: Child,
+}
+
+pub(crate) fn rig() -> &'static Rig {
+    static RIG: LazyLock<Rig> = LazyLock::new(|| {
+        let _janitor = start_janitor();
+        // The first `ip netns add` mounts over /run/netns, which must not happen under running pods.
+        for node in NODES {
+            node.script("ip netns add e2e; ip netns delete e2e").run();
+        }
+        Rig {
+            neutron: NeutronProxy::start(listen(NEUTRON_PORT)),
+            api: ApiProxy::start(listen(API_PORT)),
+            traces: Collector::start(listen(OTLP_PORT)),
+            deployed: Mutex::new(None),
+            _janitor,
+        }
+    });
+    &RIG
+}
+
+/// The proxies end with this process, however it ends, and Kuryr must then be deployed without them.
+/// A child does that when its input closes. It holds a lock meanwhile, for which the next run waits.
+fn start_janitor() -> Child {
+    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy flat";
+    let mut janitor = Command::new("setsid")
+        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .expect("setsid runs");
+    let mut line = String::new();
+    BufReader::new(janitor.stdout.take().expect("a pipe")).read_line(&mut line).expect("a readable pipe");
+    assert_eq!(line, "locked\n", "cannot lock /run/e2e.lock");
+    janitor
+}
+
+impl Rig {
+    pub fn is_standard(&self) -> bool {
+        self.deployed.lock().as_ref().is_some_and(Vec::is_empty)
+    }
+
+    /// Deploys with these settings on top of the standard ones, unless that is how it runs.
+    pub fn deploy(&self, settings: &[&str]) {
+        let mut deployed = self.deployed.lock();
+        if deployed.as_ref().is_some_and(|present| present == settings) {
+            return;
+        }
+        *deployed = None;
+        let control = env("CONTROL");
+        let standard = cmd(&format!(
+            "/lab/deploy flat
+             neutron.endpoint_override=http://{control}:{NEUTRON_PORT}
+             kubernetes.api_root=https://{control}:{API_PORT}
+             kubernetes.port_debug=true
+             kubernetes.watch_read_timeout=5
+             tracing.otlp_endpoint=http://{control}:{OTLP_PORT}
+             vif_pool.ports_pool_min={MIN}
+             vif_pool.ports_pool_batch={BATCH}
+             vif_pool.ports_pool_idle_expiry=3600"
+        ));
+        settings.iter().fold(standard, |line, setting| line.arg(setting)).run();
+        workload::await_all();
+        *deployed = Some(settings.iter().map(|&setting| setting.to_owned()).collect());
+    }
+}

@@ -1,0 +1,158 @@
+//! The ledgers of the nodes' ports, and their stock.
+
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+
+use crate::{
+    Json, Lab,
+    command::{Cmd, cmd},
+    kube::{self, KURYR},
+    lab::NAMESPACE_PREFIX,
+    neutron,
+    node::{NODES, Node},
+    rig::rig,
+    wait::{Seen, check, eventually, such_that},
+    workload,
+};
+
+/// `ports_pool_min` and `ports_pool_batch` of the tests' deployment.
+pub const MIN: usize = 2;
+pub const BATCH: usize = 3;
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+pub enum State {
+    Idle,
+    Changing,
+    Held,
+    Cooling,
+    Deleting,
+}
+
+/// A ledger's entry, read apart from the product's own types, as an operator's script would.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Port {
+    pub id: String,
+    pub mac: String,
+    addresses: Vec<Address>,
+    pub state: State,
+    #[serde(default)]
+    pub holder: Holder,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Address {
+    ip: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Holder {
+    pub namespace: String,
+    pub uid: String,
+    pub r#static: bool,
+}
+
+impl Port {
+    pub fn ip(&self) -> &str {
+        &self.addresses[0].ip
+    }
+}
+
+pub fn ledger_path(node: Node) -> String {
+    format!("{KURYR}/kuryrnodes/{}", node.name)
+}
+
+pub fn ports(node: Node) -> Vec<Port> {
+    let read = |entry| Port::deserialize(entry).unwrap_or_else(|error| panic!("{error}: {entry}"));
+    kube::get(&ledger_path(node))["spec"]["ports"].items().iter().map(read).collect()
+}
+
+pub fn all_ports() -> Vec<Port> {
+    NODES.into_iter().flat_map(ports).collect()
+}
+
+pub fn idle(node: Node) -> Vec<Port> {
+    ports(node).into_iter().filter(|port| port.state == State::Idle).collect()
+}
+
+/// `None` if no ledger lists the port.
+pub fn state_of(id: &str) -> Option<State> {
+    all_ports().into_iter().find(|port| port.id == id).map(|port| port.state)
+}
+
+/// Sorted.
+pub fn ids(ports: &[Port]) -> Vec<String> {
+    let mut ids: Vec<_> = ports.iter().map(|port| port.id.clone()).collect();
+    ids.sort();
+    ids
+}
+
+#[track_caller]
+pub fn await_idle(node: Node, count: usize) -> Vec<Port> {
+    let what = format!("{} has {count} idle ports", node.name);
+    eventually(&what, || such_that(idle(node), |idle| idle.len() == count))
+}
+
+/// Succeeds if Neutron and the ledgers list the same ports, each once.
+pub fn accounted_for() -> Seen {
+    let (mut in_neutron, in_ledgers) = (neutron::our_port_ids(), ids(&all_ports()));
+    in_neutron.sort();
+    check(in_neutron == in_ledgers, format_args!("Neutron has {in_neutron:?}, the ledgers {in_ledgers:?}"))
+}
+
+/// Waits until the pods of earlier tests have given up their ports, and Kuryr has no more to do.
+#[track_caller]
+pub fn settle(lab: &Lab) {
+    let at_rest = |port: &Port| match port.state {
+        State::Idle => true,
+        State::Held => {
+            port.holder.namespace == lab.namespace || !port.holder.namespace.starts_with(NAMESPACE_PREFIX)
+        }
+        _ => false,
+    };
+    let since = Instant::now();
+    eventually("the ports are at rest", || {
+        such_that(all_ports(), |ports| ports.iter().all(at_rest))?;
+        // Work that was just asked for has not reached Neutron yet.
+        let quiet = rig().neutron.time_without_writes().min(since.elapsed());
+        check(quiet > Duration::from_millis(1500), format_args!("a write to Neutron {quiet:?} ago"))
+    });
+}
+
+/// `kuryr pool`.
+pub fn pool(line: &str) -> Cmd {
+    cmd("/data/bin/kuryr pool").words(line)
+}
+
+/// Leaves the nodes without stock until the test ends or resets them, so that their pods start cold.
+pub fn drain(lab: &Lab, nodes: &[Node]) {
+    lab.defer(|| drop(pool("reset").run()));
+    nodes.iter().fold(pool("drain"), |line, node| line.arg(node.name)).run();
+    settle(lab);
+}
+
+/// Leaves the node with exactly one batch of idle ports, all wired: one pod can start without a refill.
+pub fn one_batch(lab: &Lab, node: Node) -> Vec<Port> {
+    settle(lab);
+    if idle(node).len() != BATCH {
+        lab.defer(|| drop(pool("reset").run()));
+        pool("drain").arg(node.name).run();
+        pool("reset").arg(node.name).run();
+        await_idle(node, BATCH);
+        settle(lab);
+    }
+    let stock = await_idle(node, BATCH);
+    eventually("the stock is wired", || {
+        such_that(node.wired_ports()?, |wired| {
+            stock.iter().all(|port| wired.iter().any(|w| w["id"] == port.id && w["programmed"] == true))
+        })
+    });
+    stock
+}
+
+/// Sweeps until the probe succeeds. A sweep may leave alone what it sees for the first time.
+#[track_caller]
+pub fn sweep_until<T>(what: &str, mut probe: impl FnMut() -> Seen<T>) -> T {
+    eventually(what, || workload::sweep().and_then(|_| probe()))
+}

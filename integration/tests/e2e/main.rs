@@ -1,0 +1,17 @@
+//! Kuryr in the lab, seen from outside. `integration/test` runs these.
+//!
+//! A name that begins like `pod_01` stands for a failure that operators met with the original Kuryr.
+
+mod by_hand;
+mod cni;
+mod credentials;
+mod drift;
+mod grpc;
+mod limits;
+mod outages;
+mod pod_life;
+mod probes;
+mod restarts;
+mod stock;
+mod telemetry;
+mod traffic;
