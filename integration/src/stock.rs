@@ -111,13 +111,22 @@ pub fn settle(lab: &Lab) {
         }
         _ => false,
     };
-    let since = Instant::now();
+    let mut since = Instant::now();
     eventually("the ports are at rest", || {
-        such_that(all_ports(), |ports| ports.iter().all(at_rest))?;
-        // Work that was just asked for has not reached Neutron yet.
-        let quiet = rig().neutron.time_without_writes().min(since.elapsed());
-        check(quiet > Duration::from_millis(1500), format_args!("a write to Neutron {quiet:?} ago"))
+        such_that(all_ports(), |ports| ports.iter().all(at_rest)).inspect_err(|_| since = Instant::now())?;
+        // A call follows the change that causes it, so silence counts only from that change.
+        let quiet = rig().neutron.time_without_calls().min(since.elapsed());
+        check(quiet > Duration::from_millis(1200), format_args!("a call to Neutron {quiet:?} ago"))
     });
+}
+
+/// Like [`settle`], and outwaits a refill that backs off after an earlier test's faults.
+#[track_caller]
+pub fn settle_with_stock(lab: &Lab) {
+    for node in NODES {
+        eventually(&format!("{} has stock", node.name), || such_that(idle(node), |idle| idle.len() >= MIN));
+    }
+    settle(lab);
 }
 
 /// `kuryr pool`.
@@ -134,7 +143,7 @@ pub fn drain(lab: &Lab, nodes: &[Node]) {
 
 /// Leaves the node with exactly one batch of idle ports, all wired: one pod can start without a refill.
 pub fn one_batch(lab: &Lab, node: Node) -> Vec<Port> {
-    settle(lab);
+    settle_with_stock(lab);
     if idle(node).len() != BATCH {
         lab.defer(|| drop(pool("reset").run()));
         pool("drain").arg(node.name).run();

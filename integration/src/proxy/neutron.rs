@@ -104,13 +104,9 @@ impl NeutronProxy {
         move || state.lock().calls[start..].to_vec()
     }
 
-    pub(crate) fn time_without_writes(&self) -> Duration {
-        let state = self.0.lock();
-        let writes = state.calls.iter().filter(|call| call.is_write());
-        writes
-            .map(|call| call.ended.map_or(Duration::ZERO, |(end, _)| end.elapsed()))
-            .min()
-            .unwrap_or(Duration::MAX)
+    pub(crate) fn time_without_calls(&self) -> Duration {
+        let since_end = |call: &Call| call.ended.map_or(Duration::ZERO, |(end, _)| end.elapsed());
+        self.0.lock().calls.iter().map(since_end).min().unwrap_or(Duration::MAX)
     }
 
     fn handle(&self, mut client: &TcpStream) -> io::Result<()> {

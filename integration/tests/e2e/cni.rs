@@ -183,8 +183,11 @@ fn pod_05_del_cleans_up_after_a_pod_that_vanished_while_the_agent_was_down() {
     let sandbox = Sandbox::new(&pod);
     sandbox.call("ADD").unwrap();
     let port = pod.port();
-    let state = || NODE1.cmd("grep -rl").arg(&sandbox.id).arg("/var/lib/kuryr/attachments").outcome().stdout;
-    assert_ne!(state(), "");
+    let on_disk = || {
+        let names_and_contents = "find /var/lib/kuryr/attachments -type f -print -exec cat {} ;";
+        NODE1.cmd(names_and_contents).outcome().stdout.contains(&sandbox.id)
+    };
+    assert!(on_disk());
 
     let agents = AGENT.stop(&lab);
     let error = shim(NODE1, "STATUS", "", &config("kuryr", "1.1.0")).unwrap_err();
@@ -196,7 +199,7 @@ fn pod_05_del_cleans_up_after_a_pod_that_vanished_while_the_agent_was_down() {
     sandbox.call("DEL").unwrap();
     assert_eq!(sandbox.eth0(), json!(null));
     assert_eq!(NODE1.container_of(&port.id).unwrap(), "");
-    assert_eq!(state(), "");
+    assert!(!on_disk());
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn a_second_reconcile_of_an_unchanged_cluster_writes_nothing() {
         check(ending.is_empty(), ending.iter().map(kube::name).collect::<Vec<_>>())
     });
     workload::sweep().unwrap();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let events = || kube::list(&format!("/api/v1/namespaces/{}/events", lab.namespace));
     let (before, calls) = ((writes_to_kubernetes(), events()), lab.neutron().record());
     assert!(before.0[0] > Some(0.0), "the API server counts no write to a ledger");
@@ -56,7 +56,7 @@ fn the_sweep_repairs_changed_ports_and_forgets_deleted_ones() {
     let lab = Lab::exclusive();
     let pod = lab.start("victim", NODE1);
     pod.serves();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let (held, idle) = (pod.port().id, stock::idle(NODE1).remove(0).id);
 
     neutron::update("port", &held, json!({"security_groups": [], "admin_state_up": false}));
@@ -116,7 +116,7 @@ fn deleted_records_of_a_running_pod_are_rebuilt_and_no_packet_is_lost() {
     let pod = lab.start("steady", NODE1);
     let pings = Pings::start(NODE2, &pod.serves());
     pod.active_record();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let (held, ports) = (pod.port().id, stock::ids(&stock::ports(NODE1)));
 
     for path in [pod.record_path(), stock::ledger_path(NODE1)] {

@@ -106,7 +106,7 @@ fn pod_06_a_node_deleted_while_ipam_port_is_down_loses_its_ports_and_records() {
     let lab = Lab::exclusive();
     let stuck = lab.start("stuck", NODE2);
     stuck.active_record();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let on_node2 = || neutron::port_ids(&format!("device_id=node:{}", NODE2.name));
     assert!(on_node2().len() > 1, "the node has a held port and stock");
     let untouched = stock::ids(&stock::ports(NODE1));

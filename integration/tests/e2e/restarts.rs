@@ -18,7 +18,7 @@ fn restarts_of_the_agents_and_the_watcher_lose_no_packet_and_change_no_port() {
     let lab = Lab::exclusive();
     let pod = lab.start("steady", NODE1);
     let ip = pod.serves();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let links =
         || stock::ports(NODE1).iter().map(|port| NODE1.link(&tap(&port.id))["ifindex"].clone()).collect();
     let (ports, before): (_, Vec<Value>) = (stock::ids(&stock::all_ports()), links());

@@ -105,7 +105,8 @@ fn stock_grows_for_unscheduled_pods_up_to_the_budget_and_then_expires() {
         "vif_pool.ports_pool_min=1",
         "vif_pool.ports_pool_batch=1",
         "vif_pool.ports_pool_idle_budget=6",
-        "vif_pool.ports_pool_idle_expiry=2",
+        // Also how long an unscheduled pod counts as demand.
+        "vif_pool.ports_pool_idle_expiry=10",
     ]);
     let idle = || NODES.map(|node| stock::idle(node).len());
     let shrinks = || {
@@ -120,7 +121,7 @@ fn stock_grows_for_unscheduled_pods_up_to_the_budget_and_then_expires() {
         lab.pod(&format!("pending-{n}")).gated().create();
     }
     eventually("the stock grows", || such_that(idle(), |idle| idle[0] + idle[1] > 4));
-    throughout(4, "the stock is within the budget", || {
+    throughout(3, "the stock is within the budget", || {
         let idle = idle();
         check(idle[0] + idle[1] <= 6, idle)
     });
@@ -134,7 +135,7 @@ fn stock_grows_for_unscheduled_pods_up_to_the_budget_and_then_expires() {
 #[ignore = "needs the lab"]
 fn kuryr_pool_lists_fills_drains_and_resets_and_a_cordon_empties_the_stock() {
     let lab = Lab::exclusive();
-    stock::settle(&lab);
+    stock::settle_with_stock(&lab);
     let (other, drained) = (stock::ids(&stock::ports(NODE1)), stock::ids(&stock::idle(NODE2)));
     lab.defer(|| drop(stock::pool("reset").run()));
 

@@ -21,7 +21,7 @@ fn a_pods_start_shows_in_the_metrics_of_each_service() {
     let (watcher, ipam_port) = (WATCHER.pods()[0].node(), IPAM_PORT.pods()[0].node());
     let counters = [
         (WATCHER, watcher, "kuryr_watcher_changes_total", ""),
-        (IPAM_PORT, ipam_port, "kuryr_pod_creation_latency_count", ""),
+        (IPAM_PORT, ipam_port, "kuryr_port_assignments_total", ""),
         (AGENT, NODE1, "kuryr_cni_request_duration_seconds_count", r#"command="ADD""#),
     ];
     let read = |(workload, node, name, label): (Workload, Node, &str, &str)| {
