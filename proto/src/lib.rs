@@ -7,3 +7,56 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// Where the agent listens, unless `runtime_dir` is changed.
 pub const AGENT_SOCKET: &str = "/run/kuryr/agent/grpc.sock";
+
+impl Pod {
+    /// The UID in the pod's CNI calls. It outlives the mirrors of a static pod.
+    pub fn runtime_uid(&self) -> &str {
+        if self.is_static() { &self.static_uid } else { &self.uid }
+    }
+
+    pub fn is_static(&self) -> bool {
+        !self.static_uid.is_empty()
+    }
+}
+
+/// What names an object in a stream. Names get reused, so this proves no identity.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: Kind,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl object::Body {
+    pub fn key(&self) -> Key {
+        let (kind, namespace, name) = match self {
+            Self::Pod(pod) => (Kind::Pod, pod.namespace.as_str(), &pod.name),
+            Self::Node(node) => (Kind::Node, "", &node.name),
+            Self::KuryrNode(ledger) => (Kind::KuryrNode, "", &ledger.name),
+            Self::KuryrPort(port) => (Kind::KuryrPort, port.namespace.as_str(), &port.name),
+        };
+        Key { kind, namespace: namespace.to_owned(), name: name.clone() }
+    }
+
+    /// The node that the object belongs to; empty for an unscheduled pod.
+    pub fn node(&self) -> &str {
+        match self {
+            Self::Pod(pod) => &pod.node,
+            Self::Node(node) => &node.name,
+            Self::KuryrNode(ledger) => &ledger.name,
+            Self::KuryrPort(port) => &port.node,
+        }
+    }
+}
+
+impl From<Key> for Removal {
+    fn from(Key { kind, namespace, name }: Key) -> Self {
+        Self { kind: kind.into(), namespace, name }
+    }
+}
+
+impl From<Removal> for Key {
+    fn from(removal: Removal) -> Self {
+        Self { kind: removal.kind(), namespace: removal.namespace, name: removal.name }
+    }
+}

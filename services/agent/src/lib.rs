@@ -1,1 +1,106 @@
-//! Wires a node's ports and serves the CNI shim.
+//! The node agent: wires the ports that its node's ledger lists, and moves them into sandboxes.
+//!
+//! ```text
+//! watcher ─> view ─> upkeep ──┐             ┌─> links ─> rtnetlink
+//!                             ├─> plumbing ─┤
+//! kuryr-cni ─> api ─> cni ────┘             └─> switch ─> OVSDB
+//! ```
+//!
+//! It holds no cloud credentials, and all that it must remember is in the kernel, OVSDB and `attachments`.
+
+mod api;
+mod attachments;
+mod cni;
+mod links;
+mod netns;
+mod ovsdb;
+mod plumbing;
+mod probes;
+mod switch;
+mod upkeep;
+mod view;
+mod wiring;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use kuryr_config::Config;
+use kuryr_proto::Kind;
+use kuryr_runtime::{
+    Service, Stop,
+    events::Events,
+    grpc::RuntimeDir,
+    health::Health,
+    kubernetes::Cluster,
+    queue::Queue,
+    subscription::{Source, Subscription},
+};
+use tokio::sync::watch;
+
+use crate::{
+    attachments::Attachments,
+    cni::Arrivals,
+    plumbing::Plumbing,
+    switch::Switch,
+    view::View,
+    wiring::{Defaults, Tag},
+};
+
+const WORKERS: usize = 2;
+const DEADLINE: Duration = Duration::from_secs(300);
+
+struct Agent {
+    config: Arc<Config>,
+    defaults: Defaults,
+    view: watch::Sender<View>,
+    attachments: Attachments,
+    plumbing: Plumbing,
+    arrivals: Arrivals,
+    upkeep: Arc<Queue<Tag>>,
+    events: Events,
+    health: Health,
+    stop: Stop,
+}
+
+pub async fn run(
+    config: Arc<Config>,
+    cluster: Cluster,
+    node: String,
+    source: Source,
+    stop: Stop,
+) -> Result<()> {
+    let mut service = Service::new("agent", stop);
+    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let switch = Switch::start(&mut service, &config.os_vif_ovs, &node);
+    let agent = Arc::new(Agent {
+        defaults: Defaults::new(&config),
+        view: watch::Sender::default(),
+        attachments: Attachments::open(config.default.state_dir.join("attachments"))?,
+        plumbing: Plumbing::new(switch, dir.path.join("parking"))?,
+        arrivals: Arrivals::default(),
+        upkeep: Queue::new("port", &mut service.registry),
+        events: Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events),
+        health: service.health.clone(),
+        stop: service.stop.clone(),
+        config: config.clone(),
+    });
+    tracing::info!("serving the node {node}");
+
+    let subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
+    // A ledger from before an attachment would show its port as idle, and have the pod unplugged.
+    for attachment in agent.attachments.all() {
+        subscription.versions.advance(Kind::KuryrNode, attachment.ledger_version);
+    }
+    service.spawn(agent.clone().follow(subscription));
+    service.spawn(agent.clone().inspect_regularly());
+    service.spawn(agent.clone().probe_regularly());
+    let (worker, stop) = (agent.clone(), service.stop.clone());
+    service.spawn_draining(async move {
+        worker.upkeep.clone().run(WORKERS, DEADLINE, stop, |tag| worker.clone().reconcile(tag)).await;
+        Ok(())
+    });
+    let routes = api::routes(agent, &mut service.registry)?;
+    service.serve_http(config.cni_health_server.port, config.prometheus_exporter.cni_exporter_port).await?;
+    service.serve_locally(dir, routes)?;
+    service.wait().await
+}

@@ -1,1 +1,95 @@
-//! Streams the cluster's state to the other services.
+//! The watcher: the one service that watches Kubernetes, and streams what it sees to the others.
+//!
+//! ```text
+//! API server ─> mirror (one per kind) ─> normalize ─> hub ─> server ══ gRPC ══> subscribers
+//! ```
+
+mod access;
+mod hub;
+mod mirror;
+mod normalize;
+mod server;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use kuryr_config::Config;
+use kuryr_runtime::{
+    Service, Stop,
+    directory::{Directory, Listing, fingerprint},
+    grpc::RuntimeDir,
+    kubernetes::Cluster,
+};
+use tokio::net::{UdpSocket, lookup_host};
+use tonic::transport::Identity;
+
+use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server};
+
+/// Watches the whole cluster, for any subscriber that may read it.
+pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()> {
+    let mut service = Service::new("watcher", stop);
+    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let mut mirrors = Mirrors::new(&mut service, &config, &cluster);
+    mirrors.add::<n::Pod>(&mut service, None);
+    mirrors.add::<n::Node>(&mut service, None);
+    mirrors.add::<n::KuryrNode>(&mut service, None);
+    mirrors.add::<n::KuryrPort>(&mut service, None);
+    let mirrors = Arc::new(mirrors);
+
+    // The key never leaves this process; subscribers pin the certificate.
+    let key = rcgen::generate_simple_self_signed(["kuryr-watcher".to_owned()])?;
+    let identity = Identity::from_pem(key.cert.pem(), key.signing_key.serialize_pem());
+    let guarded = Server::routes(mirrors.clone(), Some(Gate::new(cluster.client.clone())), &service);
+    service.serve_tls(config.watcher.port, identity, guarded).await?;
+    service.serve_locally(dir, Server::routes(mirrors, None, &service))?;
+    service.serve_http(config.watcher.health_port, config.watcher.metrics_port).await?;
+
+    let fingerprint = fingerprint(key.cert.der());
+    let directory = Directory::new(cluster.client.clone(), &config.kubernetes.lease_namespace);
+    directory.publish(&mut service, move || {
+        let (config, cluster, fingerprint) = (config.clone(), cluster.clone(), fingerprint.clone());
+        async move {
+            let ip = match config.watcher.address {
+                Some(ip) => ip,
+                None => own_address(&cluster)
+                    .await
+                    .context("cannot find this host's address; set [watcher] address")?,
+            };
+            Ok(Listing { address: SocketAddr::new(ip, config.watcher.port), fingerprint })
+        }
+    });
+    service.wait().await
+}
+
+/// Watches one node's pods and ledger, for an agent in this process that has no token to show a shared
+/// watcher. It reads with that agent's own access to the API server, and serves only under `runtime_dir`.
+pub async fn run_for_node(
+    config: &Config,
+    cluster: &Cluster,
+    node: &str,
+    runtime_dir: &Path,
+    stop: Stop,
+) -> Result<()> {
+    let mut service = Service::new("watcher", stop);
+    let dir = RuntimeDir::claim(runtime_dir, service.name)?;
+    let mut mirrors = Mirrors::new(&mut service, config, cluster);
+    mirrors.add::<n::Pod>(&mut service, Some(format!("spec.nodeName={node}")));
+    mirrors.add::<n::KuryrNode>(&mut service, Some(format!("metadata.name={node}")));
+    service.serve_locally(dir, Server::routes(Arc::new(mirrors), None, &service))?;
+    service.wait().await
+}
+
+/// The address from which this host reaches the API server. Connecting a UDP socket sends nothing.
+async fn own_address(cluster: &Cluster) -> Result<IpAddr> {
+    let host = cluster.url.host().context("api_root has no host")?.trim_matches(['[', ']']);
+    let server = lookup_host((host, 443)).await?.next().context("api_root has no address")?;
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(server).await?;
+    Ok(socket.local_addr()?.ip())
+}

@@ -1,1 +1,39 @@
-//! The records kept in Kubernetes.
+//! The records that the services keep in Kubernetes, and their CRDs.
+//!
+//! ```text
+//! Node ── KuryrNode (the ledger: the truth about ports) ── mirrored per pod in ──> KuryrPort ── Pod
+//! ```
+
+pub mod kuryr_port;
+pub mod ledger;
+pub mod vif;
+mod wire;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub use kuryr_port::KuryrPort;
+pub use ledger::{KuryrNode, Ledger};
+
+/// Keeps a pod until its port is released.
+pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
+
+/// On a Node: the number of idle ports that it keeps, whatever the configuration says.
+pub const POOL_SIZE_ANNOTATION: &str = "openstack.org/kuryr-pool-size";
+
+/// More than any node can run pods, and few enough for one ledger.
+pub const LARGEST_POOL: u32 = 1000;
+
+/// Why a record cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreadable(pub String);
+
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    let mut crds = vec![KuryrNode::crd(), KuryrPort::crd()];
+    for version in crds.iter_mut().flat_map(|crd| &mut crd.spec.versions) {
+        // The original writes status with the object, and a ledger changes in one compare-and-swap.
+        version.subresources = None;
+    }
+    crds
+}

@@ -1,1 +1,17 @@
-//! What every service runs on.
+//! What every service runs on: the work queue, Leases and shards, the watcher's client, probes,
+//! metrics, traces and an orderly stop.
+
+pub mod backoff;
+pub mod directory;
+pub mod events;
+pub mod grpc;
+pub mod health;
+pub mod kubernetes;
+pub mod lease;
+pub mod queue;
+mod service;
+pub mod shards;
+pub mod subscription;
+pub mod telemetry;
+
+pub use service::{Service, Stop, host_name, stop_on_signal};

@@ -1,0 +1,192 @@
+//! The Agent gRPC service.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::anyhow;
+use futures::future::join_all;
+use kuryr_proto::{
+    self as proto, AddRequest, AddResponse, AttachmentId, add_response, agent_server::AgentServer,
+    list_ports_response::WiredPort, port,
+};
+use kuryr_runtime::{
+    health::Probe,
+    telemetry::{PodTrace, Proxy},
+};
+use prometheus_client::{
+    metrics::{family::Family, histogram::Histogram},
+    registry::Registry,
+};
+use tonic::{Request, Response, Status, service::Routes};
+use tracing::{Instrument, info_span};
+
+use crate::{
+    Agent,
+    cni::Error,
+    links::Link,
+    wiring::{Tag, Wiring},
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+struct Api {
+    agent: Arc<Agent>,
+    shim: Proxy,
+    durations: Family<[(&'static str, &'static str); 2], Histogram>,
+}
+
+pub fn routes(agent: Arc<Agent>, registry: &mut Registry) -> anyhow::Result<Routes> {
+    // The original's buckets, and below them those in which our calls end.
+    let buckets = || {
+        Histogram::new(
+            [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0]
+                .into_iter()
+                .chain((1..=18).map(|n| f64::from(n * 10))),
+        )
+    };
+    let api = Api { agent, shim: Proxy::new("kuryr-cni")?, durations: Family::new_with_constructor(buckets) };
+    registry.register("kuryr_cni_request_duration_seconds", "Time of one CNI call", api.durations.clone());
+    Ok(Routes::new(AgentServer::new(api)))
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        match &error {
+            Error::Invalid(_) => Self::invalid_argument(error.to_string()),
+            Error::Gone(_) => Self::not_found(error.to_string()),
+            Error::TryLater(_) => Self::unavailable(error.to_string()),
+            Error::Failed(_) => Self::internal(error.to_string()),
+        }
+    }
+}
+
+/// An interface's name becomes part of paths under /proc/sys.
+fn checked(id: Option<AttachmentId>) -> Result<AttachmentId, Error> {
+    let id = id
+        .filter(|id| !id.container_id.is_empty())
+        .ok_or_else(|| Error::Invalid("CNI_CONTAINERID is empty".into()))?;
+    let plain = id.ifname.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
+    if !plain
+        || !(1..16).contains(&id.ifname.len())
+        || [".", "..", "all", "default"].contains(&id.ifname.as_str())
+    {
+        return Err(Error::Invalid(format!("CNI_IFNAME {:?} is not a name that a link can have", id.ifname)));
+    }
+    Ok(id)
+}
+
+impl Api {
+    /// A caller that hangs up must not leave a change half made, so the work runs as a task of its own.
+    async fn carry_out<T: Send + 'static>(
+        &self,
+        command: &'static str,
+        subject: String,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let started = Instant::now();
+        let result =
+            tokio::spawn(work.in_current_span()).await.unwrap_or_else(|panic| Err(anyhow!(panic).into()));
+        let labels = [("command", command), ("error", if result.is_ok() { "False" } else { "True" })];
+        self.durations.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
+        result.inspect_err(|error| tracing::warn!("{command} for {subject:?} failed: {error}"))
+    }
+
+    async fn remove(&self, id: AttachmentId) -> Result<(), Error> {
+        let agent = self.agent.clone();
+        self.carry_out("DEL", id.container_id.clone(), async move { agent.del(&id).await }).await
+    }
+}
+
+#[tonic::async_trait]
+impl proto::agent_server::Agent for Api {
+    async fn add(&self, request: Request<AddRequest>) -> Reply<AddResponse> {
+        let (mut request, started) = (request.into_inner(), Instant::now());
+        let id = checked(request.attachment.take())?;
+        let (ifname, pod) = (id.ifname.clone(), format!("{}/{}", request.pod_namespace, request.pod_name));
+        let (trace, span) = (PodTrace::of(&request.pod_uid), info_span!("add", pod));
+        let shim_started = match request.shim_started_ns {
+            0 => SystemTime::now(),
+            nanoseconds => SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds),
+        };
+        let (agent, abandoned) = (self.agent.clone(), self.agent.stop.child_token());
+        let _on_hang_up = abandoned.clone().drop_guard();
+        let work = self.carry_out("ADD", pod.clone(), async move { agent.add(id, request, abandoned).await });
+        let (wiring, host) = self.shim.around("ADD", trace, shim_started, span, work).await?;
+        tracing::info!(
+            "pod {pod}: plugged the port {} in {} ms",
+            wiring.port_id,
+            started.elapsed().as_millis()
+        );
+        Ok(Response::new(added(wiring, host, ifname)))
+    }
+
+    async fn del(&self, request: Request<proto::DelRequest>) -> Reply<proto::DelResponse> {
+        self.remove(request.into_inner().attachment.unwrap_or_default()).await?;
+        Ok(Response::new(proto::DelResponse {}))
+    }
+
+    async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckResponse> {
+        let request = request.into_inner();
+        self.agent.check(&checked(request.attachment)?, &request.netns).await?;
+        Ok(Response::new(proto::CheckResponse {}))
+    }
+
+    async fn gc(&self, request: Request<proto::GcRequest>) -> Reply<proto::GcResponse> {
+        let proto::GcRequest { network, valid } = request.into_inner();
+        let mut stale = self.agent.attachments.all();
+        stale.retain(|attachment| attachment.network == network && !valid.contains(&attachment.id()));
+        let results = join_all(stale.iter().map(|attachment| self.remove(attachment.id()))).await;
+        let failures: Vec<_> =
+            results.into_iter().filter_map(|result| Some(result.err()?.to_string())).collect();
+        if failures.is_empty() {
+            Ok(Response::new(proto::GcResponse {}))
+        } else {
+            Err(Status::internal(failures.join("; ")))
+        }
+    }
+
+    async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
+        self.agent.health.check(Probe::Alive).map_err(Status::unavailable)?;
+        Ok(Response::new(proto::StatusResponse {}))
+    }
+
+    async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {
+        let Agent { view, plumbing, attachments, defaults, .. } = &*self.agent;
+        let (view, switch) = (view.borrow(), plumbing.switch.state.borrow());
+        let mut ports = BTreeMap::<Tag, WiredPort>::new();
+        for (ledger, entry) in
+            view.ledger().into_iter().flat_map(|ledger| ledger.ports.iter().map(move |port| (ledger, port)))
+        {
+            let programmed = switch.is_programmed(&Wiring::new(ledger, entry, defaults), entry.active);
+            let state = port::State::from(entry.state).into();
+            ports.insert(
+                Tag::of(&entry.id),
+                WiredPort { id: entry.id.clone(), state, programmed, ..Default::default() },
+            );
+        }
+        for attachment in attachments.all() {
+            let port = ports.entry(attachment.wiring.tag()).or_default();
+            port.programmed = switch.is_programmed(&attachment.wiring, true);
+            (port.attachment, port.id, port.pod) =
+                (Some(attachment.id()), attachment.wiring.port_id, attachment.pod);
+        }
+        Ok(Response::new(proto::ListPortsResponse { ports: ports.into_values().collect() }))
+    }
+}
+
+fn added(wiring: Wiring, host: Link, ifname: String) -> AddResponse {
+    let addresses = wiring.addresses.iter().map(|each| add_response::InterfaceAddress {
+        address: each.address.to_string(),
+        gateway: each.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
+    });
+    AddResponse {
+        addresses: addresses.collect(),
+        routes: wiring.routes.iter().map(Into::into).collect(),
+        nameservers: wiring.nameservers.iter().map(ToString::to_string).collect(),
+        host: Some(add_response::Link { name: host.name, mac: host.mac, mtu: host.mtu }),
+        pod: Some(add_response::Link { name: ifname, mac: wiring.mac, mtu: wiring.mtu }),
+    }
+}

@@ -1,0 +1,153 @@
+//! Which sandbox has which port, on disk, so that DEL and CHECK need nothing but the node.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use kuryr_proto::AttachmentId;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::wiring::{Tag, Wiring};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attachment {
+    pub format: u32,
+    pub container_id: String,
+    pub ifname: String,
+    /// The name in the CNI configuration.
+    pub network: String,
+    pub pod_uid: String,
+    /// namespace/name
+    pub pod: String,
+    /// The version of the ledger that gave the pod this port.
+    pub ledger_version: u64,
+    pub wiring: Wiring,
+}
+
+impl Attachment {
+    pub fn id(&self) -> AttachmentId {
+        AttachmentId { container_id: self.container_id.clone(), ifname: self.ifname.clone() }
+    }
+}
+
+/// One file for each port that is in a sandbox, so no port can be recorded in two.
+pub struct Attachments {
+    dir: PathBuf,
+    by_port: Mutex<HashMap<Tag, Attachment>>,
+}
+
+impl Attachments {
+    pub fn open(dir: PathBuf) -> Result<Self> {
+        let unusable = || format!("cannot use {}; run as root, or set [DEFAULT] state_dir", dir.display());
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).with_context(unusable)?;
+        let mut by_port = HashMap::new();
+        for entry in fs::read_dir(&dir).with_context(unusable)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "json")
+                && let Some(attachment) =
+                    read(&path).with_context(|| format!("cannot read {}", path.display()))?
+            {
+                by_port.insert(attachment.wiring.tag(), attachment);
+            }
+        }
+        Ok(Self { dir, by_port: Mutex::new(by_port) })
+    }
+
+    pub fn all(&self) -> Vec<Attachment> {
+        self.by_port.lock().values().cloned().collect()
+    }
+
+    pub fn of_port(&self, tag: &Tag) -> Option<Attachment> {
+        self.by_port.lock().get(tag).cloned()
+    }
+
+    pub fn find(&self, id: &AttachmentId) -> Option<Attachment> {
+        self.by_port
+            .lock()
+            .values()
+            .find(|each| each.container_id == id.container_id && each.ifname == id.ifname)
+            .cloned()
+    }
+
+    /// There is no sync: a crash of the node ends every sandbox too.
+    pub fn save(&self, attachment: Attachment) -> Result<()> {
+        let (tag, text) = (attachment.wiring.tag(), serde_json::to_vec_pretty(&attachment)?);
+        let (path, part) = (self.path(&tag), self.dir.join(format!("{tag}.part")));
+        fs::write(&part, text)
+            .and_then(|()| fs::rename(part, &path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        self.by_port.lock().insert(tag, attachment);
+        Ok(())
+    }
+
+    pub fn remove(&self, tag: &Tag) -> Result<()> {
+        match fs::remove_file(self.path(tag)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(error).with_context(|| format!("cannot remove {}", self.path(tag).display()));
+            }
+            _ => self.by_port.lock().remove(tag),
+        };
+        Ok(())
+    }
+
+    fn path(&self, tag: &Tag) -> PathBuf {
+        self.dir.join(format!("{tag}.json"))
+    }
+}
+
+/// A damaged file, as a power cut leaves, is set aside. Its port is still cleaned up by the ledger.
+fn read(path: &Path) -> Result<Option<Attachment>> {
+    let value = serde_json::from_slice::<serde_json::Value>(&fs::read(path)?);
+    if let Some(format) =
+        value.as_ref().ok().and_then(|value| value["format"].as_u64()).filter(|f| *f > FORMAT.into())
+    {
+        bail!(
+            "a later release wrote it, in format {format}; run that release, or drain the node and remove the file"
+        );
+    }
+    match value.and_then(serde_json::from_value) {
+        Ok(attachment) => Ok(Some(attachment)),
+        Err(error) => {
+            tracing::warn!("setting {} aside: {error}", path.display());
+            fs::rename(path, path.with_extension("damaged"))?;
+            Ok(None)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &str = include_str!("../tests/fixtures/attachment-1.json");
+
+    #[test]
+    fn format_1_opens_whole_and_survives_a_restart_until_it_is_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let open = || Attachments::open(dir.path().into()).unwrap();
+        let attachment: Attachment = serde_json::from_str(FORMAT_1).unwrap();
+        assert_eq!(serde_json::to_string_pretty(&attachment).unwrap(), FORMAT_1.trim_end());
+        open().save(attachment.clone()).unwrap();
+        assert_eq!(open().find(&attachment.id()), Some(attachment.clone()));
+        open().remove(&attachment.wiring.tag()).unwrap();
+        assert_eq!(open().all(), []);
+    }
+
+    #[test]
+    fn a_torn_file_is_set_aside_and_a_newer_format_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("torn.json"), &FORMAT_1[..40]).unwrap();
+        assert_eq!(Attachments::open(dir.path().into()).unwrap().all(), []);
+        assert!(dir.path().join("torn.damaged").exists());
+        fs::write(dir.path().join("new.json"), r#"{"format": 2}"#).unwrap();
+        assert!(format!("{:#}", Attachments::open(dir.path().into()).err().unwrap()).contains("format 2"));
+    }
+}

@@ -1,0 +1,247 @@
+//! ADD, DEL and CHECK.
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+
+use anyhow::Context;
+use kuryr_proto::{AddRequest, AttachmentId};
+use kuryr_runtime::{Stop, events::Subject};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use tracing::{Instrument, info_span};
+
+use crate::{
+    Agent,
+    attachments::{self, Attachment},
+    links::{self, Link},
+    netns::Netns,
+    plumbing::Locked,
+    view::{Caller, View},
+    wiring::Wiring,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    /// The pod or the attachment does not exist.
+    #[error("{0}")]
+    Gone(String),
+    #[error("{0}")]
+    TryLater(String),
+    #[error("{0:#}")]
+    Failed(#[from] anyhow::Error),
+}
+
+/// The newest ADD of each pod. kubelet has given up on any sandbox before it.
+#[derive(Default)]
+pub struct Arrivals(Mutex<HashMap<String, std::sync::Weak<Stop>>>);
+
+impl Arrivals {
+    fn register(&self, caller: &Caller, call: &Arc<Stop>) {
+        let mut calls = self.0.lock();
+        calls.retain(|_, call| call.strong_count() > 0);
+        let older = calls
+            .insert(format!("{}/{}/{}", caller.namespace, caller.name, caller.uid), Arc::downgrade(call));
+        if let Some(older) = older.and_then(|older| older.upgrade()) {
+            older.cancel();
+        }
+    }
+}
+
+fn ended(caller: &Caller) -> Error {
+    Error::Gone(format!("the pod {}/{} has been deleted or has finished", caller.namespace, caller.name))
+}
+
+impl Agent {
+    /// `abandoned` ends the waits, but never a change that has begun.
+    pub(crate) async fn add(
+        &self,
+        id: AttachmentId,
+        request: AddRequest,
+        abandoned: Stop,
+    ) -> Result<(Wiring, Link), Error> {
+        let caller =
+            Caller { namespace: request.pod_namespace, name: request.pod_name, uid: request.pod_uid };
+        if caller.namespace.is_empty() || caller.name.is_empty() {
+            return Err(Error::Invalid("CNI_ARGS must have K8S_POD_NAMESPACE and K8S_POD_NAME".into()));
+        }
+        let sandbox = self.sandbox(&request.netns).await?;
+        let abandoned = Arc::new(abandoned);
+        self.arrivals.register(&caller, &abandoned);
+        let gave_way =
+            || Error::TryLater("a newer ADD for this pod has come, or the agent is stopping".into());
+
+        let assigned = self.await_port(&caller, &id, request.network).instrument(info_span!("wait for port"));
+        let attachment = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
+        let (wiring, tag) = (attachment.wiring.clone(), attachment.wiring.tag());
+        let port =
+            abandoned.run_until_cancelled(self.plumbing.lock(tag.clone())).await.ok_or_else(gave_way)?;
+        // The port may have passed on while we waited for its lock, and be another pod's by now.
+        if !self.still_holds(&self.view.borrow(), &caller, &wiring) {
+            return Err(ended(&caller));
+        }
+        match self.attachments.of_port(&tag) {
+            Some(old) if old.container_id == id.container_id && old.ifname != id.ifname => {
+                return Err(Error::Invalid(format!(
+                    "the sandbox has the pod's one port already, as {}",
+                    old.ifname
+                )));
+            }
+            Some(old) => {
+                let repeated = old.id() == id
+                    && old.pod_uid == attachment.pod_uid
+                    && self.verify(&old, &sandbox).await.is_ok();
+                if let Some(link) = port.host_link().await?.filter(|_| repeated) {
+                    return Ok((old.wiring, link));
+                }
+                self.detach(&port, &old).await?;
+            }
+            None => {}
+        }
+
+        port.park(&wiring).instrument(info_span!("plug")).await?;
+        let programmed = self.await_traffic(&caller, &wiring).instrument(info_span!("wait for switch"));
+        abandoned.run_until_cancelled(programmed).await.ok_or_else(gave_way)??;
+        // Recorded first, so that a crash halfway leaves something for DEL to find.
+        self.attachments.save(attachment.clone())?;
+        match port.attach(&wiring, &sandbox, &id.ifname).instrument(info_span!("move link")).await {
+            Ok(link) => Ok((wiring, link)),
+            Err(error) => {
+                self.detach(&port, &attachment).await?;
+                Err(error.into())
+            }
+        }
+    }
+
+    /// An attachment that we do not have is done with: it never was, or a newer sandbox has the port.
+    pub(crate) async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
+        let Some(attachment) = self.attachments.find(id) else { return Ok(()) };
+        let tag = attachment.wiring.tag();
+        let port = self.plumbing.lock(tag.clone()).await;
+        if self.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
+            self.detach(&port, &attachment).await?;
+            tracing::info!("pod {}: unplugged", attachment.pod);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
+        let unknown =
+            || Error::Gone(format!("the sandbox {:?} has no port as {:?}", id.container_id, id.ifname));
+        let attachment = self.attachments.find(id).ok_or_else(unknown)?;
+        Ok(self.verify(&attachment, &self.sandbox(netns).await?).await?)
+    }
+
+    async fn detach(&self, port: &Locked<'_>, attachment: &Attachment) -> anyhow::Result<()> {
+        port.remove().await?;
+        self.attachments.remove(&attachment.wiring.tag())
+    }
+
+    async fn verify(&self, attachment: &Attachment, sandbox: &Netns) -> anyhow::Result<()> {
+        let Attachment { ifname, wiring, .. } = attachment.clone();
+        let programmed = self.plumbing.switch.state.borrow().is_programmed(&wiring, true);
+        anyhow::ensure!(programmed, "the switch does not serve {}", wiring.link_on_switch());
+        sandbox.run(async move |handle| links::verify(handle, &ifname, &wiring).await).await
+    }
+
+    async fn sandbox(&self, path: &str) -> Result<Netns, Error> {
+        let settings = &self.config.cni_daemon;
+        let host_proc = settings.netns_proc_dir.as_ref().filter(|_| settings.docker_mode);
+        let mapped = host_proc
+            .zip(path.strip_prefix("/proc/"))
+            .map_or(PathBuf::from(path), |(dir, rest)| dir.join(rest));
+        let sandbox = Netns::open(&mapped)
+            .context("CNI_NETNS")
+            .map_err(|error| Error::Invalid(format!("{error:#}")))?;
+        if sandbox == self.plumbing.host || sandbox == *self.plumbing.parking().await? {
+            return Err(Error::Invalid(format!(
+                "CNI_NETNS {path:?} is the host's or the agent's own network namespace"
+            )));
+        }
+        Ok(sandbox)
+    }
+
+    fn still_holds(&self, view: &View, caller: &Caller, wiring: &Wiring) -> bool {
+        !view.has_ended(caller) && view.port_of(caller).is_some_and(|port| port.id == wiring.port_id)
+    }
+
+    async fn await_port(
+        &self,
+        caller: &Caller,
+        id: &AttachmentId,
+        network: String,
+    ) -> Result<Attachment, Error> {
+        let (limit, mut views) = (self.config.cni_daemon.vif_annotation_timeout, self.view.subscribe());
+        let _ =
+            timeout(limit, views.wait_for(|view| view.has_ended(caller) || view.port_of(caller).is_some()))
+                .await;
+        let view = views.borrow();
+        if view.has_ended(caller) {
+            return Err(ended(caller));
+        }
+        let Some((ledger, port)) = view.ledger().zip(view.port_of(caller)) else {
+            let cause = view
+                .problem()
+                .unwrap_or_else(|| "see the pod's Events, and that ipam-port is running".into());
+            return Err(self.timed_out(
+                &view,
+                caller,
+                "CNITimeoutKuryrPortRegistry",
+                format!("no port after {limit:?}: {cause}"),
+            ));
+        };
+        Ok(Attachment {
+            format: attachments::FORMAT,
+            container_id: id.container_id.clone(),
+            ifname: id.ifname.clone(),
+            network,
+            pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
+            pod: format!("{}/{}", caller.namespace, caller.name),
+            ledger_version: view.ledger_version,
+            wiring: Wiring::new(ledger, port, &self.defaults),
+        })
+    }
+
+    async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<(), Error> {
+        let (mut views, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
+        let wait = async {
+            loop {
+                let active = {
+                    let view = views.borrow_and_update();
+                    if !self.still_holds(&view, caller, wiring) {
+                        return Err(ended(caller));
+                    }
+                    view.port_of(caller).is_some_and(|port| port.active)
+                };
+                if switch.borrow_and_update().is_programmed(wiring, active) {
+                    return Ok(());
+                }
+                let changed = tokio::select! {
+                    changed = views.changed() => changed,
+                    changed = switch.changed() => changed,
+                };
+                changed.map_err(|_| Error::TryLater("the agent is stopping".into()))?;
+            }
+        };
+        let limit = self.config.cni_daemon.vif_annotation_timeout;
+        timeout(limit, wait).await.unwrap_or_else(|_| {
+            let cause = match self.plumbing.switch.state.borrow().interface(wiring) {
+                None => "the switch has lost it".to_owned(),
+                Some(interface) if !interface.open => {
+                    format!("ovs-vswitchd has not opened it: {:?}", interface.error)
+                }
+                Some(_) if wiring.ovn => "ovn-controller has not installed its flows".to_owned(),
+                Some(_) => "Neutron does not report it ACTIVE".to_owned(),
+            };
+            let message = format!("the port {} passes no traffic after {limit:?}: {cause}", wiring.port_id);
+            Err(self.timed_out(&self.view.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
+        })
+    }
+
+    fn timed_out(&self, view: &View, caller: &Caller, reason: &'static str, message: String) -> Error {
+        if let Some(pod) = view.pod(caller) {
+            self.events.warning(Subject::pod(pod), reason, message.clone());
+        }
+        Error::TryLater(message)
+    }
+}

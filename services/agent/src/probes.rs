@@ -1,0 +1,140 @@
+//! What the agent needs of its node, checked on a timer. Each probe recovers when its cause does.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use kuryr_runtime::health::Probe;
+use tokio::time::sleep;
+
+use crate::{Agent, links};
+
+const PERIOD: Duration = Duration::from_secs(1);
+const CAP_NET_ADMIN: u32 = 12;
+
+impl Agent {
+    pub(crate) async fn probe_regularly(self: Arc<Self>) -> Result<()> {
+        let [privileges, namespaces, switch, memory] = ["privileges", "namespaces", "switch", "memory"]
+            .map(|name| self.health.condition(name, Probe::Alive));
+        let mut last_advice = None;
+        // The first connection to the switch is under way.
+        let _ = tokio::time::timeout(PERIOD, self.plumbing.switch.state.clone().changed()).await;
+        loop {
+            let status = fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+            privileges.set(&has_net_admin(&status));
+            memory.set(&within_memory(&status, self.config.cni_health_server.max_memory_usage));
+            switch.set(&self.has_switch());
+            namespaces.set(&self.reaches_namespaces().await);
+
+            let advice = runtime_uses_us(&self.config.cni_daemon.cni_conf_dir).err();
+            if let Some(advice) = advice.as_ref().filter(|_| advice != last_advice) {
+                tracing::warn!("{advice}");
+            }
+            last_advice = advice;
+            sleep(PERIOD).await;
+        }
+    }
+
+    fn has_switch(&self) -> Result<()> {
+        let (state, bridge) = (self.plumbing.switch.state.borrow(), &self.defaults.bridge);
+        state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
+        ensure!(
+            state.has_bridge(bridge),
+            "no bridge {bridge}; start Neutron's agent, or set [neutron_defaults] ovs_bridge"
+        );
+        Ok(())
+    }
+
+    async fn reaches_namespaces(&self) -> Result<()> {
+        let settings = &self.config.cni_daemon;
+        if let Some(dir) = settings.netns_proc_dir.as_ref().filter(|_| settings.docker_mode) {
+            let path = dir.join("1/ns/net");
+            fs::metadata(&path).with_context(|| {
+                format!("cannot see the host's namespaces at {path:?}; mount its /proc there")
+            })?;
+        }
+        let privileged = "the agent needs SYS_ADMIN; run it as root, or privileged";
+        self.plumbing.parking().await.context(privileged)?;
+        let bridge = self.defaults.bridge.clone();
+        let expected = self.plumbing.switch.state.borrow().has_bridge(&bridge);
+        let link = self
+            .plumbing
+            .host
+            .run(async move |handle| links::find(handle, &bridge).await)
+            .await
+            .context(privileged)?;
+        ensure!(
+            link.is_some() || !expected,
+            "the switch's link {} is not here; run the agent in the host's network namespace, and start ovs-vswitchd",
+            self.defaults.bridge
+        );
+        Ok(())
+    }
+}
+
+fn field<'a>(status: &'a str, name: &str) -> &'a str {
+    status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()).unwrap_or_default()
+}
+
+fn has_net_admin(status: &str) -> Result<()> {
+    let effective = u64::from_str_radix(field(status, "CapEff:"), 16).unwrap_or_default();
+    ensure!(
+        effective & (1 << CAP_NET_ADMIN) != 0,
+        "NET_ADMIN is missing; run the agent as root, or privileged"
+    );
+    Ok(())
+}
+
+fn within_memory(status: &str, limit_mib: Option<u64>) -> Result<()> {
+    let Some(limit) = limit_mib else { return Ok(()) };
+    let resident_kib: u64 = field(status, "VmRSS:").parse()?;
+    ensure!(
+        resident_kib <= limit.saturating_mul(1024),
+        "the agent uses more than max_memory_usage, {limit} MiB"
+    );
+    Ok(())
+}
+
+/// Runtimes use the first file by name. Only advice: a meta plugin such as Multus may rightly come first.
+fn runtime_uses_us(dir: &Path) -> Result<(), String> {
+    let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let configs = files.filter(|path| {
+        path.extension().is_some_and(|end| ["conf", "conflist", "json"].iter().any(|e| end == *e))
+    });
+    let Some(first) = configs.min() else {
+        return Err(format!("{} has no CNI configuration; run `kuryr install-cni`", dir.display()));
+    };
+    let text = fs::read_to_string(&first).unwrap_or_default();
+    if text.contains("kuryr-cni") || text.contains("kuryr_cni") {
+        return Ok(());
+    }
+    Err(format!(
+        "{} sorts first, so pods get that plugin's network and not Kuryr's; remove or rename it",
+        first.display()
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_memory_probe_follows_the_resident_size_both_ways() {
+        let passes =
+            |kib: u32| within_memory(&format!("VmHWM:\t 99999 kB\nVmRSS:\t {kib} kB\n"), Some(10)).is_ok();
+        assert_eq!([10_240, 10_241, 9_000].map(passes), [true, false, true]);
+    }
+
+    #[test]
+    fn another_plugin_is_named_only_if_its_file_sorts_first() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(runtime_uses_us(dir.path()).unwrap_err().contains("kuryr install-cni"));
+        for (name, text) in
+            [("10-kuryr.conf", r#"{"type": "kuryr-cni"}"#), ("20-other.conf", "{}"), ("00-notes.txt", "")]
+        {
+            fs::write(dir.path().join(name), text).unwrap();
+        }
+        assert_eq!(runtime_uses_us(dir.path()), Ok(()));
+        fs::write(dir.path().join("05-other.conflist"), "{}").unwrap();
+        assert!(runtime_uses_us(dir.path()).unwrap_err().contains("05-other.conflist sorts first"));
+    }
+}

@@ -1,0 +1,219 @@
+//! Open vSwitch: a live copy of its bridges and interfaces, and the changes that the agent makes.
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kuryr_config::{OsVifOvs, Ovsdb};
+use kuryr_runtime::{Service, backoff::Backoff};
+use serde_json::{Value, json};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    ovsdb::{self, Call, pairs},
+    wiring::{Tag, Wiring},
+};
+
+/// In an interface's `external_ids`: the node whose agent made it.
+const OWNER: &str = "kuryr-node";
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+
+#[derive(Clone, Debug, Default)]
+pub struct Interface {
+    pub name: String,
+    pub port_id: String,
+    pub ours: bool,
+    /// vswitchd has opened the link.
+    pub open: bool,
+    pub ovn_installed: bool,
+    /// Why vswitchd cannot open it.
+    pub error: String,
+}
+
+/// Rows by their UUIDs.
+#[derive(Default)]
+pub struct State {
+    /// Why there is no connection, while there is none. The rows are then empty.
+    lost: Option<String>,
+    calls: Option<mpsc::UnboundedSender<Call>>,
+    bridges: HashMap<String, String>,
+    ports: HashMap<String, String>,
+    interfaces: HashMap<String, Interface>,
+    /// Counts what makes the agent's wiring worth another look: connections, and interfaces that went away.
+    pub upsets: u64,
+}
+
+impl State {
+    pub fn connected(&self) -> Result<&mpsc::UnboundedSender<Call>> {
+        self.calls.as_ref().ok_or_else(|| {
+            anyhow!("no connection to the switch: {}", self.lost.as_deref().unwrap_or("not yet"))
+        })
+    }
+
+    pub fn has_bridge(&self, name: &str) -> bool {
+        self.bridges.values().any(|bridge| bridge == name)
+    }
+
+    pub fn interfaces(&self) -> impl Iterator<Item = &Interface> {
+        self.interfaces.values()
+    }
+
+    pub fn interface(&self, wiring: &Wiring) -> Option<&Interface> {
+        let name = wiring.link_on_switch();
+        self.interfaces().find(|interface| interface.name == name && interface.port_id == wiring.port_id)
+    }
+
+    /// Whether the port passes traffic. `active` is Neutron's word for it, which counts only without OVN.
+    pub fn is_programmed(&self, wiring: &Wiring, active: bool) -> bool {
+        self.interface(wiring)
+            .is_some_and(|each| each.open && (each.ovn_installed || (active && !wiring.ovn)))
+    }
+
+    fn update(&mut self, tables: &Value, node: &str) {
+        let rows = |table: &str| {
+            tables[table].as_object().into_iter().flatten().map(|(uuid, row)| (uuid, &row["new"]))
+        };
+        for (table, names) in [("Bridge", &mut self.bridges), ("Port", &mut self.ports)] {
+            for (uuid, row) in rows(table) {
+                match row["name"].as_str() {
+                    Some(name) => names.insert(uuid.clone(), name.to_owned()),
+                    None => names.remove(uuid),
+                };
+            }
+        }
+        for (uuid, row) in rows("Interface") {
+            let Some(name) = row["name"].as_str() else {
+                self.upsets +=
+                    u64::from(self.interfaces.remove(uuid).is_some_and(|interface| interface.ours));
+                continue;
+            };
+            let ids: HashMap<_, _> = pairs(&row["external_ids"]).collect();
+            let interface = Interface {
+                name: name.to_owned(),
+                port_id: ids.get("iface-id").copied().unwrap_or_default().to_owned(),
+                ours: ids.get(OWNER) == Some(&node),
+                open: row["ofport"].as_i64().is_some_and(|number| number > 0),
+                ovn_installed: ids.get("ovn-installed") == Some(&"true"),
+                error: row["error"].as_str().unwrap_or_default().to_owned(),
+            };
+            self.interfaces.insert(uuid.clone(), interface);
+        }
+    }
+}
+
+pub struct Switch {
+    pub state: watch::Receiver<State>,
+    node: String,
+    deadline: Duration,
+}
+
+impl Switch {
+    pub fn start(service: &mut Service, settings: &OsVifOvs, node: &str) -> Self {
+        let usual =
+            || vec![Ovsdb::Unix("/run/openvswitch/db.sock".into()), Ovsdb::Tcp("127.0.0.1:6640".into())];
+        let addresses = settings.ovsdb_connection.clone().map_or_else(usual, |address| vec![address]);
+        let (sender, state) = watch::channel(State::default());
+        service.spawn(stay_connected(addresses, node.to_owned(), sender));
+        Self { state, node: node.to_owned(), deadline: settings.ovs_vsctl_timeout }
+    }
+
+    async fn transact(&self, operations: Vec<Value>) -> Result<Vec<Value>> {
+        let (reply, answer) = oneshot::channel();
+        let params = std::iter::once(json!("Open_vSwitch")).chain(operations).collect();
+        let _ = self.state.borrow().connected()?.send(Call { method: "transact", params, reply });
+        let answer = timeout(self.deadline, answer).await.context("the switch does not answer")?;
+        ovsdb::results(answer.context("the connection to the switch broke")??)
+    }
+
+    pub async fn plug(&self, wiring: &Wiring) -> Result<()> {
+        let name = wiring.link_on_switch();
+        let ids = [
+            ("iface-id", wiring.port_id.as_str()),
+            ("iface-status", "active"),
+            ("attached-mac", &wiring.mac),
+            ("vm-uuid", "kuryr"),
+            (OWNER, &self.node),
+        ];
+        let interface = json!({"name": name, "external_ids": ["map", ids]});
+        let port = json!({"name": name, "interfaces": ["named-uuid", "interface"]});
+        let results = self.transact(vec![
+            json!({"op": "insert", "table": "Interface", "uuid-name": "interface", "row": interface}),
+            json!({"op": "insert", "table": "Port", "uuid-name": "port", "row": port}),
+            json!({"op": "mutate", "table": "Bridge", "where": [["name", "==", wiring.bridge]],
+                   "mutations": [["ports", "insert", ["named-uuid", "port"]]]}),
+        ]);
+        let results = results.await.with_context(|| format!("cannot add {name} to the switch"))?;
+        ensure!(
+            results.get(2).is_some_and(|result| result["count"] == 1),
+            "the switch has no bridge {}",
+            wiring.bridge
+        );
+        Ok(())
+    }
+
+    /// The database drops a port, and its interface, once no bridge refers to it.
+    pub async fn unplug(&self, tag: &Tag) -> Result<()> {
+        let names = tag.on_switch();
+        let removals: Vec<_> = {
+            let state = self.state.borrow();
+            state.connected()?;
+            let ports = state.ports.iter().filter(|(_, name)| names.contains(name));
+            let removal = |(uuid, _)| {
+                json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", ["uuid", uuid]]],
+                       "mutations": [["ports", "delete", ["uuid", uuid]]]})
+            };
+            ports.map(removal).collect()
+        };
+        if !removals.is_empty() {
+            self.transact(removals)
+                .await
+                .with_context(|| format!("cannot remove {} from the switch", names[0]))?;
+        }
+        Ok(())
+    }
+
+    /// Whether OVN still keeps a connection tracking zone for the port. It flushes a zone when it lets go of it.
+    pub async fn tracks(&self, wiring: &Wiring) -> Result<bool> {
+        let select = json!({"op": "select", "table": "Bridge", "where": [["name", "==", wiring.bridge]], "columns": ["external_ids"]});
+        let (results, zone) = (self.transact(vec![select]).await?, format!("ct-zone-{}", wiring.port_id));
+        Ok(results.iter().any(|result| pairs(&result["rows"][0]["external_ids"]).any(|(key, _)| key == zone)))
+    }
+}
+
+async fn stay_connected(addresses: Vec<Ovsdb>, node: String, state: watch::Sender<State>) -> Result<()> {
+    let mut backoff = RECONNECT;
+    loop {
+        let mut failures = Vec::new();
+        for address in &addresses {
+            let (calls, queue) = mpsc::unbounded_channel();
+            let tables = json!({
+                "Bridge": {"columns": ["name"]},
+                "Port": {"columns": ["name"]},
+                "Interface": {"columns": ["name", "ofport", "error", "external_ids"]},
+            });
+            let mut calls = Some(calls);
+            let on_update = |tables: &Value| {
+                state.send_modify(|state| {
+                    if let Some(calls) = calls.take() {
+                        (state.calls, state.upsets) = (Some(calls), state.upsets + 1);
+                    }
+                    state.update(tables, &node);
+                });
+            };
+            let ended =
+                async { ovsdb::converse(ovsdb::connect(address).await?, tables, queue, on_update).await }
+                    .await;
+            failures.extend(ended.err().map(|error| format!("{address}: {error:#}")));
+            if calls.is_none() {
+                backoff.reset();
+                break;
+            }
+        }
+        state.send_modify(|state| {
+            *state = State { lost: Some(failures.join("; ")), upsets: state.upsets, ..State::default() }
+        });
+        sleep(backoff.failed()).await;
+    }
+}

@@ -1,0 +1,132 @@
+//! Keeps the node equal to its ledger between CNI calls: idle ports parked, ended ones removed.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use kuryr_records::ledger::{Port, State};
+use kuryr_runtime::{queue::Outcome, subscription::Subscription};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    Agent,
+    wiring::{Tag, Wiring},
+};
+
+const INSPECTION: Duration = Duration::from_secs(60);
+/// The agent's own removals count as upsets too; this keeps a wave of them to one inspection.
+const INSPECTION_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq, Eq)]
+enum Goal {
+    /// In its pod's sandbox.
+    Attached,
+    /// The port has passed on, and the last holder's link must go before anything else.
+    Evicted,
+    Parked,
+    /// Held, with no sandbox that we know of. ADD does what is needed; if the link is there and not parked,
+    /// the original plugged it.
+    Untouched,
+    Absent,
+    /// Not in the ledger, so only what bears our mark may go.
+    AbsentIfOurs,
+}
+
+fn goal(port: Option<&Port>, attached_uid: Option<&str>) -> Goal {
+    match (port, attached_uid) {
+        (Some(port), Some(uid)) if !port.is_held_by(uid) => Goal::Evicted,
+        // The loss of a ledger unplugs no running pod.
+        (_, Some(_)) => Goal::Attached,
+        (None, None) => Goal::AbsentIfOurs,
+        (Some(port), None) => match port.state {
+            State::Idle | State::Changing => Goal::Parked,
+            State::Held => Goal::Untouched,
+            State::Cooling | State::Deleting => Goal::Absent,
+        },
+    }
+}
+
+impl Agent {
+    pub(crate) async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
+        loop {
+            let (changes, mut changed) = (subscription.next().await, BTreeSet::new());
+            self.view.send_modify(|view| changed = view.apply(changes));
+            changed.into_iter().for_each(|tag| self.upkeep.push(tag));
+        }
+    }
+
+    /// Looks at every port, for what changed behind the agent's back or while it was away.
+    pub(crate) async fn inspect_regularly(self: Arc<Self>) -> Result<()> {
+        let (mut view, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
+        loop {
+            view.wait_for(|view| view.ledger().is_some()).await?;
+            let upsets = switch.wait_for(|state| state.connected().is_ok()).await?.upsets;
+            // The probes report it if the namespaces are out of reach.
+            let mut tags = self.plumbing.traces().await.unwrap_or_default();
+            tags.extend(
+                view.borrow().ledger().iter().flat_map(|ledger| &ledger.ports).map(|port| Tag::of(&port.id)),
+            );
+            tags.extend(self.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
+            BTreeSet::from_iter(tags).into_iter().for_each(|tag| self.upkeep.push(tag));
+            sleep(INSPECTION_PAUSE).await;
+            let _ = timeout(INSPECTION, switch.wait_for(|state| state.upsets != upsets)).await.map(drop);
+        }
+    }
+
+    pub(crate) async fn reconcile(self: Arc<Self>, tag: Tag) -> Outcome {
+        let port = self.plumbing.lock(tag.clone()).await;
+        let attachment = self.attachments.of_port(&tag);
+        let (goal, wiring) = {
+            let view = self.view.borrow();
+            let Some(ledger) = view.ledger() else { return Ok(None) };
+            let entry = view.port(&tag);
+            let wiring = entry.map(|entry| Wiring::new(ledger, entry, &self.defaults));
+            (goal(entry, attachment.as_ref().map(|attachment| attachment.pod_uid.as_str())), wiring)
+        };
+        match (goal, attachment, wiring) {
+            (Goal::Attached, Some(attachment), _) => {
+                let switch = &self.plumbing.switch;
+                let missing = switch.state.borrow().interface(&attachment.wiring).is_none();
+                if missing && port.host_link().await?.is_some() {
+                    switch.plug(&attachment.wiring).await?;
+                    tracing::warn!(
+                        "pod {}: its port was missing from the switch, and is back",
+                        attachment.pod
+                    );
+                }
+            }
+            (Goal::Evicted, Some(attachment), _) => {
+                port.remove().await?;
+                self.attachments.remove(&tag)?;
+                tracing::info!("pod {}: unplugged, as its port was released", attachment.pod);
+                self.upkeep.push(tag);
+            }
+            (Goal::Parked, _, Some(wiring)) => port.park(&wiring).await?,
+            (Goal::Absent, ..) => port.remove().await?,
+            (Goal::AbsentIfOurs, ..) if port.is_plugged() || port.parked_link().await?.is_some() => {
+                port.remove().await?
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_records::ledger::Holder;
+
+    use super::*;
+
+    #[test]
+    fn a_sandbox_loses_its_link_only_when_the_ledger_has_passed_the_port_on() {
+        let port = |state| Port { state, ..Port::idle("id".into(), Default::default()) };
+        let holder = Holder { namespace: "n".into(), name: "p".into(), uid: "new".into(), is_static: false };
+        let held = Port { holder: Some(holder), ..port(State::Held) };
+        assert_eq!(goal(Some(&held), Some("new")), Goal::Attached);
+        assert_eq!(goal(None, Some("old")), Goal::Attached);
+        assert_eq!(goal(Some(&held), None), Goal::Untouched);
+        for entry in [held, port(State::Idle), port(State::Cooling), port(State::Deleting)] {
+            assert_eq!(goal(Some(&entry), Some("old")), Goal::Evicted);
+        }
+    }
+}

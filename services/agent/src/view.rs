@@ -1,0 +1,151 @@
+//! This node's pods and ledger, as the watcher shows them.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use kuryr_proto::{Kind, Pod, object::Body, pod::Life};
+use kuryr_records::{Ledger, Unreadable, ledger::Port};
+use kuryr_runtime::subscription::Change;
+
+use crate::wiring::Tag;
+
+/// Enough for the ADD calls that kubelet can still have under way.
+const REMEMBERED_PODS: usize = 512;
+
+/// The pod that a CNI call is for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Caller {
+    pub namespace: String,
+    pub name: String,
+    /// Empty if the runtime sent none.
+    pub uid: String,
+}
+
+#[derive(Default)]
+pub struct View {
+    /// `None` before the first snapshot. A node with no KuryrNode has an empty ledger.
+    ledger: Option<Result<Ledger, Unreadable>>,
+    pub ledger_version: u64,
+    pods: HashMap<(String, String), Pod>,
+    departed: VecDeque<String>,
+}
+
+impl View {
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.ledger.as_ref()?.as_ref().ok()
+    }
+
+    /// Why `ledger` gives none.
+    pub fn problem(&self) -> Option<String> {
+        match &self.ledger {
+            None => Some("the agent has not heard from a watcher yet".into()),
+            Some(Err(problem)) => Some(format!("the node's KuryrNode cannot be read: {problem}")),
+            Some(Ok(_)) => None,
+        }
+    }
+
+    pub fn port(&self, tag: &Tag) -> Option<&Port> {
+        self.ledger()?.ports.iter().find(|port| Tag::of(&port.id) == *tag)
+    }
+
+    pub fn pod(&self, caller: &Caller) -> Option<&Pod> {
+        let pod = self.pods.get(&(caller.namespace.clone(), caller.name.clone()));
+        pod.filter(|pod| caller.uid.is_empty() || pod.runtime_uid() == caller.uid)
+    }
+
+    /// A namesake with another UID proves nothing: it may be the caller's predecessor.
+    pub fn has_ended(&self, caller: &Caller) -> bool {
+        match self.pod(caller) {
+            // A static pod comes back under its old UID, beside its old mirror.
+            Some(pod) => pod.life() != Life::Live && !pod.is_static() && !caller.uid.is_empty(),
+            None => self.departed.contains(&caller.uid),
+        }
+    }
+
+    pub fn port_of(&self, caller: &Caller) -> Option<&Port> {
+        let live = || self.pod(caller).filter(|pod| pod.life() == Life::Live);
+        let uid = if caller.uid.is_empty() { live()?.runtime_uid() } else { &caller.uid };
+        self.ledger()?.ports.iter().find(|port| {
+            port.holder.as_ref().is_some_and(|holder| {
+                (&*holder.uid, &holder.namespace, &holder.name) == (uid, &caller.namespace, &caller.name)
+            })
+        })
+    }
+
+    /// Returns the ports whose entries changed.
+    pub fn apply(&mut self, changes: Vec<Change>) -> BTreeSet<Tag> {
+        let before = self.ledger().cloned().unwrap_or_default();
+        self.ledger.get_or_insert_with(|| Ok(Ledger::default()));
+        for change in changes {
+            match change {
+                Change::Upsert(Body::KuryrNode(record)) => {
+                    self.ledger_version = record.resource_version;
+                    self.ledger = Some(Ledger::from_wire(record));
+                }
+                Change::Remove(key) if key.kind == Kind::KuryrNode => {
+                    self.ledger = Some(Ok(Ledger::default()))
+                }
+                Change::Upsert(Body::Pod(pod)) => {
+                    let uid = pod.uid.clone();
+                    let old = self.pods.insert((pod.namespace.clone(), pod.name.clone()), pod);
+                    self.remember(old.filter(|old| old.uid != uid));
+                }
+                Change::Remove(key) if key.kind == Kind::Pod => {
+                    let old = self.pods.remove(&(key.namespace, key.name));
+                    self.remember(old);
+                }
+                Change::Upsert(_) | Change::Remove(_) => {}
+            }
+        }
+        let Some(after) = self.ledger() else { return BTreeSet::new() };
+        let changed =
+            |port: &&Port| before.subnets != after.subnets || before.port(&port.id) != after.port(&port.id);
+        before.ports.iter().chain(&after.ports).filter(changed).map(|port| Tag::of(&port.id)).collect()
+    }
+
+    fn remember(&mut self, pod: Option<Pod>) {
+        self.departed.extend(pod.filter(|pod| !pod.is_static()).map(|pod| pod.uid));
+        if self.departed.len() > REMEMBERED_PODS {
+            self.departed.pop_front();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(uid: &str, static_uid: &str, life: Life) -> Body {
+        let (namespace, name) = ("default".into(), "web-0".into());
+        Body::Pod(Pod {
+            namespace,
+            name,
+            uid: uid.into(),
+            static_uid: static_uid.into(),
+            life: life.into(),
+            ..Default::default()
+        })
+    }
+
+    fn ended(view: &View, uid: &str) -> bool {
+        view.has_ended(&Caller { namespace: "default".into(), name: "web-0".into(), uid: uid.into() })
+    }
+
+    #[test]
+    fn a_pod_ends_by_its_own_uid_and_never_by_its_name() {
+        let mut view = View::default();
+        view.apply(vec![Change::Upsert(pod("old", "", Life::Terminating))]);
+        assert!(ended(&view, "old") && !ended(&view, "new"));
+        view.apply(vec![Change::Upsert(pod("new", "", Life::Live))]);
+        assert!(ended(&view, "old") && !ended(&view, "new"));
+        view.apply(vec![Change::Remove(pod("new", "", Life::Live).key())]);
+        assert!(ended(&view, "new"));
+    }
+
+    #[test]
+    fn a_static_pod_outlives_its_mirror() {
+        let mut view = View::default();
+        let mirror = pod("mirror", "hash", Life::Live);
+        view.apply(vec![Change::Upsert(mirror.clone()), Change::Remove(mirror.key())]);
+        assert!(!ended(&view, "hash"));
+    }
+}

@@ -1,0 +1,79 @@
+//! What ipam-port tells Prometheus, beside its queues and cloud calls.
+
+use std::collections::BTreeMap;
+
+use kuryr_cloud::neutron::Quota;
+use kuryr_records::ledger::Subnet;
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use crate::view::NodeView;
+
+type Label = [(&'static str, &'static str); 1];
+
+#[derive(Default)]
+pub struct Metrics {
+    starts: Family<Label, Counter>,
+    ports: Family<Label, Gauge>,
+    waiting: Gauge,
+    quota: Family<[(&'static str, String); 1], Gauge>,
+    addresses: Family<[(&'static str, String); 2], Gauge>,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        let metrics = Self::default();
+        registry.register(
+            "kuryr_port_assignments",
+            "Ports given to pods, from stock or new",
+            metrics.starts.clone(),
+        );
+        registry.register("kuryr_ports", "Ports on this replica's nodes", metrics.ports.clone());
+        registry.register(
+            "kuryr_waiting_pods",
+            "Pods with no port on this replica's nodes",
+            metrics.waiting.clone(),
+        );
+        registry.register(
+            "kuryr_quota_free_count",
+            "What is left of a quota; -1 if unlimited",
+            metrics.quota.clone(),
+        );
+        registry.register("kuryr_port_quota_per_subnet", "Free addresses", metrics.addresses.clone());
+        metrics
+    }
+
+    pub fn count_start(&self, warm: bool) {
+        self.starts.get_or_create(&[("start", if warm { "warm" } else { "cold" })]).inc();
+    }
+
+    pub fn count_ports<'a>(&self, nodes: impl Iterator<Item = &'a NodeView>) {
+        let (mut held, mut idle, mut in_transit, mut waiting) = (0, 0, 0, 0);
+        for node in nodes {
+            let counts = node.ledger().map(|ledger| ledger.counts()).unwrap_or_default();
+            (held, idle, in_transit) =
+                (held + counts.held, idle + counts.idle, in_transit + counts.in_transit);
+            waiting += node.waiting().len();
+        }
+        for (state, count) in [("held", held), ("idle", idle), ("in_transit", in_transit)] {
+            self.ports.get_or_create(&[("state", state)]).set(count.into());
+        }
+        self.waiting.set(waiting as i64);
+    }
+
+    pub fn record_room(&self, quotas: &BTreeMap<String, Quota>, subnet: &Subnet, free_addresses: u64) {
+        for resource in ["port", "subnet", "network", "security_group", "security_group_rule"] {
+            if let Some(quota) = quotas.get(resource) {
+                let free =
+                    if quota.limit < 0 { -1 } else { (quota.limit - quota.used - quota.reserved).max(0) };
+                self.quota.get_or_create(&[("resource", format!("{resource}s"))]).set(free);
+            }
+        }
+        // The encoder does not escape label values.
+        let name = subnet.network_name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let labels = [("subnet_id", subnet.id.clone()), ("subnet_name", name)];
+        self.addresses.get_or_create(&labels).set(free_addresses.try_into().unwrap_or(i64::MAX));
+    }
+}

@@ -1,0 +1,207 @@
+//! Reconciles one node: plan, store the ledger, then start the calls that it permits.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api,
+    api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
+};
+use kuryr_proto::Kind;
+use kuryr_records::{KuryrNode, Ledger, ledger::Holder};
+use kuryr_runtime::{
+    events::Subject,
+    kubernetes::{or_gone, status, version},
+    queue::Outcome,
+    telemetry::PodTrace,
+};
+use tracing::{Span, info_span};
+
+use crate::{
+    Ipam, failed, now,
+    plan::{Confirmed, Input, Plan, missing_holders, plan},
+    stock::pinned_size,
+    view::{NodeView, Stored, Touched},
+    work::{Cause, Failure, Job, Work},
+};
+
+const PARALLEL_READS: usize = 8;
+
+impl Ipam {
+    pub(crate) async fn reconcile_node(self: Arc<Self>, name: String) -> Outcome {
+        let Some(tenure) = self.shards.tenure(&name) else { return Ok(None) };
+        let view = self.view.lock().node(&name).clone();
+        self.check_inputs(&view)?;
+        let missing = self.with_work_of(&name, tenure, |work| missing_holders(&view, work, now()));
+        let confirmed = self.confirm(&name, &view, missing.unwrap_or_default()).await?;
+
+        let (grant, subnets) = (self.keeper.grant(&name), self.ports.subnets());
+        let input = Input {
+            policy: &self.policy,
+            view: &view,
+            confirmed: &confirmed,
+            grant,
+            subnets: &subnets,
+            now: now(),
+        };
+        let planned = self.with_work_of(&name, tenure, |work| (plan(&input, work), work.findings.len()));
+        let Some((mut plan, recorded)) = planned else { return Ok(None) };
+
+        let traces = plan.served.iter().map(|(pod, warm)| {
+            PodTrace::of(pod.runtime_uid()).join(info_span!("assign port", node = name, warm))
+        });
+        let traces: Vec<_> = traces.collect();
+        if !self.store(&name, &view, &plan.ledger, confirmed.node_gone).await? {
+            return Ok(None);
+        }
+        traces.iter().for_each(|span| span.in_scope(|| ()));
+        drop(traces);
+
+        let jobs = std::mem::take(&mut plan.jobs);
+        let begin = |work: &mut Work| {
+            work.findings.drain(..recorded);
+            jobs.iter().for_each(|job| work.begin(job));
+            (work.problem.clone(), work.is_quiet() && work.findings.is_empty())
+        };
+        let Some((problem, quiet)) = self.with_work_of(&name, tenure, begin) else { return Ok(None) };
+        let waiting = view.portless(&plan.ledger.ports);
+        for job in jobs {
+            let span = match (&job, waiting.first()) {
+                (Job::Create { urgent: true, count, .. }, Some(pod)) => {
+                    PodTrace::of(pod.runtime_uid()).join(info_span!("create ports", count))
+                }
+                _ => Span::none(),
+            };
+            self.start(&name, tenure, job, span);
+        }
+        self.report(&view, &plan, problem);
+        if confirmed.node_gone && quiet && plan.ledger.ports.is_empty() && plan.wake.is_none() {
+            self.work.lock().remove(&name);
+        }
+        Ok(plan.wake.map(|at| at.duration_since(now()).try_into().unwrap_or_default()))
+    }
+
+    fn check_inputs(&self, view: &NodeView) -> Result<()> {
+        let warn = |reason, message: &String| {
+            view.node
+                .iter()
+                .for_each(|node| self.events.warning(Subject::node(node), reason, message.clone()));
+        };
+        if let Some(Err(message)) = view.node.as_ref().map(pinned_size) {
+            warn("InvalidPoolSize", &message);
+        }
+        if let Some(Stored { ledger: Err(problem), .. }) = &view.stored {
+            let message = format!(
+                "its KuryrNode cannot be read: {problem}; correct it, or delete it to have it rebuilt"
+            );
+            warn("UnreadableLedger", &message);
+            bail!(message);
+        }
+        Ok(())
+    }
+
+    async fn confirm(&self, name: &str, view: &NodeView, missing: Vec<Holder>) -> Result<Confirmed> {
+        let mut confirmed = Confirmed::default();
+        if view.node.is_none() {
+            let node = Api::<core::Node>::all(self.client.clone()).get_metadata_opt(name).await;
+            confirmed.node_gone = node.map_err(failed("read the node"))?.is_none();
+        }
+        let reads = missing.into_iter().map(async |holder| {
+            let live = self.live_pod(&holder.namespace, &holder.name).await?;
+            let here = live.is_some_and(|pod| pod.node == name && pod.runtime_uid == holder.uid);
+            anyhow::Ok((!here).then_some(holder.uid))
+        });
+        let reads: Vec<_> = reads.collect();
+        let gone: Vec<_> = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_collect().await?;
+        confirmed.pods_gone = gone.into_iter().flatten().collect();
+        Ok(confirmed)
+    }
+
+    /// Compares and swaps, if there is a difference. False if someone else wrote first; the view then has
+    /// their version, and the node is queued again.
+    async fn store(&self, name: &str, view: &NodeView, ledger: &Ledger, node_gone: bool) -> Result<bool> {
+        let api = Api::<KuryrNode>::all(self.client.clone());
+        let known = view.stored.as_ref().map(|stored| stored.version.to_string());
+        let mut record = KuryrNode::new(name, ledger.clone());
+        (record.metadata.resource_version, record.status) = (known.clone(), Some(ledger.counts()));
+        let stored =
+            |record: KuryrNode| Some(Stored { version: version(&record.metadata), ledger: Ok(record.spec) });
+        let written = match known {
+            None if ledger.ports.is_empty() => return Ok(true),
+            None => api.create(&PostParams::default(), &record).await.map(stored),
+            Some(_) if ledger.ports.is_empty() && node_gone => {
+                let params = DeleteParams::default()
+                    .preconditions(Preconditions { resource_version: known, uid: None });
+                or_gone(api.delete(name, &params).await).map(|()| None)
+            }
+            Some(_) if view.ledger() == Some(ledger) => return Ok(true),
+            Some(_) => api.replace(name, &PostParams::default(), &record).await.map(stored),
+        };
+        let (stored, won) = match written {
+            Err(error)
+                if matches!(status(&error), Some(409))
+                    || (status(&error) == Some(404) && view.stored.is_some()) =>
+            {
+                (self.read_ledger(name).await?, false)
+            }
+            written => (written.map_err(failed("write its KuryrNode"))?, true),
+        };
+        stored.iter().for_each(|stored| self.versions.advance(Kind::KuryrNode, stored.version));
+        let mut touched = Touched::default();
+        self.view.lock().store(name, stored, &mut touched);
+        if won {
+            touched.nodes.clear();
+        } else {
+            // The other writer may have made ports that neither of us has recorded.
+            self.with_work(name, Work::require_audit);
+        }
+        self.touch(touched);
+        Ok(won)
+    }
+
+    async fn read_ledger(&self, name: &str) -> Result<Option<Stored>> {
+        let api = Api::<DynamicObject>::all_with(self.client.clone(), &ApiResource::erase::<KuryrNode>(&()));
+        let record = api.get_opt(name).await.map_err(failed("read its KuryrNode"))?;
+        Ok(record.map(|record| Stored {
+            version: version(&record.metadata),
+            ledger: Ledger::read(&record.data["spec"]),
+        }))
+    }
+
+    fn report(&self, view: &NodeView, plan: &Plan, problem: Option<Failure>) {
+        for (pod, warm) in &plan.served {
+            self.metrics.count_start(*warm);
+            let port = plan.ledger.held_by(pod.runtime_uid()).map(|port| &port.id);
+            tracing::debug!("pod {}/{} holds the port {port:?}", pod.namespace, pod.name);
+        }
+        for port in &plan.lost {
+            let message =
+                format!("the port {} is gone from Neutron; if the pod is running, delete it", port.id);
+            tracing::warn!("{message}: {:?}", port.holder);
+            if let Some(pod) = port.holder.as_ref().and_then(|holder| view.pod_of(holder)) {
+                self.events.warning(Subject::pod(pod), "PortLost", message);
+            }
+        }
+        let Some(Failure { cause, message, .. }) = problem else { return };
+        let class = &self.policy.class;
+        let (reason, message) = match cause {
+            Cause::Quota => (
+                "PortQuotaExceeded",
+                format!("the port quota of project {} is used up: {message}", class.project),
+            ),
+            Cause::SubnetFull => {
+                ("SubnetExhausted", format!("subnet {} has no free address: {message}", class.subnet))
+            }
+            Cause::Unbound | Cause::Other => ("PortCreateFailed", message),
+        };
+        let waiting = view.portless(&plan.ledger.ports);
+        for pod in &waiting {
+            self.events.warning(Subject::pod(pod), reason, message.clone());
+        }
+        if let Some(node) = view.node.as_ref().filter(|_| waiting.is_empty()) {
+            self.events.warning(Subject::node(node), "FailToPopulateVIFPool", message);
+        }
+    }
+}

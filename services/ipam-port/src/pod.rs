@@ -1,0 +1,221 @@
+//! Mirrors the ledger for one pod: its KuryrPort and the finalizers. No pod waits for any of this.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+};
+use kuryr_proto::{Pod, pod::Life};
+use kuryr_records::{KuryrPort, POD_FINALIZER, kuryr_port, ledger::Port, vif};
+use kuryr_runtime::{
+    events::Subject,
+    kubernetes::{or_gone, status},
+    queue::Outcome,
+};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::{
+    Ipam, failed, now,
+    view::{PodKey, View},
+};
+
+/// How long the mirror waits for the pod to start, which saves a write and leaves the API server to kubelet.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a write is given to show in the view, before the next step is chosen.
+const ECHO: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq)]
+enum Step {
+    Wait(Timestamp),
+    AddFinalizer {
+        uid: String,
+    },
+    RemoveFinalizer {
+        uid: String,
+    },
+    Create {
+        pod: Pod,
+        port: String,
+        vifs: Value,
+    },
+    Update {
+        uid: String,
+        vifs: Value,
+    },
+    /// With `unless_alive`, the view lacks that pod, and a live read must agree.
+    Remove {
+        uid: String,
+        unless_alive: Option<String>,
+    },
+}
+
+fn next_step(view: &View, key: &PodKey, bridge: &str, now: Timestamp) -> Option<Step> {
+    let (pod, record) = (view.pod(key), view.record(key));
+    if let Some(record) = record.filter(|record| pod.is_none_or(|pod| pod.uid != record.pod_uid)) {
+        return Some(Step::Remove { uid: record.uid.clone(), unless_alive: Some(record.pod_uid.clone()) });
+    }
+    let pod = pod?;
+    let node = view.node(&pod.node);
+    let remove = record.map(|record| Step::Remove { uid: record.uid.clone(), unless_alive: None });
+    let holds = |port: &&Port| {
+        port.holder.as_ref().is_some_and(|h| h.uid == pod.runtime_uid() && PodKey::of(h) == *key)
+    };
+    let Some((ledger, port)) = node.ledger().zip(node.ports().iter().find(holds)) else {
+        // A live pod's record stays: it may be all that leads back to its port.
+        let released = pod.life() == Life::Finished && (node.stored.is_none() || node.ledger().is_some());
+        let finalizer = pod.has_finalizer.then(|| Step::RemoveFinalizer { uid: pod.uid.clone() });
+        return remove.or(finalizer).filter(|_| released);
+    };
+    if pod.life() != Life::Live {
+        return None;
+    }
+    // kubelet reports an address only after ADD, and ADD returns only when the port works.
+    let started = port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()));
+    if !started && now < port.since + PATIENCE {
+        return Some(Step::Wait(port.since + PATIENCE));
+    }
+    // kubelet could not replace a mirror pod that a finalizer held.
+    if !pod.has_finalizer && !pod.is_static() {
+        return Some(Step::AddFinalizer { uid: pod.uid.clone() });
+    }
+    let active = started || port.active;
+    let vifs = || vif::vifs(ledger, port, active, bridge);
+    match record {
+        None => Some(Step::Create { pod: pod.clone(), port: port.id.clone(), vifs: vifs() }),
+        Some(record) if record.deleting || record.port_id != port.id => remove,
+        Some(record) => {
+            (active && !record.active).then(|| Step::Update { uid: record.uid.clone(), vifs: vifs() })
+        }
+    }
+}
+
+/// A pod as the API server has it now.
+pub struct LivePod {
+    pub uid: String,
+    pub runtime_uid: String,
+    pub node: String,
+}
+
+impl Ipam {
+    pub(crate) async fn reconcile_pod(self: Arc<Self>, key: PodKey) -> Outcome {
+        let next = || {
+            let view = self.view.lock();
+            let node =
+                view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
+            self.shards.tenure(node)?;
+            next_step(&view, &key, &self.default_bridge, now())
+        };
+        let step = match next() {
+            None => return Ok(None),
+            Some(Step::Wait(until)) => {
+                return Ok(Some(until.duration_since(now()).try_into().unwrap_or_default()));
+            }
+            Some(step) => step,
+        };
+        self.carry_out(&key, &step).await?;
+        // The write's own event queues the pod again. An earlier event must not make us repeat it.
+        let echo = async {
+            loop {
+                let changed = self.view_changed.notified();
+                if next().as_ref() != Some(&step) {
+                    break;
+                }
+                changed.await;
+            }
+        };
+        Ok(timeout(ECHO, echo).await.err().map(|_| ECHO))
+    }
+
+    pub(crate) async fn live_pod(&self, namespace: &str, name: &str) -> Result<Option<LivePod>> {
+        let pod = Api::<core::Pod>::namespaced(self.client.clone(), namespace).get_opt(name).await;
+        Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
+            let uid = pod.uid().unwrap_or_default();
+            let runtime_uid = pod.annotations().get("kubernetes.io/config.mirror").unwrap_or(&uid).clone();
+            LivePod { uid, runtime_uid, node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default() }
+        }))
+    }
+
+    /// Every write names the UID that it is meant for, so it cannot touch a successor of the same name.
+    async fn carry_out(&self, key: &PodKey, step: &Step) -> Result<()> {
+        let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
+        let records = Api::<KuryrPort>::namespaced(self.client.clone(), &key.namespace);
+        let params = PatchParams::default();
+        let patch_pod = async |uid, list: &str| {
+            let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [POD_FINALIZER]}}));
+            or_gone(pods.patch_metadata(&key.name, &params, &patch).await)
+        };
+        match step {
+            Step::Wait(_) => Ok(()),
+            Step::AddFinalizer { uid } => {
+                patch_pod(uid, "finalizers").await.map_err(failed("add the finalizer"))
+            }
+            Step::RemoveFinalizer { uid } => patch_pod(uid, "$deleteFromPrimitiveList/finalizers")
+                .await
+                .map_err(failed("remove the finalizer")),
+            Step::Create { pod, port, vifs } => {
+                match records.create(&PostParams::default(), &record(pod, vifs)).await {
+                    Ok(_) => {
+                        let message = format!("the pod has the Neutron port {port}");
+                        self.events.normal(Subject::pod(pod), "KuryrPortUpdatedWithVIFs", message);
+                        Ok(())
+                    }
+                    Err(error) if status(&error) == Some(409) => Ok(()),
+                    Err(error) => Err(failed("create its KuryrPort")(error)),
+                }
+            }
+            Step::Update { uid, vifs } => {
+                let patch = Patch::Merge(json!({"metadata": {"uid": uid}, "status": {"vifs": vifs}}));
+                or_gone(records.patch_metadata(&key.name, &params, &patch).await)
+                    .map_err(failed("update its KuryrPort"))
+            }
+            Step::Remove { uid, unless_alive } => {
+                if let Some(pod_uid) = unless_alive
+                    && self.live_pod(&key.namespace, &key.name).await?.is_some_and(|pod| pod.uid == *pod_uid)
+                {
+                    return Ok(());
+                }
+                or_gone(remove(&records, &key.name, uid).await).map_err(failed("remove its KuryrPort"))
+            }
+        }
+    }
+}
+
+async fn remove(records: &Api<KuryrPort>, name: &str, uid: &str) -> kube::Result<()> {
+    let mut record = records.get_metadata(name).await?;
+    if record.metadata.uid.as_deref() != Some(uid) {
+        return Ok(());
+    }
+    record.finalizers_mut().retain(|finalizer| finalizer != kuryr_port::FINALIZER);
+    let patch = json!({"metadata": {"resourceVersion": record.resource_version(), "finalizers": record.finalizers()}});
+    records.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    let params = DeleteParams::default()
+        .preconditions(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
+    records.delete(name, &params).await.map(drop)
+}
+
+fn record(pod: &Pod, vifs: &Value) -> KuryrPort {
+    let spec = kuryr_port::Spec {
+        pod_uid: pod.uid.clone(),
+        pod_node_name: pod.node.clone(),
+        pod_static: Some(pod.is_static()),
+    };
+    let mut record = KuryrPort::new(&pod.name, spec);
+    record.status = Some(kuryr_port::Status { vifs: vifs.clone() });
+    record.metadata.finalizers = Some(vec![kuryr_port::FINALIZER.to_owned()]);
+    // A node's name can be longer than a label's value.
+    let label = (pod.node.len() <= 63).then(|| (kuryr_port::NODE_LABEL.to_owned(), pod.node.clone()));
+    record.metadata.labels = Some(BTreeMap::from_iter(label));
+    record.metadata.owner_references = Some(vec![OwnerReference {
+        api_version: "v1".into(),
+        kind: "Pod".into(),
+        name: pod.name.clone(),
+        uid: pod.uid.clone(),
+        ..Default::default()
+    }]);
+    record
+}

@@ -1,0 +1,57 @@
+//! `kuryr install-cni`.
+
+use std::{
+    env,
+    fs::{self, File, Permissions},
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cli::InstallArgs;
+
+const PLUGIN: &str = "kuryr-cni";
+const CONF_NAME: &str = "10-kuryr.conflist";
+const BUILT_IN: &[u8] = include_bytes!("../../../../etc/cni/10-kuryr.conflist");
+
+pub fn run(args: &InstallArgs) -> Result<()> {
+    let conf = match &args.conf {
+        Some(path) => plugin_list(path).with_context(|| path.display().to_string())?,
+        None => BUILT_IN.to_vec(),
+    };
+    let source = env::current_exe()?.with_file_name(PLUGIN);
+    let plugin = fs::read(&source)
+        .with_context(|| format!("cannot read {}; install {PLUGIN} beside kuryr", source.display()))?;
+    // The plugin first: the runtime calls it as soon as it sees the configuration.
+    install(&args.bin_dir, PLUGIN, &plugin, 0o755)?;
+    install(&args.conf_dir, CONF_NAME, &conf, 0o644)
+}
+
+fn plugin_list(path: &Path) -> Result<Vec<u8>> {
+    let text = fs::read(path)?;
+    let list: serde_json::Value = serde_json::from_slice(&text)?;
+    let ours = list["plugins"].as_array().into_iter().flatten().any(|plugin| plugin["type"] == PLUGIN);
+    ensure!(ours, "expected a list of \"plugins\" with one of type \"{PLUGIN}\"");
+    Ok(text)
+}
+
+/// By rename, since the runtime may read or run the file at any moment.
+fn install(dir: &Path, name: &str, content: &[u8], mode: u32) -> Result<()> {
+    let (path, part) = (dir.join(name), dir.join(format!(".{name}.part")));
+    let write = || {
+        fs::create_dir_all(dir)?;
+        let mut file = File::create(&part)?;
+        file.write_all(content)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        drop(file);
+        fs::rename(&part, &path)
+    };
+    if fs::read(&path).is_ok_and(|present| present == content) {
+        return super::print(&format!("{} is up to date\n", path.display()));
+    }
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    super::print(&format!("installed {}\n", path.display()))
+}

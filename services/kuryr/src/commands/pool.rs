@@ -1,0 +1,144 @@
+//! `kuryr pool`. It reads ledgers and annotates nodes, so it needs only a kubeconfig, and what it asks for
+//! outlasts restarts.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use kuryr_records::{KuryrNode, Ledger, POOL_SIZE_ANNOTATION, ledger::Counts};
+use kuryr_runtime::kubernetes::{describe, status};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::cli::{Output, PoolAction, PoolArgs};
+
+const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Stock {
+    node: String,
+    #[serde(flatten)]
+    counts: Counts,
+    /// The size that `fill` or `drain` has set.
+    pinned: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    problem: Option<String>,
+}
+
+pub async fn run(args: PoolArgs) -> Result<()> {
+    let mut config = match &args.kubeconfig {
+        Some(path) => {
+            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+                .await?
+        }
+        None => kube::Config::infer().await.context("no kubeconfig; set KUBECONFIG, or pass --kubeconfig")?,
+    };
+    config.read_timeout = Some(Duration::from_secs(30));
+    let client = Client::try_from(config)?;
+    let (names, size, patience) = match args.action {
+        PoolAction::List { nodes, output } => return show(&read(&client, &nodes.names).await?, output),
+        PoolAction::Fill { nodes, size, wait } => (nodes.names, Some(size), wait.timeout),
+        PoolAction::Drain { nodes, wait } => (nodes.names, Some(0), wait.timeout),
+        PoolAction::Reset { nodes } => (nodes.names, None, 0),
+    };
+    let patch = Patch::Merge(
+        json!({"metadata": {"annotations": {POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())}}}),
+    );
+    for stock in read(&client, &names).await? {
+        let patched = Api::<Node>::all(client.clone())
+            .patch_metadata(&stock.node, &PatchParams::default(), &patch)
+            .await;
+        patched.map_err(|error| anyhow!("cannot annotate the node {}: {}", stock.node, describe(&error)))?;
+    }
+    if let Some(size) = size.filter(|_| patience > 0) {
+        await_size(&client, &names, size, Duration::from_secs(patience)).await?;
+    }
+    show(&read(&client, &names).await?, Output::Table)
+}
+
+async fn await_size(client: &Client, names: &[String], size: u32, patience: Duration) -> Result<()> {
+    let (mut last, mut moved) = (Vec::new(), Instant::now());
+    loop {
+        let mut stocks = read(client, names).await?;
+        stocks.retain(|stock| stock.counts.idle != size || stock.counts.in_transit > 0);
+        let Some(first) = stocks.first() else { return Ok(()) };
+        let state = format!(
+            "{} has {} of {size} idle ports; {} node(s) to go",
+            first.node,
+            first.counts.idle,
+            stocks.len()
+        );
+        if stocks != last {
+            eprintln!("{state}");
+            (last, moved) = (stocks, Instant::now());
+        } else if moved.elapsed() > patience {
+            bail!(
+                "no progress in {patience:?}: {state}. The size stays set. Stock needs a ready node, stocking turned on, \
+                 and room in ports_pool_idle_budget, the quota and the subnet; see `kubectl describe node`"
+            );
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+async fn read(client: &Client, names: &[String]) -> Result<Vec<Stock>> {
+    let failed = |error: kube::Error| match status(&error) {
+        Some(404) => anyhow!(
+            "the CRD kuryrnodes.openstack.org is missing; install it with `kuryr crds | kubectl apply -f -`"
+        ),
+        _ => anyhow!("cannot read the cluster: {}", describe(&error)),
+    };
+    let all = ListParams::default();
+    let nodes = Api::<Node>::all(client.clone()).list_metadata(&all).await.map_err(failed)?;
+    let mut nodes: BTreeMap<_, _> = nodes.into_iter().map(|node| (node.name_any(), node)).collect();
+    if let Some(unknown) = names.iter().find(|name| !nodes.contains_key(*name)) {
+        bail!("the cluster has no node {unknown:?}");
+    }
+    nodes.retain(|name, _| names.is_empty() || names.contains(name));
+    let ledgers = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::erase::<KuryrNode>(&()));
+    let ledgers = ledgers.list(&all).await.map_err(failed)?;
+    let mut ledgers: HashMap<_, _> =
+        ledgers.into_iter().map(|record| (record.name_any(), Ledger::read(&record.data["spec"]))).collect();
+    let stock = |(name, node): (String, kube::core::PartialObjectMeta<Node>)| {
+        let ledger = ledgers.remove(&name).unwrap_or_else(|| Ok(Ledger::default()));
+        Stock {
+            counts: ledger.as_ref().map(Ledger::counts).unwrap_or_default(),
+            pinned: node.annotations().get(POOL_SIZE_ANNOTATION).cloned(),
+            problem: ledger.err().map(|problem| format!("its KuryrNode cannot be read: {problem}")),
+            node: name,
+        }
+    };
+    Ok(nodes.into_iter().map(stock).collect())
+}
+
+fn show(stocks: &[Stock], output: Output) -> Result<()> {
+    if let Output::Json = output {
+        return super::print(&(serde_json::to_string_pretty(stocks)? + "\n"));
+    }
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header([
+        "NODE",
+        "HELD",
+        "IDLE",
+        "IN-TRANSIT",
+        "SIZE",
+    ]);
+    for Stock { node, counts, pinned, problem } in stocks {
+        let [held, idle, in_transit] =
+            [counts.held, counts.idle, counts.in_transit].map(|count| count.to_string());
+        let size = pinned.as_deref().map_or("auto".into(), |size| size.escape_debug().to_string());
+        table.add_row([node.clone(), held, idle, in_transit, size]);
+        problem.iter().for_each(|problem| eprintln!("warning: {node}: {problem}"));
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    super::print(&(table.trim_fmt() + "\n"))
+}

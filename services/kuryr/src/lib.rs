@@ -1,1 +1,0 @@
-//! Every service and the operator's commands, in one program.

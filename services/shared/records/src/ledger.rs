@@ -1,0 +1,231 @@
+//! KuryrNode: the ledger of one node's ports.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Unreadable;
+
+/// The newest format that this release reads, and the one that it writes.
+pub const FORMAT: u32 = 1;
+
+/// The Neutron ports of one node. Only ipam-port writes it.
+#[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "openstack.org", version = "v1", kind = "KuryrNode", shortname = "knode")]
+#[kube(status = "Counts", doc = "The ledger of one node's Neutron ports.")]
+#[kube(printcolumn = r#"{"name": "Held", "type": "integer", "jsonPath": ".status.held"}"#)]
+#[kube(printcolumn = r#"{"name": "Idle", "type": "integer", "jsonPath": ".status.idle"}"#)]
+#[kube(printcolumn = r#"{"name": "In-transit", "type": "integer", "jsonPath": ".status.inTransit"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+pub struct Ledger {
+    /// A release leaves alone a ledger whose format is newer than its own.
+    pub format: u32,
+    /// The subnets of the ports' addresses.
+    #[serde(default)]
+    pub subnets: Vec<Subnet>,
+    #[serde(default)]
+    pub ports: Vec<Port>,
+}
+
+/// The ports by state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Counts {
+    pub held: u32,
+    pub idle: u32,
+    /// Changing, cooling or deleting.
+    pub in_transit: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Subnet {
+    pub id: String,
+    pub network_id: String,
+    #[serde(default)]
+    pub network_name: String,
+    /// 0 if Neutron reports none.
+    pub mtu: u32,
+    #[schemars(with = "String")]
+    pub cidr: IpNet,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub gateway: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub dns: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Route {
+    #[schemars(with = "String")]
+    pub destination: IpNet,
+    /// Absent for a destination on the link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub gateway: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Port {
+    pub id: String,
+    pub mac: String,
+    pub addresses: Vec<Address>,
+    pub project: String,
+    /// Security group IDs, sorted.
+    #[serde(default)]
+    pub groups: Vec<String>,
+    pub binding: Binding,
+    pub state: State,
+    /// Present exactly while the port is held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+    /// Neutron has reported ACTIVE since the port was last plugged. Not tracked under OVN.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub active: bool,
+    /// When the state began.
+    #[schemars(with = "String")]
+    pub since: Timestamp,
+    /// The port's name in Neutron.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Address {
+    pub subnet: String,
+    #[schemars(with = "String")]
+    pub ip: IpAddr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Binding {
+    /// Empty for the node's ovs_bridge.
+    pub bridge: String,
+    /// A Linux bridge stands between the pod and the switch.
+    pub hybrid: bool,
+    /// OVN serves the port, and tells the node when its flows are in place.
+    pub ovn: bool,
+    pub port_filter: bool,
+}
+
+// Idle → Held or Changing → Cooling → Idle, and any but Held → Deleting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum State {
+    Idle,
+    Changing,
+    Held,
+    Cooling,
+    Deleting,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    pub namespace: String,
+    pub name: String,
+    /// The UID in the pod's CNI calls: for a static pod, not that of its mirror.
+    pub uid: String,
+    #[serde(default, rename = "static", skip_serializing_if = "std::ops::Not::not")]
+    pub is_static: bool,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self { format: FORMAT, subnets: Vec::new(), ports: Vec::new() }
+    }
+}
+
+impl Ledger {
+    /// Reads a record's spec. What is returned is safe to act on and to write back whole.
+    pub fn read(spec: &serde_json::Value) -> Result<Self, Unreadable> {
+        if let Some(format) = spec["format"].as_u64().filter(|format| *format > FORMAT.into()) {
+            return Err(Unreadable(format!("it has format {format}, and this release reads up to {FORMAT}")));
+        }
+        Self::deserialize(spec).map_err(|error| Unreadable(error.to_string()))?.checked()
+    }
+
+    pub(crate) fn checked(self) -> Result<Self, Unreadable> {
+        let mut ids = std::collections::HashSet::new();
+        for port in &self.ports {
+            // The ID becomes part of link names and URLs.
+            let fault = if port.id.len() < 11 || !port.id.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')
+            {
+                "has an ID that is no UUID"
+            } else if !ids.insert(&port.id) {
+                "is listed twice"
+            } else if port.holder.is_some() != (port.state == State::Held) {
+                "must have a holder exactly while it is Held"
+            } else if port.addresses.iter().any(|address| self.subnet(&address.subnet).is_none()) {
+                "has an address on a subnet that is not listed"
+            } else {
+                continue;
+            };
+            return Err(Unreadable(format!("port {:?} {fault}", port.id)));
+        }
+        Ok(self)
+    }
+
+    pub fn port(&self, id: &str) -> Option<&Port> {
+        self.ports.iter().find(|port| port.id == id)
+    }
+
+    pub fn held_by(&self, uid: &str) -> Option<&Port> {
+        self.ports.iter().find(|port| port.is_held_by(uid))
+    }
+
+    pub fn subnet(&self, id: &str) -> Option<&Subnet> {
+        self.subnets.iter().find(|subnet| subnet.id == id)
+    }
+
+    /// Each address of a port, with its subnet.
+    pub fn addresses<'a>(&'a self, port: &'a Port) -> impl Iterator<Item = (IpAddr, &'a Subnet)> {
+        port.addresses.iter().filter_map(|address| Some((address.ip, self.subnet(&address.subnet)?)))
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        for port in &self.ports {
+            match port.state {
+                State::Held => counts.held += 1,
+                State::Idle => counts.idle += 1,
+                State::Changing | State::Cooling | State::Deleting => counts.in_transit += 1,
+            }
+        }
+        counts
+    }
+}
+
+impl Port {
+    /// An entry with nothing known of it but its ID.
+    pub fn idle(id: String, since: Timestamp) -> Self {
+        Self {
+            id,
+            mac: String::new(),
+            addresses: Vec::new(),
+            project: String::new(),
+            groups: Vec::new(),
+            binding: Binding::default(),
+            state: State::Idle,
+            holder: None,
+            active: false,
+            since,
+            name: String::new(),
+        }
+    }
+
+    pub fn is_held_by(&self, uid: &str) -> bool {
+        self.holder.as_ref().is_some_and(|holder| holder.uid == uid)
+    }
+}
+
+/// The name that Neutron's agents expect of one of a port's links: `tap`, `qbr`, `qvb` or `qvo`, then the ID's start.
+pub fn link_name(prefix: &str, port_id: &str) -> String {
+    prefix.chars().chain(port_id.chars().take(11)).collect()
+}

@@ -1,0 +1,113 @@
+//! Kubernetes Events. Sending never blocks or fails the work that it reports on.
+
+use std::{collections::HashMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::{Api, Client, api::PostParams};
+use tokio::{sync::mpsc, time::Instant};
+
+use crate::{Service, kubernetes::describe};
+
+/// An object gets one Event per reason in this time, however often the cause recurs.
+const REPEAT: Duration = Duration::from_secs(120);
+const BACKLOG: usize = 1024;
+const MESSAGE_CHARS: usize = 1000;
+
+/// What an Event is about.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Subject {
+    kind: &'static str,
+    namespace: Option<String>,
+    name: String,
+    uid: String,
+}
+
+impl Subject {
+    pub fn pod(pod: &kuryr_proto::Pod) -> Self {
+        Self {
+            kind: "Pod",
+            namespace: Some(pod.namespace.clone()),
+            name: pod.name.clone(),
+            uid: pod.uid.clone(),
+        }
+    }
+
+    pub fn node(node: &kuryr_proto::Node) -> Self {
+        Self { kind: "Node", namespace: None, name: node.name.clone(), uid: node.uid.clone() }
+    }
+}
+
+struct Report {
+    subject: Subject,
+    level: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+#[derive(Clone)]
+pub struct Events(mpsc::Sender<Report>);
+
+impl Events {
+    /// If not `enabled`, Events are dropped.
+    pub fn start(service: &mut Service, client: Client, component: &'static str, enabled: bool) -> Self {
+        let (sender, reports) = mpsc::channel(BACKLOG);
+        if enabled {
+            service.spawn(deliver(client, component, reports));
+        }
+        Self(sender)
+    }
+
+    pub fn normal(&self, subject: Subject, reason: &'static str, message: String) {
+        let _ = self.0.try_send(Report { subject, level: "Normal", reason, message });
+    }
+
+    pub fn warning(&self, subject: Subject, reason: &'static str, message: String) {
+        let _ = self.0.try_send(Report { subject, level: "Warning", reason, message });
+    }
+}
+
+async fn deliver(client: Client, component: &str, mut reports: mpsc::Receiver<Report>) -> anyhow::Result<()> {
+    let mut sent = HashMap::<_, Instant>::new();
+    while let Some(Report { subject, level, reason, message }) = reports.recv().await {
+        if sent.len() == sent.capacity() {
+            sent.retain(|_, at| at.elapsed() < REPEAT);
+        }
+        let key = (subject.clone(), reason);
+        if sent.get(&key).is_some_and(|at| at.elapsed() < REPEAT) {
+            continue;
+        }
+        let api = Api::<Event>::namespaced(client.clone(), subject.namespace.as_deref().unwrap_or("default"));
+        let now = Timestamp::now();
+        let prefix: String = subject.name.chars().take(200).collect();
+        let name = format!("{}.{:x}", prefix.trim_end_matches(['.', '-']), now.as_nanosecond());
+        let event = Event {
+            metadata: ObjectMeta { name: Some(name), ..Default::default() },
+            involved_object: ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some(subject.kind.into()),
+                namespace: subject.namespace,
+                name: Some(subject.name),
+                uid: Some(subject.uid),
+                ..Default::default()
+            },
+            type_: Some(level.into()),
+            reason: Some(reason.into()),
+            message: Some(message.chars().take(MESSAGE_CHARS).collect()),
+            source: Some(EventSource { component: Some(component.into()), host: None }),
+            count: Some(1),
+            first_timestamp: Some(Time(now)),
+            last_timestamp: Some(Time(now)),
+            ..Default::default()
+        };
+        match api.create(&PostParams::default(), &event).await {
+            Ok(_) => drop(sent.insert(key, Instant::now())),
+            // A namespace that is being deleted refuses Events; that is no fault.
+            Err(error) => tracing::debug!("cannot send the Event {reason}: {}", describe(&error)),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! gRPC servers: each with reflection and health, and one per service on a root-only Unix socket.
+
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{
+    service::Routes,
+    transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
+};
+use tonic_health::ServingStatus;
+
+use crate::{Service, health::Probe, service::listen};
+
+/// How often each end of a stream checks that the other is there, and how long it waits for the answer.
+pub(crate) const KEEPALIVE: Duration = Duration::from_secs(5);
+
+pub fn socket_path(runtime_dir: &Path, service: &str) -> PathBuf {
+    runtime_dir.join(service).join("grpc.sock")
+}
+
+/// A service's private directory. No second process can have it while this one lives.
+pub struct RuntimeDir {
+    pub path: PathBuf,
+    socket: PathBuf,
+    lock: File,
+}
+
+impl RuntimeDir {
+    pub fn claim(runtime_dir: &Path, service: &str) -> Result<Self> {
+        let path = runtime_dir.join(service);
+        let lock = fs::create_dir_all(&path)
+            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o700)))
+            .and_then(|()| File::create(path.join("lock")))
+            .with_context(|| {
+                format!("cannot use {}; run as root, or set [DEFAULT] runtime_dir", path.display())
+            })?;
+        lock.try_lock().map_err(|_| {
+            anyhow!("another {service} uses {}; stop it, or set [DEFAULT] runtime_dir", path.display())
+        })?;
+        Ok(Self { socket: socket_path(runtime_dir, service), path, lock })
+    }
+}
+
+impl Service {
+    /// Serves on the directory's socket. Calls under way are drained at a stop.
+    pub fn serve_locally(&mut self, dir: RuntimeDir, routes: Routes) -> Result<()> {
+        // The lock proves that any socket here is a dead process's.
+        let _ = fs::remove_file(&dir.socket);
+        let listener = UnixListener::bind(&dir.socket)
+            .and_then(|listener| {
+                fs::set_permissions(&dir.socket, Permissions::from_mode(0o600)).map(|()| listener)
+            })
+            .with_context(|| format!("cannot listen on {}", dir.socket.display()))?;
+        let server = Server::builder().add_routes(self.with_introspection(routes)?);
+        let stop = self.stop.clone().cancelled_owned();
+        self.spawn_draining(async move {
+            let _lock = dir.lock;
+            Ok(server.serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop).await?)
+        });
+        Ok(())
+    }
+
+    /// Serves over TLS. The routes must check their callers.
+    pub async fn serve_tls(&mut self, port: u16, identity: Identity, routes: Routes) -> Result<()> {
+        let incoming = TcpIncoming::from(listen(port).await?).with_nodelay(Some(true));
+        let server = Server::builder()
+            .tls_config(ServerTlsConfig::new().identity(identity).timeout(KEEPALIVE))?
+            .http2_keepalive_interval(Some(KEEPALIVE * 3))
+            .http2_keepalive_timeout(Some(KEEPALIVE * 3))
+            .add_routes(self.with_introspection(routes)?);
+        self.spawn(async { Ok(server.serve_with_incoming(incoming).await?) });
+        Ok(())
+    }
+
+    fn with_introspection(&mut self, routes: Routes) -> Result<Routes> {
+        let (reporter, health_service) = tonic_health::server::health_reporter();
+        let (health, mut changes) = (self.health.clone(), self.health.changes());
+        self.spawn(async move {
+            loop {
+                let ready = health.check(Probe::Ready).is_ok();
+                let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+                reporter.set_service_status("", status).await;
+                changes.changed().await?;
+            }
+        });
+        let reflection = || {
+            let builder = tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(kuryr_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name("grpc.health.v1.Health");
+            builder.with_service_name(format!("kuryr.v1.{}", pascal_case(self.name)))
+        };
+        Ok(routes
+            .add_service(health_service)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?))
+    }
+}
+
+fn pascal_case(name: &str) -> String {
+    name.split('-').flat_map(|word| [word[..1].to_uppercase(), word[1..].to_owned()]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtime_directory_is_private_and_has_one_user_at_a_time() {
+        let root = tempfile::tempdir().unwrap();
+        let first = RuntimeDir::claim(root.path(), "agent").unwrap();
+        assert_eq!(fs::metadata(&first.path).unwrap().permissions().mode() & 0o777, 0o700);
+        let refusal = RuntimeDir::claim(root.path(), "agent").err().unwrap().to_string();
+        assert!(refusal.starts_with("another agent uses"), "{refusal}");
+        drop(first);
+        RuntimeDir::claim(root.path(), "agent").unwrap();
+    }
+}

@@ -1,0 +1,156 @@
+//! The client of the Kubernetes API.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
+use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::{
+    Api, Client,
+    client::{Body, ClientBuilder},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use kuryr_config::Kubernetes;
+use tower::{timeout::TimeoutLayer, util::MapRequestLayer};
+
+const DEFAULT_API_ROOT: &str = "https://localhost:6443";
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    pub url: Uri,
+}
+
+impl Cluster {
+    /// Makes no call.
+    pub async fn new(settings: &Kubernetes) -> Result<Self> {
+        let mut config = match &settings.kubeconfig {
+            Some(path) => {
+                from_kubeconfig(path).await.with_context(|| format!("kubeconfig {}", path.display()))?
+            }
+            None => from_options(settings)?,
+        };
+        if let Some(root) = &settings.api_root {
+            config.cluster_url = root.parse().with_context(|| format!("[kubernetes] api_root {root:?}"))?;
+        }
+        config.accept_invalid_certs |= !settings.ssl_verify_server_crt;
+        config.connect_timeout = Some(settings.watch_connection_timeout);
+        // Callers have their own backoff; kube's retries would outlast their deadlines.
+        config.default_retry = false;
+        let token_file = token_file(settings);
+        if let Some(path) = &token_file {
+            bearer(path)?;
+        }
+        let url = config.cluster_url.clone();
+        let authorize = move |mut request: Request<Body>| {
+            match token_file.as_deref().map(bearer) {
+                Some(Ok(token)) => drop(request.headers_mut().insert(AUTHORIZATION, token)),
+                Some(Err(error)) => tracing::warn!("{error:#}"),
+                None => {}
+            }
+            request
+        };
+        let client = ClientBuilder::try_from(config)
+            .context("cannot set up the Kubernetes client")?
+            .with_layer(&MapRequestLayer::new(authorize))
+            .with_layer(&TimeoutLayer::new(settings.watch_read_timeout))
+            .build();
+        Ok(Self { client, url })
+    }
+
+    /// What marks this cluster's resources in the cloud.
+    pub async fn id(&self, settings: &Kubernetes) -> Result<String> {
+        if let Some(id) = &settings.cluster_id {
+            return Ok(id.clone());
+        }
+        let namespace = Api::<Namespace>::all(self.client.clone()).get_metadata("kube-system").await;
+        namespace
+            .context("cannot read the namespace kube-system")?
+            .metadata
+            .uid
+            .context("kube-system has no UID")
+    }
+}
+
+/// The file of the token with which this process calls the API server, if it has one.
+pub fn token_file(settings: &Kubernetes) -> Option<PathBuf> {
+    settings.token_file.clone().filter(|_| settings.kubeconfig.is_none())
+}
+
+/// Read for each use, so that a rotated token takes effect at once.
+pub(crate) fn bearer(path: &Path) -> Result<HeaderValue> {
+    let text = std::fs::read_to_string(path)
+        .with_context(|| format!("cannot read the token in {}", path.display()))?;
+    let token = text.lines().next().unwrap_or_default().trim();
+    match HeaderValue::try_from(format!("Bearer {token}")) {
+        Ok(mut value) if !token.is_empty() => {
+            value.set_sensitive(true);
+            Ok(value)
+        }
+        _ => bail!("the first line of {} is not a token", path.display()),
+    }
+}
+
+async fn from_kubeconfig(path: &Path) -> Result<kube::Config> {
+    Ok(kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+        .await?)
+}
+
+fn from_options(settings: &Kubernetes) -> Result<kube::Config> {
+    use rustls::pki_types::{CertificateDer, pem::PemObject};
+
+    let mut config = kube::Config::new(Uri::from_static(DEFAULT_API_ROOT));
+    if let Some(path) = settings.ssl_ca_crt_file.as_ref().filter(|_| settings.ssl_verify_server_crt) {
+        let roots =
+            CertificateDer::pem_file_iter(path).and_then(|all| all.map(|root| Ok(root?.to_vec())).collect());
+        let roots: Vec<_> =
+            roots.with_context(|| format!("[kubernetes] ssl_ca_crt_file {}", path.display()))?;
+        anyhow::ensure!(
+            !roots.is_empty(),
+            "[kubernetes] ssl_ca_crt_file {} holds no certificate",
+            path.display()
+        );
+        config.root_cert = Some(roots);
+    }
+    if settings.token_file.is_none() {
+        let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        config.auth_info.client_certificate = text(&settings.ssl_client_crt_file);
+        config.auth_info.client_key = text(&settings.ssl_client_key_file);
+    }
+    Ok(config)
+}
+
+/// The HTTP status with which the API server refused a call.
+pub fn status(error: &kube::Error) -> Option<u16> {
+    match error {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// Counts "already gone" as done.
+pub fn or_gone<T>(result: kube::Result<T>) -> kube::Result<()> {
+    match result {
+        Err(error) if status(&error) != Some(404) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Within one kind, a larger resource version is a later one.
+pub fn version(metadata: &ObjectMeta) -> u64 {
+    metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+/// An error with each of its causes once; kube's errors repeat their sources.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    if let Some(kube::Error::Api(status)) = error.downcast_ref() {
+        return format!("the API server answered {}: {}", status.code, status.message);
+    }
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,175 @@
+//! Leases: each replica keeps one of its own fresh, and judges the others' by its own clock.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams, Preconditions},
+};
+use tokio::time::{Instant, timeout};
+
+use crate::kubernetes::{describe, status, version};
+
+const ROLE_LABEL: &str = "kuryr.openstack.org/role";
+
+/// A Lease that has not changed for this long is a dead replica's.
+pub const DURATION: Duration = Duration::from_secs(8);
+pub const RENEWAL: Duration = Duration::from_secs(2);
+const CALL_DEADLINE: Duration = Duration::from_secs(4);
+
+/// The Leases of one role, such as the watchers.
+#[derive(Clone)]
+pub struct Leases {
+    api: Api<Lease>,
+    role: &'static str,
+}
+
+impl Leases {
+    pub fn new(client: Client, namespace: &str, role: &'static str) -> Self {
+        Self { api: Api::namespaced(client, namespace), role }
+    }
+
+    pub(crate) fn api(&self) -> &Api<Lease> {
+        &self.api
+    }
+
+    pub(crate) fn selector(&self) -> String {
+        format!("{ROLE_LABEL}={}", self.role)
+    }
+
+    pub(crate) fn name(&self, suffix: &str) -> String {
+        format!("kuryr-{}-{suffix}", self.role)
+    }
+
+    /// A name for this process's own Lease, which no earlier or later process has.
+    pub(crate) fn new_identity(&self) -> String {
+        self.name(&format!("replica-{:012x}", fastrand::u64(..1 << 48)))
+    }
+
+    pub(crate) async fn list(&self) -> Result<Vec<Lease>> {
+        Ok(call("list Leases", self.api.list(&ListParams::default().labels(&self.selector()))).await?.items)
+    }
+
+    pub(crate) fn draft(&self, name: String, annotations: BTreeMap<String, String>) -> Lease {
+        let labels = BTreeMap::from([(ROLE_LABEL.to_owned(), self.role.to_owned())]);
+        let metadata = ObjectMeta {
+            name: Some(name),
+            labels: Some(labels),
+            annotations: Some(annotations),
+            ..Default::default()
+        };
+        Lease { metadata, spec: None }
+    }
+
+    /// Creates the Lease, or replaces the version that was read. `None` if someone else wrote first.
+    pub(crate) async fn write(&self, mut lease: Lease, holder: Option<&str>) -> Result<Option<Lease>> {
+        lease.spec = Some(LeaseSpec {
+            holder_identity: holder.map(str::to_owned),
+            lease_duration_seconds: Some(DURATION.as_secs() as i32),
+            renew_time: Some(MicroTime(Timestamp::now())),
+            ..Default::default()
+        });
+        let (name, params) = (lease.name_any(), PostParams::default());
+        let write = async {
+            let exists = lease.metadata.resource_version.is_some();
+            let written = if exists {
+                self.api.replace(&name, &params, &lease).await
+            } else {
+                self.api.create(&params, &lease).await
+            };
+            match written {
+                Err(error) if status(&error) == Some(409) || (exists && status(&error) == Some(404)) => {
+                    Ok(None)
+                }
+                written => written.map(Some),
+            }
+        };
+        call(&format!("write the Lease {name}"), write).await
+    }
+
+    /// Renews a replica's own Lease, from the version in `listed`, or creates it.
+    pub(crate) async fn renew(&self, draft: &Lease, listed: &[Lease]) -> Result<()> {
+        let name = draft.name_any();
+        let own = listed.iter().find(|lease| lease.name_any() == name).unwrap_or(draft);
+        let written = self.write(own.clone(), Some(&name)).await?;
+        written.map(drop).ok_or_else(|| anyhow!("the Lease {name} changed while it was being renewed"))
+    }
+
+    /// With a version, only if the Lease has not been renewed since. A failure costs only time.
+    pub(crate) async fn remove(&self, name: &str, resource_version: Option<String>) {
+        let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
+        if let Err(error) = call("delete a Lease", self.api.delete(name, &params)).await {
+            tracing::debug!("{error:#}");
+        }
+    }
+}
+
+async fn call<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let result =
+        timeout(CALL_DEADLINE, call).await.map_err(|_| anyhow!("cannot {what}: no answer in time"))?;
+    result.map_err(|error| anyhow!("cannot {what}: {}", describe(&error)))
+}
+
+pub(crate) fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref()
+}
+
+/// A replica's own Lease is the one that names itself as holder.
+pub(crate) fn is_replica(lease: &Lease) -> bool {
+    holder(lease) == lease.metadata.name.as_deref()
+}
+
+/// Tells live replicas from dead ones with no trust in their clocks.
+#[derive(Default)]
+pub(crate) struct Liveness(HashMap<String, (u64, Instant)>);
+
+impl Liveness {
+    /// The replicas' Leases in a listing that was asked for at `asked`: the live, then the dead.
+    pub(crate) fn sort<'a>(
+        &mut self,
+        leases: &'a [Lease],
+        asked: Instant,
+    ) -> (Vec<&'a Lease>, Vec<&'a Lease>) {
+        let earlier = std::mem::take(&mut self.0);
+        leases.iter().filter(|lease| is_replica(lease)).partition(|lease| {
+            let (name, version) = (lease.name_any(), version(&lease.metadata));
+            let unchanged = earlier.get(&name).filter(|(seen, _)| *seen == version);
+            let since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
+            self.0.insert(name, (version, since));
+            asked.saturating_duration_since(since) < DURATION
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lease(name: &str, holder: &str, version: u64) -> Lease {
+        let metadata = serde_json::json!({"name": name, "resourceVersion": version.to_string()});
+        serde_json::from_value(serde_json::json!({"metadata": metadata, "spec": {"holderIdentity": holder}}))
+            .unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_replica_is_dead_once_its_lease_has_stood_still_for_the_duration() {
+        let mut liveness = Liveness::default();
+        let first = [lease("a", "a", 1), lease("b", "b", 2), lease("shard-0", "a", 3)];
+        assert_eq!(liveness.sort(&first, Instant::now()), (vec![&first[0], &first[1]], vec![]));
+        let asked = Instant::now();
+        tokio::time::advance(DURATION).await;
+        // A listing that was slow to arrive says nothing about now.
+        assert!(liveness.sort(&first, asked).1.is_empty());
+        let later = [lease("a", "a", 1), lease("b", "b", 4)];
+        assert_eq!(liveness.sort(&later, Instant::now()), (vec![&later[1]], vec![&later[0]]));
+    }
+}

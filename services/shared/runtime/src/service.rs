@@ -1,0 +1,125 @@
+//! The frame of one service: its tasks, probes and metrics, and how it stops.
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+use prometheus_client::{encoding::text, registry::Registry};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+    time::timeout,
+};
+
+use crate::health::Health;
+
+pub type Stop = tokio_util::sync::CancellationToken;
+
+/// How long tasks get to finish. Whatever is cut short then is safe to cut short, as in a crash.
+const DRAIN: Duration = Duration::from_secs(4);
+
+pub struct Service {
+    pub name: &'static str,
+    pub health: Health,
+    pub registry: Registry,
+    pub stop: Stop,
+    tasks: JoinSet<Result<()>>,
+}
+
+impl Service {
+    pub fn new(name: &'static str, stop: Stop) -> Self {
+        Self { name, health: Health::default(), registry: Registry::default(), stop, tasks: JoinSet::new() }
+    }
+
+    /// Runs a task that watches `stop` itself, and is waited for. An error or a panic stops the service.
+    pub fn spawn_draining(&mut self, task: impl Future<Output = Result<()>> + Send + 'static) {
+        self.tasks.spawn(task);
+    }
+
+    /// Runs a task that is dropped at `stop`. An error or a panic stops the service.
+    pub fn spawn(&mut self, task: impl Future<Output = Result<()>> + Send + 'static) {
+        let stop = self.stop.clone();
+        self.tasks.spawn(async move { stop.run_until_cancelled(task).await.unwrap_or(Ok(())) });
+    }
+
+    /// Serves the probes, and the metrics registered so far.
+    pub async fn serve_http(&mut self, health_port: u16, metrics_port: u16) -> Result<()> {
+        let registry = Arc::new(std::mem::take(&mut self.registry));
+        let metrics = get(move || async move {
+            let mut body = String::new();
+            // Writing to a string cannot fail.
+            let _ = text::encode(&mut body, &registry);
+            ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
+        });
+        let metrics = Router::new().route("/metrics", metrics);
+        for (port, router, what) in
+            [(health_port, self.health.router(), "probes"), (metrics_port, metrics, "metrics")]
+        {
+            let listener = listen(port).await.with_context(|| format!("the {what} of {}", self.name))?;
+            self.spawn(async { Ok(axum::serve(listener, router).await?) });
+        }
+        Ok(())
+    }
+
+    /// Ends once the service has been stopped, or a task has failed, and the rest have drained.
+    pub async fn wait(mut self) -> Result<()> {
+        let result = loop {
+            tokio::select! {
+                () = self.stop.cancelled() => break Ok(()),
+                Some(ended) = self.tasks.join_next() => match ended {
+                    Ok(Ok(())) => {}
+                    Ok(Err(error)) => break Err(error),
+                    Err(panic) => break Err(anyhow!(panic)),
+                }
+            }
+        };
+        self.stop.cancel();
+        if timeout(DRAIN, async { while self.tasks.join_next().await.is_some() {} }).await.is_err() {
+            tracing::warn!("{} stops with work still under way after {DRAIN:?}", self.name);
+        }
+        result.context(self.name)
+    }
+}
+
+/// Listens on every address of both families, or of IPv4 where the host has no IPv6.
+pub(crate) async fn listen(port: u16) -> Result<TcpListener> {
+    let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+        Err(error) if error.kind() != std::io::ErrorKind::AddrInUse => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+        }
+        bound => bound,
+    };
+    listener.with_context(|| format!("cannot listen on port {port}"))
+}
+
+/// A token that SIGTERM or SIGINT cancels.
+pub fn stop_on_signal() -> Result<Stop> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = Stop::new();
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+        drop(guard);
+    });
+    Ok(stop)
+}
+
+/// This host's name in Kubernetes.
+pub fn host_name() -> Result<String> {
+    match std::env::var("KUBERNETES_NODE_NAME") {
+        Ok(name) if !name.is_empty() => Ok(name),
+        _ => Ok(nix::unistd::gethostname()
+            .context("cannot read the host name")?
+            .to_string_lossy()
+            .to_lowercase()),
+    }
+}

@@ -1,0 +1,240 @@
+//! Splits keys among a service's replicas.
+//!
+//! Each shard has a Lease that names a replica. Only the replicas' own Leases are renewed, so the cost
+//! does not grow with the shards. A Lease cannot stop a frozen holder: writers still compare and swap.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::{StreamExt, future::join_all};
+use kube::{
+    ResourceExt,
+    api::{WatchEvent, WatchParams},
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use crate::{
+    Service,
+    health::Probe,
+    lease::{self, Leases, Liveness},
+};
+
+/// Part of the stored format: replicas of different releases must agree on it, and on `shard_of`.
+pub const COUNT: u32 = 8;
+
+/// A holder that cannot renew stops this long before any other may take over.
+const MARGIN: Duration = Duration::from_secs(1);
+
+pub fn shard_of(key: &str) -> u32 {
+    let digest = ring::digest::digest(&ring::digest::SHA256, key.as_bytes());
+    u32::from(digest.as_ref()[0]) % COUNT
+}
+
+#[derive(Clone, Default)]
+struct Held {
+    /// Each shard, with when it was taken.
+    shards: BTreeMap<u32, Instant>,
+    until: Option<Instant>,
+}
+
+/// An unbroken time of holding one shard. What was learnt in an earlier one may be out of date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tenure(Instant);
+
+#[derive(Clone)]
+pub struct Shards(watch::Receiver<Held>);
+
+impl Shards {
+    pub fn start(service: &mut Service, leases: Leases) -> Self {
+        let (held, receiver) = watch::channel(Held::default());
+        let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
+        let moved = Arc::new(Notify::new());
+        service.spawn(notice_moves(leases.clone(), moved.clone()));
+        let mut replica =
+            Replica { identity: leases.new_identity(), leases, liveness: Liveness::default(), held };
+        service.spawn_draining(async move {
+            while !stop.is_cancelled() {
+                let started = Instant::now();
+                condition.set(&replica.round().await);
+                tokio::select! {
+                    () = stop.cancelled() => {}
+                    () = moved.notified() => {}
+                    () = sleep_until(started + lease::RENEWAL) => {}
+                }
+            }
+            // With our own Lease gone, the others take the shards at once.
+            replica.held.send_replace(Held::default());
+            replica.leases.remove(&replica.identity, None).await;
+            Ok(())
+        });
+        Self(receiver)
+    }
+
+    /// `None` unless this replica may work on the key now.
+    pub fn tenure(&self, key: &str) -> Option<Tenure> {
+        let held = self.0.borrow();
+        held.shards.get(&shard_of(key)).filter(|_| held.is_valid()).copied().map(Tenure)
+    }
+
+    pub fn held(&self) -> Vec<u32> {
+        let held = self.0.borrow();
+        held.shards.keys().filter(|_| held.is_valid()).copied().collect()
+    }
+
+    /// Waits until shards are taken, given up, or held again after a lapse.
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Held {
+    fn is_valid(&self) -> bool {
+        self.until.is_some_and(|until| Instant::now() < until)
+    }
+}
+
+struct Replica {
+    identity: String,
+    leases: Leases,
+    liveness: Liveness,
+    held: watch::Sender<Held>,
+}
+
+impl Replica {
+    async fn round(&mut self) -> Result<()> {
+        let asked = Instant::now();
+        let listed = self.leases.list().await?;
+        let (live, dead) = self.liveness.sort(&listed, asked);
+        let host = BTreeMap::from([("kuryr.openstack.org/host".to_owned(), crate::host_name()?)]);
+        self.leases.renew(&self.leases.draft(self.identity.clone(), host), &listed).await?;
+        for lease in dead.iter().filter(|lease| lease.name_any() != self.identity) {
+            self.leases.remove(&lease.name_any(), lease.resource_version()).await;
+        }
+        let mut members: Vec<_> =
+            live.iter().map(|lease| lease.name_any()).chain([self.identity.clone()]).collect();
+        members.sort();
+        members.dedup();
+
+        let shards = (0..COUNT).map(|shard| {
+            let name = self.leases.name(&format!("shard-{shard}"));
+            let lease = listed.iter().find(|lease| lease.name_any() == name).cloned();
+            let lease = lease.unwrap_or_else(|| self.leases.draft(name, BTreeMap::new()));
+            // A dead replica counts until its Lease is gone: deleting that fails if it renews first.
+            let holder =
+                lease::holder(&lease).filter(|holder| listed.iter().any(|other| other.name_any() == *holder));
+            (shard, step(shard, holder, &members, &self.identity), lease)
+        });
+        let shards: Vec<_> = shards.collect();
+        let until = asked + lease::DURATION - MARGIN;
+        let mut mine: Vec<_> =
+            shards.iter().filter(|(_, step, _)| *step == Step::Keep).map(|each| each.0).collect();
+        self.publish(&mine, until);
+        let writes = shards.into_iter().map(async |(shard, step, lease)| match step {
+            Step::Take => Ok(self.leases.write(lease, Some(&self.identity)).await?.map(|_| shard)),
+            Step::Release => self.leases.write(lease, None).await.map(|_| None),
+            Step::Keep | Step::Leave => Ok(None),
+        });
+        for taken in join_all(writes).await {
+            mine.extend(taken?);
+        }
+        self.publish(&mine, until);
+        Ok(())
+    }
+
+    fn publish(&self, mine: &[u32], until: Instant) {
+        self.held.send_if_modified(|held| {
+            let since = |shard| held.shards.get(shard).copied().filter(|_| held.is_valid());
+            let shards: BTreeMap<_, _> =
+                mine.iter().map(|shard| (*shard, since(shard).unwrap_or_else(Instant::now))).collect();
+            let changed = shards != held.shards;
+            if changed {
+                tracing::info!("holding the shards {:?} of {COUNT}", shards.keys());
+            }
+            *held = Held { shards, until: Some(until) };
+            changed
+        });
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Keep,
+    Take,
+    Release,
+    Leave,
+}
+
+/// `members` is sorted and includes `me`; `holder` is absent if it is gone.
+fn step(shard: u32, holder: Option<&str>, members: &[String], me: &str) -> Step {
+    match (members[shard as usize % members.len()] == me, holder) {
+        (true, None) => Step::Take,
+        (true, Some(holder)) if holder == me => Step::Keep,
+        (false, Some(holder)) if holder == me => Step::Release,
+        _ => Step::Leave,
+    }
+}
+
+/// Cuts the wait for the next round short when a replica comes or goes, or a shard is released.
+async fn notice_moves(leases: Leases, moved: Arc<Notify>) -> Result<()> {
+    const WATCH_SECONDS: u32 = 120;
+    let params = WatchParams::default().labels(&leases.selector()).timeout(WATCH_SECONDS);
+    loop {
+        let watch = async {
+            let mut events = leases.api().watch(&params, "0").await.ok()?.boxed();
+            loop {
+                match events.next().await?.ok()? {
+                    WatchEvent::Added(lease) | WatchEvent::Deleted(lease) if lease::is_replica(&lease) => {}
+                    WatchEvent::Modified(lease) if lease::holder(&lease).is_none() => {}
+                    _ => continue,
+                }
+                moved.notify_one();
+            }
+        };
+        // The rounds report faults, and do without this if they must.
+        let _: Result<Option<()>, _> = timeout(Duration::from_secs((WATCH_SECONDS + 5).into()), watch).await;
+        sleep(lease::RENEWAL).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn keys_keep_their_shards_from_release_to_release() {
+        // The first bytes of their SHA-256 are 0xe3 and 0xba.
+        assert_eq!([shard_of(""), shard_of("abc")], [3, 2]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn replicas_take_nothing_from_the_living_and_end_with_even_shares(
+            replicas in 1..6usize,
+            start in prop::collection::vec(prop::option::of(0..6usize), COUNT as usize),
+        ) {
+            let members: Vec<_> = (0..replicas).map(|n| n.to_string()).collect();
+            let mut holders: Vec<_> = start.iter().map(|holder| members.get((*holder)?)).collect();
+            for me in members.iter().chain(&members) {
+                for (shard, holder) in (0..).zip(&mut holders) {
+                    match step(shard, holder.map(String::as_str), &members, me) {
+                        Step::Take => prop_assert_eq!(holder.replace(me), None),
+                        Step::Release => prop_assert_eq!(holder.take(), Some(me)),
+                        Step::Keep | Step::Leave => {}
+                    }
+                }
+            }
+            let shares: Vec<_> = members.iter().map(|me| holders.iter().filter(|h| **h == Some(me)).count()).collect();
+            prop_assert_eq!(shares.iter().sum::<usize>(), COUNT as usize);
+            prop_assert!(shares.iter().max().unwrap() - shares.iter().min().unwrap() <= 1);
+        }
+    }
+}

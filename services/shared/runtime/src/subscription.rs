@@ -1,0 +1,256 @@
+//! The watcher's client: one stream of changes that outlives connections and replicas.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, bail};
+use kuryr_config::Config;
+use kuryr_proto::{
+    Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
+};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use tonic::{Request, Streaming, transport::Endpoint};
+
+use crate::{
+    Service,
+    backoff::Backoff,
+    directory::Directory,
+    grpc::KEEPALIVE,
+    health::{Condition, Probe},
+    kubernetes::{self, Cluster, describe},
+};
+
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+/// A replica may have to list the cluster again before it answers.
+const OPEN_DEADLINE: Duration = Duration::from_secs(40);
+
+/// Where the stream comes from.
+pub enum Source {
+    /// Any replica that the directory lists.
+    Shared { directory: Directory, token_file: PathBuf },
+    /// A watcher in this process, on its socket.
+    Local(PathBuf),
+}
+
+impl Source {
+    /// `None` for a process with no token, which no shared watcher would serve.
+    pub fn shared(config: &Config, cluster: &Cluster) -> Option<Self> {
+        let token_file =
+            config.watcher.token_file.clone().or_else(|| kubernetes::token_file(&config.kubernetes))?;
+        let directory = Directory::new(cluster.client.clone(), &config.kubernetes.lease_namespace);
+        Some(Self::Shared { directory, token_file })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Upsert(Body),
+    Remove(Key),
+}
+
+/// The newest resource version of each kind that this process has seen or written.
+#[derive(Clone, Default)]
+pub struct Versions(Arc<Mutex<HashMap<Kind, u64>>>);
+
+impl Versions {
+    pub fn advance(&self, kind: Kind, version: u64) {
+        self.0.lock().entry(kind).and_modify(|known| *known = version.max(*known)).or_insert(version);
+    }
+
+    fn all(&self) -> Vec<Version> {
+        let versions = self.0.lock();
+        versions
+            .iter()
+            .map(|(kind, version)| Version { kind: (*kind).into(), resource_version: *version })
+            .collect()
+    }
+}
+
+pub struct Subscription {
+    source: Source,
+    request: SubscribeRequest,
+    pub versions: Versions,
+    condition: Condition,
+    backoff: Backoff,
+    stream: Option<Streaming<SubscribeResponse>>,
+    assembler: Assembler,
+}
+
+impl Subscription {
+    /// An empty `node` asks for the objects of all nodes.
+    pub fn new(service: &Service, source: Source, kinds: &[Kind], node: &str) -> Self {
+        let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
+        Self {
+            source,
+            request: SubscribeRequest { kinds, node: node.to_owned(), not_older_than: Vec::new() },
+            versions: Versions::default(),
+            condition: service.health.condition("watcher", Probe::Ready),
+            backoff: RECONNECT,
+            stream: None,
+            assembler: Assembler::default(),
+        }
+    }
+
+    /// The next changes. The first call gives a whole snapshot, and so does the first after each
+    /// reconnection, with removals for what vanished meanwhile: no caller ever sees part of one.
+    pub async fn next(&mut self) -> Vec<Change> {
+        loop {
+            match self.receive().await {
+                Ok(Some(changes)) => {
+                    self.backoff.reset();
+                    self.condition.pass();
+                    return changes;
+                }
+                Ok(None) => {}
+                Err(error) => {
+                    self.stream = None;
+                    self.condition.fail(error);
+                    sleep(self.backoff.failed()).await;
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Option<Vec<Change>>> {
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            None => {
+                self.assembler.begin_snapshot();
+                let request =
+                    SubscribeRequest { not_older_than: self.versions.all(), ..self.request.clone() };
+                self.stream.insert(open(&self.source, request).await?)
+            }
+        };
+        let message =
+            stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
+        let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+        for version in &message.versions {
+            self.versions.advance(version.kind(), version.resource_version);
+        }
+        Ok(self.assembler.accept(message))
+    }
+}
+
+async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<SubscribeResponse>> {
+    let (directory, token_file) = match source {
+        Source::Local(socket) => {
+            return subscribe(
+                Endpoint::from_shared(format!("unix:{}", socket.display()))?,
+                Request::new(request),
+            )
+            .await;
+        }
+        Source::Shared { directory, token_file } => (directory, token_file),
+    };
+    let mut failures = Vec::new();
+    for watcher in directory.watchers().await? {
+        let headers = [(http::header::AUTHORIZATION, kubernetes::bearer(token_file)?)].into_iter().collect();
+        let mut request = Request::new(request.clone());
+        *request.metadata_mut() = tonic::metadata::MetadataMap::from_headers(headers);
+        match subscribe(watcher.endpoint()?, request).await {
+            Ok(stream) => {
+                tracing::info!("subscribed to the watcher at {}", watcher.address);
+                return Ok(stream);
+            }
+            Err(error) => failures.push(format!("{}: {error}", watcher.address)),
+        }
+    }
+    if failures.is_empty() {
+        bail!(
+            "no watcher has a Lease; start `kuryr watcher` or kuryr-k8s-controller, with the same lease_namespace"
+        );
+    }
+    failures.sort();
+    bail!("no watcher serves this process: {}", failures.join("; "))
+}
+
+async fn subscribe(
+    endpoint: Endpoint,
+    request: Request<SubscribeRequest>,
+) -> Result<Streaming<SubscribeResponse>> {
+    let endpoint = endpoint
+        .connect_timeout(KEEPALIVE)
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
+    let channel = timeout(KEEPALIVE, endpoint.connect()).await?.map_err(|error| anyhow!(describe(&error)))?;
+    let response = timeout(OPEN_DEADLINE, WatcherClient::new(channel).subscribe(request)).await?;
+    Ok(response.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
+}
+
+/// Holds a snapshot back until its marker, and works out what it no longer has.
+#[derive(Default)]
+struct Assembler {
+    known: HashSet<Key>,
+    snapshot: Option<HashMap<Key, Body>>,
+}
+
+impl Assembler {
+    fn begin_snapshot(&mut self) {
+        self.snapshot = Some(HashMap::new());
+    }
+
+    fn accept(&mut self, message: SubscribeResponse) -> Option<Vec<Change>> {
+        // A newer watcher may know kinds that this release does not.
+        let mut upserts: Vec<_> = message.upserts.into_iter().filter_map(|object| object.body).collect();
+        let mut removals: Vec<Key> = message.removals.into_iter().map(Key::from).collect();
+        if let Some(mut snapshot) = self.snapshot.take() {
+            snapshot.extend(upserts.into_iter().map(|body| (body.key(), body)));
+            removals.iter().for_each(|key| drop(snapshot.remove(key)));
+            if !message.snapshot_complete {
+                self.snapshot = Some(snapshot);
+                return None;
+            }
+            removals = self.known.iter().filter(|key| !snapshot.contains_key(key)).cloned().collect();
+            upserts = snapshot.into_values().collect();
+        }
+        removals.retain(|key| self.known.remove(key));
+        self.known.extend(upserts.iter().map(Body::key));
+        Some(
+            removals.into_iter().map(Change::Remove).chain(upserts.into_iter().map(Change::Upsert)).collect(),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_proto::{Node, Object};
+
+    use super::*;
+
+    fn node(name: &str) -> Body {
+        Body::Node(Node { name: name.into(), ..Default::default() })
+    }
+
+    fn message(upserts: &[&str], removals: &[&str], snapshot_complete: bool) -> SubscribeResponse {
+        SubscribeResponse {
+            upserts: upserts.iter().map(|name| Object { body: Some(node(name)) }).collect(),
+            removals: removals.iter().map(|name| node(name).key().into()).collect(),
+            snapshot_complete,
+            versions: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn only_a_whole_snapshot_removes_what_vanished_between_connections() {
+        let mut assembler = Assembler::default();
+        assembler.begin_snapshot();
+        assert_eq!(assembler.accept(message(&["a"], &[], false)), None);
+        assert_eq!(assembler.accept(message(&["b"], &[], true)).unwrap().len(), 2);
+
+        assembler.begin_snapshot();
+        assert_eq!(assembler.accept(message(&["cut-off"], &[], false)), None);
+        assembler.begin_snapshot();
+        assert_eq!(assembler.accept(message(&["b", "brief"], &[], false)), None);
+        let changes = assembler.accept(message(&[], &["brief"], true));
+        assert_eq!(changes, Some(vec![Change::Remove(node("a").key()), Change::Upsert(node("b"))]));
+        assert_eq!(
+            assembler.accept(message(&[], &["b"], false)),
+            Some(vec![Change::Remove(node("b").key())])
+        );
+    }
+}

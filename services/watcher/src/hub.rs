@@ -1,0 +1,274 @@
+//! The cluster's latest state, and what each subscriber has yet to hear of it. No I/O.
+//!
+//! A subscriber's backlog holds keys, never objects, and each key once. It is therefore bounded by the
+//! objects that exist plus those that the subscriber knows, however slowly it reads.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use kuryr_proto::{Key, Kind, Object, SubscribeResponse, Version, object::Body};
+use prost::Message;
+use tokio::sync::Notify;
+
+/// Far below gRPC's limit of 4 MiB, which leaves room for the largest single object.
+const MESSAGE_BYTES: usize = 128 * 1024;
+
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub kinds: Vec<Kind>,
+    /// Empty for all nodes.
+    pub node: String,
+}
+
+impl Filter {
+    fn admits(&self, key: &Key, body: &Body) -> bool {
+        self.kinds.contains(&key.kind) && (self.node.is_empty() || self.node == body.node())
+    }
+}
+
+#[derive(Default)]
+pub struct Hub {
+    objects: HashMap<Arc<Key>, Body>,
+    by_node: HashMap<String, HashSet<Arc<Key>>>,
+    versions: BTreeMap<Kind, u64>,
+    /// By the node that they ask for, so that a change costs the same at any number of agents.
+    subscribers: HashMap<String, HashMap<u64, Subscriber>>,
+    last_id: u64,
+}
+
+#[derive(Clone)]
+pub struct SubscriberId(String, u64);
+
+struct Subscriber {
+    filter: Filter,
+    wake: Arc<Notify>,
+    /// First changed, first sent, so that a busy key starves no other.
+    backlog: BTreeMap<u64, Arc<Key>>,
+    places: HashMap<Arc<Key>, Place>,
+    last_place: u64,
+    /// The last place that belongs to the snapshot, until the marker is sent.
+    snapshot_end: Option<u64>,
+}
+
+struct Place {
+    number: u64,
+    /// The subscriber has an earlier state of the object.
+    known: bool,
+}
+
+impl Subscriber {
+    fn note(&mut self, key: &Arc<Key>, existed: bool, exists: bool) {
+        match self.places.get(key) {
+            // It came and went unseen.
+            Some(Place { number, known: false }) if !exists => {
+                self.backlog.remove(number);
+                self.places.remove(key);
+            }
+            None if existed || exists => {
+                self.last_place += 1;
+                self.backlog.insert(self.last_place, key.clone());
+                self.places.insert(key.clone(), Place { number: self.last_place, known: existed });
+                self.wake.notify_one();
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Hub {
+    pub fn get(&self, key: &Key) -> Option<&Body> {
+        self.objects.get(key)
+    }
+
+    pub fn version(&self, kind: Kind) -> u64 {
+        self.versions.get(&kind).copied().unwrap_or_default()
+    }
+
+    pub fn advance(&mut self, kind: Kind, version: u64) {
+        self.versions.insert(kind, version);
+    }
+
+    /// Stores an object, or with `None` removes it. Says whether that changed anything.
+    pub fn set(&mut self, key: Key, new: Option<Body>) -> bool {
+        if self.objects.get(&key) == new.as_ref() {
+            return false;
+        }
+        let (key, old) = match self.objects.remove_entry(&key) {
+            Some((key, old)) => (key, Some(old)),
+            None => (Arc::new(key), None),
+        };
+        let [from, to] = [&old, &new].map(|body| body.as_ref().map(Body::node));
+        if from != to {
+            if let Some((node, keys)) = from.and_then(|node| Some((node, self.by_node.get_mut(node)?))) {
+                keys.remove(&key);
+                if keys.is_empty() {
+                    self.by_node.remove(node);
+                }
+            }
+            if let Some(node) = to {
+                self.by_node.entry(node.to_owned()).or_default().insert(key.clone());
+            }
+        }
+        for node in HashSet::from(["", from.unwrap_or_default(), to.unwrap_or_default()]) {
+            for subscriber in self.subscribers.get_mut(node).into_iter().flat_map(HashMap::values_mut) {
+                let admitted =
+                    |body: &Option<Body>| body.as_ref().is_some_and(|b| subscriber.filter.admits(&key, b));
+                subscriber.note(&key, admitted(&old), admitted(&new));
+            }
+        }
+        self.objects.extend(new.map(|new| (key, new)));
+        true
+    }
+
+    /// Takes a full listing of one kind.
+    pub fn replace(&mut self, kind: Kind, mut listed: HashMap<Key, Body>) {
+        let gone = self.objects.keys().filter(|key| key.kind == kind && !listed.contains_key(key));
+        for key in gone.map(|key| Key::clone(key)).collect::<Vec<_>>() {
+            self.set(key, None);
+        }
+        for (key, body) in listed.drain() {
+            self.set(key, Some(body));
+        }
+    }
+
+    /// `wake` is notified whenever `take` may have something new.
+    pub fn subscribe(&mut self, filter: Filter, wake: Arc<Notify>) -> SubscriberId {
+        let candidates: Vec<_> = match filter.node.as_str() {
+            "" => self.objects.keys().collect(),
+            node => self.by_node.get(node).into_iter().flatten().collect(),
+        };
+        self.last_id += 1;
+        let id = SubscriberId(filter.node.clone(), self.last_id);
+        let mut subscriber = Subscriber {
+            filter,
+            wake,
+            backlog: BTreeMap::new(),
+            places: HashMap::new(),
+            last_place: 0,
+            snapshot_end: None,
+        };
+        for key in candidates {
+            subscriber.note(key, false, subscriber.filter.kinds.contains(&key.kind));
+        }
+        subscriber.snapshot_end = Some(subscriber.last_place);
+        self.subscribers.entry(id.0.clone()).or_default().insert(id.1, subscriber);
+        id
+    }
+
+    pub fn unsubscribe(&mut self, id: &SubscriberId) {
+        if let Some(of_node) = self.subscribers.get_mut(&id.0) {
+            of_node.remove(&id.1);
+            if of_node.is_empty() {
+                self.subscribers.remove(&id.0);
+            }
+        }
+    }
+
+    /// The subscriber's next message, if there is anything to say.
+    pub fn take(&mut self, id: &SubscriberId) -> Option<SubscribeResponse> {
+        let subscriber = self.subscribers.get_mut(&id.0)?.get_mut(&id.1)?;
+        let (mut message, mut bytes) = (SubscribeResponse::default(), 0);
+        while bytes < MESSAGE_BYTES {
+            let Some((_, key)) = subscriber.backlog.pop_first() else { break };
+            subscriber.places.remove(&key);
+            bytes += 8 + key.namespace.len() + key.name.len();
+            match self.objects.get(&key).filter(|body| subscriber.filter.admits(&key, body)) {
+                Some(body) => {
+                    bytes += message.upserts.push_mut(Object { body: Some(body.clone()) }).encoded_len()
+                }
+                None => message.removals.push(Key::clone(&key).into()),
+            }
+        }
+        let next = subscriber.backlog.first_key_value().map_or(u64::MAX, |(number, _)| *number);
+        message.snapshot_complete = subscriber.snapshot_end.take_if(|end| next > *end).is_some();
+        let versions = self.versions.iter().filter(|(kind, _)| subscriber.filter.kinds.contains(kind));
+        message.versions =
+            versions.map(|(kind, v)| Version { kind: (*kind).into(), resource_version: *v }).collect();
+        (bytes > 0 || message.snapshot_complete).then_some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_proto::Pod;
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn pod(name: impl ToString, node: &str, created: i64) -> Body {
+        Body::Pod(Pod { name: name.to_string(), node: node.into(), created, ..Default::default() })
+    }
+
+    fn subscribe(hub: &mut Hub, node: &str) -> SubscriberId {
+        hub.subscribe(Filter { kinds: vec![Kind::Pod], node: node.into() }, Arc::default())
+    }
+
+    fn put(hub: &mut Hub, body: Body) -> bool {
+        hub.set(body.key(), Some(body))
+    }
+
+    #[test]
+    fn a_subscriber_that_never_reads_costs_no_more_as_pods_come_and_go() {
+        let mut hub = Hub::default();
+        let id = subscribe(&mut hub, "");
+        for n in 0..10_000 {
+            put(&mut hub, pod("busy", "a", n));
+            put(&mut hub, pod(n, "a", 0));
+            hub.set(pod(n, "a", 0).key(), None);
+        }
+        let subscriber = &hub.subscribers[""][&id.1];
+        assert_eq!((subscriber.backlog.len(), subscriber.places.len()), (1, 1));
+        assert_eq!(hub.take(&id).unwrap().upserts, [Object { body: Some(pod("busy", "a", 9999)) }]);
+    }
+
+    #[test]
+    fn a_large_snapshot_comes_in_parts_with_the_marker_on_the_last_and_repeats_are_not_sent() {
+        let mut hub = Hub::default();
+        (0..30_000).for_each(|n| assert!(put(&mut hub, pod(n, "a", 0))));
+        let id = subscribe(&mut hub, "a");
+        let messages: Vec<_> = std::iter::from_fn(|| hub.take(&id)).collect();
+        assert!(
+            messages.len() > 1 && messages.iter().all(|message| message.encoded_len() < 2 * MESSAGE_BYTES)
+        );
+        assert_eq!(messages.iter().position(|message| message.snapshot_complete), Some(messages.len() - 1));
+        assert_eq!(messages.iter().map(|message| message.upserts.len()).sum::<usize>(), 30_000);
+        assert!(!put(&mut hub, pod(1, "a", 0)));
+        assert_eq!(hub.take(&id), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn however_it_reads_a_subscriber_ends_with_exactly_its_objects(
+            steps in prop::collection::vec((0..5u8, 0..6u8, prop::sample::select(vec!["", "a", "b"]), 0..3i64), 0..60),
+            start in 0..20usize,
+            node in prop::sample::select(vec!["", "a"]),
+        ) {
+            let (mut hub, mut id, mut copy) = (Hub::default(), None, HashMap::new());
+            let ending = [(4, 0, "", 0); 21];
+            for (at, (action, name, on, created)) in steps.into_iter().chain(ending).enumerate() {
+                if at == start {
+                    id = Some(subscribe(&mut hub, node));
+                }
+                let body = pod(name, on, created);
+                match action {
+                    0 | 1 => drop(put(&mut hub, body)),
+                    2 => drop(hub.set(body.key(), None)),
+                    3 => hub.replace(Kind::Pod, HashMap::from([(body.key(), body)])),
+                    _ => {
+                        let message = id.as_ref().and_then(|id| hub.take(id)).unwrap_or_default();
+                        for removal in message.removals {
+                            prop_assert!(copy.remove(&Key::from(removal)).is_some());
+                        }
+                        copy.extend(message.upserts.into_iter().flat_map(|o| o.body).map(|body| (body.key(), body)));
+                    }
+                }
+            }
+            let own = hub.objects.values().filter(|body| node.is_empty() || body.node() == node);
+            prop_assert_eq!(copy, own.map(|body| (body.key(), body.clone())).collect::<HashMap<_, _>>());
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! Keeps the hub equal to the API server: a list, then watches, for each kind.
+//!
+//! kube's own watcher hides resource versions, which subscribers need in order never to go back in time.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow, bail};
+use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::{
+    Client,
+    api::{ListParams, WatchEvent, WatchParams},
+    core::Request,
+};
+use kuryr_config::Config;
+use kuryr_proto::{Kind, Version, object::Body, pod::Life};
+use kuryr_runtime::{
+    Service,
+    backoff::Backoff,
+    health::{Condition, Probe},
+    kubernetes::{Cluster, describe, status, version},
+    telemetry::PodTrace,
+};
+use parking_lot::Mutex;
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use serde::Deserialize;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use crate::{
+    hub::Hub,
+    normalize::{Watched, resource},
+};
+
+const PAGE: u32 = 500;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
+/// How long after the API server should have ended a watch it counts as silently lost.
+const OVERDUE: Duration = Duration::from_secs(3);
+/// How long a kind may fail before its subscribers are sent to look for a better replica.
+const STALE: Duration = Duration::from_secs(10);
+/// How long a subscriber that is ahead waits for the watch, before it asks for a list.
+const PATIENCE: Duration = Duration::from_millis(300);
+/// The least time between two lists that subscribers asked for.
+const LIST_SPACING: Duration = Duration::from_secs(5);
+
+type ByKind = Family<[(&'static str, &'static str); 1], Counter>;
+
+pub struct Mirrors {
+    pub hub: Arc<Mutex<Hub>>,
+    pub subscribers: Gauge,
+    kinds: HashMap<Kind, Arc<Progress>>,
+    client: Client,
+    timeout: Duration,
+    changes: ByKind,
+    lists: ByKind,
+}
+
+#[derive(Default)]
+struct Progress {
+    state: watch::Sender<State>,
+    list_wanted: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// When the last complete list began.
+    listed: Option<Instant>,
+    /// Why this kind cannot be served.
+    fault: Option<String>,
+}
+
+impl Mirrors {
+    pub fn new(service: &mut Service, config: &Config, cluster: &Cluster) -> Self {
+        let (subscribers, changes, lists) = (Gauge::default(), ByKind::default(), ByKind::default());
+        let registry = &mut service.registry;
+        registry.register("kuryr_watcher_subscribers", "Open streams", subscribers.clone());
+        registry.register(
+            "kuryr_watcher_changes",
+            "Watch events that changed a field in use",
+            changes.clone(),
+        );
+        registry.register("kuryr_watcher_lists", "Full listings", lists.clone());
+        let (client, timeout) = (cluster.client.clone(), config.kubernetes.watch_read_timeout);
+        Self { hub: Arc::default(), subscribers, kinds: HashMap::new(), client, timeout, changes, lists }
+    }
+
+    pub fn add<T: Watched>(&mut self, service: &mut Service, field_selector: Option<String>) {
+        let (group, plural) = resource(T::KIND).unwrap_or_default();
+        let path =
+            if group.is_empty() { format!("/api/v1/{plural}") } else { format!("/apis/{group}/v1/{plural}") };
+        let mirror = Mirror {
+            hub: self.hub.clone(),
+            progress: self.kinds.entry(T::KIND).or_default().clone(),
+            client: self.client.clone(),
+            request: Request::new(path),
+            name: [plural, group].join(".").trim_end_matches('.').to_owned(),
+            field_selector,
+            timeout: self.timeout,
+            condition: service.health.condition(plural, Probe::Ready),
+            changes: self.changes.get_or_create_owned(&[("kind", plural)]),
+            lists: self.lists.get_or_create_owned(&[("kind", plural)]),
+        };
+        service.spawn(mirror.run::<T>());
+    }
+
+    pub fn has(&self, kind: Kind) -> bool {
+        self.kinds.contains_key(&kind)
+    }
+
+    /// Waits until the kind is listed, and no older than what the subscriber has.
+    pub async fn catch_up(&self, kind: Kind, seen: &[Version]) -> Result<(), String> {
+        let wanted = seen
+            .iter()
+            .filter(|version| version.kind() == kind)
+            .map(|version| version.resource_version)
+            .max();
+        let (progress, asked) = (&self.kinds[&kind], Instant::now());
+        let mut states = progress.state.subscribe();
+        loop {
+            let (listed, fault) = {
+                let state = states.borrow_and_update();
+                (state.listed, state.fault.clone())
+            };
+            // A list that began after the call is newer than anything that the caller can have seen,
+            // even if its version is lower, as after a restore of etcd.
+            match (listed, fault) {
+                (_, Some(fault)) => return Err(fault),
+                (Some(at), _) if at >= asked || Some(self.hub.lock().version(kind)) >= wanted => {
+                    return Ok(());
+                }
+                // The watch of a quiet kind may not move on for a minute.
+                (Some(_), _) if asked.elapsed() >= PATIENCE => progress.list_wanted.notify_waiters(),
+                _ => {}
+            }
+            let _ = timeout(PATIENCE / 4, states.changed()).await;
+        }
+    }
+
+    /// Ends, with the reason, when one of the kinds has gone stale.
+    pub async fn stale(&self, kinds: &[Kind]) -> String {
+        let faults = kinds.iter().map(|kind| {
+            Box::pin(async {
+                let mut states = self.kinds[kind].state.subscribe();
+                let state = states.wait_for(|state| state.fault.is_some()).await;
+                state.ok().and_then(|state| state.fault.clone()).unwrap_or_default()
+            })
+        });
+        futures::future::select_all(faults).await.0
+    }
+}
+
+struct Mirror {
+    hub: Arc<Mutex<Hub>>,
+    progress: Arc<Progress>,
+    client: Client,
+    request: Request,
+    name: String,
+    field_selector: Option<String>,
+    timeout: Duration,
+    condition: Condition,
+    changes: Counter,
+    lists: Counter,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    metadata: ListMeta,
+    items: Vec<T>,
+}
+
+#[derive(Clone, Copy)]
+enum Next {
+    List,
+    Watch,
+}
+
+impl Mirror {
+    async fn run<T: Watched>(self) -> Result<()> {
+        let (mut next, mut backoff, mut failing_since) = (Next::List, RETRY, None);
+        let mut may_list = Instant::now();
+        loop {
+            let result = match next {
+                Next::List => self.list::<T>().await,
+                Next::Watch => tokio::select! {
+                    result = self.watch::<T>(&mut failing_since) => result,
+                    () = async { sleep_until(may_list).await; self.progress.list_wanted.notified().await } => {
+                        may_list = Instant::now() + LIST_SPACING;
+                        Ok(Next::List)
+                    }
+                },
+            };
+            match result {
+                Ok(step) => (next, backoff) = (step, RETRY),
+                Err(error) => {
+                    let reason = self.explain(&error);
+                    self.condition.fail(&reason);
+                    let stale = failing_since.get_or_insert_with(Instant::now).elapsed() > STALE;
+                    self.progress.state.send_if_modified(|state| {
+                        (stale || state.listed.is_none()) && state.fault.replace(reason).is_none()
+                    });
+                    sleep(backoff.failed()).await;
+                }
+            }
+        }
+    }
+
+    fn explain(&self, error: &anyhow::Error) -> String {
+        match error.downcast_ref().and_then(status) {
+            Some(404) if self.name.contains('.') => {
+                format!("the CRD {} is missing; install it with `kuryr crds | kubectl apply -f -`", self.name)
+            }
+            _ => format!("cannot watch {}: {}", self.name, describe(error.as_ref())),
+        }
+    }
+
+    async fn list<T: Watched>(&self) -> Result<Next> {
+        let (began, mut listed) = (Instant::now(), HashMap::new());
+        let mut params = ListParams::default().limit(PAGE);
+        params.field_selector = self.field_selector.clone();
+        let version = loop {
+            let page =
+                timeout(self.timeout, self.client.request::<Page<T>>(self.request.list(&params)?)).await??;
+            listed.extend(page.items.into_iter().map(T::normalize).map(|body| (body.key(), body)));
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                break page.metadata.resource_version.unwrap_or_default().parse()?;
+            }
+        };
+        let mut hub = self.hub.lock();
+        hub.replace(T::KIND, listed);
+        hub.advance(T::KIND, version);
+        drop(hub);
+        self.lists.inc();
+        self.progress.state.send_replace(State { listed: Some(began), fault: None });
+        Ok(Next::Watch)
+    }
+
+    /// One watch, which the API server ends after `timeout`. So a silent loss shows as a missing end.
+    async fn watch<T: Watched>(&self, failing_since: &mut Option<Instant>) -> Result<Next> {
+        let seconds = self.timeout.as_secs().clamp(1, 290);
+        let mut params = WatchParams::default().timeout(seconds as u32);
+        params.field_selector = self.field_selector.clone();
+        let request = self.request.watch(&params, &self.hub.lock().version(T::KIND).to_string())?;
+        let soonest_end = Instant::now() + Duration::from_millis(500);
+        let watch = async {
+            let mut events = std::pin::pin!(self.client.request_events::<T>(request).await?);
+            *failing_since = None;
+            self.condition.pass();
+            self.progress.state.send_if_modified(|state| state.fault.take().is_some());
+            while let Some(event) = events.next().await {
+                match event? {
+                    WatchEvent::Added(object) | WatchEvent::Modified(object) => self.apply(object, true),
+                    WatchEvent::Deleted(object) => self.apply(object, false),
+                    WatchEvent::Bookmark(mark) => {
+                        self.hub.lock().advance(T::KIND, mark.metadata.resource_version.parse()?)
+                    }
+                    WatchEvent::Error(status) => bail!(kube::Error::Api(status)),
+                }
+            }
+            Ok(Next::Watch)
+        };
+        let result = timeout(Duration::from_secs(seconds) + OVERDUE, watch).await;
+        sleep_until(soonest_end).await;
+        match result {
+            Err(_) => Err(anyhow!("the watch went silent")),
+            // Our version is too old to resume from, or newer than the server's.
+            Ok(Err(error)) if matches!(error.downcast_ref().and_then(status), Some(410 | 504)) => {
+                Ok(Next::List)
+            }
+            Ok(result) => result,
+        }
+    }
+
+    fn apply<T: Watched>(&self, object: T, exists: bool) {
+        let version = version(object.metadata());
+        let body = object.normalize();
+        let (key, mut hub) = (body.key(), self.hub.lock());
+        let _span = exists.then(|| pod_start(hub.get(&key), &body));
+        if hub.set(key, exists.then_some(body)) {
+            self.changes.inc();
+        }
+        hub.advance(T::KIND, version);
+    }
+}
+
+/// The root of a pod's trace, if this change is the pod's arrival on a node.
+fn pod_start(old: Option<&Body>, new: &Body) -> Option<tracing::Span> {
+    let Body::Pod(pod) = new else { return None };
+    let seen = matches!(old, Some(Body::Pod(old)) if old.uid == pod.uid && !old.node.is_empty());
+    (!seen && !pod.node.is_empty() && !pod.host_network && pod.life() == Life::Live).then(|| {
+        let span =
+            tracing::info_span!("pod scheduled", namespace = pod.namespace, pod = pod.name, node = pod.node);
+        PodTrace::of(pod.runtime_uid()).begin(&span);
+        span
+    })
+}

@@ -1,0 +1,239 @@
+//! Reduces API objects to the fields in use. The rest is never even parsed.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
+use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, vif};
+use kuryr_runtime::kubernetes::version;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+/// The API group and the plural name of a kind.
+pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
+    match kind {
+        Kind::Pod => Some(("", "pods")),
+        Kind::Node => Some(("", "nodes")),
+        Kind::KuryrNode => Some(("openstack.org", "kuryrnodes")),
+        Kind::KuryrPort => Some(("openstack.org", "kuryrports")),
+        Kind::Unspecified => None,
+    }
+}
+
+pub trait Watched: DeserializeOwned + Clone + Send + 'static {
+    const KIND: Kind;
+    fn metadata(&self) -> &ObjectMeta;
+    /// Never fails: one bad record must not stop the stream of the others.
+    fn normalize(self) -> Body;
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Object<Spec, Status> {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+pub type Pod = Object<PodSpec, PodStatus>;
+pub type Node = Object<NodeSpec, NodeStatus>;
+pub type KuryrNode = Object<Value, Unused>;
+pub type KuryrPort = Object<Value, Value>;
+
+#[derive(Clone, Default, Deserialize)]
+pub struct Unused {}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    node_name: String,
+    host_network: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    phase: String,
+    #[serde(rename = "podIPs")]
+    addresses: Vec<PodIp>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct PodIp {
+    ip: String,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    unschedulable: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+fn annotation(metadata: &ObjectMeta, key: &str) -> String {
+    metadata.annotations.as_ref().and_then(|all| all.get(key)).cloned().unwrap_or_default()
+}
+
+impl Watched for Pod {
+    const KIND: Kind = Kind::Pod;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let Self { metadata, spec, status } = self;
+        let static_uid = annotation(&metadata, "kubernetes.io/config.mirror");
+        // Deleting a mirror does not stop its static pod.
+        let deleted = metadata.deletion_timestamp.is_some() && static_uid.is_empty();
+        let life = match status.phase.as_str() {
+            "Succeeded" | "Failed" => Life::Finished,
+            _ if deleted && metadata.deletion_grace_period_seconds.unwrap_or_default() == 0 => Life::Finished,
+            _ if deleted => Life::Terminating,
+            _ => Life::Live,
+        };
+        Body::Pod(proto::Pod {
+            has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == POD_FINALIZER),
+            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            node: spec.node_name,
+            host_network: spec.host_network,
+            static_uid,
+            life: life.into(),
+            addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
+        })
+    }
+}
+
+impl Watched for Node {
+    const KIND: Kind = Kind::Node;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let Self { metadata, spec, status } = self;
+        Body::Node(proto::Node {
+            pool_size: annotation(&metadata, POOL_SIZE_ANNOTATION),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            ready: status
+                .conditions
+                .iter()
+                .any(|condition| condition.r#type == "Ready" && condition.status == "True"),
+            cordoned: spec.unschedulable,
+        })
+    }
+}
+
+impl Watched for KuryrNode {
+    const KIND: Kind = Kind::KuryrNode;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let (resource_version, name) = (version(&self.metadata), self.metadata.name.unwrap_or_default());
+        Body::KuryrNode(match Ledger::read(&self.spec) {
+            Ok(ledger) => ledger.to_wire(name, resource_version),
+            Err(problem) => {
+                proto::KuryrNode { name, resource_version, problem: problem.0, ..Default::default() }
+            }
+        })
+    }
+}
+
+impl Watched for KuryrPort {
+    const KIND: Kind = Kind::KuryrPort;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let Self { metadata, spec, status } = self;
+        let text = |key| spec[key].as_str().unwrap_or_default().to_owned();
+        let mut port = proto::KuryrPort {
+            deleting: metadata.deletion_timestamp.is_some(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            pod_uid: text("podUid"),
+            node: text("podNodeName"),
+            ..Default::default()
+        };
+        match vif::main_interface(&status["vifs"]) {
+            Ok(Some(main)) => (port.port_id, port.active) = (main.port_id, main.active),
+            Ok(None) => {}
+            Err(problem) => port.problem = problem.0,
+        }
+        Body::KuryrPort(port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn normalized<T: Watched>(object: Value) -> Body {
+        serde_json::from_value::<T>(object).unwrap().normalize()
+    }
+
+    #[test]
+    fn a_pod_is_finished_only_when_nothing_of_it_can_still_run() {
+        let deleted = |grace: u32| json!({"deletionTimestamp": "2026-01-01T00:00:00Z", "deletionGracePeriodSeconds": grace});
+        let mut deleted_mirror = deleted(0);
+        deleted_mirror["annotations"] = json!({"kubernetes.io/config.mirror": "hash"});
+        for (metadata, phase, life) in [
+            (json!({}), "Pending", Life::Live),
+            (json!({}), "Unknown", Life::Live),
+            (json!({}), "Succeeded", Life::Finished),
+            (deleted(30), "Running", Life::Terminating),
+            (deleted(30), "Failed", Life::Finished),
+            (deleted(0), "Running", Life::Finished),
+            (deleted_mirror, "Running", Life::Live),
+        ] {
+            let Body::Pod(pod) = normalized::<Pod>(json!({"metadata": metadata, "status": {"phase": phase}}))
+            else {
+                panic!("not a pod")
+            };
+            assert_eq!(pod.life(), life, "{metadata} {phase}");
+        }
+    }
+
+    #[test]
+    fn changes_to_unused_fields_vanish() {
+        let node = |beat: &str| {
+            let conditions = json!([{"type": "Ready", "status": "True", "lastHeartbeatTime": beat}]);
+            normalized::<Node>(
+                json!({"metadata": {"name": "n", "resourceVersion": beat}, "status": {"conditions": conditions}}),
+            )
+        };
+        assert_eq!(node("1"), node("2"));
+    }
+
+    #[test]
+    fn a_damaged_ledger_is_reported_and_never_taken_for_an_empty_one() {
+        let object = json!({"metadata": {"name": "n"}, "spec": {"format": 1, "ports": [{"id": 7}]}});
+        let Body::KuryrNode(node) = normalized::<KuryrNode>(object) else { panic!("not a ledger") };
+        assert!(Ledger::from_wire(node).unwrap_err().0.contains("expected a string"));
+    }
+}
