@@ -177,7 +177,7 @@ impl Work {
             Job::Create { count, urgent: true, .. } => self.creating.push(*count),
             Job::Create { urgent: false, .. } => self.refilling = true,
             Job::Repair { id, .. } | Job::Rename { id, .. } | Job::Delete { id } => {
-                drop(self.busy.insert(id.clone()))
+                self.busy.insert(id.clone());
             }
             Job::Poll { .. } => self.polling = true,
             Job::Audit { .. } => self.audit = Audit::Running,
@@ -192,7 +192,7 @@ impl Work {
                 self.busy.remove(&id);
                 match failure {
                     Some(_) => self.port_pauses.entry(id).or_default().extend(PATIENT, now),
-                    None => drop(self.port_pauses.remove(&id)),
+                    None => _ = self.port_pauses.remove(&id),
                 }
             }
             Job::Poll { .. } => (self.polling, self.polled) = (false, now),
