@@ -7,6 +7,7 @@ use openstack::session::ServiceType;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Method, StatusCode, Url};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::error::with_causes;
@@ -19,6 +20,8 @@ pub(crate) struct Service {
     pub catalog_type: &'static str,
     /// The path segment of the API version in use.
     pub version: &'static str,
+    /// Whether the link to the next page of a listing repeats the filters.
+    pub links_keep_filters: bool,
     /// Reads an error reply, if it is in the service's own format.
     pub fault: fn(StatusCode, &[u8]) -> Option<Fault>,
 }
@@ -43,6 +46,8 @@ impl ServiceType for Service {
 #[derive(Clone)]
 pub(crate) struct Call {
     pub service: Service,
+    /// In place of the session's endpoint for the service.
+    pub endpoint: Option<String>,
     pub priority: Priority,
     pub method: Method,
     /// The kind of resource, as a metric label: never an ID.
@@ -71,6 +76,7 @@ impl Call {
     ) -> Call {
         Call {
             service,
+            endpoint: None,
             priority,
             method,
             resource,
@@ -146,8 +152,9 @@ impl Call {
         let mut error = self.error(fault.kind, cause);
         error.status = Some(status);
         error.fault = fault.name;
-        error.may_have_applied = status.is_server_error() && !self.method.is_safe();
-        if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+        let broke = status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
+        error.may_have_applied = broke && !self.method.is_safe();
+        if broke || status == StatusCode::TOO_MANY_REQUESTS {
             let seconds = reply.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
             error.retry_after = Some(Duration::from_secs(seconds.unwrap_or(0)));
         }
@@ -196,6 +203,13 @@ impl Reply {
     fn request_id(&self) -> String {
         self.header("x-openstack-request-id").map(|id| format!(" (request {id})")).unwrap_or_default()
     }
+}
+
+/// Reads `null` as the empty value.
+pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// A proxy's error page must fit in a log line or an Event.

@@ -83,7 +83,13 @@ impl Client {
             // must not see the token.
             let url = Url::parse(&next.href)
                 .map_err(|cause| call.unreadable(&reply, format!("next link: {cause}")))?;
-            call.query = url.query_pairs().into_owned().collect();
+            let linked = url.query_pairs().into_owned();
+            if call.service.links_keep_filters {
+                call.query = linked.collect();
+            } else {
+                call.query.retain(|(name, _)| name != "marker");
+                call.query.extend(linked.filter(|(name, _)| name == "marker"));
+            }
             if !visited.insert(call.query.clone()) {
                 return Err(call.unreadable(&reply, "its next link leads back to an earlier page"));
             }

@@ -17,6 +17,8 @@ pub enum ErrorKind {
     Forbidden,
     Unauthorized,
     Invalid,
+    /// The service, or the provider behind it, cannot do this.
+    Unsupported,
     Unavailable,
     /// The settings are wrong, or do not fit this cloud.
     Config,
@@ -32,7 +34,8 @@ impl ErrorKind {
             412 => ErrorKind::Stale,
             404 | 408 | 429 => ErrorKind::Unavailable,
             300..400 => ErrorKind::Config,
-            400..500 => ErrorKind::Invalid,
+            400..=499 => ErrorKind::Invalid,
+            501 => ErrorKind::Unsupported,
             _ => ErrorKind::Unavailable,
         }
     }

@@ -21,7 +21,8 @@ use crate::profile::{Profile, web_url};
 use crate::transport::exchange;
 use crate::{Error, ErrorKind, Priority};
 
-const KEYSTONE: Service = Service { name: "keystone", catalog_type: "identity", version: "v3", fault };
+const KEYSTONE: Service =
+    Service { name: "keystone", catalog_type: "identity", version: "v3", links_keep_filters: true, fault };
 
 /// How long before its end a token is renewed, unless that is over half its life.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);

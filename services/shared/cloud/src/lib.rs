@@ -1,10 +1,10 @@
-//! Access to an OpenStack cloud: one Keystone session and one request stack, shared by every service.
+//! Access to an OpenStack cloud: one Keystone session and one kind of request stack.
 //!
 //! ```text
-//! Neutron ─> retry ─> admission (priority, slots, rate) ─> transport (token, deadline, metrics) ─> cloud
+//! Neutron, Octavia ─> retry ─> admission (priority, slots, rate) ─> transport (token, deadline, metrics) ─> cloud
 //! ```
 //!
-//! Only [`neutron`] knows about a particular service.
+//! Only [`neutron`] and [`octavia`] know about a particular service. Each has its own slots.
 
 mod access;
 mod admission;
@@ -16,6 +16,7 @@ mod error;
 mod keystone;
 mod metrics;
 pub mod neutron;
+pub mod octavia;
 mod options;
 mod profile;
 mod retry;
@@ -31,6 +32,7 @@ use crate::client::Client;
 pub use crate::error::{Error, ErrorKind};
 use crate::metrics::Metrics;
 use crate::neutron::{Extensions, Neutron};
+use crate::octavia::Octavia;
 
 /// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
 /// after a 401. If it fails, the settings in use are kept.
@@ -51,6 +53,7 @@ pub struct Cloud {
     access: Arc<Access>,
     client: Client,
     extensions: Extensions,
+    metrics: Metrics,
 }
 
 impl Cloud {
@@ -63,12 +66,19 @@ impl Cloud {
         let access = Arc::new(Access::new(&section, settings, metrics.clone())?);
         metrics.register(registry);
         let gate = Gate::new(section.max_concurrent_requests, section.max_requests_per_second);
-        let client = Client::new(access.clone(), gate, metrics);
-        Ok(Cloud { access, client, extensions: Extensions::default() })
+        let client = Client::new(access.clone(), gate, metrics.clone());
+        Ok(Cloud { access, client, extensions: Extensions::default(), metrics })
     }
 
     pub fn neutron(&self, priority: Priority) -> Neutron {
         Neutron::new(self.client.clone(), priority, self.extensions.clone())
+    }
+
+    /// Each call makes a new limit on concurrent requests, so call it once and clone the result.
+    pub fn octavia(&self, limit_and_url: &kuryr_config::OctaviaDefaults) -> Octavia {
+        let gate = Gate::new(limit_and_url.max_concurrent_requests, None);
+        let client = Client::new(self.access.clone(), gate, self.metrics.clone());
+        Octavia::new(client, limit_and_url.endpoint_override.clone())
     }
 
     /// Has or gets a valid token. Nothing is sent while a fresh one is cached.

@@ -1,5 +1,6 @@
 //! The Neutron calls in use.
 
+mod floating;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,8 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::{Method, StatusCode};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::floating::{FloatingIp, NewFloatingIp};
 pub use self::types::{
     AddressUse, AllocationPool, FixedIp, HostRoute, Network, NewPort, Port, PortChange, Quota, Subnet,
     VifDetails,
@@ -18,9 +21,10 @@ use crate::call::{Call, Fault, Service};
 use crate::client::Client;
 use crate::{Error, ErrorKind, Priority};
 
-const NEUTRON: Service = Service { name: "neutron", catalog_type: "network", version: "v2.0", fault };
+const NEUTRON: Service =
+    Service { name: "neutron", catalog_type: "network", version: "v2.0", links_keep_filters: true, fault };
 
-const PORT_NOT_FOUND: &str = "PortNotFound";
+const PORT: Resource = Resource { one: "port", many: "ports", tags: "port_tags", not_found: "PortNotFound" };
 const PAGE_SIZE: &str = "500";
 const LISTING_RESTARTS: u32 = 2;
 /// Neutron makes the ports of a bulk create one after another.
@@ -28,6 +32,17 @@ const TIME_PER_PORT: Duration = Duration::from_secs(3);
 
 /// The aliases of Neutron's extensions, once they are known.
 pub(crate) type Extensions = Arc<parking_lot::Mutex<Option<Arc<BTreeSet<String>>>>>;
+
+/// What a kind of resource is called.
+#[derive(Clone, Copy)]
+struct Resource {
+    one: &'static str,
+    many: &'static str,
+    /// The metric label of calls about its tags.
+    tags: &'static str,
+    /// The fault that says that it does not exist.
+    not_found: &'static str,
+}
 
 #[derive(Clone)]
 pub struct Neutron {
@@ -51,30 +66,14 @@ impl Neutron {
 
     /// `None` only if Neutron itself says that there is no such port.
     pub async fn port(&self, id: &str) -> Result<Option<Port>, Error> {
-        match self.client.fetch(&self.call(Method::GET, "port", &["ports", id]), "port").await {
-            Err(error) if error.is(PORT_NOT_FOUND) => Ok(None),
-            result => result.map(Some),
-        }
+        self.find(PORT, id).await
     }
 
     /// All ports that match. A `limit` among the filters sets the size of a page.
     pub async fn ports(&self, filters: &[(&str, &str)]) -> Result<Vec<Port>, Error> {
         let mut query = filters.to_vec();
         query.extend(Port::FIELDS.map(|field| ("fields", field)));
-        if !filters.iter().any(|&(name, _)| name == "limit") {
-            query.push(("limit", PAGE_SIZE));
-        }
-        let query = query.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        let call = Call { query, ..self.call(Method::GET, "port", &["ports"]) };
-        let mut restarts = 0;
-        loop {
-            match self.client.list(call.clone(), "ports").await {
-                // The port that marks the end of a page was deleted before the next page was read.
-                Err(error) if error.is(PORT_NOT_FOUND) && restarts < LISTING_RESTARTS => restarts += 1,
-                Err(error) if error.is(PORT_NOT_FOUND) => return Err(error.into_kind(ErrorKind::Unavailable)),
-                result => return result,
-            }
-        }
+        self.list(PORT, query).await
     }
 
     /// Makes `count` like ports in one call. Where Neutron takes no tags on create, they come without.
@@ -102,34 +101,17 @@ impl Neutron {
         change: &PortChange,
         if_revision: Option<u64>,
     ) -> Result<Port, Error> {
-        let mut call = self.call(Method::PUT, "port", &["ports", id]);
-        call.body = Some(json!({ "port": change }));
-        call.if_match = if_revision.map(|revision| format!("revision_number={revision}"));
-        self.client.fetch(&call, "port").await.map_err(|error| match error.kind {
-            ErrorKind::NotFound if !error.is(PORT_NOT_FOUND) => error.into_kind(ErrorKind::Invalid),
-            _ => error,
-        })
+        self.update(PORT, id, json!(change), if_revision).await
     }
 
     /// Replaces all tags of the port.
     pub async fn set_port_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        let mut call = self.call(Method::PUT, "port_tags", &["ports", id, "tags"]);
-        call.body = Some(json!({ "tags": tags }));
-        let Err(error) = self.client.send(&call).await else { return Ok(()) };
-        // Neutron 26 answers 500 when the port does not exist.
-        if error.status == Some(StatusCode::INTERNAL_SERVER_ERROR) && matches!(self.port(id).await, Ok(None))
-        {
-            return Err(call.error(ErrorKind::NotFound, "the port does not exist"));
-        }
-        Err(error)
+        self.set_tags(PORT, id, tags).await
     }
 
     /// Succeeds also if the port is already gone.
     pub async fn delete_port(&self, id: &str) -> Result<(), Error> {
-        match self.client.send(&self.call(Method::DELETE, "port", &["ports", id])).await {
-            Err(error) if !error.is(PORT_NOT_FOUND) => Err(error),
-            _ => Ok(()),
-        }
+        self.delete(PORT, id).await
     }
 
     /// The project's quotas by resource: `port`, `subnet` and so on.
@@ -164,6 +146,70 @@ impl Neutron {
         let listed: Vec<Extension> = self.client.fetch(&call, "extensions").await?;
         let aliases = listed.into_iter().map(|extension| extension.alias).collect();
         Ok(self.extensions.lock().insert(Arc::new(aliases)).clone())
+    }
+
+    async fn find<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<Option<T>, Error> {
+        match self.client.fetch(&self.call(Method::GET, what.one, &[what.many, id]), what.one).await {
+            Err(error) if error.is(what.not_found) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    async fn list<T: DeserializeOwned>(
+        &self,
+        what: Resource,
+        mut query: Vec<(&str, &str)>,
+    ) -> Result<Vec<T>, Error> {
+        if !query.iter().any(|&(name, _)| name == "limit") {
+            query.push(("limit", PAGE_SIZE));
+        }
+        let query = query.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let call = Call { query, ..self.call(Method::GET, what.one, &[what.many]) };
+        let mut restarts = 0;
+        loop {
+            match self.client.list(call.clone(), what.many).await {
+                // The item that marks the end of a page was deleted before the next page was read.
+                Err(error) if error.is(what.not_found) && restarts < LISTING_RESTARTS => restarts += 1,
+                Err(error) if error.is(what.not_found) => return Err(error.into_kind(ErrorKind::Unavailable)),
+                result => return result,
+            }
+        }
+    }
+
+    async fn update<T: DeserializeOwned>(
+        &self,
+        what: Resource,
+        id: &str,
+        change: Value,
+        if_revision: Option<u64>,
+    ) -> Result<T, Error> {
+        let mut call = self.call(Method::PUT, what.one, &[what.many, id]);
+        call.body = Some(json!({ what.one: change }));
+        call.if_match = if_revision.map(|revision| format!("revision_number={revision}"));
+        self.client.fetch(&call, what.one).await.map_err(|error| match error.kind {
+            ErrorKind::NotFound if !error.is(what.not_found) => error.into_kind(ErrorKind::Invalid),
+            _ => error,
+        })
+    }
+
+    async fn set_tags(&self, what: Resource, id: &str, tags: &[String]) -> Result<(), Error> {
+        let mut call = self.call(Method::PUT, what.tags, &[what.many, id, "tags"]);
+        call.body = Some(json!({ "tags": tags }));
+        let Err(error) = self.client.send(&call).await else { return Ok(()) };
+        // Neutron 26 answers 500 when the resource does not exist.
+        if error.status == Some(StatusCode::INTERNAL_SERVER_ERROR)
+            && matches!(self.find::<Value>(what, id).await, Ok(None))
+        {
+            return Err(call.error(ErrorKind::NotFound, format!("the {} does not exist", what.one)));
+        }
+        Err(error)
+    }
+
+    async fn delete(&self, what: Resource, id: &str) -> Result<(), Error> {
+        match self.client.send(&self.call(Method::DELETE, what.one, &[what.many, id])).await {
+            Err(error) if !error.is(what.not_found) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     fn call(&self, method: Method, resource: &'static str, path: &[&str]) -> Call {

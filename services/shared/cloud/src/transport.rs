@@ -12,6 +12,7 @@ use crate::access::Access;
 use crate::call::{Call, Reply};
 use crate::keystone::Login;
 use crate::metrics::Metrics;
+use crate::profile::web_url;
 use crate::{Error, ErrorKind};
 
 #[derive(Clone)]
@@ -49,7 +50,10 @@ impl Transport {
     async fn send(&self, login: &Login, call: &Call) -> Result<Reply, Error> {
         let misconfigured = |error| call.error(ErrorKind::Config, error);
         let session = &login.session;
-        let endpoint = session.get_endpoint(call.service, None::<&str>).await.map_err(misconfigured)?;
+        let endpoint = match &call.endpoint {
+            Some(endpoint) => web_url("endpoint_override", endpoint)?,
+            None => session.get_endpoint(call.service, None::<&str>).await.map_err(misconfigured)?,
+        };
         let url = call.url(endpoint)?;
         // The session's own `send` would not tell a refused connection from a lost reply.
         let http = session.client().inner();

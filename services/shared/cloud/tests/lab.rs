@@ -1,4 +1,4 @@
-//! The client against the lab's Keystone and Neutron. Run inside the lab: `lab exec BINARY --ignored`.
+//! The client against the lab's Keystone, Neutron and Octavia. Run inside the lab: `lab exec BINARY --ignored`.
 //!
 //! Each test works as a user and in a project of its own, and removes both even if it fails.
 
@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::try_join_all;
-use kuryr_cloud::neutron::{Neutron, NewPort, PortChange};
+use kuryr_cloud::neutron::{Neutron, NewFloatingIp, NewPort, PortChange};
+use kuryr_cloud::octavia::Collection;
 use kuryr_cloud::{Cloud, ErrorKind, Priority};
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
@@ -293,4 +294,88 @@ async fn until(mut condition: impl AsyncFnMut() -> bool) {
         }
     };
     tokio::time::timeout(Duration::from_secs(60), wait).await.expect("the condition never held");
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
+    with_account(async |account| {
+        let Client { cloud, neutron, .. } = Client::new(&account.by_password("first"));
+        let octavia = cloud.octavia(&kuryr_config::Config::from_text("").unwrap().octavia_defaults);
+        assert!(octavia.version().await.unwrap() >= (2, 13));
+        assert!(octavia.providers().await.unwrap().contains(&"ovn".to_owned()));
+
+        let member =
+            |port: u16| json!({ "address": "192.0.2.9", "protocol_port": port, "subnet_id": var("LAB_POD_SUBNET") });
+        let listener = |port: u16| {
+            let pool = json!({
+                "name": port.to_string(), "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT",
+                "members": [member(1)],
+            });
+            json!({ "protocol": "TCP", "protocol_port": port, "default_pool": pool })
+        };
+        let body = json!({
+            "provider": "ovn", "vip_subnet_id": var("LAB_SERVICE_SUBNET"), "tags": [account.name],
+            "listeners": [listener(80), listener(81)],
+        });
+        let id = octavia.create(Collection::LoadBalancers, body).await.unwrap();
+        let status = async || octavia.load_balancer(&id).await.unwrap().map(|found| found.provisioning_status);
+        let settled = async || {
+            for pool in octavia.pools(&id).await.unwrap() {
+                let members = octavia.members(&pool.id).await.unwrap();
+                if members.iter().any(|member| member.provisioning_status.starts_with("PENDING")) {
+                    return false;
+                }
+            }
+            status().await.is_some_and(|status| !status.starts_with("PENDING"))
+        };
+
+        let steps = async {
+            until(&settled).await;
+            let found = octavia.load_balancers(&[("tags", &account.name), ("limit", "1")]).await.unwrap();
+            let [balancer] = &found[..] else { panic!("{found:?}") };
+            let listeners = octavia.listeners(&id).await.unwrap();
+            assert_eq!(listeners.len(), 2);
+            let ranges = json!({ "allowed_cidrs": ["192.0.2.0/24"] });
+            let refusal = octavia.update(Collection::Listeners, &listeners[0].id, ranges).await.unwrap_err();
+            assert_eq!(refusal.kind(), ErrorKind::Unsupported, "{refusal}");
+
+            let pool = listeners[0].default_pool_id.as_deref().unwrap();
+            octavia.set_members(pool, vec![member(2)]).await.unwrap();
+            until(&settled).await;
+            octavia.add_member(pool, member(3)).await.unwrap();
+            until(&settled).await;
+            let mut members = octavia.members(pool).await.unwrap();
+            members.sort_by_key(|member| member.protocol_port);
+            assert_eq!(members.iter().map(|member| member.protocol_port).collect::<Vec<_>>(), [2, 3]);
+            octavia.remove_member(pool, &members[0].id).await.unwrap();
+            until(&settled).await;
+            octavia.remove_member(pool, &members[0].id).await.unwrap();
+
+            let new = NewFloatingIp {
+                network_id: var("LAB_PUBLIC_NET"),
+                description: account.name.clone(),
+                port_id: balancer.vip_port_id.clone(),
+                ..NewFloatingIp::default()
+            };
+            let ip = neutron.create_floating_ip(&new).await.unwrap();
+            assert_eq!(ip.port_id, Some(new.port_id));
+            neutron.set_floating_ip_tags(&ip.id, std::slice::from_ref(&account.name)).await.unwrap();
+            assert_eq!(neutron.floating_ips(&[("tags", &account.name)]).await.unwrap().len(), 1);
+            assert_eq!(neutron.attach_floating_ip(&ip.id, None, None).await.unwrap().port_id, None);
+            let stale = neutron.attach_floating_ip(&ip.id, None, Some(ip.revision_number)).await.unwrap_err();
+            assert_eq!(stale.kind(), ErrorKind::Stale, "{stale}");
+        };
+        let outcome = AssertUnwindSafe(steps).catch_unwind().await;
+
+        for ip in neutron.floating_ips(&[("description", &account.name)]).await.unwrap() {
+            neutron.delete_floating_ip(&ip.id).await.unwrap();
+            neutron.delete_floating_ip(&ip.id).await.unwrap();
+        }
+        until(async || octavia.delete(Collection::LoadBalancers, &id).await.is_ok()).await;
+        until(async || status().await.is_none()).await;
+        octavia.delete(Collection::LoadBalancers, &id).await.unwrap();
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    })
+    .await;
 }

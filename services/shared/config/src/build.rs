@@ -11,7 +11,9 @@ use crate::{
     value::Value,
 };
 
-const LISTENERS: [Key; 7] = [
+pub(crate) const SERVICE_HANDLERS: [&str; 3] = ["service", "endpoints", "kuryrloadbalancer"];
+
+const LISTENERS: [Key; 9] = [
     Key::new("health_server", "port"),
     Key::new("cni_health_server", "port"),
     Key::new("prometheus_exporter", "controller_exporter_port"),
@@ -19,6 +21,8 @@ const LISTENERS: [Key; 7] = [
     Key::new("watcher", "port"),
     Key::new("watcher", "health_port"),
     Key::new("watcher", "metrics_port"),
+    Key::new("lb", "health_port"),
+    Key::new("lb", "metrics_port"),
 ];
 
 pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Config {
@@ -63,6 +67,11 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
             cni_exporter_port: exporter.int("cni_exporter_port"),
         },
         watcher: watcher(section("watcher"), &kubernetes),
+        lb: lb(section("lb")),
+        octavia_defaults: octavia_defaults(section("octavia_defaults")),
+        pod_vif_nested: PodVifNested {
+            worker_nodes_subnets: section("pod_vif_nested").list("worker_nodes_subnets"),
+        },
         tracing: Tracing { otlp_endpoint: section("tracing").text("otlp_endpoint") },
         kubernetes,
         warnings: report.warnings(),
@@ -85,6 +94,7 @@ fn default(s: Section, program: &str) -> DefaultSection {
 }
 
 fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
+    let handlers = s.list("enabled_handlers");
     Kubernetes {
         api_root: s.text("api_root"),
         kubeconfig: s.path("kubeconfig"),
@@ -101,6 +111,9 @@ fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
         cluster_id: s.text("cluster_id"),
         lease_namespace: s.required("lease_namespace"),
         stocking,
+        pods: handlers.iter().any(|name| name == "vif"),
+        services: handlers.iter().any(|name| SERVICE_HANDLERS.contains(&name.as_str())),
+        octavia_provider: s.text("endpoints_driver_octavia_provider").filter(|name| name != "default"),
     }
 }
 
@@ -112,6 +125,32 @@ fn neutron_defaults(s: Section) -> NeutronDefaults {
         ovs_bridge: s.text("ovs_bridge"),
         network_device_mtu: s.positive("network_device_mtu"),
         resource_tags: s.list("resource_tags"),
+        service_subnet: s.text("service_subnet"),
+        external_svc_net: s.text("external_svc_net"),
+        external_svc_subnet: s.text("external_svc_subnet"),
+        lbaas_activation_timeout: s.seconds("lbaas_activation_timeout"),
+    }
+}
+
+fn octavia_defaults(s: Section) -> OctaviaDefaults {
+    OctaviaDefaults {
+        member_mode: s
+            .text("member_mode")
+            .map(|mode| if mode == "L2" { MemberMode::L2 } else { MemberMode::L3 }),
+        lb_algorithm: s.text("lb_algorithm"),
+        timeout_client_data: s.positive("timeout_client_data"),
+        timeout_member_data: s.positive("timeout_member_data"),
+        health_monitors: s.flag("health_monitors"),
+        max_concurrent_requests: s.int("max_concurrent_requests"),
+        endpoint_override: s.text("endpoint_override"),
+    }
+}
+
+fn lb(s: Section) -> Lb {
+    Lb {
+        health_port: s.int("health_port"),
+        metrics_port: s.int("metrics_port"),
+        load_balancer_class: s.required("load_balancer_class"),
     }
 }
 

@@ -2,9 +2,9 @@
 
 use crate::{
     Config, Errors, Neutron,
-    build::Section,
+    build::{SERVICE_HANDLERS, Section},
     options::Key,
-    report::{Origin, Report},
+    report::Report,
 };
 
 const HANDLERS: Key = Key::new("kubernetes", "enabled_handlers");
@@ -13,20 +13,27 @@ const HANDLERS: Key = Key::new("kubernetes", "enabled_handlers");
 type Gap = (&'static str, &'static str);
 
 impl Config {
-    /// Checks for the project, subnet and groups, the `vif` handler, and complete credentials.
+    /// Checks that pods or Services are on, that each has its IDs, and that the credentials are complete.
     pub fn require_controller(&self) -> Result<(), Errors> {
         let defaults = &self.neutron_defaults;
-        let handlers = Section { values: &self.values, name: HANDLERS.section }.list(HANDLERS.name);
+        let (pods, services) = (self.kubernetes.pods, self.kubernetes.services);
         let ids = [
-            (defaults.project.is_some(), ("project", "the ID of the project that owns the ports")),
-            (defaults.pod_subnet.is_some(), ("pod_subnet", "the ID of the subnet for pods")),
-            (!defaults.pod_security_groups.is_empty(), ("pod_security_groups", "at least one group's ID")),
+            (defaults.project.is_some(), ("project", "the ID of the project that owns what it creates")),
+            (!pods || defaults.pod_subnet.is_some(), ("pod_subnet", "the ID of the subnet for pods")),
+            (
+                !pods || !defaults.pod_security_groups.is_empty(),
+                ("pod_security_groups", "at least one group's ID"),
+            ),
+            (
+                !services || defaults.service_subnet.is_some(),
+                ("service_subnet", "the ID of the subnet for cluster IPs, or else enabled_handlers = vif"),
+            ),
         ];
-        let vif = [(handlers.iter().any(|name| name == "vif"), (HANDLERS.name, "the vif handler"))];
+        let work = [(pods || services, (HANDLERS.name, "the vif handler, the service handler or both"))];
 
         let mut report = Report::default();
         for (section, gaps) in [
-            (HANDLERS.section, unmet(vif)),
+            (HANDLERS.section, unmet(work)),
             ("neutron_defaults", unmet(ids)),
             ("neutron", credential_gaps(&self.neutron)),
         ] {
@@ -40,15 +47,17 @@ impl Config {
 
     /// Warnings that concern only the controller, to log beside [`Config::warnings`].
     pub fn controller_warnings(&self) -> Vec<String> {
-        let (running, remarks) = HANDLERS.definition().default_value();
-        if self.values[&HANDLERS].origin != Origin::Default || remarks.unbuilt.is_empty() {
+        let handlers = Section { values: &self.values, name: HANDLERS.section }.list(HANDLERS.name);
+        let missing: Vec<_> =
+            SERVICE_HANDLERS.into_iter().filter(|name| !handlers.iter().any(|given| given == name)).collect();
+        if !self.kubernetes.services || missing.is_empty() {
             return Vec::new();
         }
-        let missing: Vec<_> = remarks.unbuilt.into_iter().map(|(name, _)| name).collect();
         vec![format!(
-            "{HANDLERS}: the default handlers {} are not built yet and do not run; \
-             write enabled_handlers = {running} to confirm that",
-            missing.join(", "),
+            "{}: {HANDLERS}: only some of the handlers for Services are named, which turns on all; \
+             add {} to confirm that",
+            self.values[&HANDLERS].origin,
+            missing.join(","),
         )]
     }
 }

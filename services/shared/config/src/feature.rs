@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Adding a feature here accepts its handlers and drivers, and puts its options into the sample.
-const BUILT: &[Feature] = &[Feature::Pods];
+const BUILT: &[Feature] = &[Feature::Pods, Feature::Services];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feature {

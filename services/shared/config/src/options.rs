@@ -20,6 +20,7 @@ pub(crate) const SECTIONS: &[(&str, &[Opt])] = &[
     ("neutron_defaults", openstack::NEUTRON_DEFAULTS),
     ("vif_pool", kubernetes::VIF_POOL),
     ("watcher", process::WATCHER),
+    ("lb", process::LB),
     ("cni_daemon", process::CNI_DAEMON),
     ("os_vif_ovs", process::OS_VIF_OVS),
     ("health_server", process::HEALTH_SERVER),

@@ -33,8 +33,9 @@ impl Config {
 pub fn sample() -> String {
     let head = comment(
         "Settings for Kuryr. The values shown are the defaults. The controller needs credentials in \
-         [neutron], and project, pod_subnet and pod_security_groups in [neutron_defaults]; a node needs \
-         neither section. `kuryr check-config` checks a file, and docs/configuration.md has the syntax \
+         [neutron], and project, pod_subnet, pod_security_groups and service_subnet in \
+         [neutron_defaults]; a node needs neither section. \
+         `kuryr check-config` checks a file, and docs/configuration.md has the syntax \
          and the original's other options.",
     );
     let body = sections(|_, opt| {

@@ -20,6 +20,9 @@ pub struct Config {
     pub cni_health_server: CniHealthServer,
     pub prometheus_exporter: PrometheusExporter,
     pub watcher: Watcher,
+    pub lb: Lb,
+    pub octavia_defaults: OctaviaDefaults,
+    pub pod_vif_nested: PodVifNested,
     pub tracing: Tracing,
     pub(crate) values: Values,
 }
@@ -58,6 +61,12 @@ pub struct Kubernetes {
     pub lease_namespace: String,
     /// True unless the pool driver is `noop`.
     pub stocking: bool,
+    /// The `vif` handler is on.
+    pub pods: bool,
+    /// Any of the handlers for Services is on.
+    pub services: bool,
+    /// `None` leaves the choice to Octavia.
+    pub octavia_provider: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -69,6 +78,40 @@ pub struct NeutronDefaults {
     pub ovs_bridge: Option<String>,
     pub network_device_mtu: Option<u32>,
     pub resource_tags: Vec<String>,
+    pub service_subnet: Option<String>,
+    pub external_svc_net: Option<String>,
+    pub external_svc_subnet: Option<String>,
+    pub lbaas_activation_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OctaviaDefaults {
+    /// `None` leaves it to follow from the provider.
+    pub member_mode: Option<MemberMode>,
+    /// `None` leaves it to follow from the provider.
+    pub lb_algorithm: Option<String>,
+    /// In milliseconds; `None` for Octavia's own.
+    pub timeout_client_data: Option<u32>,
+    /// In milliseconds; `None` for Octavia's own.
+    pub timeout_member_data: Option<u32>,
+    pub health_monitors: bool,
+    pub max_concurrent_requests: u32,
+    /// Octavia's URL, in place of the catalog's.
+    pub endpoint_override: Option<String>,
+}
+
+/// How a load balancer reaches its members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemberMode {
+    /// On their own subnets.
+    L2,
+    /// Through a router.
+    L3,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodVifNested {
+    pub worker_nodes_subnets: Vec<String>,
 }
 
 /// Access to OpenStack, with `auth_section` followed and `default_domain_*` filled into both domains.
@@ -183,6 +226,14 @@ pub struct Watcher {
     pub metrics_port: u16,
     /// What subscribers present; already filled from [`Kubernetes::token_file`] if not written.
     pub token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lb {
+    pub health_port: u16,
+    pub metrics_port: u16,
+    /// Services with this class or with none are ours.
+    pub load_balancer_class: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,8 +7,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use crate::call::or_empty;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Port {
@@ -45,11 +47,14 @@ pub struct Port {
     pub admin_state_up: bool,
     #[serde(default, deserialize_with = "or_empty")]
     pub revision_number: u64,
+    /// As in `2025-04-02T09:30:00Z`.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub created_at: String,
 }
 
 impl Port {
     /// What a listing asks for: every field above.
-    pub(super) const FIELDS: [&str; 17] = [
+    pub(super) const FIELDS: [&str; 18] = [
         "id",
         "name",
         "description",
@@ -67,6 +72,7 @@ impl Port {
         "tags",
         "admin_state_up",
         "revision_number",
+        "created_at",
     ];
 }
 
@@ -157,6 +163,8 @@ pub struct Subnet {
     pub cidr: IpNet,
     pub gateway_ip: Option<IpAddr>,
     #[serde(default, deserialize_with = "or_empty")]
+    pub enable_dhcp: bool,
+    #[serde(default, deserialize_with = "or_empty")]
     pub dns_nameservers: Vec<IpAddr>,
     #[serde(default, deserialize_with = "or_empty")]
     pub host_routes: Vec<HostRoute>,
@@ -224,10 +232,4 @@ impl Availability {
 #[derive(Deserialize)]
 pub(super) struct Extension {
     pub alias: String,
-}
-
-fn or_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }

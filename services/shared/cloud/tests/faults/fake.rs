@@ -1,4 +1,4 @@
-//! A Keystone that checks one password, and a Neutron that answers as each test says.
+//! A Keystone that checks one password, and a Neutron and an Octavia that answer as each test says.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -104,9 +104,13 @@ impl Fake {
         .map(|(interface, region, path)| {
             json!({ "interface": interface, "region": region, "url": format!("{}{path}", self.url) })
         });
+        let octavia = json!({ "interface": "public", "region": "one", "url": format!("{}/lb", self.url) });
         let body = json!({ "token": {
             "expires_at": jiff::Timestamp::now() + Duration::from_secs(3600),
-            "catalog": [{ "type": "network", "endpoints": endpoints }],
+            "catalog": [
+                { "type": "network", "endpoints": endpoints },
+                { "type": "load-balancer", "endpoints": [octavia] },
+            ],
         } });
         (StatusCode::CREATED, [("x-subject-token", token)], body.to_string()).into_response()
     }

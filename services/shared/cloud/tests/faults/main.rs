@@ -2,5 +2,7 @@
 
 mod calls;
 mod fake;
+mod floating;
 mod login;
+mod octavia;
 mod tls;

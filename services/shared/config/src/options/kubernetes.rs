@@ -51,7 +51,13 @@ const GROUPS_DRIVER: Kind =
 const MULTI_VIF_DRIVER: Kind =
     OneOf(&[plain("noop"), choice("npwg_multiple_interfaces", ExtraInterfaces), choice("sriov", Sriov)]);
 const NODES_DRIVER: Kind = OneOf(&[plain("config"), choice("openshift", OpenshiftMachines)]);
-const PROVIDER: Kind = OneOf(&[plain("default"), plain("amphora"), plain("amphorav2"), plain("ovn")]);
+const PROVIDER: Kind = OneOf(&[
+    plain("default"),
+    plain("amphora"),
+    plain("amphorav2"),
+    plain("ovn"),
+    plain("octavia").meaning(&["amphora"]),
+]);
 
 #[rustfmt::skip]
 pub const KUBERNETES: &[Opt] = &[
@@ -71,7 +77,8 @@ pub const KUBERNETES: &[Opt] = &[
     opt("ssl_verify_server_crt", Bool, "true",
         "Verify the API server's certificate. The original's default is false."),
     opt("enabled_handlers", List(&HANDLER), "vif,endpoints,service,kuryrloadbalancer,kuryrport",
-        "What the controller handles. vif gives pods their ports, and implies kuryrport."),
+        "What the controller handles. vif gives pods their ports, and implies kuryrport. Any of \
+         service, endpoints and kuryrloadbalancer gives Services their load balancers."),
     opt("pod_vif_driver", VIF_DRIVER, "neutron-vif",
         "How a pod is attached. neutron-vif binds a port to the node, which runs Open vSwitch."),
     opt("vif_pool_driver", POOL_DRIVER, "neutron",
@@ -101,7 +108,8 @@ pub const KUBERNETES: &[Opt] = &[
     opt("service_security_groups_driver", GROUPS_DRIVER, "default", "Chooses a Service's security groups.")
         .of(Services),
     opt("endpoints_lbaas_driver", OneOf(&[plain("lbaasv2")]), "lbaasv2", "Makes load balancers.").of(Services),
-    opt("endpoints_driver_octavia_provider", PROVIDER, "default", "The Octavia provider.").of(Services),
+    opt("endpoints_driver_octavia_provider", PROVIDER, "default",
+        "The Octavia provider. default leaves the choice to Octavia.").of(Services),
     opt("service_public_ip_driver", OneOf(&[plain("neutron_floating_ip")]), "neutron_floating_ip",
         "Gives Services their public addresses.").of(Services),
     opt("namespace_project_driver", PROJECT_DRIVER, "default", "Chooses a namespace's project.")

@@ -97,16 +97,24 @@ pub const NEUTRON_DEFAULTS: &[Opt] = &[
 
 #[rustfmt::skip]
 pub const OCTAVIA_DEFAULTS: &[Opt] = &[
-    opt("member_mode", OneOf(&[plain("L3"), plain("L2")]), "L3", "How a balancer reaches its members.")
+    opt("member_mode", OneOf(&[plain("L3"), plain("L2")]), "",
+        "How a balancer reaches its members: L3 through a router, L2 on their own subnets. If not set: \
+         what suits the provider.").of(Services),
+    opt("lb_algorithm", ALGORITHM, "", "How a balancer picks a member. If not set: what suits the provider.")
         .of(Services),
-    opt("enforce_sg_rules", Bool, "true", "Mirror policies onto load balancers.").of(Services),
-    opt("lb_algorithm", ALGORITHM, "ROUND_ROBIN", "How a balancer picks a member.").of(Services),
     opt("timeout_client_data", MILLISECONDS, "0", "Milliseconds that a client may idle; 0 for Octavia's own.")
         .of(Services),
     opt("timeout_member_data", MILLISECONDS, "0", "Milliseconds that a member may idle; 0 for Octavia's own.")
         .of(Services),
-    opt("sg_mode", OneOf(&[plain("update"), plain("create")]), "update",
-        "Whether to update the VIP's security group or create one.").of(Services),
+    opt("health_monitors", Bool, "false", "Let Octavia probe the members, in addition to kubelet's probes.")
+        .added().of(Services),
+    opt("max_concurrent_requests", Int(1, 10_000), "4",
+        "The most requests to Octavia in flight. They do not count towards the limits in [neutron].")
+        .added().of(Services),
+    opt("endpoint_override", Url, "", "Octavia's URL, in place of the catalog's.").added().of(Services),
+    opt("enforce_sg_rules", Bool, "true", "Mirror policies onto load balancers.").of(NetworkPolicy),
+    obsolete("sg_mode", OneOf(&[plain("update"), plain("create")]),
+        "Octavia itself keeps the security group of a load balancer."),
 ];
 
 pub const NAMESPACE_SUBNET: &[Opt] = &[
@@ -124,8 +132,9 @@ pub const NAMESPACE_SG: &[Opt] = &[
 
 #[rustfmt::skip]
 pub const POD_VIF_NESTED: &[Opt] = &[
-    opt("worker_nodes_subnets", List(&Uuid), "", "The IDs of the nodes' subnets.")
-        .formerly(&["worker_nodes_subnet"]).of(NestedVlan),
+    opt("worker_nodes_subnets", List(&Uuid), "",
+        "The IDs of the nodes' subnets, where a balancer in L2 mode reaches backends on the host network.")
+        .formerly(&["worker_nodes_subnet"]).of(Services),
     opt("rev_update_attempts", POSITIVE, "3", "Attempts to update a node's address pairs.").of(NestedMacvlan),
 ];
 

@@ -38,6 +38,14 @@ pub const WATCHER: &[Opt] = &[
 ];
 
 #[rustfmt::skip]
+pub const LB: &[Opt] = &[
+    opt("health_port", PORT, "8084", "The port of the lb service's /ready and /alive.").added().of(Services),
+    opt("metrics_port", PORT, "9657", "The port of the lb service's /metrics.").added().of(Services),
+    opt("load_balancer_class", Word, "openstack.org/kuryr",
+        "Kuryr handles Services with this loadBalancerClass or with none.").added().of(Services),
+];
+
+#[rustfmt::skip]
 pub const CNI_DAEMON: &[Opt] = &[
     opt("vif_annotation_timeout", SECONDS, "60", "Seconds that a CNI ADD waits for the pod's port."),
     opt("docker_mode", Bool, "false", "The agent runs in a container, with the host's /proc at netns_proc_dir."),

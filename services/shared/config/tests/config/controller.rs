@@ -4,7 +4,7 @@ use crate::{ID, assert_has, load, password};
 fn gaps(lines: &str) -> Vec<String> {
     let config = load(&format!(
         "[neutron_defaults]\nproject = p\npod_subnet = {ID}\npod_security_groups = {ID}\n\
-         [neutron]\nauth_url = http://keystone\n{}",
+         service_subnet = {ID}\n[neutron]\nauth_url = http://keystone\n{}",
         lines.replace(',', "\n"),
     ));
     let errors = config.require_controller().err().map(|errors| errors.to_string()).unwrap_or_default();
@@ -45,7 +45,7 @@ fn each_way_to_log_in_names_what_it_lacks() {
 }
 
 #[test]
-fn the_controller_needs_the_vif_handler() {
+fn the_controller_needs_pods_or_services() {
     let errors = load("[kubernetes]\nenabled_handlers = kuryrport").require_controller().unwrap_err();
     assert_has(
         &errors.to_string(),

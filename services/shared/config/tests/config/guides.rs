@@ -18,7 +18,7 @@ fn filled(guide: &str) -> String {
 }
 
 #[test]
-fn the_basic_controller_runs_pods_and_names_the_handlers_that_it_lacks() {
+fn the_basic_controller_runs_pods_and_services_without_a_warning() {
     let config = load(&filled(CONTROLLER));
     config.require_controller().unwrap();
     assert_eq!(config.warnings, [""; 0]);
@@ -26,7 +26,9 @@ fn the_basic_controller_runs_pods_and_names_the_handlers_that_it_lacks() {
     assert_eq!(config.neutron.auth_url.as_deref(), Some("http://192.0.2.1/identity"));
     assert_eq!(password(&config), "hunter2");
     assert_eq!(config.neutron_defaults.pod_security_groups, [ID]);
-    assert_has(&config.controller_warnings().concat(), "endpoints, service, kuryrloadbalancer are not built");
+    assert_eq!(config.neutron_defaults.service_subnet.as_deref(), Some(ID));
+    assert!(config.kubernetes.pods && config.kubernetes.services);
+    assert_eq!(config.controller_warnings(), [""; 0]);
 }
 
 #[test]
@@ -34,7 +36,8 @@ fn the_node_file_is_enough_for_a_node_but_not_for_a_controller() {
     let config = load(NODE);
     assert_eq!(config.warnings, [""; 0]);
     let errors = config.require_controller().unwrap_err().to_string();
-    for key in ["] project:", "] pod_subnet:", "] pod_security_groups:", "] auth_type:"] {
+    for key in ["] project:", "] pod_subnet:", "] pod_security_groups:", "] service_subnet:", "] auth_type:"]
+    {
         assert_has(&errors, key);
     }
 }
@@ -48,7 +51,8 @@ fn the_two_odd_forms_load_with_a_warning_each() {
     let [header, comment] = &config.warnings[..] else { panic!("{:?}", config.warnings) };
     assert_has(header, "kuryr.conf:1: an option follows the section header");
     assert_has(comment, "kuryr.conf:6: [kubernetes] enabled_handlers: a comment follows");
-    assert_has(&config.effective(), "# kuryr.conf:22; no effect. It is for load balancing");
+    assert!(config.kubernetes.pods && !config.kubernetes.services);
+    assert_has(&config.effective(), "# kuryr.conf:2; no effect. No helper programs are run.");
 }
 
 #[test]
@@ -63,10 +67,10 @@ fn every_leftover_placeholder_is_reported_at_its_line() {
 #[test]
 fn guides_for_features_that_are_not_built_are_refused_by_name() {
     let routes = refusal(&filled(ROUTES));
-    for name in ["lb", "lbaasspec", "ingresslb", "ocproute"] {
+    for name in ["ingresslb", "ocproute"] {
         assert_has(&routes, &format!("kuryr.conf:2: [kubernetes] enabled_handlers: {name} asks for"));
     }
-    assert_eq!(routes.lines().count(), 4, "{routes}");
+    assert_eq!(routes.lines().filter(|line| !line.ends_with("(warning)")).count(), 2, "{routes}");
 
     let tenants = refusal(&filled(TENANTS));
     assert!(tenants.lines().all(|line| line.ends_with("which is not built yet")), "{tenants}");

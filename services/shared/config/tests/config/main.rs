@@ -2,6 +2,7 @@ mod controller;
 mod generated;
 mod guides;
 mod properties;
+mod services;
 mod sources;
 mod syntax;
 mod values;

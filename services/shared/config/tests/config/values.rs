@@ -37,7 +37,11 @@ fn a_bad_value_is_reported_with_what_was_expected() {
         ("neutron_defaults", "service_subnet = services", "a UUID"),
         ("kubernetes", "cluster_id = a/b", "1 to 40"),
         ("kubernetes", "lease_namespace = Kuryr", "the name of a Kubernetes namespace"),
-        ("kubernetes", "enabled_handlers = vfi", "vif or kuryrport, found \"vfi\"; did you mean vif?"),
+        (
+            "kubernetes",
+            "enabled_handlers = vfi",
+            "vif or kuryrport or service or endpoints or kuryrloadbalancer, found \"vfi\"; did you mean vif?",
+        ),
         ("octavia_defaults", "member_mode = L4", "L3 or L2"),
         ("os_vif_ovs", "ovsdb_connection = ssl:host:6640", "unix:/PATH or tcp:HOST:PORT"),
         ("watcher", "address = node1", "an IP address"),
