@@ -1,0 +1,1 @@
+"""The comparison that integration/bench runs. The measuring is in lab/inside/measure."""

@@ -1,0 +1,79 @@
+"""The scenarios, and their results as a run leaves them and as the docs keep them."""
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+PEERS = ("floor", "original", "ours")
+
+# For each scenario, what each of its peers runs. In this order, peers meet a scenario with the same pods on the node.
+SCENARIOS: dict[str, dict[str, str]] = {
+    "cold": {"floor": "pods", "ours": "cold"},
+    "churn": {"ours": "churn"},
+    "pods": dict.fromkeys(PEERS, "pods"),
+    "service": dict.fromkeys(("original", "ours"), "service"),
+    "service-10": dict.fromkeys(("original", "ours"), "service-10"),
+    "burst": dict.fromkeys(PEERS, "burst"),
+    "memory": dict.fromkeys(("original", "ours"), "memory"),
+    "burst-stocked": {"floor": "burst", "ours": "burst-stocked"},
+    "service-500": dict.fromkeys(("original", "ours"), "service-500"),
+    "service-rolling": {"ours": "service-rolling"},
+    "idle": {"ours": "idle"},
+    "service-flood": {"ours": "service-flood"},
+}
+ON_REQUEST = ("service-flood",)
+
+Figures = dict[str, float]
+
+
+class Run(TypedDict):
+    date: str
+    setup: str  # hardware and versions
+    scenarios: list[str]
+    peers: list[str]
+    rounds: int
+    partial: bool
+
+
+class Result(TypedDict):
+    date: str
+    setup: str
+    rounds: dict[str, list[Figures]]  # by peer
+
+
+Results = dict[str, Result]  # by scenario
+
+
+def steps(scenarios: list[str], peer: str) -> list[str]:
+    """What bench.py runs for a peer."""
+    wanted = {SCENARIOS[name].get(peer) for name in scenarios}
+    return [name for name in SCENARIOS if name in wanted]
+
+
+def raw_file(folder: Path, round_number: int, peer: str) -> Path:
+    return folder / f"{round_number}-{peer}.json"
+
+
+def read_run(folder: Path) -> tuple[Run, Results, list[str]]:
+    """Also gives a line for each measurement that failed or is missing."""
+    run: Run = json.loads((folder / "run.json").read_text())
+    results: Results = {}
+    gaps = []
+    for number in range(1, run["rounds"] + 1):
+        for peer in run["peers"]:
+            file = raw_file(folder, number, peer)
+            raw = json.loads(file.read_text()) if file.exists() else {}
+            for name in run["scenarios"]:
+                if peer not in SCENARIOS[name]:
+                    continue
+                figures = raw.get(SCENARIOS[name][peer], {"error": "not run"})
+                if "error" in figures:
+                    gaps.append(f"round {number}, {peer}, {name}: {figures['error']}")
+                else:
+                    result = results.setdefault(name, {"date": run["date"], "setup": run["setup"], "rounds": {}})
+                    result["rounds"].setdefault(peer, []).append(figures)
+    return run, results, gaps
+
+
+def on_all_peers(results: Results) -> Results:
+    return {name: result for name, result in results.items() if result["rounds"].keys() == SCENARIOS[name].keys()}

@@ -1,0 +1,162 @@
+"""The figures and their targets."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from .results import PEERS, Result, Results
+
+SLACK = 1.25
+COLD_ALLOWANCE_S = 0.3
+OCTAVIA_CONCURRENCY = 4  # the default of [octavia_defaults] max_concurrent_requests
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+@dataclass
+class Row:
+    figure: str
+    unit: str  # empty for a count
+    result: Result
+    values: dict[str, float]  # by peer
+    target: str = ""
+    limit: float | None = None  # unknown if a peer that it rests on was not run
+    alone: tuple[str, float] | None = None  # what the cloud needs by itself
+    ratios: dict[str, float] = field(init=False)
+
+    def __post_init__(self) -> None:
+        others = {peer: value for peer, value in self.values.items() if peer != "ours"}
+        others |= dict([self.alone] if self.alone else [])
+        comparable = self.unit and "ours" in self.values
+        self.ratios = {name: self.values["ours"] / value for name, value in others.items() if comparable and value}
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.limit is None or "ours" not in self.values else self.values["ours"] <= self.limit
+
+
+def medians(result: Result, key: str) -> dict[str, float]:
+    return summarize(result, key, statistics.median)
+
+
+def summarize(result: Result, key: str, summary: Callable[[list[float]], float]) -> dict[str, float]:
+    samples = {peer: [one[key] for one in result["rounds"].get(peer, []) if key in one] for peer in PEERS}
+    return {peer: summary(values) for peer, values in samples.items() if values}
+
+
+def count(result: Result, figure: str, key: str, limit: float | None = None) -> Row:
+    """Of the worst round, since a median would hide a failure."""
+    target = "" if limit is None else f"≤ {limit}" if limit else "0"
+    return Row(figure, "", result, summarize(result, key, max), target, limit)
+
+
+def seconds(result: Result, figure: str, key: str) -> Row:
+    return Row(figure, "s", result, medians(result, key))
+
+
+def against(result: Result, figure: str, key: str, peer: str, factor: float, unit: str = "s") -> Row:
+    values = medians(result, key)
+    limit = factor * values[peer] if peer in values else None
+    return Row(figure, unit, result, values, f"≤ {factor} {TIMES} {peer}", limit)
+
+
+def against_cloud(result: Result, figure: str, key: str, service: str, alone_keys: list[str]) -> Row:
+    alone = min((value for each in alone_keys for value in medians(result, each).values()), default=None)
+    name, values = f"{service} alone", medians(result, key)
+    target = f"≤ {SLACK} {TIMES} {name}"
+    if alone is None:
+        return Row(figure, "s", result, values, target)
+    return Row(figure, "s", result, values, target, SLACK * alone, (name, alone))
+
+
+def pods(result: Result) -> Iterator[Row]:
+    yield against(result, "Warm pod start, to the same node", "median_s", "floor", SLACK)
+    yield against(result, "Warm pod start, to another node", "other_node_median_s", "floor", SLACK)
+    yield count(result, "Port calls while a warm pod starts", "port_calls_per_start", 0)
+
+
+def churn(result: Result) -> Iterator[Row]:
+    yield count(result, "Port calls in a pod's life, with `port_debug`", "port_calls_per_pod", 2)
+
+
+def cold(result: Result) -> Iterator[Row]:
+    values, create = medians(result, "median_s"), medians(result, "port_create_s")
+    limit = values["floor"] + create["ours"] + COLD_ALLOWANCE_S if "floor" in values and create else None
+    yield Row("Cold pod start", "s", result, values, f"≤ floor + port create + {COLD_ALLOWANCE_S} s", limit)
+    yield seconds(result, "↳ Neutron alone, one port create", "port_create_s")
+
+
+def stocked_burst(result: Result) -> Iterator[Row]:
+    yield against(result, "Burst of 50, with 50 in stock", "last_s", "floor", SLACK)
+    yield seconds(result, "↳ CPU time of the machine", "cpu_s")
+
+
+def burst(result: Result) -> Iterator[Row]:
+    ways = {"neutron_bulk": "40 ports in one call", "neutron_batches": "40 ports in 4 calls at once"}
+    yield against_cloud(result, "Burst of 50, default stock", "last_s", "Neutron", [f"{way}_s" for way in ways])
+    yield seconds(result, "↳ CPU time of the machine", "cpu_s")
+    for way, words in ways.items():
+        yield seconds(result, f"↳ Neutron alone, {words}", f"{way}_s")
+        yield seconds(result, "↳ CPU time of the machine for that", f"{way}_cpu_s")
+
+
+def memory(result: Result) -> Iterator[Row]:
+    yield against(result, "Memory of all processes", "pss_mib", "original", 0.25, "MiB")
+
+
+def idle(result: Result) -> Iterator[Row]:
+    yield count(result, "Idle cluster: cloud writes", "writes", 0)
+    yield count(result, "Idle cluster: reads outside a sweep", "stray_reads", 0)
+    yield count(result, "↳ all reads", "reads")
+
+
+def service(result: Result) -> Iterator[Row]:
+    yield against_cloud(
+        result, "New Service, until ten backends answer", "all_backends_s", "Octavia", ["bare_create_s"]
+    )
+    yield seconds(result, "↳ Octavia alone, one populated create", "bare_create_s")
+    yield count(result, "↳ writes to Octavia", "writes", 1)
+
+
+def pool(size: int) -> Callable[[Result], Iterator[Row]]:
+    def changes(result: Result) -> Iterator[Row]:
+        for change, words in (("add", "added to"), ("remove", "removed from")):
+            yield against(result, f"Backend {words} a pool of {size}", f"{change}_s", "original", 1)
+            yield count(result, "↳ writes to Octavia", f"{change}_writes", 1)
+
+    return changes
+
+
+def rolling_update(result: Result) -> Iterator[Row]:
+    yield count(result, "Rolling update: failed requests", "failed", 0)
+    yield count(result, "↳ requests sent", "requests")
+
+
+def flood(result: Result) -> Iterator[Row]:
+    yield seconds(result, "200 Services at once, until all are ACTIVE", "all_active_s")
+    yield count(result, "↳ Services that lack a backend then", "unconverged", 0)
+    yield count(result, "↳ most calls in flight at Octavia", "most_in_flight", OCTAVIA_CONCURRENCY)
+
+
+ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
+    "pods": pods,
+    "churn": churn,
+    "cold": cold,
+    "burst-stocked": stocked_burst,
+    "burst": burst,
+    "memory": memory,
+    "idle": idle,
+    "service": service,
+    "service-10": pool(10),
+    "service-500": pool(500),
+    "service-rolling": rolling_update,
+    "service-flood": flood,
+}
+
+
+def rows(results: Results) -> list[Row]:
+    return [row for name, make in ROWS.items() if name in results for row in make(results[name]) if row.values]
+
+
+def quantity(value: float, unit: str) -> str:
+    digits = {"s": f"{value:.3f}", "MiB": f"{value:.1f}", "": f"{round(value, 2):g}"}[unit]
+    return f"{digits} {unit}".strip()

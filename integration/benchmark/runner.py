@@ -1,0 +1,79 @@
+"""Runs the scenarios, on a fresh lab for each peer in each round."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+
+from .results import Run, raw_file, steps
+
+LAB = "integration/lab/lab"
+RUNS = Path("dist/bench")
+INSTALL = {
+    "floor": ["exec", "/lab/peer", "floor"],
+    "original": ["exec", "/lab/peer", "kuryr", "pool"],
+    "ours": ["deploy", "flat"],
+}
+PACKAGES = {"Neutron": "python3-neutron", "Octavia": "python3-octavia", "OVN": "ovn-central"}
+
+
+def lab(*arguments: str) -> None:
+    subprocess.run([LAB, *arguments], check=True, stdout=sys.stderr, env=os.environ | {"LAB_QUICK": "0"})
+
+
+def output(*command: str) -> str:
+    return subprocess.check_output(command, text=True).strip()
+
+
+def describe_setup() -> str:
+    """Needs a running lab."""
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    versions = [
+        f"{name} {output(LAB, 'exec', 'dpkg-query', '-Wf', '${source:Upstream-Version}', package)}"
+        for name, package in PACKAGES.items()
+    ]
+    commit = subprocess.getoutput("git describe --always --dirty 2>/dev/null") or "an unknown commit"
+    return (
+        f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), {memory:.0f} GiB, "
+        f"Linux {platform.release().partition('-')[0]}; {output(LAB, 'exec', 'kubelet', '--version')}, "
+        f"{', '.join(versions)}; the original 10.0.0; ours at {commit}."
+    )
+
+
+def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) -> Path:
+    """Gives the folder of the raw results. The last lab stays up, with its logs."""
+    now = datetime.now(timezone.utc)
+    folder = RUNS / f"{now:%Y%m%d-%H%M%S}"
+    peers = [peer for peer in peers if steps(scenarios, peer)]
+    if "original" in peers:
+        lab("build-peer")
+    for number in range(1, rounds + 1):
+        for peer in peers:
+            start = time.monotonic()
+            print(f"==> Round {number} of {rounds}: {peer}", file=sys.stderr)
+            lab("up")
+            if not folder.exists():
+                run = Run(
+                    date=f"{now:%Y-%m-%d}",
+                    setup=describe_setup(),
+                    scenarios=scenarios,
+                    peers=peers,
+                    rounds=rounds,
+                    partial=partial,
+                )
+                folder.mkdir(parents=True)
+                (folder / "run.json").write_text(json.dumps(run, indent=1))
+            bench = ["python3", "/lab/bench.py", "--keep-settings", f"--output=/src/{raw_file(folder, number, peer)}"]
+            try:
+                lab(*INSTALL[peer])
+                lab("on", "node1", *bench, *steps(scenarios, peer))
+            except subprocess.CalledProcessError as error:  # the report lists what is missing
+                print(f"bench: {error}", file=sys.stderr)
+            print(f"==> {peer} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return folder

@@ -1,0 +1,65 @@
+"""The pod network under test: which it is and, if it is ours, its settings and its stock."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from .cloud import neutron, settle_balancers
+from .kube import KURYR, api
+from .machine import Failure, on_control, run, until
+
+NODE = os.environ.get("NODE", "node1")  # where the pods run; `policy` needs node1
+NEAR, FAR = "10.250.0.11", "10.250.0.12"  # the Neutron ports of node1 and node2
+
+changed_settings: list[str] = []
+
+
+@cache
+def name() -> str:
+    if api("GET", "/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=kuryr")["items"]:
+        return "ours"
+    return "floor" if Path("/etc/cni/net.d/10-floor.conf").exists() else "original"
+
+
+def configure(*settings: str) -> None:
+    """Redeploys ours with these settings, in place of those of an earlier call."""
+    if list(settings) == changed_settings:
+        return
+    if name() != "ours":
+        raise Failure("this scenario needs 'lab deploy flat'")
+    changed_settings[:] = settings
+    on_control("/lab/deploy", "flat", *settings)
+    settle_balancers()
+
+
+def idle_ports() -> set[str]:
+    ports = api("GET", f"{KURYR}/kuryrnodes/{NODE}")["spec"].get("ports", [])
+    return {port["id"] for port in ports if port["state"] == "Idle"}
+
+
+def plugged_ports() -> set[str]:
+    find = "ovs-vsctl --bare --columns=external_ids find Interface external_ids:ovn-installed=true"
+    words = run("/lab/on", NODE, *find.split()).split()
+    return {word.removeprefix("iface-id=") for word in words if word.startswith("iface-id=")}
+
+
+def stock(size: int) -> None:
+    """Leaves the node with `size` plugged idle ports. The size is not left pinned, or each pod would cause a refill."""
+
+    def stocked() -> bool:
+        idle = idle_ports()
+        return len(idle) == size and idle <= plugged_ports()
+
+    on_control("/data/bin/kuryr", "pool", "fill", NODE, "--size", str(size))
+    try:
+        until(f"{size} idle ports are plugged", stocked, pause=0.2)
+    finally:
+        on_control("/data/bin/kuryr", "pool", "reset", NODE)
+
+
+def route_floor_to_node2() -> None:
+    """Lets node1 forward for the floor's pods through its own Neutron port, over the tunnel that Kuryr's pods use."""
+    pods = "10.99.1.0/24"
+    [port] = neutron("GET", f"ports?fixed_ips=ip_address={NEAR}")["ports"]
+    neutron("PUT", f"ports/{port['id']}", {"port": {"allowed_address_pairs": [{"ip_address": pods}]}})
+    run("/lab/on", "node2", "ip", "route", "replace", pods, "via", NEAR)

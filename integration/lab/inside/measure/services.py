@@ -1,0 +1,218 @@
+"""Scenarios about Services and their load balancers."""
+
+import os
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from . import kube, peer, workload
+from .cloud import Recording, balancers, octavia, programmed_backends, settle, settle_balancers
+from .kube import CORE, KURYR, NAMESPACE, api
+from .machine import Failure, Figures, until
+from .proxy import CountingProxy
+from .workload import BACKENDS, CROWD, HTTP_PORT, RESIDENTS, fetch
+
+FREE_ADDRESS = "10.96.200.1"  # Kubernetes assigns below it, and Neutron starts far from it
+SMALL_POOL, LARGE_POOL = 10, 500
+REPLICAS, PRE_STOP_S, REQUEST_INTERVAL_S, REQUEST_TIMEOUT_S = 10, 10, 0.05, 2
+FLOOD = 200
+
+
+def create_service(app: str | None) -> tuple[str, str]:
+    """Gives its name and its cluster IP."""
+    spec: dict[str, Any] = {"ports": [{"name": "http", "port": 80, "targetPort": HTTP_PORT}]}
+    if app:
+        spec["selector"] = {"app": app}
+    service = api("POST", f"{CORE}/services", {"metadata": {"generateName": f"{app or 'manual'}-"}, "spec": spec})
+    return service["metadata"]["name"], service["spec"]["clusterIP"]
+
+
+def await_replies(address: str, count: int) -> tuple[float, float]:
+    """The times at which the first backend had answered, and `count` different ones."""
+    seen: dict[str, float] = {}
+
+    def all_answered() -> bool:
+        for _ in range(count):
+            if not (name := fetch(address)):
+                break
+            seen.setdefault(name, time.time())
+        return len(seen) >= count
+
+    until(f"{count} backends answer at {address}", all_answered)
+    return min(seen.values()), max(seen.values())
+
+
+def octavia_alone(backends: list[str], member_subnet: str | None) -> float:
+    """Seconds from one populated create until every backend has answered."""
+    subnet = {"subnet_id": member_subnet} if member_subnet else {}
+    members = [{"address": address, "protocol_port": HTTP_PORT} | subnet for address in backends]
+    pool = {"name": "bare", "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT", "members": members}
+    balancer = {
+        "name": "bare",
+        "provider": "ovn",
+        "vip_subnet_id": os.environ["LAB_SERVICE_SUBNET"],
+        "vip_address": FREE_ADDRESS,
+        "listeners": [{"name": "bare", "protocol": "TCP", "protocol_port": 80, "default_pool": pool}],
+    }
+    with ThreadPoolExecutor(1) as caller:  # the requests start with the call, as they do for a Service
+        start = time.time()
+        replies = caller.submit(await_replies, FREE_ADDRESS, len(backends))
+        created = octavia("POST", "loadbalancers", {"loadbalancer": balancer})["loadbalancer"]
+        _, last = replies.result()
+    settle_balancers()
+    octavia("DELETE", f"loadbalancers/{created['id']}?cascade=true")
+    settle_balancers()
+    return last - start
+
+
+def pool_at(address: str) -> str:
+    [balancer] = octavia("GET", f"loadbalancers?vip_address={address}")["loadbalancers"]
+    return str(balancer["pools"][0]["id"])
+
+
+def new_service() -> Figures:
+    _, *backends = workload.addresses(RESIDENTS)
+    if not balancers():  # Octavia's first create is slow, and only ours has made one by now
+        octavia_alone(backends[:1], os.environ["LAB_POD_SUBNET"])
+    settle_balancers()
+    recording, start = Recording(), time.time()
+    _, address = create_service("web")
+    first, last = await_replies(address, len(BACKENDS))
+    settle_balancers()
+    figures = {"first_reply_s": first - start, "all_backends_s": last - start, "writes": recording.octavia_writes()}
+    if peer.name() == "ours":
+        subnet = octavia("GET", f"pools/{pool_at(address)}/members")["members"][0]["subnet_id"]
+        settle()
+        figures["bare_create_s"] = octavia_alone(backends, subnet)
+    return figures
+
+
+def subsets(backends: list[str]) -> dict[str, Any]:
+    ports = [{"name": "http", "port": HTTP_PORT}]
+    return {"subsets": [{"addresses": [{"ip": address} for address in backends], "ports": ports}]}
+
+
+def await_pool(address: str, backends: list[str], pause: float) -> None:
+    expected = set(backends)
+    until(f"OVN has {len(expected)} backends", lambda: programmed_backends(address) == expected, 900, pause)
+
+
+def seed_original(name: str, address: str, padding: list[str]) -> None:
+    """Adds members in one call, and records them as the original would have after a call for each."""
+    path = f"{KURYR}/namespaces/{NAMESPACE}/kuryrloadbalancers/{name}"
+    until("the original has recorded a member", lambda: api("GET", path)["status"].get("members"), pause=0.3)
+    settle_balancers()
+    record = api("GET", path)
+    model, [endpoint_slice] = record["status"]["members"][0], record["spec"]["endpointSlices"]
+    members = f"pools/{model['pool_id']}/members"
+    common = {"name": model["name"], "subnet_id": model["subnet_id"], "protocol_port": HTTP_PORT, "tags": ["lab"]}
+    octavia("PUT", f"{members}?additive_only=true", {"members": [common | {"address": ip} for ip in padding]})
+    settle_balancers()
+    made = [model | {"id": member["id"], "ip": member["address"]} for member in octavia("GET", members)["members"]]
+    endpoint_slice["endpoints"] += [endpoint_slice["endpoints"][0] | {"addresses": [ip]} for ip in padding]
+    # In one write, or it would remove the members that its spec lacks.
+    api("PATCH", path, {"spec": {"endpointSlices": [endpoint_slice]}, "status": {"members": made}})
+    await_pool(address, [member["ip"] for member in made], pause=0.5)
+
+
+def change_backend(first: list[str], padding: list[str], spare: str) -> Figures:
+    """Adds `spare` to a pool, and removes it again."""
+    backends, seeded = first + padding, bool(padding) and peer.name() == "original"
+    name, address = create_service(None)
+    api("POST", f"{CORE}/endpoints", {"metadata": {"name": name}} | subsets(first if seeded else backends))
+    if seeded:
+        await_pool(address, first, pause=0.5)
+        seed_original(name, address, padding)
+        api("PATCH", f"{CORE}/endpoints/{name}", subsets(backends))
+    await_pool(address, backends, pause=0.5)
+    settle_balancers()
+    figures: Figures = {}
+    for change, wanted in (("add", [*backends, spare]), ("remove", backends)):
+        recording, start = Recording(), time.time()
+        api("PATCH", f"{CORE}/endpoints/{name}", subsets(wanted))
+        await_pool(address, wanted, pause=0.02)
+        figures[f"{change}_s"] = time.time() - start
+        settle_balancers()
+        figures[f"{change}_writes"] = recording.octavia_writes()
+    return figures
+
+
+def small_pool() -> Figures:
+    spare, *backends = workload.addresses(RESIDENTS)
+    return change_backend(backends[:SMALL_POOL], [], spare)
+
+
+def large_pool() -> Figures:
+    # With the burst's pods, since the original is slow to let go of them.
+    spare, first, *_ = workload.addresses(RESIDENTS + CROWD)
+    return change_backend([first], [f"10.244.{200 + n // 250}.{1 + n % 250}" for n in range(LARGE_POOL - 1)], spare)
+
+
+def rolling_update() -> Figures:
+    path = f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments"
+    app = f"roll{int(time.time())}"
+    pod = workload.pod_spec(
+        "",
+        grace=PRE_STOP_S + 5,
+        lifecycle={"preStop": {"sleep": {"seconds": PRE_STOP_S}}},
+        readinessProbe={"tcpSocket": {"port": HTTP_PORT}, "periodSeconds": 1},
+    )
+    template = {"metadata": {"labels": {"app": app, "version": "old"}}, "spec": pod}
+    spec = {"replicas": REPLICAS, "selector": {"matchLabels": {"app": app}}, "template": template}
+    api("POST", path, {"metadata": {"name": app}, "spec": spec})
+    _, address = create_service(app)
+    await_replies(address, REPLICAS)
+    settle_balancers()
+
+    def replaced() -> bool:
+        status = api("GET", f"{path}/{app}")["status"]
+        done = status.get("updatedReplicas") == status.get("availableReplicas") == REPLICAS
+        return done and not kube.pods(f"app={app},version=old")
+
+    replies: list[Future[str | None]] = []
+    stop = threading.Event()
+    with ThreadPoolExecutor(int(REQUEST_TIMEOUT_S / REQUEST_INTERVAL_S) + 2) as clients:
+
+        def send() -> None:
+            while not stop.wait(REQUEST_INTERVAL_S):
+                replies.append(clients.submit(fetch, address, REQUEST_TIMEOUT_S))
+
+        sender, start = clients.submit(send), time.time()
+        try:
+            api("PATCH", f"{path}/{app}", {"spec": {"template": {"metadata": {"labels": {"version": "new"}}}}})
+            until("the old pods are gone", replaced, pause=0.5)
+            seconds = time.time() - start
+            # Requests go on for as long as a dead backend could still be in the pool.
+            new = [pod["status"]["podIP"] for pod in kube.pods(f"app={app}")]
+            await_pool(address, new, pause=0.2)
+        finally:
+            stop.set()
+            sender.result()
+    return {"requests": len(replies), "failed": sum(not reply.result() for reply in replies), "update_s": seconds}
+
+
+def flood() -> Figures:
+    workload.addresses(RESIDENTS)
+    proxy = CountingProxy()  # it serves until the program ends, since ours calls it until the next deployment
+    peer.configure(f"octavia_defaults.endpoint_override={proxy.url}")
+    proxy.most_in_flight = 0  # the old and the new process overlap in a rollout
+    recording, start = Recording(), time.time()
+    addresses = [create_service("web")[1] for _ in range(FLOOD)]
+
+    def all_active() -> bool:
+        status = balancers()
+        return all(status.get(address) == "ACTIVE" for address in addresses)
+
+    until(f"{FLOOD} load balancers are ACTIVE", all_active, 3000, pause=1)
+    seconds = time.time() - start
+    if not proxy.most_in_flight:
+        raise Failure("no call went through the proxy")
+    settle_balancers()
+    converged = sum(len(programmed_backends(address)) == len(BACKENDS) for address in addresses)
+    return {
+        "all_active_s": seconds,
+        "unconverged": FLOOD - converged,
+        "most_in_flight": proxy.most_in_flight,
+        "writes": recording.octavia_writes(),
+    }

@@ -1,0 +1,118 @@
+"""Pods that announce their start with a TCP connection, and serve their name over HTTP."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from . import kube
+from .kube import CORE, api
+from .machine import until
+from .peer import FAR, NEAR, NODE
+
+LISTENER_PORT, HTTP_PORT = 9000, 8080
+CLONE_NEWNET = 0x40000000
+SERVE = f"hostname >/www/index.html; httpd -p {HTTP_PORT} -h /www"
+
+# The pods that scenarios find on the node, and leave there.
+SPARE = "spare-0"
+BACKENDS = [f"web-{n}" for n in range(10)]
+RESIDENTS = [SPARE, *BACKENDS]
+CROWD = [f"burst-{n}" for n in range(50)]
+
+arrivals: dict[str, dict[str, float]] = {NEAR: {}, FAR: {}}  # listener -> pod -> time
+
+
+def open_listener(node: str, address: str) -> socket.socket:
+    """Moves the calling thread into the node's network for good."""
+    with open(f"/proc/{Path(f'/log/{node}.pid').read_text().strip()}/ns/net") as network:
+        if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), CLONE_NEWNET):
+            raise OSError(f"cannot enter the network of {node}: {os.strerror(ctypes.get_errno())}")
+    return socket.create_server((address, LISTENER_PORT), backlog=256)
+
+
+def note_arrival(connection: socket.socket, when: float, listener: str) -> None:
+    with connection, contextlib.suppress(OSError):
+        arrivals[listener][connection.recv(100).decode().strip()] = when
+
+
+def accept(server: socket.socket, listener: str) -> None:
+    while True:
+        # A thread each, so that a pod that is slow to say its name delays no other's time.
+        threading.Thread(target=note_arrival, args=(server.accept()[0], time.time(), listener), daemon=True).start()
+
+
+def listeners() -> list[str]:
+    return [NEAR, FAR] if Path("/log/node2.pid").exists() else [NEAR]
+
+
+def listen() -> None:
+    for node, address in zip(("node1", "node2"), listeners(), strict=False):
+        with ThreadPoolExecutor(1) as throw_away:
+            server = throw_away.submit(open_listener, node, address).result()
+        threading.Thread(target=accept, args=(server, address), daemon=True).start()
+
+
+def pod_spec(script: str, grace: int = 1, **container: object) -> dict[str, Any]:
+    command = ["sh", "-c", f"trap 'exit 0' TERM; {SERVE}; {script} sleep inf & wait"]
+    return {
+        "nodeName": NODE,
+        "terminationGracePeriodSeconds": grace,
+        "automountServiceAccountToken": False,
+        "containers": [{"name": "main", "image": "lab.test/busybox:1", "command": command, **container}],
+    }
+
+
+def start(names: Sequence[str], targets: Sequence[str] = (NEAR,)) -> dict[str, float]:
+    """Creates the pods at once and waits for their connections. Gives the time at which each was created."""
+    spec = pod_spec("".join(f"hostname | nc {target} {LISTENER_PORT} & " for target in targets))
+    created = {}
+    for name in names:
+        for seen in arrivals.values():
+            seen.pop(name, None)
+        created[name] = time.time()
+        metadata = {"name": name, "labels": {"app": name.partition("-")[0], "pod": name}}
+        api("POST", f"{CORE}/pods", {"metadata": metadata, "spec": spec})
+    until("the pods connect", lambda: all(created.keys() <= arrivals[target].keys() for target in targets), 600)
+    return created
+
+
+def selector(names: Iterable[str]) -> str:
+    return f"pod in ({','.join(names)})"
+
+
+def remove(names: Sequence[str]) -> None:
+    api("DELETE", f"{CORE}/pods?labelSelector={selector(names)}")
+    until("the pods are gone", lambda: not kube.pods(selector(names)), 600, pause=0.25)
+
+
+def addresses(names: Sequence[str]) -> list[str]:
+    """Starts those of the pods that are missing, and waits until Kubernetes knows that all are ready."""
+    present = {pod["metadata"]["name"] for pod in kube.pods(selector(names))}
+    start([name for name in names if name not in present])
+    ready: dict[str, str] = {}
+
+    def all_ready() -> bool:
+        for pod in kube.pods(selector(names)):
+            if any(c["type"] == "Ready" and c["status"] == "True" for c in pod["status"].get("conditions", [])):
+                ready[pod["metadata"]["name"]] = pod["status"]["podIP"]
+        return len(ready) == len(names)
+
+    until("the pods are ready", all_ready, pause=0.25)
+    return [ready[name] for name in names]
+
+
+def fetch(address: str, timeout: float = 0.1) -> str | None:
+    """The name of the pod that answers on port 80."""
+    try:
+        with socket.create_connection((address, 80), timeout) as connection:
+            connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return connection.makefile().read().split()[-1]
+    except (OSError, IndexError):
+        return None
