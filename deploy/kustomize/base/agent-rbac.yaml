@@ -13,9 +13,9 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes/stream]
     verbs: [get]
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

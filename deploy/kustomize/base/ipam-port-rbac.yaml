@@ -18,14 +18,18 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes, kuryrports]
     verbs: [get, list, watch, create, update, patch, delete]
+  # A freed port is not reused while a load balancer has its address as a member.
+  - apiGroups: [openstack.org]
+    resources: [kuryrloadbalancers]
+    verbs: [list, watch]
   # Its UID identifies the cluster.
   - apiGroups: [""]
     resources: [namespaces]
     resourceNames: [kube-system]
     verbs: [get]
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -8,6 +8,8 @@ resources:
   - watcher.yaml
   - ipam-port-rbac.yaml
   - ipam-port.yaml
+  - lb-rbac.yaml
+  - lb.yaml
   - agent-rbac.yaml
   - agent.yaml
 labels:

@@ -10,10 +10,13 @@ metadata:
   name: kuryr-watcher
 rules:
   - apiGroups: [""]
-    resources: [pods, nodes]
+    resources: [pods, nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
     verbs: [list, watch]
   - apiGroups: [openstack.org]
-    resources: [kuryrnodes, kuryrports]
+    resources: [kuryrnodes, kuryrports, kuryrloadbalancers]
     verbs: [list, watch]
   # To check who subscribes, and what they may read.
   - apiGroups: [authentication.k8s.io]

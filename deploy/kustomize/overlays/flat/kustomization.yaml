@@ -14,12 +14,13 @@ images:
 replicas:
   - {name: kuryr-watcher, count: 1}
   - {name: kuryr-ipam-port, count: 1}
+  - {name: kuryr-lb, count: 1}
 # The name ends in a hash of the content, so a change restarts the services.
 configMapGenerator:
   - name: kuryr-config
     namespace: kube-system
     files: [kuryr.conf]
-# The name is fixed, since ipam-port reloads credentials while it runs.
+# The name is fixed, since ipam-port and lb reload credentials while they run.
 secretGenerator:
   - name: kuryr-credentials
     namespace: kube-system

@@ -1,0 +1,62 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuryr-lb
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuryr-lb
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [services/status]
+    verbs: [patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # To check that Neutron assigns no address from the cluster IP range.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+  - apiGroups: [openstack.org]
+    resources: [kuryrloadbalancers]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # Its UID identifies the cluster.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuryr-lb
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuryr-lb}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-lb, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuryr-lb
+  namespace: kuryr-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuryr-lb
+  namespace: kuryr-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuryr-lb}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-lb, namespace: kube-system}
