@@ -14,7 +14,7 @@ use crate::{
     kube,
     node::Node,
     pod::{Pod, PodSpec},
-    proxy::{ApiProxy, NeutronProxy},
+    proxy::{ApiProxy, NeutronProxy, OctaviaProxy},
     rig::rig,
     stock,
     traces::Collector,
@@ -98,6 +98,11 @@ impl Lab {
         &rig().neutron
     }
 
+    pub fn octavia(&self) -> &'static OctaviaProxy {
+        self.assert_exclusive();
+        &rig().octavia
+    }
+
     pub fn api_server(&self) -> &'static ApiProxy {
         self.assert_exclusive();
         &rig().api
@@ -153,6 +158,7 @@ impl Drop for Lab {
         }
         if self.is_exclusive() {
             rig().neutron.heal();
+            rig().octavia.heal();
             rig().api.heal();
         }
         step(Box::new(|| self.delete_pods()));

@@ -1,18 +1,21 @@
 //! The harness of the end-to-end tests, which run on the lab's control host.
 //!
-//! A test starts by taking its turn in the [`Lab`]. Kuryr reaches Neutron and the API server through the
-//! [`proxy`] servers of the test process; the harness itself goes to both directly. Every helper panics
-//! when it fails, with what it saw.
+//! A test starts by taking its turn in the [`Lab`]. Kuryr reaches Neutron, Octavia and the API server
+//! through the [`proxy`] servers of the test process; the harness itself goes to them directly. Every
+//! helper panics when it fails, with what it saw.
 
+pub mod client;
 pub mod cni;
 pub mod command;
 pub mod kube;
 mod lab;
 pub mod neutron;
 pub mod node;
+pub mod octavia;
 pub mod pod;
 pub mod proxy;
 mod rig;
+pub mod service;
 pub mod stock;
 pub mod traces;
 pub mod wait;

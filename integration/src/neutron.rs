@@ -63,6 +63,28 @@ pub fn marked_port(cluster: &str, node: &str) -> Value {
     })
 }
 
+#[track_caller]
+pub fn floating_ips() -> Vec<Value> {
+    api("GET", "floatingips").json()["floatingips"].items().to_vec()
+}
+
+/// A free floating IP, until the test ends.
+pub fn floating_ip(lab: &Lab, description: &str) -> Value {
+    let fields = json!({"floating_network_id": env("LAB_PUBLIC_NET"), "description": description});
+    let created = create("floatingip", fields);
+    let id = created["id"].text().to_owned();
+    lab.defer(move || delete("floatingip", &id));
+    created
+}
+
+/// Takes a subnet off the cluster's router, or puts it back.
+#[track_caller]
+pub fn route(subnet: &str, attached: bool) {
+    let path =
+        format!("routers/{}/{}_router_interface", env("LAB_ROUTER"), if attached { "add" } else { "remove" });
+    api("PUT", &path).arg("-d").arg(json!({"subnet_id": subnet})).run();
+}
+
 /// The project's port quota, which gets its old limit back when the test ends.
 pub struct PortQuota(());
 

@@ -4,6 +4,7 @@ mod api_server;
 mod http;
 mod keystone;
 mod neutron;
+mod octavia;
 
 use std::{
     io,
@@ -15,6 +16,7 @@ use std::{
 pub use api_server::ApiProxy;
 pub use keystone::serve_keystone_under_identity;
 pub use neutron::{Call, Faults, NeutronProxy};
+pub use octavia::{OctaviaFaults, OctaviaProxy};
 
 use crate::env;
 

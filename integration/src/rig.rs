@@ -12,18 +12,20 @@ use crate::{
     command::cmd,
     env,
     node::NODES,
-    proxy::{ApiProxy, NeutronProxy, listen},
+    proxy::{ApiProxy, NeutronProxy, OctaviaProxy, listen},
     stock::{BATCH, MIN},
     traces::Collector,
     workload,
 };
 
 const NEUTRON_PORT: u16 = 19696;
+const OCTAVIA_PORT: u16 = 19876;
 const API_PORT: u16 = 16443;
 const OTLP_PORT: u16 = 14317;
 
 pub(crate) struct Rig {
     pub neutron: NeutronProxy,
+    pub octavia: OctaviaProxy,
     pub api: ApiProxy,
     pub traces: Collector,
     /// The settings on top of the standard ones; `None` while the deployment's state is unknown.
@@ -40,6 +42,7 @@ pub(crate) fn rig() -> &'static Rig {
         }
         Rig {
             neutron: NeutronProxy::start(listen(NEUTRON_PORT)),
+            octavia: OctaviaProxy::start(listen(OCTAVIA_PORT)),
             api: ApiProxy::start(listen(API_PORT)),
             traces: Collector::start(listen(OTLP_PORT)),
             deployed: Mutex::new(None),
@@ -82,6 +85,7 @@ impl Rig {
         let standard = cmd(&format!(
             "/lab/deploy flat
              neutron.endpoint_override=http://{control}:{NEUTRON_PORT}
+             octavia_defaults.endpoint_override=http://{control}:{OCTAVIA_PORT}
              kubernetes.api_root=https://{control}:{API_PORT}
              kubernetes.port_debug=true
              kubernetes.watch_read_timeout=5

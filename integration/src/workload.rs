@@ -33,13 +33,15 @@ pub const IPAM_PORT: Workload = Workload {
     health_port: 8082,
     metrics_port: 9654,
 };
+pub const LB: Workload =
+    Workload { component: "lb", resource: "deployments/kuryr-lb", health_port: 8084, metrics_port: 9657 };
 pub const AGENT: Workload = Workload {
     component: "agent",
     resource: "daemonsets/kuryr-cni-ds",
     health_port: 8090,
     metrics_port: 9655,
 };
-pub const WORKLOADS: [Workload; 3] = [WATCHER, IPAM_PORT, AGENT];
+pub const WORKLOADS: [Workload; 4] = [WATCHER, IPAM_PORT, LB, AGENT];
 
 impl Workload {
     fn path(self) -> String {

@@ -26,6 +26,8 @@ pub struct Faults {
     pub replies_to_lose: u32,
     /// Port creates succeed, and their client waits for a reply until it hangs up.
     pub withhold_replies: bool,
+    /// The same for writes to floating IPs.
+    pub withhold_floating_ip_replies: bool,
     /// New ports ask for a hybrid plug, then and whenever they are read.
     pub hybrid_plug: bool,
 }
@@ -35,10 +37,10 @@ pub struct Call {
     pub method: String,
     pub path: String,
     pub token: String,
-    body: Value,
-    started: Instant,
+    pub body: Value,
+    pub(super) started: Instant,
     /// When the reply was ready, and its status.
-    ended: Option<(Instant, u16)>,
+    pub(super) ended: Option<(Instant, u16)>,
 }
 
 impl Call {
@@ -145,7 +147,8 @@ impl NeutronProxy {
             return Ok(());
         }
         drop(state);
-        if created && faults.withhold_replies {
+        let floats = call.is_write() && call.path.contains("/floatingips");
+        if created && faults.withhold_replies || floats && faults.withhold_floating_ip_replies {
             return io::copy(&mut client, &mut io::sink()).map(drop);
         }
         response.send(client)

@@ -4,6 +4,7 @@ use std::fs;
 
 use kuryr_integration::{
     Lab,
+    client::Client,
     cni::{config, shim},
     command::{Cmd, Process, cmd, kubectl},
     env, kube,
@@ -12,7 +13,7 @@ use kuryr_integration::{
     stock,
     wait::eventually,
     web,
-    workload::{AGENT, IPAM_PORT, WATCHER},
+    workload::{AGENT, IPAM_PORT, LB, WATCHER},
 };
 use tempfile::TempDir;
 
@@ -41,7 +42,7 @@ impl BareCluster {
     fn new() -> Self {
         let lab = Lab::exclusive();
         stock::drain(&lab, &NODES);
-        for workload in [AGENT, IPAM_PORT, WATCHER] {
+        for workload in [AGENT, IPAM_PORT, LB, WATCHER] {
             workload.stop(&lab);
         }
         Self { files: TempDir::new().unwrap(), lab }
@@ -100,6 +101,14 @@ impl BareCluster {
             pod.await_gone();
         }
     }
+
+    fn serves_a_service(&self) {
+        let backend = self.lab.backend("a", NODE1);
+        let web = self.lab.service("web").create();
+        Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
+        web.remove();
+        backend.remove();
+    }
 }
 
 fn install_crds() -> Cmd {
@@ -128,6 +137,9 @@ fn the_files_of_published_guides_work_and_missing_parts_are_named_with_their_fix
     for round in ["pods-only", "basic-controller"] {
         let _controller = cluster.controller(&guide(&format!("{round}.conf")));
         cluster.runs_pods(round, &NODES);
+        if round == "basic-controller" {
+            cluster.serves_a_service();
+        }
     }
 }
 

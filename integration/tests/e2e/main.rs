@@ -12,6 +12,7 @@ mod outages;
 mod pod_life;
 mod probes;
 mod restarts;
+mod services;
 mod stock;
 mod telemetry;
 mod traffic;

@@ -1,0 +1,75 @@
+//! The places from which tests send packets to Services.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    Json,
+    command::{Cmd, cmd},
+    kube,
+    node::Node,
+    pod::Pod,
+    wait::{Seen, check, eventually},
+};
+
+/// A network namespace, with the lab's programs.
+pub struct Client(Cmd);
+
+impl Client {
+    /// The control host, which reaches floating IPs and no cluster IP.
+    pub fn outside() -> Self {
+        Self(cmd(""))
+    }
+
+    pub fn on(node: Node) -> Self {
+        Self(node.cmd(""))
+    }
+
+    /// Waits until the pod runs.
+    #[track_caller]
+    pub fn inside(pod: &Pod) -> Self {
+        pod.ip();
+        let object = pod.object();
+        let container = object["status"]["containerStatuses"][0]["containerID"].text();
+        let container = container.trim_start_matches("containerd://");
+        let tasks = pod.node().cmd("ctr -n k8s.io tasks list").run();
+        let pid = tasks.split_whitespace().skip_while(|word| *word != container).nth(1);
+        let pid = pid.unwrap_or_else(|| panic!("{} has no task among {tasks}", pod.name));
+        Self(cmd("nsenter --net --target").arg(pid))
+    }
+
+    pub fn cmd(&self, line: &str) -> Cmd {
+        self.0.clone().words(line)
+    }
+
+    /// One request, with no second try.
+    pub fn fetch(&self, ip: &str, port: u16) -> Seen<String> {
+        self.cmd(&format!("curl -fsS --max-time 2 http://{ip}:{port}/")).attempt()
+    }
+
+    /// The distinct answers to twenty connections, if none fails.
+    pub fn answers(&self, ip: &str, port: u16) -> Seen<BTreeSet<String>> {
+        let urls = format!("http://{ip}:{port}/ ").repeat(20);
+        let pages = self.cmd("curl -fsS --fail-early --max-time 2").words(&urls).attempt();
+        Ok(pages.map_err(|failure| failure.replace(&urls, ""))?.lines().map(String::from).collect())
+    }
+
+    /// Waits until each of these backends answers, and no other.
+    #[track_caller]
+    pub fn reaches(&self, ip: &str, port: u16, backends: &[&str]) {
+        let wanted: BTreeSet<_> = backends.iter().map(|&backend| backend.to_owned()).collect();
+        eventually(&format!("{ip}:{port} leads to {backends:?}"), || {
+            self.answers(ip, port).and_then(|answers| check(answers == wanted, answers))
+        });
+    }
+
+    /// Waits until the API server answers on its cluster IP, with a valid certificate.
+    #[track_caller]
+    pub fn reaches_api_server(&self) {
+        let service = kube::get("/api/v1/namespaces/default/services/kubernetes");
+        let url = format!("https://{}/livez", service["spec"]["clusterIP"].text());
+        eventually("the API server answers on its cluster IP", || {
+            let page = self.cmd("curl -fsS --max-time 3 --cacert").arg(kube::CA_FILE).arg(&url).attempt()?;
+            check(page == "ok", page)
+        });
+    }
+}
