@@ -27,6 +27,25 @@ pub struct Key {
     pub name: String,
 }
 
+/// The name of a namespaced object of a known kind.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectName {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+}
+
+impl std::fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
 impl object::Body {
     pub fn key(&self) -> Key {
         let (kind, namespace, name) = match self {
@@ -34,17 +53,23 @@ impl object::Body {
             Self::Node(node) => (Kind::Node, "", &node.name),
             Self::KuryrNode(ledger) => (Kind::KuryrNode, "", &ledger.name),
             Self::KuryrPort(port) => (Kind::KuryrPort, port.namespace.as_str(), &port.name),
+            Self::Service(service) => (Kind::Service, service.namespace.as_str(), &service.name),
+            Self::EndpointSlice(slice) => (Kind::EndpointSlice, slice.namespace.as_str(), &slice.name),
+            Self::KuryrLoadBalancer(record) => {
+                (Kind::KuryrLoadBalancer, record.namespace.as_str(), &record.name)
+            }
         };
         Key { kind, namespace: namespace.to_owned(), name: name.clone() }
     }
 
-    /// The node that the object belongs to; empty for an unscheduled pod.
+    /// The node that the object belongs to; empty if there is none.
     pub fn node(&self) -> &str {
         match self {
             Self::Pod(pod) => &pod.node,
             Self::Node(node) => &node.name,
             Self::KuryrNode(ledger) => &ledger.name,
             Self::KuryrPort(port) => &port.node,
+            Self::Service(_) | Self::EndpointSlice(_) | Self::KuryrLoadBalancer(_) => "",
         }
     }
 }

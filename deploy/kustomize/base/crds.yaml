@@ -3,6 +3,281 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: kuryrloadbalancers.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrLoadBalancer
+    plural: kuryrloadbalancers
+    shortNames:
+    - klb
+    singular: kuryrloadbalancer
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.ip
+      name: Cluster-IP
+      type: string
+    - jsonPath: .status.service_pub_ip_info.ip_addr
+      name: Floating-IP
+      type: string
+    - jsonPath: .status.loadbalancer.provider
+      name: Provider
+      type: string
+    - jsonPath: .status.loadbalancer.id
+      name: Load-balancer
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: The Octavia load balancer of the Service with the same name.
+        properties:
+          spec:
+            properties:
+              endpointSlices:
+                description: Left out for a large Service.
+                items:
+                  properties:
+                    endpoints:
+                      default: []
+                      items:
+                        properties:
+                          addresses:
+                            items:
+                              type: string
+                            type: array
+                          conditions:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          targetRef:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        required:
+                        - addresses
+                        type: object
+                      type: array
+                    ports:
+                      default: []
+                      items:
+                        properties:
+                          name:
+                            nullable: true
+                            type: string
+                          port:
+                            format: uint32
+                            minimum: 0.0
+                            type: integer
+                          protocol:
+                            type: string
+                        required:
+                        - port
+                        - protocol
+                        type: object
+                      type: array
+                  type: object
+                type: array
+              ip:
+                type: string
+              lb_ip:
+                nullable: true
+                type: string
+              ports:
+                default: []
+                items:
+                  properties:
+                    name:
+                      nullable: true
+                      type: string
+                    port:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      type: string
+                    targetPort:
+                      type: string
+                  required:
+                  - port
+                  - protocol
+                  - targetPort
+                  type: object
+                type: array
+              project_id:
+                type: string
+              provider:
+                type: string
+              security_groups_ids:
+                default: []
+                items:
+                  type: string
+                type: array
+              subnet_id:
+                type: string
+              timeout_client_data:
+                default: 0
+                format: uint32
+                minimum: 0.0
+                type: integer
+              timeout_member_data:
+                default: 0
+                format: uint32
+                minimum: 0.0
+                type: integer
+              type:
+                type: string
+            type: object
+          status:
+            nullable: true
+            properties:
+              listeners:
+                items:
+                  properties:
+                    id:
+                      type: string
+                    loadbalancer_id:
+                      type: string
+                    name:
+                      type: string
+                    port:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    project_id:
+                      type: string
+                    protocol:
+                      type: string
+                    timeout_client_data:
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    timeout_member_data:
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - id
+                  - loadbalancer_id
+                  - name
+                  - port
+                  - project_id
+                  - protocol
+                  type: object
+                type: array
+              loadbalancer:
+                nullable: true
+                properties:
+                  id:
+                    type: string
+                  ip:
+                    type: string
+                  name:
+                    type: string
+                  port_id:
+                    type: string
+                  project_id:
+                    type: string
+                  provider:
+                    type: string
+                  security_groups:
+                    items:
+                      type: string
+                    type: array
+                  subnet_id:
+                    type: string
+                required:
+                - id
+                - ip
+                - name
+                - port_id
+                - project_id
+                - provider
+                - security_groups
+                - subnet_id
+                type: object
+              members:
+                description: Left out for a large Service.
+                items:
+                  properties:
+                    id:
+                      type: string
+                    ip:
+                      type: string
+                    name:
+                      type: string
+                    pool_id:
+                      type: string
+                    port:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    project_id:
+                      type: string
+                    subnet_id:
+                      type: string
+                  required:
+                  - id
+                  - ip
+                  - name
+                  - pool_id
+                  - port
+                  - project_id
+                  - subnet_id
+                  type: object
+                type: array
+              pools:
+                items:
+                  properties:
+                    id:
+                      type: string
+                    listener_id:
+                      type: string
+                    loadbalancer_id:
+                      type: string
+                    name:
+                      type: string
+                    project_id:
+                      type: string
+                    protocol:
+                      type: string
+                  required:
+                  - id
+                  - listener_id
+                  - loadbalancer_id
+                  - name
+                  - project_id
+                  - protocol
+                  type: object
+                type: array
+              service_pub_ip_info:
+                nullable: true
+                properties:
+                  alloc_method:
+                    enum:
+                    - pool
+                    - user
+                    type: string
+                  ip_addr:
+                    type: string
+                  ip_id:
+                    type: string
+                required:
+                - alloc_method
+                - ip_addr
+                - ip_id
+                type: object
+            type: object
+        required:
+        - spec
+        title: KuryrLoadBalancer
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: kuryrnodes.openstack.org
 spec:
   group: openstack.org

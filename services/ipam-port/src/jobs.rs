@@ -63,12 +63,18 @@ impl Ipam {
             }
             Job::Repair { id, name } => {
                 tracing::info!("node {node}: repairing the port {id}");
-                let port = self.ports.repair(node, id, name).await?;
-                self.take_back(node, id, port, report).await?;
+                match self.ports.repair(node, id, name).await? {
+                    Some(port) => self.take(node, &port, Priority::Background, report).await?,
+                    None => report.findings.push(Finding::Gone(id.clone())),
+                }
             }
             Job::Rename { id, name } => {
-                let port = self.ports.rename(id, name).await?.filter(|port| self.ports.may_claim(port));
-                self.take_back(node, id, port, report).await?;
+                let (exists, id) = (self.ports.rename(id, name).await?, id.clone());
+                report.findings.push(if exists {
+                    Finding::Named { id, name: name.clone() }
+                } else {
+                    Finding::Gone(id)
+                });
             }
             Job::Delete { id } => {
                 self.ports.cloud.neutron(Priority::Background).delete_port(id).await?;
@@ -101,20 +107,6 @@ impl Ipam {
                 port = self.ports.cloud.neutron(priority).port(&port.id).await?.unwrap_or(port);
             }
             self.take(node, &port, priority, report).await?;
-        }
-        Ok(())
-    }
-
-    async fn take_back(
-        &self,
-        node: &str,
-        id: &str,
-        port: Option<Port>,
-        report: &mut Report,
-    ) -> Result<(), Error> {
-        match port {
-            Some(port) => self.take(node, &port, Priority::Background, report).await?,
-            None => report.findings.push(Finding::Gone(id.to_owned())),
         }
         Ok(())
     }

@@ -75,9 +75,11 @@ fn allot(view: &View, limits: &Limits, capacity: Option<u64>, may_grow: bool, no
 
     let mut allotment = Allotment::default();
     let (mut for_pods, mut spares, mut wishes) = (0, Vec::new(), Vec::new());
-    for (_, node, view) in &nodes {
-        let (spare, waiting) = (stock::spare(view.ports()), view.waiting());
-        for_pods += view.ledger().map_or(0, |ledger| u64::from(ledger.counts().held)) + waiting.len() as u64;
+    for (_, node, of_node) in &nodes {
+        let members = view.still_members(of_node);
+        let (spare, waiting) = (stock::spare(of_node.ports(), &members), of_node.waiting());
+        for_pods += of_node.ledger().map_or(0, |ledger| u64::from(ledger.counts().held))
+            + (waiting.len() + members.len()) as u64;
         allotment.oldest_wait = waiting.iter().map(|pod| pod.created).chain(allotment.oldest_wait).min();
         spares.push(spare);
         wishes.push(Demand::of(limits, node, expected).wish(spare, limits.batch));

@@ -25,17 +25,15 @@ mod work;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kuryr_cloud::Cloud;
 use kuryr_config::{Config, Sources};
-use kuryr_proto::Kind;
+use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
-    backoff::Backoff,
     events::Events,
     grpc::RuntimeDir,
-    health::Probe,
     kubernetes::Cluster,
     lease::Leases,
     queue::Queue,
@@ -43,16 +41,9 @@ use kuryr_runtime::{
     subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
+use tokio::sync::Notify;
 
-use crate::{
-    keeper::Keeper,
-    metrics::Metrics,
-    plan::Policy,
-    ports::Ports,
-    view::{PodKey, View},
-    work::Work,
-};
+use crate::{keeper::Keeper, metrics::Metrics, plan::Policy, ports::Ports, view::View, work::Work};
 
 const KINDS: [Kind; 4] = [Kind::Pod, Kind::Node, Kind::KuryrNode, Kind::KuryrPort];
 /// A reconcile calls only the API server; calls to the cloud run apart from it.
@@ -75,7 +66,7 @@ struct Ipam {
     work: Mutex<HashMap<String, (Tenure, Work)>>,
     keeper: Keeper,
     nodes: Arc<Queue<String>>,
-    pods: Arc<Queue<PodKey>>,
+    pods: Arc<Queue<ObjectName>>,
 }
 
 /// `sources` is read again for new credentials.
@@ -87,24 +78,29 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("ipam-port", stop);
+    if !config.kubernetes.pods {
+        return service
+            .idle("pods", config.health_server.port, config.prometheus_exporter.controller_exporter_port)
+            .await;
+    }
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let policy = Policy::new(&config).context("[neutron_defaults] needs project and pod_subnet")?;
-    let credentials =
-        move || sources.load().map(|config| config.neutron).map_err(|errors| errors.to_string());
-    let cloud = Cloud::new(Arc::new(credentials), &mut service.registry)?;
+    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let metrics = Metrics::new(&mut service.registry);
     let (nodes, pods) = (Queue::new("node", &mut service.registry), Queue::new("pod", &mut service.registry));
-    let mut subscription = Subscription::new(&service, source, &KINDS, "");
+    let kinds = Vec::from_iter(
+        KINDS.into_iter().chain(config.kubernetes.services.then_some(Kind::KuryrLoadBalancer)),
+    );
+    let mut subscription = Subscription::new(&service, source, &kinds, "");
     service
         .serve_http(config.health_server.port, config.prometheus_exporter.controller_exporter_port)
         .await?;
 
-    // Nothing is decided, and no shard is taken from a working replica, before the first whole snapshot.
-    let start = async { (cluster_id(&service, &config, &cluster).await, subscription.next().await) };
-    let Some((cluster_id, snapshot)) = service.stop.run_until_cancelled(start).await else {
+    let Some((cluster_id, snapshot)) =
+        service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
+    else {
         return service.wait().await;
     };
-    tracing::info!("this cluster's ID is {cluster_id}");
     let mut view = View::default();
     view.apply(snapshot);
 
@@ -136,23 +132,13 @@ pub async fn run(
     });
     service.spawn(ipam.clone().follow(subscription));
     service.spawn(ipam.clone().keep_stock());
-    let neutron = service.health.condition("neutron", Probe::Ready);
-    service.spawn(ipam.clone().sweep_regularly(config.kubernetes.watch_reconcile_period, neutron));
+    let sweeper = ipam.clone();
+    service.sweep_regularly("neutron", &ipam.shards, config.kubernetes.watch_reconcile_period, move || {
+        let ipam = sweeper.clone();
+        async move { ipam.sweep().await.map(drop) }
+    });
     service.serve_locally(dir, api::routes(ipam))?;
     service.wait().await
-}
-
-async fn cluster_id(service: &Service, config: &Config, cluster: &Cluster) -> String {
-    let condition = service.health.condition("kubernetes", Probe::Ready);
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
-    loop {
-        let id = cluster.id(&config.kubernetes).await;
-        condition.set(&id);
-        match id {
-            Ok(id) => return id,
-            Err(_) => sleep(backoff.failed()).await,
-        }
-    }
 }
 
 impl Ipam {
@@ -210,8 +196,4 @@ impl Ipam {
 /// To the millisecond, as the watcher carries times.
 fn now() -> Timestamp {
     Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default()
-}
-
-fn failed(what: &str) -> impl FnOnce(kube::Error) -> anyhow::Error {
-    move |error| anyhow!("cannot {what}: {}", kuryr_runtime::kubernetes::describe(&error))
 }

@@ -13,14 +13,14 @@ use kuryr_proto::Kind;
 use kuryr_records::{KuryrNode, Ledger, ledger::Holder};
 use kuryr_runtime::{
     events::Subject,
-    kubernetes::{or_gone, status, version},
+    kubernetes::{failed, or_gone, status, version},
     queue::Outcome,
     telemetry::PodTrace,
 };
 use tracing::{Span, info_span};
 
 use crate::{
-    Ipam, failed, now,
+    Ipam, now,
     plan::{Confirmed, Input, Plan, missing_holders, plan},
     stock::pinned_size,
     view::{NodeView, Stored, Touched},
@@ -38,11 +38,13 @@ impl Ipam {
         let confirmed = self.confirm(&name, &view, missing.unwrap_or_default()).await?;
 
         let (grant, subnets) = (self.keeper.grant(&name), self.ports.subnets());
+        let members = &self.view.lock().still_members(&view);
         let input = Input {
             policy: &self.policy,
             view: &view,
             confirmed: &confirmed,
             grant,
+            members,
             subnets: &subnets,
             now: now(),
         };

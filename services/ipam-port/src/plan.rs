@@ -11,7 +11,7 @@ use std::{
 
 use jiff::Timestamp;
 use kuryr_config::Config;
-use kuryr_proto::{Pod, pod::Life};
+use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger,
     ledger::{Holder, Port, State, Subnet},
@@ -19,7 +19,7 @@ use kuryr_records::{
 
 use crate::{
     stock::{Demand, Grant, Limits},
-    view::{NodeView, PodKey},
+    view::NodeView,
     work::{Finding, Job, Sighting, Work},
 };
 
@@ -56,7 +56,7 @@ impl Policy {
     }
 
     /// The name in Neutron of a pod's port, or of one that no pod holds.
-    fn port_name(&self, pod: Option<PodKey>) -> String {
+    fn port_name(&self, pod: Option<ObjectName>) -> String {
         match pod {
             _ if !self.name_ports => String::new(),
             Some(pod) => pod.to_string().chars().take(255).collect(),
@@ -78,6 +78,8 @@ pub struct Input<'a> {
     pub view: &'a NodeView,
     pub confirmed: &'a Confirmed,
     pub grant: Grant,
+    /// Cooling ports that a load balancer still refers to. They are neither reused nor deleted.
+    pub members: &'a BTreeSet<String>,
     /// What Neutron last said of the subnets; the ledger's own copies stand in for missing ones.
     pub subnets: &'a BTreeMap<String, Subnet>,
     pub now: Timestamp,
@@ -186,6 +188,12 @@ impl<'a> Planner<'a> {
                     let plugged = |port: &&mut Port| port.id == *id && port.state != State::Cooling;
                     ports.iter_mut().filter(plugged).for_each(|port| port.active = true);
                 }
+                Finding::Named { id, name } => {
+                    ports
+                        .iter_mut()
+                        .filter(|port| port.id == *id)
+                        .for_each(|port| port.name.clone_from(name));
+                }
                 Finding::Seen(seen) => {
                     let at = ports.iter().position(|port| port.id == seen.id).unwrap_or(ports.len());
                     if at == ports.len() {
@@ -236,7 +244,7 @@ impl<'a> Planner<'a> {
         let portless = view.portless(&self.plan.ledger.ports);
         self.work.audited_pods.retain(|uid| portless.iter().any(|pod| pod.uid == *uid));
         for pod in portless {
-            let record = view.records.get(&PodKey::new(&pod.namespace, &pod.name));
+            let record = view.records.get(&ObjectName::new(&pod.namespace, &pod.name));
             let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
             let id = record.map(|record| record.port_id.as_str());
             let own = |port: &&mut Port| {
@@ -259,10 +267,10 @@ impl<'a> Planner<'a> {
 
     /// Leaves idle only what a pod can take as it is.
     fn sort_stock(&mut self) {
-        let Input { policy: Policy { class, .. }, now, .. } = *self.input;
+        let Input { policy: Policy { class, .. }, members, now, .. } = *self.input;
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
         for port in &mut ports {
-            if port.state == State::Cooling && self.due(port.since + COOLING) {
+            if port.state == State::Cooling && !members.contains(&port.id) && self.due(port.since + COOLING) {
                 enter(port, State::Idle, now);
             }
             let fits =

@@ -4,25 +4,23 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{Patch, PatchParams, PostParams},
 };
-use kuryr_proto::{Pod, pod::Life};
+use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{KuryrPort, POD_FINALIZER, kuryr_port, ledger::Port, vif};
 use kuryr_runtime::{
     events::Subject,
-    kubernetes::{or_gone, status},
+    finalizers,
+    kubernetes::{failed, or_gone, status},
     queue::Outcome,
 };
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::{
-    Ipam, failed, now,
-    view::{PodKey, View},
-};
+use crate::{Ipam, now, view::View};
 
 /// How long the mirror waits for the pod to start, which saves a write and leaves the API server to kubelet.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -54,7 +52,7 @@ enum Step {
     },
 }
 
-fn next_step(view: &View, key: &PodKey, bridge: &str, now: Timestamp) -> Option<Step> {
+fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Option<Step> {
     let (pod, record) = (view.pod(key), view.record(key));
     if let Some(record) = record.filter(|record| pod.is_none_or(|pod| pod.uid != record.pod_uid)) {
         return Some(Step::Remove { uid: record.uid.clone(), unless_alive: Some(record.pod_uid.clone()) });
@@ -62,9 +60,8 @@ fn next_step(view: &View, key: &PodKey, bridge: &str, now: Timestamp) -> Option<
     let pod = pod?;
     let node = view.node(&pod.node);
     let remove = record.map(|record| Step::Remove { uid: record.uid.clone(), unless_alive: None });
-    let holds = |port: &&Port| {
-        port.holder.as_ref().is_some_and(|h| h.uid == pod.runtime_uid() && PodKey::of(h) == *key)
-    };
+    let holds =
+        |port: &&Port| port.holder.as_ref().is_some_and(|h| h.uid == pod.runtime_uid() && h.pod() == *key);
     let Some((ledger, port)) = node.ledger().zip(node.ports().iter().find(holds)) else {
         // A live pod's record stays: it may be all that leads back to its port.
         let released = pod.life() == Life::Finished && (node.stored.is_none() || node.ledger().is_some());
@@ -102,7 +99,7 @@ pub struct LivePod {
 }
 
 impl Ipam {
-    pub(crate) async fn reconcile_pod(self: Arc<Self>, key: PodKey) -> Outcome {
+    pub(crate) async fn reconcile_pod(self: Arc<Self>, key: ObjectName) -> Outcome {
         let next = || {
             let view = self.view.lock();
             let node =
@@ -140,23 +137,16 @@ impl Ipam {
         }))
     }
 
-    /// Every write names the UID that it is meant for, so it cannot touch a successor of the same name.
-    async fn carry_out(&self, key: &PodKey, step: &Step) -> Result<()> {
+    async fn carry_out(&self, key: &ObjectName, step: &Step) -> Result<()> {
         let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
         let records = Api::<KuryrPort>::namespaced(self.client.clone(), &key.namespace);
         let params = PatchParams::default();
-        let patch_pod = async |uid, list: &str| {
-            let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [POD_FINALIZER]}}));
-            or_gone(pods.patch_metadata(&key.name, &params, &patch).await)
-        };
         match step {
             Step::Wait(_) => Ok(()),
-            Step::AddFinalizer { uid } => {
-                patch_pod(uid, "finalizers").await.map_err(failed("add the finalizer"))
+            Step::AddFinalizer { uid } => finalizers::set(&pods, &key.name, uid, POD_FINALIZER, true).await,
+            Step::RemoveFinalizer { uid } => {
+                finalizers::set(&pods, &key.name, uid, POD_FINALIZER, false).await
             }
-            Step::RemoveFinalizer { uid } => patch_pod(uid, "$deleteFromPrimitiveList/finalizers")
-                .await
-                .map_err(failed("remove the finalizer")),
             Step::Create { pod, port, vifs } => {
                 match records.create(&PostParams::default(), &record(pod, vifs)).await {
                     Ok(_) => {
@@ -179,23 +169,10 @@ impl Ipam {
                 {
                     return Ok(());
                 }
-                or_gone(remove(&records, &key.name, uid).await).map_err(failed("remove its KuryrPort"))
+                finalizers::remove_record(&records, &key.name, uid, kuryr_port::FINALIZER).await
             }
         }
     }
-}
-
-async fn remove(records: &Api<KuryrPort>, name: &str, uid: &str) -> kube::Result<()> {
-    let mut record = records.get_metadata(name).await?;
-    if record.metadata.uid.as_deref() != Some(uid) {
-        return Ok(());
-    }
-    record.finalizers_mut().retain(|finalizer| finalizer != kuryr_port::FINALIZER);
-    let patch = json!({"metadata": {"resourceVersion": record.resource_version(), "finalizers": record.finalizers()}});
-    records.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
-    let params = DeleteParams::default()
-        .preconditions(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-    records.delete(name, &params).await.map(drop)
 }
 
 fn record(pod: &Pod, vifs: &Value) -> KuryrPort {
@@ -210,12 +187,6 @@ fn record(pod: &Pod, vifs: &Value) -> KuryrPort {
     // A node's name can be longer than a label's value.
     let label = (pod.node.len() <= 63).then(|| (kuryr_port::NODE_LABEL.to_owned(), pod.node.clone()));
     record.metadata.labels = Some(BTreeMap::from_iter(label));
-    record.metadata.owner_references = Some(vec![OwnerReference {
-        api_version: "v1".into(),
-        kind: "Pod".into(),
-        name: pod.name.clone(),
-        uid: pod.uid.clone(),
-        ..Default::default()
-    }]);
+    record.metadata.owner_references = Some(vec![finalizers::owner("Pod", &pod.name, &pod.uid)]);
     record
 }

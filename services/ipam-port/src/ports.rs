@@ -134,7 +134,10 @@ impl Ports {
             admin_state_up: (!port.admin_state_up).then_some(true),
         };
         if change != PortChange::default() {
-            port = neutron.update_port(id, &change, Some(port.revision_number)).await?;
+            neutron.update_port(id, &change, Some(port.revision_number)).await?;
+            // The reply to an update leaves out which driver has bound the port.
+            let Some(updated) = neutron.port(id).await? else { return Ok(None) };
+            port = updated;
         }
         let missing: Vec<_> = self.tags.iter().filter(|tag| !port.tags.contains(tag)).cloned().collect();
         if !missing.is_empty() {
@@ -144,15 +147,13 @@ impl Ports {
         Ok(Some(port))
     }
 
-    /// `None` if the port is gone.
-    pub async fn rename(&self, id: &str, name: &str) -> Result<Option<Port>, Error> {
+    /// False if the port is gone.
+    pub async fn rename(&self, id: &str, name: &str) -> Result<bool, Error> {
         let neutron = self.cloud.neutron(Priority::Background);
         let change = PortChange { name: Some(name.to_owned()), ..PortChange::default() };
         match neutron.update_port(id, &change, None).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                neutron.port(id).await?.map_or(Ok(None), |_| Err(error))
-            }
-            result => result.map(Some),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            result => result.map(|_| true),
         }
     }
 

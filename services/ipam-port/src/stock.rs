@@ -1,6 +1,6 @@
 //! How many idle ports each node should keep: what it wishes for, and its part of what the cluster can afford.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use kuryr_config::Config;
 use kuryr_proto::Node;
@@ -79,10 +79,10 @@ pub fn pinned_size(node: &Node) -> Result<Option<u32>, String> {
     }
 }
 
-/// The ports that are idle or soon will be.
-pub fn spare(ports: &[Port]) -> u32 {
-    ports.iter().filter(|port| matches!(port.state, State::Idle | State::Changing | State::Cooling)).count()
-        as u32
+/// The ports that are idle or soon will be. `members` wait for lb, which may be down.
+pub fn spare(ports: &[Port], members: &BTreeSet<String>) -> u32 {
+    let ports = ports.iter().filter(|port| !members.contains(&port.id));
+    ports.filter(|port| matches!(port.state, State::Idle | State::Changing | State::Cooling)).count() as u32
 }
 
 /// The cluster's answer to one node's wish.

@@ -1,19 +1,13 @@
 //! Compares all of the cluster's ports with the ledgers, on a timer. The listing is out of date as soon as it
 //! is made, so a difference only earns the node an audit; nothing is changed on its word.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use kuryr_cloud::Priority;
 use kuryr_proto::SweepResponse;
 use kuryr_records::ledger::State;
-use kuryr_runtime::{backoff::Backoff, health::Condition};
-use tokio::time::sleep;
 
 use crate::{
     Ipam,
@@ -21,33 +15,7 @@ use crate::{
     work::{Sighting, Work},
 };
 
-const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
-
 impl Ipam {
-    /// Also sweeps when shards arrive, for what their last holder left unrecorded.
-    pub(crate) async fn sweep_regularly(
-        self: Arc<Self>,
-        period: Option<Duration>,
-        neutron: Condition,
-    ) -> Result<()> {
-        let (mut backoff, mut shards) = (RETRY, self.shards.clone());
-        loop {
-            let result = self.sweep().await;
-            neutron.set(&result);
-            let pause = match result {
-                Ok(_) => {
-                    backoff.reset();
-                    period.unwrap_or(Duration::MAX)
-                }
-                Err(_) => backoff.failed(),
-            };
-            tokio::select! {
-                () = sleep(pause) => {}
-                () = shards.changed() => {}
-            }
-        }
-    }
-
     pub(crate) async fn sweep(&self) -> Result<SweepResponse> {
         let subnet = &self.policy.class.subnet;
         self.ports

@@ -1,38 +1,16 @@
 //! The cluster as the watcher shows it, by node.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    fmt,
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map::Entry},
+    net::IpAddr,
 };
 
-use kuryr_proto::{Key, Kind, KuryrPort, Node, Pod, object::Body, pod::Life};
+use kuryr_proto::{Key, Kind, KuryrPort, Node, ObjectName, Pod, object::Body, pod::Life};
 use kuryr_records::{
     Ledger, Unreadable,
-    ledger::{Holder, Port},
+    ledger::{Holder, Port, State},
 };
 use kuryr_runtime::subscription::Change;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PodKey {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl PodKey {
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.to_owned(), name: name.to_owned() }
-    }
-
-    pub fn of(holder: &Holder) -> Self {
-        Self::new(&holder.namespace, &holder.name)
-    }
-}
-
-impl fmt::Display for PodKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
 
 /// A ledger as the API server has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,8 +24,8 @@ pub struct NodeView {
     pub node: Option<Node>,
     pub stored: Option<Stored>,
     /// Without those on the host's network.
-    pub pods: BTreeMap<PodKey, Pod>,
-    pub records: BTreeMap<PodKey, KuryrPort>,
+    pub pods: BTreeMap<ObjectName, Pod>,
+    pub records: BTreeMap<ObjectName, KuryrPort>,
 }
 
 impl NodeView {
@@ -60,7 +38,7 @@ impl NodeView {
     }
 
     pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
-        self.pods.get(&PodKey::of(holder)).filter(|pod| pod.runtime_uid() == holder.uid)
+        self.pods.get(&holder.pod()).filter(|pod| pod.runtime_uid() == holder.uid)
     }
 
     /// The pods that can still run and hold none of `ports`.
@@ -78,9 +56,17 @@ impl NodeView {
         pods
     }
 
-    fn holders(&self) -> HashSet<(PodKey, String, bool)> {
+    fn cooling(&self) -> impl Iterator<Item = &Port> {
+        self.ports().iter().filter(|port| port.state == State::Cooling)
+    }
+
+    fn cooling_addresses(&self) -> Vec<IpAddr> {
+        self.cooling().flat_map(|port| &port.addresses).map(|address| address.ip).collect()
+    }
+
+    fn holders(&self) -> HashSet<(ObjectName, String, bool)> {
         let held = self.ports().iter().filter_map(|port| Some((port.holder.as_ref()?, port)));
-        held.map(|(holder, port)| (PodKey::of(holder), port.id.clone(), port.active)).collect()
+        held.map(|(holder, port)| (holder.pod(), port.id.clone(), port.active)).collect()
     }
 }
 
@@ -88,7 +74,7 @@ impl NodeView {
 #[derive(Debug, Default)]
 pub struct Touched {
     pub nodes: BTreeSet<String>,
-    pub pods: BTreeSet<PodKey>,
+    pub pods: BTreeSet<ObjectName>,
     pub lost_ledgers: Vec<String>,
 }
 
@@ -96,8 +82,13 @@ pub struct Touched {
 pub struct View {
     /// Unscheduled pods are under the empty name.
     nodes: BTreeMap<String, NodeView>,
-    pod_nodes: HashMap<PodKey, String>,
-    record_nodes: HashMap<PodKey, String>,
+    pod_nodes: HashMap<ObjectName, String>,
+    record_nodes: HashMap<ObjectName, String>,
+    /// The addresses that each Service's record lists, and how many records list each address.
+    members: HashMap<ObjectName, Vec<IpAddr>>,
+    memberships: HashMap<IpAddr, u32>,
+    /// The node of each cooling port's address.
+    cooling: HashMap<IpAddr, String>,
 }
 
 impl View {
@@ -115,11 +106,11 @@ impl View {
         self.node("").pods.values().filter(|pod| pod.life() == Life::Live)
     }
 
-    pub fn pod(&self, key: &PodKey) -> Option<&Pod> {
+    pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
         self.node(self.pod_nodes.get(key)?).pods.get(key)
     }
 
-    pub fn record(&self, key: &PodKey) -> Option<&KuryrPort> {
+    pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
         self.node(self.record_nodes.get(key)?).records.get(key)
     }
 
@@ -167,7 +158,8 @@ impl View {
     /// Takes a ledger that was just written or read.
     pub fn store(&mut self, name: &str, stored: Option<Stored>, touched: &mut Touched) {
         let node = self.edit(name, touched);
-        let (before, was_readable) = (node.holders(), node.ledger().is_some());
+        let (before, was_readable, was_cooling) =
+            (node.holders(), node.ledger().is_some(), node.cooling_addresses());
         if std::mem::replace(&mut node.stored, stored).is_some() && node.stored.is_none() {
             touched.lost_ledgers.push(name.to_owned());
         }
@@ -175,10 +167,13 @@ impl View {
         if !was_readable {
             touched.pods.extend(node.pods.keys().cloned());
         }
+        let cooling = node.cooling_addresses();
+        was_cooling.iter().for_each(|address| drop(self.cooling.remove(address)));
+        self.cooling.extend(cooling.into_iter().map(|address| (address, name.to_owned())));
     }
 
     fn set(&mut self, key: Key, body: Option<Body>, touched: &mut Touched) {
-        let pod_key = PodKey::new(&key.namespace, &key.name);
+        let pod_key = ObjectName::new(&key.namespace, &key.name);
         match key.kind {
             Kind::Pod => {
                 if let Some(node) = self.pod_nodes.remove(&pod_key) {
@@ -207,8 +202,42 @@ impl View {
                     if let Some(Body::Node(node)) = body { Some(node) } else { None };
             }
             Kind::KuryrNode => self.store(&key.name, None, touched),
-            Kind::Unspecified => {}
+            Kind::KuryrLoadBalancer => {
+                let record =
+                    if let Some(Body::KuryrLoadBalancer(record)) = body { Some(record) } else { None };
+                let addresses = record
+                    .iter()
+                    .flat_map(|record| &record.member_addresses)
+                    .filter_map(|text| text.parse().ok());
+                self.set_members(pod_key, addresses.collect(), touched);
+            }
+            Kind::Service | Kind::EndpointSlice | Kind::Unspecified => {}
         }
+    }
+
+    fn set_members(&mut self, service: ObjectName, addresses: Vec<IpAddr>, touched: &mut Touched) {
+        addresses.iter().for_each(|address| *self.memberships.entry(*address).or_default() += 1);
+        let before = if addresses.is_empty() {
+            self.members.remove(&service)
+        } else {
+            self.members.insert(service, addresses)
+        };
+        for address in before.into_iter().flatten() {
+            if let Entry::Occupied(mut count) = self.memberships.entry(address) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                    touched.nodes.extend(self.cooling.get(&address).cloned());
+                }
+            }
+        }
+    }
+
+    /// The freed ports of a node that a load balancer still sends traffic to.
+    pub fn still_members(&self, node: &NodeView) -> BTreeSet<String> {
+        let is_member =
+            |port: &&Port| port.addresses.iter().any(|address| self.memberships.contains_key(&address.ip));
+        node.cooling().filter(is_member).map(|port| port.id.clone()).collect()
     }
 
     fn edit(&mut self, name: &str, touched: &mut Touched) -> &mut NodeView {

@@ -35,6 +35,10 @@ pub struct Sighting {
 pub enum Finding {
     Seen(Sighting),
     Active(String),
+    Named {
+        id: String,
+        name: String,
+    },
     /// Deleted, or no longer ours.
     Gone(String),
 }

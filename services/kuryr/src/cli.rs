@@ -8,7 +8,7 @@ use std::{
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use kuryr_config::{Source, Sources};
 
-/// Neutron ports for Kubernetes pods.
+/// Neutron ports for Kubernetes pods, and Octavia load balancers for Services.
 #[derive(Debug, Parser)]
 #[command(name = "kuryr", version, propagate_version = true)]
 struct Cli {
@@ -22,6 +22,8 @@ pub enum Command {
     Watcher(ConfigArgs),
     /// Give pods their Neutron ports, and keep the stock
     IpamPort(ConfigArgs),
+    /// Give Services their load balancers and floating IPs
+    Lb(ConfigArgs),
     /// Wire this node's ports and serve its CNI plugin (also run as kuryr-daemon)
     Agent(ConfigArgs),
     /// Run all the control services in one process (also run as kuryr-k8s-controller)
@@ -139,6 +141,7 @@ pub fn parse(args: impl IntoIterator<Item = OsString>) -> Command {
     let mut command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     if let Command::Watcher(args)
     | Command::IpamPort(args)
+    | Command::Lb(args)
     | Command::Agent(args)
     | Command::Controller(args)
     | Command::CheckConfig(args) = &mut command

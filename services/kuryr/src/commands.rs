@@ -18,6 +18,7 @@ pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Watcher(args) => block_on(serve::run(Role::Watcher, args.sources)),
         Command::IpamPort(args) => block_on(serve::run(Role::IpamPort, args.sources)),
+        Command::Lb(args) => block_on(serve::run(Role::Lb, args.sources)),
         Command::Agent(args) => block_on(serve::run(Role::Agent, args.sources)),
         Command::Controller(args) => block_on(serve::run(Role::Controller, args.sources)),
         Command::CheckConfig(args) => check_config(&args.sources),

@@ -38,6 +38,11 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     mirrors.add::<n::Node>(&mut service, None);
     mirrors.add::<n::KuryrNode>(&mut service, None);
     mirrors.add::<n::KuryrPort>(&mut service, None);
+    if config.kubernetes.services {
+        mirrors.add::<n::Service>(&mut service, None);
+        mirrors.add::<n::EndpointSlice>(&mut service, None);
+        mirrors.add::<n::KuryrLoadBalancer>(&mut service, None);
+    }
     let mirrors = Arc::new(mirrors);
 
     // The key never leaves this process; subscribers pin the certificate.

@@ -208,7 +208,7 @@ impl Mirror {
 
     fn explain(&self, error: &anyhow::Error) -> String {
         match error.downcast_ref().and_then(status) {
-            Some(404) if self.name.contains('.') => {
+            Some(404) if self.name.ends_with(".openstack.org") => {
                 format!("the CRD {} is missing; install it with `kuryr crds | kubectl apply -f -`", self.name)
             }
             _ => format!("cannot watch {}: {}", self.name, describe(error.as_ref())),

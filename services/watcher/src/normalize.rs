@@ -1,11 +1,15 @@
 //! Reduces API objects to the fields in use. The rest is never even parsed.
 
+mod services;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
 use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, vif};
 use kuryr_runtime::kubernetes::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
+
+pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
 /// The API group and the plural name of a kind.
 pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
@@ -14,6 +18,9 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
         Kind::Node => Some(("", "nodes")),
         Kind::KuryrNode => Some(("openstack.org", "kuryrnodes")),
         Kind::KuryrPort => Some(("openstack.org", "kuryrports")),
+        Kind::Service => Some(("", "services")),
+        Kind::EndpointSlice => Some(("discovery.k8s.io", "endpointslices")),
+        Kind::KuryrLoadBalancer => Some(("openstack.org", "kuryrloadbalancers")),
         Kind::Unspecified => None,
     }
 }

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use kuryr_proto::{Pod, pod::Life};
-use kuryr_records::ledger::{Port, State};
+use kuryr_proto::{ObjectName, Pod, pod::Life};
+use kuryr_records::ledger::{Holder, Port, State};
 
 use super::{Input, Planner};
 use crate::{
     stock::spare,
-    view::PodKey,
     work::{Audit, Job},
 };
 
@@ -78,7 +77,7 @@ impl Planner<'_> {
             // Ever smaller parts let the first pods start while the last calls end together.
             let part = unserved.len().div_ceil(PARALLEL_CREATES).min(policy.limits.batch as usize);
             let count = if probing { 1 } else { part };
-            let name = policy.port_name((count == 1).then(|| PodKey::new(&pod.namespace, &pod.name)));
+            let name = policy.port_name((count == 1).then(|| ObjectName::new(&pod.namespace, &pod.name)));
             self.plan.jobs.push(Job::Create { count: count as u32, urgent: true, name });
             unserved = &unserved[count..];
         }
@@ -86,7 +85,7 @@ impl Planner<'_> {
 
     fn refill_size(&mut self, calm: bool, pods_wait: bool) -> u32 {
         let Input { policy, grant, now, .. } = *self.input;
-        let spare = spare(&self.plan.ledger.ports);
+        let spare = spare(&self.plan.ledger.ports, self.input.members);
         let wish = self.demand().map_or(0, |demand| demand.wish(spare, policy.limits.batch));
         if wish <= spare {
             self.work.low_since = None;
@@ -121,7 +120,8 @@ impl Planner<'_> {
     }
 
     fn chore(&self, port: &Port) -> Option<(Job, Port)> {
-        let (id, name) = (port.id.clone(), self.input.policy.port_name(port.holder.as_ref().map(PodKey::of)));
+        let (id, name) =
+            (port.id.clone(), self.input.policy.port_name(port.holder.as_ref().map(Holder::pod)));
         let job = match port.state {
             _ if self.work.busy.contains(&id) => return None,
             State::Deleting => Job::Delete { id },

@@ -33,6 +33,7 @@ struct World {
     log: Vec<Job>,
     /// The port that each pod started on.
     started: BTreeMap<String, String>,
+    members: BTreeSet<String>,
     serial: u32,
 }
 
@@ -48,14 +49,15 @@ impl World {
             running: Vec::new(),
             log: Vec::new(),
             started: BTreeMap::new(),
+            members: BTreeSet::new(),
             serial: 0,
         }
     }
 
-    fn add_pod(&mut self) -> PodKey {
+    fn add_pod(&mut self) -> ObjectName {
         self.serial += 1;
         let (name, uid) = (format!("pod-{}", self.serial), format!("uid-{}", self.serial));
-        let key = PodKey::new("", &name);
+        let key = ObjectName::new("", &name);
         self.view.pods.insert(key.clone(), Pod { name, uid, life: Life::Live.into(), ..Default::default() });
         key
     }
@@ -63,11 +65,13 @@ impl World {
     /// kubelet starts the pods that have ports, and their records are written.
     fn start_pods(&mut self) {
         for port in self.view.ports().to_vec() {
-            let Some(key) = port.holder.as_ref().map(PodKey::of) else { continue };
+            let Some(key) = port.holder.as_ref().map(Holder::pod) else { continue };
             let Some(pod) = self.view.pods.get_mut(&key) else { continue };
             pod.addresses = vec![port.addresses[0].ip.to_string()];
             self.started.insert(pod.uid.clone(), port.id.clone());
-            self.view.records.insert(key, KuryrPort { pod_uid: pod.uid.clone(), port_id: port.id, ..Default::default() });
+            self.view
+                .records
+                .insert(key, KuryrPort { pod_uid: pod.uid.clone(), port_id: port.id, ..Default::default() });
         }
     }
 
@@ -76,24 +80,44 @@ impl World {
         let pods_gone = missing.into_iter().map(|holder| holder.uid).collect();
         let confirmed = Confirmed { node_gone: self.view.node.is_none(), pods_gone };
         let demand = self.view.node.as_ref().map(|node| Demand::of(&self.policy.limits, node, 0));
-        let wish = demand.map_or(0, |demand| demand.wish(spare(self.view.ports()), self.policy.limits.batch));
+        let wish = demand.map_or(0, |demand| {
+            demand.wish(spare(self.view.ports(), &self.members), self.policy.limits.batch)
+        });
         let grant = Grant { expected: 0, wish, granted: wish, may_grow: true };
         let (policy, view, subnets) = (&self.policy, &self.view, &BTreeMap::new());
-        let plan = plan(&Input { policy, view, confirmed: &confirmed, grant, subnets, now: self.now }, &mut self.work);
+        let plan = plan(
+            &Input {
+                policy,
+                view,
+                confirmed: &confirmed,
+                grant,
+                members: &self.members,
+                subnets,
+                now: self.now,
+            },
+            &mut self.work,
+        );
         self.work.findings.clear();
         self.check(&plan);
         self.view.stored = Some(Stored { version: 0, ledger: Ok(plan.ledger) });
         plan.jobs.iter().for_each(|job| self.work.begin(job));
         self.log.extend(plan.jobs.clone());
         self.running.extend(plan.jobs);
-        let creates = |wanted| self.running.iter().filter(move |job| matches!(job, Job::Create { urgent, .. } if *urgent == wanted));
+        let creates = |wanted| {
+            self.running
+                .iter()
+                .filter(move |job| matches!(job, Job::Create { urgent, .. } if *urgent == wanted))
+        };
         assert!(creates(false).count() <= 1 && creates(true).count() <= PARALLEL_CREATES);
     }
 
     fn check(&self, plan: &Plan) {
         let mut holders = HashSet::new();
         for port in &plan.ledger.ports {
-            assert!(port.holder.as_ref().is_none_or(|holder| holders.insert(&holder.uid)), "a pod has two ports");
+            assert!(
+                port.holder.as_ref().is_none_or(|holder| holders.insert(&holder.uid)),
+                "a pod has two ports"
+            );
             let owner = self.view.pods.values().find(|pod| self.started.get(&pod.uid) == Some(&port.id));
             if let Some(pod) = owner.filter(|pod| pod.life() != Life::Finished) {
                 assert!(port.is_held_by(&pod.uid), "{} lost its port: {port:?}", pod.name);
@@ -102,7 +126,10 @@ impl World {
         for (pod, _) in &plan.served {
             let port = plan.ledger.held_by(pod.runtime_uid()).unwrap();
             assert!(self.neutron.contains_key(&port.id), "{} got a deleted port", pod.name);
-            assert!(self.view.ports().iter().all(|old| old.id != port.id || old.holder.is_none()), "no cooling");
+            assert!(
+                self.view.ports().iter().all(|old| old.id != port.id || old.holder.is_none()),
+                "no cooling"
+            );
         }
         for job in &plan.jobs {
             match job {
@@ -118,12 +145,15 @@ impl World {
             neutron.get(id).cloned().map_or(Finding::Gone(id.clone()), Finding::Seen)
         };
         match job {
-            Job::Create { count, name, .. } => (0..*count).map(|_| Finding::Seen(self.create(name))).collect(),
+            Job::Create { count, name, .. } => {
+                (0..*count).map(|_| Finding::Seen(self.create(name))).collect()
+            }
             Job::Repair { id, name } | Job::Rename { id, name } => {
                 if let Some(port) = self.neutron.get_mut(id) {
                     port.name = name.clone();
                     if matches!(job, Job::Repair { .. }) {
-                        (port.groups, port.enabled, port.intact) = (self.policy.class.groups.clone(), true, true);
+                        (port.groups, port.enabled, port.intact) =
+                            (self.policy.class.groups.clone(), true, true);
                     }
                 }
                 vec![look(&self.neutron, id)]
@@ -133,7 +163,9 @@ impl World {
                 vec![Finding::Gone(id.clone())]
             }
             Job::Poll { ids } => ids.iter().cloned().map(Finding::Active).collect(),
-            Job::Audit { ids, .. } => ids.iter().chain(self.neutron.keys()).map(|id| look(&self.neutron, id)).collect(),
+            Job::Audit { ids, .. } => {
+                ids.iter().chain(self.neutron.keys()).map(|id| look(&self.neutron, id)).collect()
+            }
         }
     }
 
@@ -161,8 +193,16 @@ impl World {
         let job = self.running.remove(which % self.running.len());
         let mut findings = if fate == Fate::Refused { Vec::new() } else { self.call(&job) };
         findings.retain(|_| fate == Fate::Succeeds);
-        let failure = Failure { cause: Cause::Other, message: String::new(), may_have_applied: fate == Fate::ReplyLost };
-        self.work.finish(job, Report { findings, failure: (fate != Fate::Succeeds).then_some(failure) }, self.now);
+        let failure = Failure {
+            cause: Cause::Other,
+            message: String::new(),
+            may_have_applied: fate == Fate::ReplyLost,
+        };
+        self.work.finish(
+            job,
+            Report { findings, failure: (fate != Fate::Succeeds).then_some(failure) },
+            self.now,
+        );
     }
 
     fn restart(&mut self) {
@@ -205,6 +245,28 @@ fn a_warm_pod_waits_for_no_call_and_costs_none_or_with_port_debug_two() {
         jobs.extend(world.run_for(100));
         assert_eq!(jobs.len(), calls, "{jobs:?}");
     }
+}
+
+#[test]
+fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_its_place() {
+    let mut world = World::stocked(false);
+    (0..2).for_each(|_| drop(world.add_pod()));
+    world.run_for(1);
+    world.view.pods.clear();
+    world.members = world.started.values().cloned().collect();
+    world.run_for(600);
+    let states = |world: &World| {
+        world
+            .started
+            .values()
+            .map(|id| world.view.ledger().unwrap().port(id).unwrap().state)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(states(&world), [State::Cooling; 2]);
+    assert!(world.view.ledger().unwrap().counts().idle >= LIMITS.min);
+    world.members.clear();
+    world.run_for(1);
+    assert_eq!(states(&world), [State::Idle; 2]);
 }
 
 #[test]
@@ -293,7 +355,7 @@ proptest! {
         prop_assert_eq!(ledger.ports.iter().map(|port| &port.id).collect::<BTreeSet<_>>(), world.neutron.keys().collect());
         prop_assert!(ledger.ports.iter().all(|port| !drifted(port, &world.neutron[&port.id]) && port.groups == ["g"]));
         let stock = if stocking { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
-        prop_assert!(stock.contains(&spare(&ledger.ports)));
+        prop_assert!(stock.contains(&spare(&ledger.ports, &world.members)));
         prop_assert_eq!(world.run_for(100), []);
 
         (world.view.node, world.view.pods) = Default::default();

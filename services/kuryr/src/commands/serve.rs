@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use futures::{FutureExt, future::join_all};
 use kuryr_config::{Config, Sources};
 use kuryr_runtime::{
     Stop, grpc::socket_path, host_name, kubernetes::Cluster, stop_on_signal, subscription::Source,
@@ -13,6 +14,7 @@ use kuryr_runtime::{
 pub enum Role {
     Watcher,
     IpamPort,
+    Lb,
     Agent,
     Controller,
 }
@@ -20,13 +22,14 @@ pub enum Role {
 pub async fn run(role: Role, sources: Sources) -> Result<()> {
     let config = Arc::new(sources.load()?);
     let mut warnings = config.warnings.clone();
-    if matches!(role, Role::IpamPort | Role::Controller) {
+    if matches!(role, Role::IpamPort | Role::Lb | Role::Controller) {
         config.require_controller()?;
         warnings.extend(config.controller_warnings());
     }
     let name = match role {
         Role::Watcher => "kuryr-watcher",
         Role::IpamPort => "kuryr-ipam-port",
+        Role::Lb => "kuryr-lb",
         Role::Agent => "kuryr-agent",
         Role::Controller => "kuryr-controller",
     };
@@ -40,45 +43,42 @@ pub async fn run(role: Role, sources: Sources) -> Result<()> {
 
 async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) -> Result<()> {
     let cluster = Cluster::new(&config.kubernetes).await?;
-    let runtime_dir = &config.default.runtime_dir;
-    let shared = Source::shared(&config, &cluster);
-    let watcher = || kuryr_watcher::run(config.clone(), cluster.clone(), stop.clone());
-    let ipam_port =
-        |source| kuryr_ipam_port::run(config.clone(), sources, cluster.clone(), source, stop.clone());
-    let agent = |node, source| kuryr_agent::run(config.clone(), cluster.clone(), node, source, stop.clone());
-    match (role, shared) {
-        (Role::Watcher, _) => watcher().await,
-        (Role::Controller, _) => {
-            both(&stop, watcher(), ipam_port(Source::Local(socket_path(runtime_dir, "watcher")))).await
-        }
-        (Role::IpamPort, shared) => {
-            let source = shared.context(
-                "ipam-port needs a token_file to show the watcher; without one, run `kuryr controller`",
-            )?;
-            ipam_port(source).await
-        }
-        (Role::Agent, Some(source)) => agent(host_name()?, source).await,
-        (Role::Agent, None) => {
-            tracing::info!(
-                "with no token to show a shared watcher, this agent watches the API server itself"
-            );
-            let (node, own_dir) = (host_name()?, runtime_dir.join("agent"));
-            let watcher = kuryr_watcher::run_for_node(&config, &cluster, &node, &own_dir, stop.clone());
-            both(&stop, watcher, agent(node.clone(), Source::Local(socket_path(&own_dir, "watcher")))).await
-        }
-    }
-}
-
-/// When either ends, the other is stopped and waited for.
-async fn both(
-    stop: &Stop,
-    first: impl Future<Output = Result<()>>,
-    second: impl Future<Output = Result<()>>,
-) -> Result<()> {
-    async fn then_stop(stop: &Stop, service: impl Future<Output = Result<()>>) -> Result<()> {
-        let _guard = stop.drop_guard_ref();
-        service.await
-    }
-    let (first, second) = tokio::join!(then_stop(stop, first), then_stop(stop, second));
-    first.and(second)
+    let (runtime_dir, node) = (&config.default.runtime_dir, host_name()?);
+    let agent_dir = runtime_dir.join("agent");
+    let local = |dir| Source::Local(socket_path(dir, "watcher"));
+    let shared = || {
+        Source::shared(&config, &cluster).context(
+            "this service needs a token_file to show the watcher; without one, run `kuryr controller`",
+        )
+    };
+    let watcher = || kuryr_watcher::run(config.clone(), cluster.clone(), stop.clone()).boxed_local();
+    let ipam_port = |source| {
+        kuryr_ipam_port::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone())
+            .boxed_local()
+    };
+    let lb = |source| {
+        kuryr_lb::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone()).boxed_local()
+    };
+    let agent = |source| {
+        kuryr_agent::run(config.clone(), cluster.clone(), node.clone(), source, stop.clone()).boxed_local()
+    };
+    let services = match role {
+        Role::Watcher => vec![watcher()],
+        Role::IpamPort => vec![ipam_port(shared()?)],
+        Role::Lb => vec![lb(shared()?)],
+        Role::Controller => vec![watcher(), ipam_port(local(runtime_dir)), lb(local(runtime_dir))],
+        Role::Agent => match shared() {
+            Ok(source) => vec![agent(source)],
+            Err(_) => {
+                tracing::info!(
+                    "with no token to show a shared watcher, this agent watches the API server itself"
+                );
+                let watcher = kuryr_watcher::run_for_node(&config, &cluster, &node, &agent_dir, stop.clone());
+                vec![watcher.boxed_local(), agent(local(&agent_dir))]
+            }
+        },
+    };
+    // When one ends, the others are stopped and waited for.
+    let services = services.into_iter().map(|service| service.inspect(|_| stop.cancel()));
+    join_all(services).await.into_iter().collect()
 }

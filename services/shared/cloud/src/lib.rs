@@ -70,6 +70,13 @@ impl Cloud {
         Ok(Cloud { access, client, extensions: Extensions::default(), metrics })
     }
 
+    /// Follows `[neutron]` in the configuration files.
+    pub fn from_sources(sources: kuryr_config::Sources, registry: &mut Registry) -> Result<Cloud, Error> {
+        let settings =
+            move || sources.load().map(|config| config.neutron).map_err(|errors| errors.to_string());
+        Self::new(Arc::new(settings), registry)
+    }
+
     pub fn neutron(&self, priority: Priority) -> Neutron {
         Neutron::new(self.client.clone(), priority, self.extensions.clone())
     }

@@ -31,10 +31,6 @@ pub struct Spec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     /// Interfaces by name, as os-vif objects.
-    #[schemars(schema_with = "any_object")]
+    #[schemars(schema_with = "crate::any_object")]
     pub vifs: Value,
-}
-
-fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use kube::CustomResource;
+use kuryr_proto::ObjectName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -199,6 +200,12 @@ impl Ledger {
             }
         }
         counts
+    }
+}
+
+impl Holder {
+    pub fn pod(&self) -> ObjectName {
+        ObjectName::new(&self.namespace, &self.name)
     }
 }
 

@@ -2,10 +2,12 @@
 //!
 //! ```text
 //! Node ── KuryrNode (the ledger: the truth about ports) ── mirrored per pod in ──> KuryrPort ── Pod
+//! Service ── KuryrLoadBalancer
 //! ```
 
 pub mod kuryr_port;
 pub mod ledger;
+pub mod load_balancer;
 pub mod vif;
 mod wire;
 
@@ -14,9 +16,13 @@ use kube::CustomResourceExt;
 
 pub use kuryr_port::KuryrPort;
 pub use ledger::{KuryrNode, Ledger};
+pub use load_balancer::KuryrLoadBalancer;
 
 /// Keeps a pod until its port is released.
 pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
+
+/// Keeps a Service until its load balancer is gone, so that its cluster IP is not given out before.
+pub const SERVICE_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
 
 /// On a Node: the number of idle ports that it keeps, whatever the configuration says.
 pub const POOL_SIZE_ANNOTATION: &str = "openstack.org/kuryr-pool-size";
@@ -30,10 +36,14 @@ pub const LARGEST_POOL: u32 = 1000;
 pub struct Unreadable(pub String);
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![KuryrNode::crd(), KuryrPort::crd()];
+    let mut crds = vec![KuryrLoadBalancer::crd(), KuryrNode::crd(), KuryrPort::crd()];
     for version in crds.iter_mut().flat_map(|crd| &mut crd.spec.versions) {
         // The original writes status with the object, and a ledger changes in one compare-and-swap.
         version.subresources = None;
     }
     crds
+}
+
+fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }

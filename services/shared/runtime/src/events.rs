@@ -12,7 +12,7 @@ use tokio::{sync::mpsc, time::Instant};
 
 use crate::{Service, kubernetes::describe};
 
-/// An object gets one Event per reason in this time, however often the cause recurs.
+/// An object gets one Event for a cause in this time, however often it recurs.
 const REPEAT: Duration = Duration::from_secs(120);
 const BACKLOG: usize = 1024;
 const MESSAGE_CHARS: usize = 1000;
@@ -34,6 +34,11 @@ impl Subject {
             name: pod.name.clone(),
             uid: pod.uid.clone(),
         }
+    }
+
+    pub fn service(service: &kuryr_proto::Service) -> Self {
+        let (namespace, name) = (Some(service.namespace.clone()), service.name.clone());
+        Self { kind: "Service", namespace, name, uid: service.uid.clone() }
     }
 
     pub fn node(node: &kuryr_proto::Node) -> Self {
@@ -76,7 +81,10 @@ async fn deliver(client: Client, component: &str, mut reports: mpsc::Receiver<Re
         if sent.len() == sent.capacity() {
             sent.retain(|_, at| at.elapsed() < REPEAT);
         }
-        let key = (subject.clone(), reason);
+        // Request IDs and the like differ each time, and make it no other cause.
+        let gist: String =
+            message.split(' ').filter(|word| !word.contains(|c: char| c.is_ascii_digit())).collect();
+        let key = (subject.clone(), reason, gist);
         if sent.get(&key).is_some_and(|at| at.elapsed() < REPEAT) {
             continue;
         }

@@ -59,7 +59,7 @@ impl Cluster {
     }
 
     /// What marks this cluster's resources in the cloud.
-    pub async fn id(&self, settings: &Kubernetes) -> Result<String> {
+    pub(crate) async fn id(&self, settings: &Kubernetes) -> Result<String> {
         if let Some(id) = &settings.cluster_id {
             return Ok(id.clone());
         }
@@ -126,6 +126,11 @@ pub fn status(error: &kube::Error) -> Option<u16> {
         kube::Error::Api(status) => Some(status.code),
         _ => None,
     }
+}
+
+/// For `map_err`: says what could not be done.
+pub fn failed(what: &str) -> impl FnOnce(kube::Error) -> anyhow::Error {
+    move |error| anyhow::anyhow!("cannot {what}: {}", describe(&error))
 }
 
 /// Counts "already gone" as done.

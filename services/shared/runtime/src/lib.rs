@@ -2,8 +2,10 @@
 //! metrics, traces and an orderly stop.
 
 pub mod backoff;
+mod control;
 pub mod directory;
 pub mod events;
+pub mod finalizers;
 pub mod grpc;
 pub mod health;
 pub mod kubernetes;

@@ -1,0 +1,180 @@
+//! A Service's load balancer in Octavia: finding it, reading it, making it and writing to it.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::{Result, anyhow, bail};
+use kuryr_cloud::{
+    Error, ErrorKind,
+    octavia::{Collection, LoadBalancer},
+};
+use tokio::time::Instant;
+
+use crate::{
+    Lb,
+    desired::{Desired, parse_ip},
+    marks::is_marked,
+    memory::Memory,
+    plan::{Tree, Write, bodies::Bodies},
+};
+
+/// Octavia makes the VIP's port before it shows the load balancer, so a port with none may still get one.
+const LEFTOVER_AGE: Duration = Duration::from_secs(10);
+const VIP_PORT_PREFIXES: [&str; 2] = ["ovn-lb-vip-", "octavia-lb-"];
+
+/// Whose load balancer to look for.
+pub struct Claim<'a> {
+    pub service_uid: &'a str,
+    pub vip: Option<IpAddr>,
+    /// The ID in the Service's record, which also proves ownership of one that the original made.
+    pub recorded: &'a str,
+    /// An unmarked one on the address is an installer's, to be used and never deleted.
+    pub borrows: bool,
+}
+
+impl Claim<'_> {
+    pub fn is_borrowed(&self, balancer: &LoadBalancer) -> bool {
+        self.borrows && !is_marked(&balancer.description)
+    }
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub own: Option<LoadBalancer>,
+    /// One that has the address and is not this Service's.
+    pub rival: Option<LoadBalancer>,
+}
+
+impl Lb {
+    fn owns(&self, claim: &Claim, balancer: &LoadBalancer) -> bool {
+        match is_marked(&balancer.description) {
+            true => self.marks.owner(&balancer.description) == Some(claim.service_uid),
+            false => balancer.id == claim.recorded || claim.borrows,
+        }
+    }
+
+    /// A lost reply or a crash can leave two on one address; all but the best are deleted here.
+    pub(crate) async fn find(&self, claim: &Claim<'_>, memory: &mut Memory) -> Result<Found> {
+        if let Some(id) = &memory.balancer_id
+            && let Some(own) = self.octavia.load_balancer(id).await?
+        {
+            return Ok(Found { own: Some(own), rival: None });
+        }
+        let mut candidates = Vec::new();
+        if let Some(vip) = claim.vip {
+            let address = vip.to_string();
+            candidates = self
+                .octavia
+                .load_balancers(&[("vip_address", &address), ("vip_subnet_id", &self.service_subnet)])
+                .await?;
+            candidates.retain(|each| {
+                parse_ip(&each.vip_address) == Some(vip) && each.vip_subnet_id == self.service_subnet
+            });
+        }
+        if !claim.recorded.is_empty() && candidates.iter().all(|each| each.id != claim.recorded) {
+            candidates.extend(
+                self.octavia.load_balancer(claim.recorded).await?.filter(|each| self.owns(claim, each)),
+            );
+        }
+        let (mut own, rivals): (Vec<_>, Vec<_>) =
+            candidates.into_iter().partition(|each| self.owns(claim, each));
+        own.sort_by_key(|each| {
+            (each.provisioning_status != "ACTIVE", each.id != claim.recorded, each.created_at.clone())
+        });
+        for twin in own
+            .iter()
+            .skip(1)
+            .filter(|twin| !claim.is_borrowed(twin) && !twin.provisioning_status.starts_with("PENDING"))
+        {
+            tracing::info!("deleting {}, a second load balancer of {:?}", twin.id, twin.name);
+            self.octavia.delete(Collection::LoadBalancers, &twin.id).await?;
+        }
+        memory.balancer_id = own.first().filter(|_| own.len() == 1).map(|each| each.id.clone());
+        Ok(Found { own: own.into_iter().next(), rival: rivals.into_iter().next() })
+    }
+
+    pub(crate) async fn read(&self, balancer: LoadBalancer) -> Result<Tree, Error> {
+        let mut tree = Tree { balancer, ..Tree::default() };
+        if tree.pending().is_none() {
+            (tree.listeners, tree.pools) =
+                tokio::try_join!(self.octavia.listeners(&tree.balancer.id), async {
+                    let mut pools = Vec::new();
+                    for pool in self.octavia.pools(&tree.balancer.id).await? {
+                        let members = self.octavia.members(&pool.id).await?;
+                        pools.push((pool, members));
+                    }
+                    Ok(pools)
+                })?;
+        }
+        Ok(tree)
+    }
+
+    pub(crate) async fn create(
+        &self,
+        desired: &Desired,
+        bodies: &Bodies<'_>,
+        memory: &mut Memory,
+    ) -> Result<String> {
+        if memory.leftover.is_some() && !self.clear_address(desired.vip, memory).await? {
+            bail!(
+                "a port that a failed create seems to have left has the address {}; it is deleted shortly",
+                desired.vip
+            );
+        }
+        let body = bodies.new_balancer(desired, !memory.build_in_steps);
+        let error = match self.octavia.create(Collection::LoadBalancers, body).await {
+            Ok(id) => return Ok(memory.balancer_id.insert(id).clone()),
+            Err(error) => error,
+        };
+        // One part that the provider refuses must not cost the Service its other ports.
+        memory.build_in_steps |= error.kind() == ErrorKind::Unsupported;
+        match self.clear_address(desired.vip, memory).await {
+            Ok(_) => Err(error.into()),
+            Err(cause) => Err(anyhow!("{cause:#} ({error})")),
+        }
+    }
+
+    /// Deletes the VIP port that a failed create has left. False while it is too early to be sure.
+    pub(crate) async fn clear_address(&self, vip: IpAddr, memory: &mut Memory) -> Result<bool> {
+        let (address, subnet) = (format!("ip_address={vip}"), format!("subnet_id={}", self.service_subnet));
+        let ports = self.neutron.ports(&[("fixed_ips", &address), ("fixed_ips", &subnet)]).await?;
+        let on_vip =
+            |ip: &kuryr_cloud::neutron::FixedIp| ip.ip_address == vip && ip.subnet_id == self.service_subnet;
+        let earlier = memory.leftover.take();
+        let Some(port) = ports.into_iter().find(|port| port.fixed_ips.iter().any(on_vip)) else {
+            return Ok(true);
+        };
+        let balancer = VIP_PORT_PREFIXES.iter().find_map(|prefix| port.name.strip_prefix(prefix));
+        let Some(balancer) = balancer.filter(|id| id.len() == 36 && port.project_id == self.project) else {
+            bail!(
+                "the cluster IP {vip} is taken by the port {} ({:?}); keep the service subnet's gateway and allocation \
+                 pools outside the cluster IP range, and move that port or give the Service another address",
+                port.id,
+                port.device_owner
+            );
+        };
+        if self.octavia.load_balancer(balancer).await?.is_some() {
+            return Ok(true);
+        }
+        let since = earlier.filter(|(id, _)| *id == port.id).map_or_else(Instant::now, |(_, since)| since);
+        if since.elapsed() < LEFTOVER_AGE {
+            memory.leftover = Some((port.id, since));
+            return Ok(false);
+        }
+        tracing::info!("deleting the port {}, which a failed create left on {vip}", port.id);
+        self.neutron.delete_port(&port.id).await?;
+        Ok(true)
+    }
+
+    pub(crate) async fn write(&self, balancer: &str, write: Write) -> Result<(), Error> {
+        let octavia = &self.octavia;
+        match write {
+            Write::Rebuild(_) => octavia.delete(Collection::LoadBalancers, balancer).await,
+            Write::Create(kind, body) => octavia.create(kind, body).await.map(drop),
+            Write::Update(kind, id, body) => octavia.update(kind, &id, body).await,
+            Write::Delete(kind, id) => octavia.delete(kind, &id).await,
+            Write::AddMember { pool, member } => octavia.add_member(&pool, member).await,
+            Write::RemoveMember { pool, id } => octavia.remove_member(&pool, &id).await,
+            Write::SetMembers { pool, members } => octavia.set_members(&pool, members).await,
+        }
+    }
+}

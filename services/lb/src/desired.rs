@@ -1,0 +1,322 @@
+//! What a Service means, in Octavia's terms, and what of it the provider cannot do. No I/O.
+
+#[cfg(test)]
+pub mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use ipnet::IpNet;
+use kuryr_config::{Config, MemberMode};
+use kuryr_proto::{EndpointSlice, Service, ServicePort, endpoint_slice::Endpoint};
+
+use crate::survey::Survey;
+
+const ALGORITHMS: [&str; 4] = ["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SOURCE_IP_PORT"];
+/// Octavia's limit: a year, cut to what its column holds.
+const LONGEST_TIMEOUT_MS: u32 = 2_073_600_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Desired {
+    pub name: String,
+    pub vip: IpAddr,
+    pub listeners: Vec<Listener>,
+    pub exposure: Exposure,
+    /// Event reasons, each with its causes.
+    pub notes: BTreeMap<&'static str, Vec<String>>,
+}
+
+/// One port of the Service: a listener and its pool, which share a name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listener {
+    pub name: String,
+    pub protocol: String,
+    pub port: u16,
+    /// Empty admits everyone.
+    pub allowed: BTreeSet<IpNet>,
+    /// For the client's data and the member's, in milliseconds; `None` is Octavia's default.
+    pub timeouts: [Option<u32>; 2],
+    pub algorithm: String,
+    /// In seconds.
+    pub affinity: Option<u32>,
+    pub monitored: bool,
+    pub members: BTreeMap<(IpAddr, u16), Member>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub name: String,
+    pub subnet: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exposure {
+    None,
+    /// Any floating IP of the external network.
+    Allocated,
+    /// The user's.
+    At(IpAddr),
+}
+
+/// `None` for a Service that needs no load balancer: headless, ExternalName, or being deleted.
+pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
+    parse_ip(service.cluster_ips.first()?).filter(|_| !service.deleting)
+}
+
+/// Kubernetes has accepted leading zeros, and reads them as decimal.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| {
+        let octets: Vec<u8> = text.split('.').map(|octet| octet.parse().ok()).collect::<Option<_>>()?;
+        Some(<[u8; 4]>::try_from(octets).ok()?.into())
+    })
+}
+
+fn parse_range(text: &str) -> Option<IpNet> {
+    let (address, length) = text.trim().split_once('/')?;
+    Some(IpNet::new(parse_ip(address)?, length.parse().ok()?).ok()?.trunc())
+}
+
+/// `provider` is that of the Service's load balancer, or the one that it would get.
+pub fn desire<'a>(
+    service: &Service,
+    vip: IpAddr,
+    slices: impl Iterator<Item = &'a EndpointSlice>,
+    config: &Config,
+    survey: &Survey,
+    provider: &str,
+) -> Desired {
+    // A namesake's slices linger for a moment after it is deleted.
+    let slices: Vec<_> =
+        slices.filter(|slice| slice.service_uid.is_empty() || slice.service_uid == service.uid).collect();
+    let mut wish =
+        Wish { service, vip, config, survey, ovn: provider == "ovn", provider, notes: BTreeMap::new() };
+    let (exposure, allowed) = wish.exposure();
+    let (algorithm, timeouts, monitored) = (wish.algorithm(), wish.timeouts(), wish.monitored());
+    let name = format!("{}/{}", service.namespace, service.name);
+    let mut listeners = Vec::<Listener>::new();
+    for port in &service.ports {
+        let (protocol, number) = (&port.protocol, port.port as u16);
+        let needs = match protocol.as_str() {
+            "SCTP" => (2, 23),
+            _ if listeners.iter().any(|other| other.port == number) => (2, 13),
+            _ => (2, 0),
+        };
+        if survey.version < needs {
+            wish.lacks(format!("the port {number}/{protocol} needs Octavia's API {}.{}", needs.0, needs.1));
+            continue;
+        }
+        let members = wish.members(port, &slices, &name);
+        listeners.push(Listener {
+            name: format!("{name}:{protocol}:{number}"),
+            protocol: protocol.clone(),
+            port: number,
+            allowed: allowed.clone(),
+            timeouts: if protocol == "TCP" { timeouts } else { [None; 2] },
+            algorithm: algorithm.clone(),
+            affinity: Some(service.affinity_seconds).filter(|seconds| *seconds > 0),
+            monitored: monitored && wish.can_monitor(port, &members),
+            members,
+        });
+    }
+    wish.note_unsupported_fields();
+    Desired { name, vip, listeners, exposure, notes: wish.notes }
+}
+
+struct Wish<'a> {
+    service: &'a Service,
+    vip: IpAddr,
+    config: &'a Config,
+    survey: &'a Survey,
+    provider: &'a str,
+    ovn: bool,
+    notes: BTreeMap<&'static str, Vec<String>>,
+}
+
+impl Wish<'_> {
+    fn note(&mut self, reason: &'static str, cause: String) {
+        self.notes.entry(reason).or_default().push(cause);
+    }
+
+    fn lacks(&mut self, cause: String) {
+        self.note("KuryrUnsupported", cause);
+    }
+
+    /// A bad value counts as none.
+    fn annotation<T>(
+        &mut self,
+        suffix: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Option<T> {
+        let key = format!("openstack.org/kuryr-{suffix}");
+        let text = self.service.annotations.get(&key)?;
+        let value = parse(text.trim());
+        if value.is_none() {
+            self.note("KuryrInvalidAnnotation", format!("{key} is {text:?}; expected {expected}"));
+        }
+        value
+    }
+
+    fn algorithm(&mut self) -> String {
+        let known = |text: &str| ALGORITHMS.contains(&text).then(|| text.to_owned());
+        let asked = self.annotation("lb-algorithm", &ALGORITHMS.join(", "), known);
+        let usual = if self.ovn { "SOURCE_IP_PORT" } else { "ROUND_ROBIN" };
+        match asked.or_else(|| self.config.octavia_defaults.lb_algorithm.clone()) {
+            // OVN has this one algorithm, which is the one that amphorae lack. Other providers speak for themselves.
+            Some(asked)
+                if (self.ovn || self.provider == "amphora") && (asked == "SOURCE_IP_PORT") != self.ovn =>
+            {
+                self.lacks(format!(
+                    "the provider {} has no lb-algorithm {asked}, so {usual} is used",
+                    self.provider
+                ));
+                usual.to_owned()
+            }
+            asked => asked.unwrap_or_else(|| usual.to_owned()),
+        }
+    }
+
+    fn timeouts(&mut self) -> [Option<u32>; 2] {
+        let defaults = &self.config.octavia_defaults;
+        let kinds = [
+            ("timeout-client-data", defaults.timeout_client_data),
+            ("timeout-member-data", defaults.timeout_member_data),
+        ];
+        kinds.map(|(suffix, default)| {
+            let expected = format!("milliseconds, up to {LONGEST_TIMEOUT_MS}");
+            let asked = self.annotation(suffix, &expected, |text| {
+                text.parse().ok().filter(|ms| *ms <= LONGEST_TIMEOUT_MS)
+            });
+            let timeout = asked.or(default).filter(|ms| *ms > 0);
+            if timeout.is_some() && self.ovn {
+                self.lacks(format!("the provider ovn has no {suffix}: it never ends idle connections"));
+            }
+            timeout.filter(|_| !self.ovn)
+        })
+    }
+
+    fn monitored(&mut self) -> bool {
+        let asked = self.annotation("health-monitor", "true or false", |text| text.parse().ok());
+        asked.unwrap_or(self.config.octavia_defaults.health_monitors)
+    }
+
+    fn can_monitor(&mut self, port: &ServicePort, members: &BTreeMap<(IpAddr, u16), Member>) -> bool {
+        let off_cloud = members.keys().any(|(address, _)| self.survey.subnet_of(*address).is_none());
+        let possible = !self.ovn || (port.protocol != "SCTP" && !off_cloud);
+        if !possible {
+            let (number, protocol) = (port.port, &port.protocol);
+            self.lacks(format!(
+                "no health-monitor for {number}/{protocol}: ovn checks only TCP and UDP, on Neutron ports"
+            ));
+        }
+        possible
+    }
+
+    /// As kube-proxy chooses: the ready endpoints, or failing any, those that still serve while they terminate.
+    fn members(
+        &self,
+        port: &ServicePort,
+        slices: &[&EndpointSlice],
+        service: &str,
+    ) -> BTreeMap<(IpAddr, u16), Member> {
+        let mut endpoints = Vec::new();
+        for slice in slices {
+            let target = slice
+                .ports
+                .iter()
+                .find(|target| target.name == port.name && target.protocol == port.protocol);
+            let Some(target) = target.map(|target| target.port as u16).filter(|number| *number > 0) else {
+                continue;
+            };
+            let addressed =
+                slice.endpoints.iter().filter_map(|each| Some((parse_ip(&each.address)?, target, each)));
+            endpoints.extend(addressed.filter(|(address, ..)| address.is_ipv4() == self.vip.is_ipv4()));
+        }
+        let ready = |endpoint: &Endpoint| endpoint.ready || self.service.publish_not_ready;
+        let any_ready = endpoints.iter().any(|(.., endpoint)| ready(endpoint));
+        endpoints.retain(
+            |(.., endpoint)| {
+                if any_ready { ready(endpoint) } else { endpoint.serving && endpoint.terminating }
+            },
+        );
+
+        let routed =
+            self.config.octavia_defaults.member_mode.map_or(!self.ovn, |mode| mode == MemberMode::L3);
+        let member = |(address, target, endpoint): (IpAddr, u16, &Endpoint)| {
+            // OVN routes to a member whatever its subnet says, but finds it for a health check by that alone.
+            let own = self.survey.subnet_of(address).filter(|_| self.ovn || !routed);
+            let owner: String =
+                if endpoint.pod.is_empty() { service } else { &endpoint.pod }.chars().take(249).collect();
+            let subnet = own.unwrap_or(&self.survey.service_subnet.0).to_owned();
+            ((address, target), Member { name: format!("{owner}:{target}"), subnet })
+        };
+        endpoints.into_iter().map(member).collect()
+    }
+
+    /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.
+    fn exposure(&mut self) -> (Exposure, BTreeSet<IpNet>) {
+        let (service, none) = (self.service, (Exposure::None, BTreeSet::new()));
+        let class = &service.load_balancer_class;
+        if service.r#type != "LoadBalancer"
+            || !(class.is_empty() || *class == self.config.lb.load_balancer_class)
+        {
+            return none;
+        }
+        let withheld = |wish: &mut Self, cause: String| {
+            wish.note("KuryrFloatingIPWithheld", format!("no floating IP, because {cause}"));
+            none.clone()
+        };
+        if self.config.neutron_defaults.external_svc_net.is_none() {
+            return withheld(self, "[neutron_defaults] external_svc_net is not set".into());
+        }
+        let exposure = match service.load_balancer_ip.as_str() {
+            "" => Exposure::Allocated,
+            text => match parse_ip(text) {
+                Some(address) => Exposure::At(address),
+                None => return withheld(self, format!("loadBalancerIP {text:?} is not an address")),
+            },
+        };
+        let Some(ranges) =
+            service.source_ranges.iter().map(|text| parse_range(text)).collect::<Option<Vec<_>>>()
+        else {
+            return withheld(
+                self,
+                format!("loadBalancerSourceRanges {:?} are not all CIDRs", service.source_ranges),
+            );
+        };
+        let own_family = |range: &IpNet| range.addr().is_ipv4() == self.vip.is_ipv4();
+        if ranges.is_empty() || ranges.iter().any(|range| own_family(range) && range.prefix_len() == 0) {
+            return (exposure, BTreeSet::new());
+        }
+        if self.ovn || self.survey.version < (2, 12) {
+            return withheld(
+                self,
+                format!("the provider {} cannot enforce loadBalancerSourceRanges here", self.provider),
+            );
+        }
+        // The ranges limit the floating IP. The listener serves the cluster IP too, which must stay open inside.
+        let inside = self.survey.subnets.iter().chain([&self.survey.service_subnet]).map(|(_, cidr)| *cidr);
+        (exposure, ranges.into_iter().chain(inside).filter(own_family).collect())
+    }
+
+    fn note_unsupported_fields(&mut self) {
+        let service = self.service;
+        let fields = [
+            (!service.external_ips.is_empty(), "externalIPs are not served; use type LoadBalancer"),
+            (service.r#type == "NodePort", "nothing listens on the nodePort; the cluster IP works"),
+            (
+                service.internal_local,
+                "internalTrafficPolicy Local is not followed: every backend gets traffic",
+            ),
+            // No node stands between client and backend, so all that Local adds is the client's address.
+            (
+                service.external_local && !self.ovn,
+                "externalTrafficPolicy Local: this provider hides the client's address",
+            ),
+            (service.cluster_ips.len() > 1, "only the first of the clusterIPs is served"),
+        ];
+        fields.into_iter().filter(|(asked, _)| *asked).for_each(|(_, cause)| self.lacks(cause.to_owned()));
+    }
+}

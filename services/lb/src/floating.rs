@@ -1,0 +1,125 @@
+//! A Service's floating IP. One that we allocated is released; the user's is only ever detached.
+
+use anyhow::{Context, Result, bail, ensure};
+use kuryr_cloud::neutron::{self, NewFloatingIp};
+use kuryr_records::load_balancer::{Allocation, FloatingIp};
+
+use crate::{
+    Lb,
+    desired::{Exposure, parse_ip},
+    record::Record,
+};
+
+fn recorded(ip: &neutron::FloatingIp, alloc_method: Allocation) -> FloatingIp {
+    FloatingIp { ip_id: ip.id.clone(), ip_addr: ip.floating_ip_address.clone(), alloc_method }
+}
+
+impl Lb {
+    /// Gives up each floating IP of the Service that does not answer `exposure`, and returns the one that does.
+    pub(crate) async fn withdraw(
+        &self,
+        record: &mut Record<'_>,
+        exposure: Exposure,
+    ) -> Result<Option<neutron::FloatingIp>> {
+        let description = self.marks.of_floating_ip(&record.service_uid);
+        let mut ips = self.neutron.floating_ips(&[("description", &description)]).await?;
+        ips.retain(|ip| ip.description == description);
+        let known = record.floating_ip();
+        if let Some(known) = known.as_ref().filter(|known| ips.iter().all(|ip| ip.id != known.ip_id)) {
+            let found = self.neutron.floating_ips(&[("id", &known.ip_id)]).await?;
+            ips.extend(found.into_iter().filter(|ip| ip.id == known.ip_id));
+        }
+        let is_known = |ip: &neutron::FloatingIp| known.as_ref().filter(|known| known.ip_id == ip.id);
+        ips.sort_by_key(|ip| (is_known(ip).is_none(), ip.port_id.is_none()));
+        let allocated = |ip: &neutron::FloatingIp| {
+            ip.description == description
+                || is_known(ip).is_some_and(|known| known.alloc_method == Allocation::Pool)
+        };
+        let kept = ips.iter().position(|ip| match exposure {
+            Exposure::None => false,
+            Exposure::Allocated => allocated(ip),
+            Exposure::At(address) => parse_ip(&ip.floating_ip_address) == Some(address),
+        });
+        let kept = kept.map(|at| ips.remove(at));
+        let outdated = known.as_ref().filter(|known| kept.as_ref().is_none_or(|kept| kept.id != known.ip_id));
+        if let Some(outdated) = outdated {
+            record.unpublish(&outdated.ip_addr).await?;
+        }
+        for ip in &ips {
+            if allocated(ip) {
+                self.neutron.delete_floating_ip(&ip.id).await?;
+            } else if ip.port_id.is_some() && ip.port_id == record.vip_port() {
+                self.neutron.attach_floating_ip(&ip.id, None, Some(ip.revision_number)).await?;
+            }
+            tracing::info!("Service {}: gave up the floating IP {}", record.name, ip.floating_ip_address);
+        }
+        if outdated.is_some() {
+            record.set_floating_ip(None).await?;
+        }
+        Ok(kept)
+    }
+
+    /// Leaves the VIP's port with the floating IP that `exposure` asks for, and the Service with no other.
+    pub(crate) async fn expose(
+        &self,
+        record: &mut Record<'_>,
+        exposure: Exposure,
+        port: &str,
+    ) -> Result<Option<FloatingIp>> {
+        let description = self.marks.of_floating_ip(&record.service_uid);
+        let ip = match (self.withdraw(record, exposure).await?, exposure) {
+            (_, Exposure::None) => return Ok(None),
+            (Some(kept), _) => kept,
+            (None, Exposure::Allocated) => {
+                let defaults = &self.config.neutron_defaults;
+                let new = NewFloatingIp {
+                    project_id: self.project.clone(),
+                    network_id: defaults.external_svc_net.clone().context("external_svc_net is not set")?,
+                    subnet_id: defaults.external_svc_subnet.clone(),
+                    description: description.clone(),
+                    port_id: port.to_owned(),
+                };
+                self.neutron.create_floating_ip(&new).await?
+            }
+            (None, Exposure::At(address)) => {
+                let found =
+                    self.neutron.floating_ips(&[("floating_ip_address", &address.to_string())]).await?;
+                // Our account may reach other projects' addresses; the Service's author must not.
+                let usable = |ip: &neutron::FloatingIp| {
+                    ip.project_id == self.project && parse_ip(&ip.floating_ip_address) == Some(address)
+                };
+                let Some(ip) = found.into_iter().find(usable) else {
+                    bail!(
+                        "loadBalancerIP {address} is not a floating IP of the project {}; create it first",
+                        self.project
+                    );
+                };
+                ensure!(
+                    !crate::marks::is_marked(&ip.description),
+                    "loadBalancerIP {address} was allocated for another Service"
+                );
+                ip
+            }
+        };
+        let address = &ip.floating_ip_address;
+        ensure!(
+            ip.port_id.as_ref().is_none_or(|other| other == port),
+            "the floating IP {address} is in use on another port"
+        );
+        let ours = ip.description == description;
+        let was_allocated = record
+            .floating_ip()
+            .is_some_and(|known| known.ip_id == ip.id && known.alloc_method == Allocation::Pool);
+        let entry = recorded(&ip, if ours || was_allocated { Allocation::Pool } else { Allocation::User });
+        // The user's address bears no mark of ours, so the record must have it before it is attached.
+        record.set_floating_ip(Some(entry.clone())).await?;
+        if ip.port_id.is_none() {
+            self.neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?;
+        }
+        if ours && self.marks.tags.iter().any(|tag| !ip.tags.contains(tag)) {
+            let tags = std::collections::BTreeSet::from_iter(ip.tags.iter().chain(&self.marks.tags).cloned());
+            self.neutron.set_floating_ip_tags(&ip.id, &Vec::from_iter(tags)).await?;
+        }
+        Ok(Some(entry))
+    }
+}

@@ -1,0 +1,162 @@
+//! lb: gives each Service an Octavia load balancer, and a floating IP if it asks for one.
+//!
+//! ```text
+//! watcher ─> view ─> desired ─┬─> plan ─> balancer ─> Octavia
+//!                             ├─> floating ─────────> Neutron
+//!                             └─> record ───────────> KuryrLoadBalancer, the Service's status
+//! ```
+//!
+//! `reconcile` ties these together. `view`, `desired`, `plan` and `memory` are pure.
+
+mod api;
+mod balancer;
+mod desired;
+mod floating;
+mod marks;
+mod memory;
+mod plan;
+mod reconcile;
+mod record;
+mod survey;
+mod sweep;
+mod view;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use kuryr_cloud::{Cloud, Priority, neutron::Neutron, octavia::Octavia};
+use kuryr_config::{Config, Sources};
+use kuryr_proto::{Kind, ObjectName};
+use kuryr_runtime::{
+    Service, Stop,
+    events::Events,
+    grpc::RuntimeDir,
+    kubernetes::Cluster,
+    lease::Leases,
+    queue::Queue,
+    shards::Shards,
+    subscription::{Source, Subscription},
+};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+
+use crate::{marks::Marks, memory::Memory, survey::Survey, view::View};
+
+const KINDS: [Kind; 3] = [Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
+/// Long enough for Octavia to take a pool of thousands in one call.
+const DEADLINE: Duration = Duration::from_secs(900);
+
+struct Lb {
+    config: Arc<Config>,
+    project: String,
+    service_subnet: String,
+    marks: Marks,
+    client: kube::Client,
+    neutron: Neutron,
+    octavia: Octavia,
+    shards: Shards,
+    events: Events,
+    timeouts: Counter,
+    view: Mutex<View>,
+    survey: tokio::sync::Mutex<Option<Arc<Survey>>>,
+    memories: Mutex<HashMap<ObjectName, Arc<tokio::sync::Mutex<Memory>>>>,
+    queue: Arc<Queue<ObjectName>>,
+}
+
+/// `sources` is read again for new credentials.
+pub async fn run(
+    config: Arc<Config>,
+    sources: Sources,
+    cluster: Cluster,
+    source: Source,
+    stop: Stop,
+) -> Result<()> {
+    let mut service = Service::new("lb", stop);
+    if !config.kubernetes.services {
+        return service.idle("Services", config.lb.health_port, config.lb.metrics_port).await;
+    }
+    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let defaults = &config.neutron_defaults;
+    let (project, service_subnet) = defaults
+        .project
+        .clone()
+        .zip(defaults.service_subnet.clone())
+        .context("[neutron_defaults] needs project and service_subnet")?;
+    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
+    let (queue, timeouts) = (Queue::new("service", &mut service.registry), Counter::default());
+    service.registry.register(
+        "kuryr_load_balancer_readiness",
+        "Load balancers that stayed pending too long",
+        timeouts.clone(),
+    );
+    let mut subscription = Subscription::new(&service, source, &KINDS, "");
+    service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
+    let Some((cluster_id, snapshot)) =
+        service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
+    else {
+        return service.wait().await;
+    };
+    let mut view = View::default();
+    view.apply(snapshot);
+
+    let client = cluster.client;
+    let lb = Arc::new(Lb {
+        marks: Marks::new(&cluster_id, &defaults.resource_tags),
+        // No pod waits for these calls, but none of them is housekeeping either.
+        neutron: cloud.neutron(Priority::Urgent),
+        octavia: cloud.octavia(&config.octavia_defaults),
+        shards: Shards::start(
+            &mut service,
+            Leases::new(client.clone(), &config.kubernetes.lease_namespace, "lb"),
+        ),
+        events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
+        view: Mutex::new(view),
+        survey: Default::default(),
+        memories: Mutex::default(),
+        queue: queue.clone(),
+        config: config.clone(),
+        project,
+        service_subnet,
+        client,
+        timeouts,
+    });
+    // Enough to keep Octavia's slots busy while others talk to Kubernetes or Neutron.
+    let workers = 4 * config.octavia_defaults.max_concurrent_requests as usize;
+    let (worker, sweeper, stop) = (lb.clone(), lb.clone(), service.stop.clone());
+    service.spawn_draining(async move {
+        queue.run(workers, DEADLINE, stop, |name| worker.clone().reconcile(name)).await;
+        Ok(())
+    });
+    service.spawn(lb.clone().follow(subscription));
+    service.sweep_regularly("octavia", &lb.shards, config.kubernetes.watch_reconcile_period, move || {
+        let lb = sweeper.clone();
+        async move { lb.sweep(false).await.map(drop) }
+    });
+    service.serve_locally(dir, api::routes(lb))?;
+    service.wait().await
+}
+
+impl Lb {
+    /// Turns changes in the cluster, and in the shards that we hold, into work.
+    async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
+        let changes = async {
+            loop {
+                let changes = subscription.next().await;
+                let touched = self.view.lock().apply(changes);
+                touched.into_iter().for_each(|name| self.queue.push(name));
+            }
+        };
+        let shards = async {
+            let mut shards = self.shards.clone();
+            loop {
+                let everything = self.view.lock().names();
+                everything.into_iter().for_each(|name| self.queue.push(name));
+                shards.changed().await;
+            }
+        };
+        tokio::select! {
+            never = changes => never,
+            never = shards => never,
+        }
+    }
+}

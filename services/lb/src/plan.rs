@@ -1,0 +1,226 @@
+//! The writes that take a load balancer to what its Service means. No I/O.
+//!
+//! Octavia takes one write at a time, so only the first is made, and the plan is then made again.
+
+pub mod bodies;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kuryr_cloud::octavia::{self, Collection};
+use serde_json::{Value, json};
+
+use crate::desired::{Desired, Listener, parse_ip};
+use bodies::Bodies;
+
+/// Under OVN a batch update costs as much for an unchanged member as for a changed one. A change to less
+/// than this share of a pool is quicker member by member.
+const BATCH_SHARE: usize = 10;
+
+/// A load balancer with its parts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tree {
+    pub balancer: octavia::LoadBalancer,
+    pub listeners: Vec<octavia::Listener>,
+    pub pools: Vec<(octavia::Pool, Vec<octavia::Member>)>,
+}
+
+impl Tree {
+    /// The first part that Octavia is still working on.
+    pub fn pending(&self) -> Option<&str> {
+        let pools = self.pools.iter().map(|(pool, _)| &pool.provisioning_status);
+        let members =
+            self.pools.iter().flat_map(|(_, members)| members).map(|member| &member.provisioning_status);
+        let listeners = self.listeners.iter().map(|listener| &listener.provisioning_status);
+        let mut states =
+            [&self.balancer.provisioning_status].into_iter().chain(listeners).chain(pools).chain(members);
+        states.find(|state| state.starts_with("PENDING")).map(String::as_str)
+    }
+
+    pub fn pool_of(&self, listener: &octavia::Listener) -> Option<&(octavia::Pool, Vec<octavia::Member>)> {
+        self.pools.iter().find(|(pool, _)| listener.default_pool_id.as_ref() == Some(&pool.id))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Write {
+    /// Delete the load balancer, for this reason, so that it is made anew.
+    Rebuild(String),
+    Create(Collection, Value),
+    Update(Collection, String, Value),
+    Delete(Collection, String),
+    AddMember {
+        pool: String,
+        member: Value,
+    },
+    RemoveMember {
+        pool: String,
+        id: String,
+    },
+    SetMembers {
+        pool: String,
+        members: Vec<Value>,
+    },
+}
+
+fn failed(provisioning_status: &str) -> bool {
+    provisioning_status == "ERROR"
+}
+
+/// The writes that could be made now, the most pressing first; none if the two agree.
+pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
+    if let Some(reason) = reason_to_rebuild(desired, tree, bodies) {
+        return vec![Write::Rebuild(reason)];
+    }
+    let mut writes = Vec::new();
+    let mut kept = BTreeSet::new();
+    for wanted in &desired.listeners {
+        let same = |listener: &&octavia::Listener| {
+            listener.protocol_port == wanted.port && listener.protocol == wanted.protocol
+        };
+        let Some(listener) = tree.listeners.iter().find(same) else {
+            writes.push(Write::Create(Collection::Listeners, bodies.new_listener(wanted, &tree.balancer.id)));
+            continue;
+        };
+        if failed(&listener.provisioning_status) {
+            continue;
+        }
+        kept.insert(&listener.id);
+        if let Some(change) = bodies.listener_change(wanted, listener) {
+            // Who is admitted comes before all else.
+            writes.insert(0, Write::Update(Collection::Listeners, listener.id.clone(), change));
+        }
+        match tree.pool_of(listener) {
+            None => writes.push(Write::Create(Collection::Pools, bodies.new_pool(wanted, &listener.id))),
+            Some((pool, _)) if failed(&pool.provisioning_status) => {}
+            Some((pool, members)) => {
+                kept.insert(&pool.id);
+                writes.extend(member_writes(wanted, &pool.id, members, bodies));
+                writes.extend(
+                    bodies
+                        .pool_change(wanted, pool)
+                        .map(|change| Write::Update(Collection::Pools, pool.id.clone(), change)),
+                );
+                match (&pool.healthmonitor_id, wanted.monitored) {
+                    (None, true) => writes.push(Write::Create(
+                        Collection::HealthMonitors,
+                        bodies.new_monitor(wanted, &pool.id),
+                    )),
+                    (Some(id), false) => writes.push(Write::Delete(Collection::HealthMonitors, id.clone())),
+                    _ => {}
+                }
+            }
+        }
+    }
+    let pools = tree.pools.iter().map(|(pool, _)| (Collection::Pools, &pool.id));
+    let parts = pools.chain(tree.listeners.iter().map(|listener| (Collection::Listeners, &listener.id)));
+    writes
+        .extend(parts.filter(|(_, id)| !kept.contains(id)).map(|(kind, id)| Write::Delete(kind, id.clone())));
+    let change = bodies.balancer_change(&tree.balancer);
+    writes.extend(
+        change.map(|change| Write::Update(Collection::LoadBalancers, tree.balancer.id.clone(), change)),
+    );
+    writes
+}
+
+/// For a load balancer that an installer made: its members follow the Service, and a missing port is added.
+/// Nothing else of it is changed.
+pub fn writes_to_borrowed(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
+    let writes = |wanted: &Listener| {
+        // Installers choose HTTPS for a TCP port.
+        let over_tcp = |protocol: &str| !["UDP", "SCTP"].contains(&protocol);
+        let listener = tree.listeners.iter().find(|listener| {
+            listener.protocol_port == wanted.port
+                && (listener.protocol == wanted.protocol
+                    || (over_tcp(&listener.protocol) && over_tcp(&wanted.protocol)))
+        });
+        match listener.map(|listener| (listener, tree.pool_of(listener))) {
+            None => {
+                vec![Write::Create(Collection::Listeners, bodies.new_listener(wanted, &tree.balancer.id))]
+            }
+            Some((listener, None)) => {
+                let mut pool = bodies.new_pool(wanted, &listener.id);
+                pool["protocol"] = json!(listener.protocol);
+                vec![Write::Create(Collection::Pools, pool)]
+            }
+            // While the API server restarts it lists no endpoint; the installer's members are then the best we have.
+            Some(_) if wanted.members.is_empty() => Vec::new(),
+            Some((_, Some((pool, members)))) => member_writes(wanted, &pool.id, members, bodies),
+        }
+    };
+    desired.listeners.iter().flat_map(writes).collect()
+}
+
+fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<String> {
+    let balancer = &tree.balancer;
+    // OVN keeps affinity for the whole load balancer, takes its timeout for TCP only in the first call,
+    // drops it with any pool, and keeps it when a pool's is turned off.
+    let sticky = desired.listeners.iter().any(|each| each.affinity.is_some())
+        || tree.pools.iter().any(|(pool, _)| pool.session_persistence.is_some());
+    let keeps_affinity = || {
+        let has = |wanted: &Listener| {
+            let listener = tree
+                .listeners
+                .iter()
+                .find(|each| each.protocol_port == wanted.port && each.protocol == wanted.protocol);
+            let pool = listener
+                .filter(|each| !failed(&each.provisioning_status))
+                .and_then(|each| tree.pool_of(each));
+            let pool = pool.map(|(pool, _)| pool).filter(|pool| !failed(&pool.provisioning_status));
+            pool.and_then(|pool| pool.session_persistence.as_ref()?.persistence_timeout) == wanted.affinity
+        };
+        tree.pools.len() == desired.listeners.len() && desired.listeners.iter().all(has)
+    };
+    if failed(&balancer.provisioning_status) {
+        Some("it is in ERROR".into())
+    } else if parse_ip(&balancer.vip_address) != Some(desired.vip) {
+        Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
+    } else if provider_name(&balancer.provider) != bodies.provider {
+        Some(format!("its provider is {}, not {}", balancer.provider, bodies.provider))
+    } else if bodies.is_ovn() && sticky && !keeps_affinity() {
+        Some("OVN takes a change of sessionAffinity only in a new load balancer".into())
+    } else {
+        None
+    }
+}
+
+/// `octavia` is the old name of `amphora`.
+pub fn provider_name(provider: &str) -> &str {
+    if matches!(provider, "octavia" | "amphorav2") { "amphora" } else { provider }
+}
+
+fn member_writes(wanted: &Listener, pool: &str, members: &[octavia::Member], bodies: &Bodies) -> Vec<Write> {
+    let key = |member: &octavia::Member| Some((parse_ip(&member.address)?, member.protocol_port));
+    let remove =
+        |member: &octavia::Member| Write::RemoveMember { pool: pool.to_owned(), id: member.id.clone() };
+    // A batch would leave these as they are.
+    let broken =
+        members.iter().filter(|member| failed(&member.provisioning_status) || !member.admin_state_up);
+    let broken: Vec<_> = broken.map(remove).collect();
+    let present: BTreeSet<_> = members.iter().filter_map(key).collect();
+    let missing = wanted.members.iter().filter(|(key, _)| !present.contains(key));
+    let additions = missing
+        .map(|(key, member)| Write::AddMember { pool: pool.to_owned(), member: bodies.member(*key, member) });
+    let surplus =
+        members.iter().filter(|member| key(member).is_none_or(|key| !wanted.members.contains_key(&key)));
+    // Additions first, so that the pool is never emptier than it has to be.
+    let singles: Vec<_> = additions.chain(surplus.map(remove)).collect();
+    if !broken.is_empty()
+        || singles.len() <= 1
+        || (bodies.is_ovn() && singles.len() * BATCH_SHARE < members.len())
+    {
+        return broken.into_iter().chain(singles).collect();
+    }
+    // OVN would take a member whose subnet changed for a new one, and then delete it as the old.
+    let subnets: BTreeMap<_, _> =
+        members.iter().filter_map(|member| Some((key(member)?, &member.subnet_id))).collect();
+    let listed = wanted.members.iter().map(|(key, member)| {
+        let mut body = bodies.member(*key, member);
+        if let Some(subnet) = subnets.get(key) {
+            body["subnet_id"] = json!(Some(subnet).filter(|id| !id.is_empty()));
+        }
+        body
+    });
+    vec![Write::SetMembers { pool: pool.to_owned(), members: listed.collect() }]
+}

@@ -1,0 +1,350 @@
+//! Reconciles one Service. Each run makes at most one write to Octavia, and waits by asking to run again.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow, bail};
+use kuryr_cloud::{ErrorKind, octavia::Collection};
+use kuryr_proto::{ObjectName, Service, object::Body};
+use kuryr_runtime::{events::Subject, queue::Outcome, subscription::Change};
+use tokio::time::Instant;
+
+use crate::{
+    Lb,
+    balancer::Claim,
+    desired::{Desired, Exposure, cluster_ip, desire, parse_ip},
+    memory::Memory,
+    plan::{self, Tree, Write, bodies::Bodies, provider_name},
+    record::{self, Record},
+    survey::Survey,
+    view::ServiceView,
+};
+
+/// How long a new Service waits for its first EndpointSlice, so that one call can carry its members.
+const FIRST_SLICE: Duration = Duration::from_secs(1);
+/// An update takes seconds with any provider.
+const SLOW_UPDATE: Duration = Duration::from_secs(30);
+/// OVN's provider learns of a floating IP from a database event, after Neutron has answered.
+const FLOATING_IP_SETTLE: Duration = Duration::from_secs(1);
+
+pub fn is_api_service(name: &ObjectName) -> bool {
+    name.namespace == "default" && name.name == "kubernetes"
+}
+
+impl Lb {
+    pub(crate) fn memory(&self, name: &ObjectName) -> Arc<tokio::sync::Mutex<Memory>> {
+        self.memories.lock().entry(name.clone()).or_default().clone()
+    }
+
+    pub(crate) async fn reconcile(self: Arc<Self>, name: ObjectName) -> Outcome {
+        let view = self.view.lock().get(&name);
+        let wanted = view.service.as_ref().and_then(|service| Some((service, cluster_ip(service)?)));
+        // A record that is another Service's, or that nothing needs, is dealt with first.
+        let stale = view
+            .record
+            .as_ref()
+            .map(|record| record.service_uid.as_str())
+            .filter(|uid| wanted.is_none_or(|(service, _)| !uid.is_empty() && *uid != service.uid));
+        let held = view.service.as_ref().filter(|service| service.has_finalizer || wanted.is_some());
+        let (Some(tenure), Some(uid)) =
+            (self.shards.tenure(&name.to_string()), stale.or(held.map(|service| service.uid.as_str())))
+        else {
+            self.memories.lock().remove(&name);
+            return Ok(None);
+        };
+        let service = view.service.as_ref().filter(|service| service.uid == uid);
+        let memory = self.memory(&name);
+        let mut memory = memory.lock().await;
+        memory.enter(tenure, uid);
+        let mut record = Record::new(&self.client, &name, uid, view.record.clone(), service);
+        let outcome = match wanted.filter(|_| stale.is_none()) {
+            Some((service, vip)) => self.ensure(service, vip, &view, &mut record, &mut memory).await,
+            None => self.release(service, &mut record, &mut memory).await,
+        };
+        // The next run must not act on the record as it was before our writes.
+        if let Some(written) = record.stored.filter(|written| Some(written) != view.record.as_ref()) {
+            self.view.lock().apply(vec![Change::Upsert(Body::KuryrLoadBalancer(written))]);
+        }
+        memory.problem = outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+        if let Some(service) = service.filter(|_| outcome.is_err()) {
+            let reason = if wanted.is_some() { "KuryrEnsureLBError" } else { "KuryrReleaseLBError" };
+            self.events.warning(Subject::service(service), reason, memory.problem.clone());
+        }
+        outcome
+    }
+
+    async fn ensure(
+        &self,
+        service: &Service,
+        vip: std::net::IpAddr,
+        view: &ServiceView,
+        record: &mut Record<'_>,
+        memory: &mut Memory,
+    ) -> Outcome {
+        let survey = self.survey().await?;
+        if !survey.service_subnet.1.contains(&vip) {
+            bail!(
+                "the cluster IP {vip} is outside [neutron_defaults] service_subnet, {}",
+                survey.service_subnet.1
+            );
+        }
+        if record.stored.as_ref().is_some_and(|stored| stored.deleting) {
+            // Deleted by hand. The marks lead back to everything that it named.
+            return record.remove().await.map(|()| None);
+        }
+        // The API server would put this Service straight back, so a finalizer would only hold it up.
+        if !service.has_finalizer && !is_api_service(record.name) {
+            record.set_finalizer(true).await?;
+        }
+        let recorded = record.balancer_id();
+        let claim = Claim {
+            service_uid: &service.uid,
+            vip: Some(vip),
+            recorded: &recorded,
+            borrows: is_api_service(record.name),
+        };
+        let tree = match memory.tree.clone() {
+            Some(tree) => Some(tree),
+            None => self.observe(&claim, memory).await?,
+        };
+        let borrowed = tree.as_ref().is_some_and(|tree| claim.is_borrowed(&tree.balancer));
+        // An existing load balancer changes its provider only on the operator's word.
+        let keeps_provider = borrowed || self.config.kubernetes.octavia_provider.is_none();
+        let provider = tree
+            .as_ref()
+            .filter(|_| keeps_provider)
+            .map_or(&*survey.provider, |tree| provider_name(&tree.balancer.provider));
+        let desired = desire(service, vip, view.slices.values(), &self.config, &survey, provider);
+        let bodies = self.bodies(provider, &survey, service);
+        let spec =
+            || record::spec(service, &desired, &bodies, &self.config.neutron_defaults.pod_security_groups);
+        self.send_notes(service, &desired, &survey, record.name, memory);
+        record.reserve(spec(), &desired).await?;
+        // Closing does not wait for the load balancer.
+        if desired.exposure == Exposure::None
+            && (record.floating_ip().is_some() || memory.has_stray_floating_ip)
+        {
+            self.withdraw(record, Exposure::None).await?;
+            (memory.floating, memory.has_stray_floating_ip) = (None, false);
+        }
+
+        let Some(tree) = &tree else {
+            let left =
+                FIRST_SLICE.saturating_sub(memory.first_seen.get_or_insert_with(Instant::now).elapsed());
+            if view.slices.is_empty() && !left.is_zero() {
+                return Ok(Some(left));
+            }
+            let id = self.create(&desired, &bodies, memory).await?;
+            tracing::info!("Service {}: creating the load balancer {id}", record.name);
+            memory.pending_since = None;
+            return Ok(Some(memory.next_poll()));
+        };
+        if let Some(state) = tree.pending() {
+            return Ok(Some(self.wait_for(service, &tree.balancer.id, state, memory)));
+        }
+        let writes = if borrowed { plan::writes_to_borrowed } else { plan::writes }(&desired, tree, &bodies);
+        memory.refused.retain(|(refused, _)| writes.contains(refused));
+        if let Some(write) =
+            writes.iter().find(|write| memory.refused.iter().all(|(refused, _)| refused != *write))
+        {
+            return self.make(service, tree, write, memory).await;
+        }
+        if recorded != tree.balancer.id {
+            let message = format!("the load balancer {} serves {vip}", tree.balancer.id);
+            self.events.normal(Subject::service(service), "KuryrEnsuredLB", message);
+        }
+        record.describe(spec(), &desired, tree).await?;
+        memory.converged();
+        // A listener whose sources could not be limited must not be reachable from outside.
+        let unenforced =
+            |(write, _): &(Write, String)| matches!(write, Write::Update(Collection::Listeners, ..));
+        let exposure = if memory.refused.iter().any(unenforced) { Exposure::None } else { desired.exposure };
+        if let Err(error) = self.settle_floating_ip(record, exposure, tree, memory).await {
+            self.events.warning(Subject::service(service), "KuryrFloatingIPError", format!("{error:#}"));
+            return Err(error);
+        }
+        match memory.refused.first() {
+            Some((_, why)) => Err(anyhow!("{why}")),
+            None if borrowed && tree.balancer.provisioning_status == "ERROR" => Err(anyhow!(
+                "the installer's load balancer {} is in ERROR; repair or delete it",
+                tree.balancer.id
+            )),
+            None => Ok(None),
+        }
+    }
+
+    fn bodies<'a>(&'a self, provider: &'a str, survey: &Survey, service: &Service) -> Bodies<'a> {
+        Bodies {
+            provider,
+            version: survey.version,
+            project: &self.project,
+            subnet: &self.service_subnet,
+            description: self.marks.of_balancer(&service.uid),
+            tags: &self.marks.tags,
+        }
+    }
+
+    async fn observe(&self, claim: &Claim<'_>, memory: &mut Memory) -> Result<Option<Tree>> {
+        let found = self.find(claim, memory).await?;
+        let Some(own) = found.own else {
+            return match found.rival {
+                None => Ok(None),
+                Some(rival) => Err(anyhow!(
+                    "the load balancer {} ({:?}) has the cluster IP {}, and is not this Service's",
+                    rival.id,
+                    rival.name,
+                    rival.vip_address
+                )),
+            };
+        };
+        let tree = self.read(own).await?;
+        if tree.pending().is_none() {
+            (memory.tree, memory.pending_since) = (Some(tree.clone()), None);
+        }
+        Ok(Some(tree))
+    }
+
+    fn send_notes(
+        &self,
+        service: &Service,
+        desired: &Desired,
+        survey: &Survey,
+        name: &ObjectName,
+        memory: &mut Memory,
+    ) {
+        let mut notes = desired.notes.clone();
+        // These concern every Service, and this is the one that every cluster has.
+        if is_api_service(name) && !survey.problems.is_empty() {
+            notes.insert("KuryrServiceNetworkProblem", survey.problems.clone());
+        }
+        for (reason, causes) in
+            notes.iter().filter(|(reason, causes)| memory.noted.get(*reason) != Some(causes))
+        {
+            tracing::warn!("Service {name}: {}", causes.join("; "));
+            self.events.warning(Subject::service(service), reason, causes.join("; "));
+        }
+        memory.noted = notes;
+    }
+
+    fn wait_for(&self, service: &Service, id: &str, state: &str, memory: &mut Memory) -> Duration {
+        let limit = self.config.neutron_defaults.lbaas_activation_timeout;
+        let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
+        let (pause, waited) =
+            (memory.next_poll(), memory.pending_since.map_or(Duration::ZERO, |since| since.elapsed()));
+        if waited >= limit {
+            let message = format!(
+                "the load balancer {id} has been {state} for over {limit:?}; changes wait until Octavia ends that"
+            );
+            self.events.warning(Subject::service(service), "KuryrLoadBalancerStuck", message);
+        } else if waited + pause >= limit {
+            self.timeouts.inc();
+        }
+        pause
+    }
+
+    async fn make(&self, service: &Service, tree: &Tree, write: &Write, memory: &mut Memory) -> Outcome {
+        if let Some(wait) = memory.hold(write) {
+            return Ok(Some(wait));
+        }
+        let id = &tree.balancer.id;
+        if let Write::Rebuild(reason) = write {
+            let message = format!("deleting the load balancer {id} to make it anew, because {reason}");
+            tracing::warn!("Service {}/{}: {message}", service.namespace, service.name);
+            self.events.warning(Subject::service(service), "KuryrRebuildLB", message);
+        }
+        memory.tree = None;
+        match self.write(id, write.clone()).await {
+            Ok(()) => memory.wrote(write.clone()),
+            // Someone else is changing it, or has.
+            Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
+                memory.wrote(write.clone())
+            }
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota
+                ) =>
+            {
+                memory.refused.push((write.clone(), error.to_string()));
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(Some(memory.next_poll()))
+    }
+
+    async fn settle_floating_ip(
+        &self,
+        record: &mut Record<'_>,
+        exposure: Exposure,
+        tree: &Tree,
+        memory: &mut Memory,
+    ) -> Result<()> {
+        let port = &tree.balancer.vip_port_id;
+        let settled = (exposure, port.clone(), record.floating_ip());
+        if memory.floating.as_ref() != Some(&settled) && (exposure != Exposure::None || settled.2.is_some()) {
+            let ip = self.expose(record, exposure, port).await?;
+            if ip.as_ref().is_some_and(|ip| !record.is_published(&ip.ip_addr)) {
+                tokio::time::sleep(FLOATING_IP_SETTLE).await;
+            }
+            (memory.floating, memory.has_stray_floating_ip) = (Some((exposure, port.clone(), ip)), false);
+        }
+        match record.floating_ip() {
+            Some(ip) => record.publish(&ip.ip_addr).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Works from any partial state, and without the Service.
+    async fn release(
+        &self,
+        service: Option<&Service>,
+        record: &mut Record<'_>,
+        memory: &mut Memory,
+    ) -> Outcome {
+        if service.is_none() && record.live_service_uid().await?.is_some_and(|uid| uid == record.service_uid)
+        {
+            return Ok(Some(FIRST_SLICE));
+        }
+        if memory.floating.as_ref().is_none_or(|(exposure, ..)| *exposure != Exposure::None) {
+            self.withdraw(record, Exposure::None).await?;
+            memory.floating = Some((Exposure::None, String::new(), None));
+        }
+        let address = record
+            .stored
+            .as_ref()
+            .map(|stored| &stored.ip)
+            .or(service.and_then(|service| service.cluster_ips.first()));
+        let (vip, recorded, uid) =
+            (address.and_then(|address| parse_ip(address)), record.balancer_id(), record.service_uid.clone());
+        let claim =
+            Claim { service_uid: &uid, vip, recorded: &recorded, borrows: is_api_service(record.name) };
+        memory.tree = None;
+        if let Some(own) = self.find(&claim, memory).await?.own.filter(|own| !claim.is_borrowed(own)) {
+            let state = &own.provisioning_status;
+            if !state.starts_with("PENDING") {
+                let write = Write::Delete(Collection::LoadBalancers, own.id.clone());
+                if let Some(wait) = memory.hold(&write) {
+                    return Ok(Some(wait));
+                }
+                tracing::info!("Service {}: deleting the load balancer {}", record.name, own.id);
+                self.write(&own.id, write.clone()).await?;
+                memory.wrote(write);
+            }
+            return Ok(Some(match service {
+                Some(service) => self.wait_for(service, &own.id, state, memory),
+                None => memory.next_poll(),
+            }));
+        }
+        // If no load balancer was ever recorded, a create may have failed halfway. A stranger's port is no matter.
+        if let Some(vip) = vip.filter(|_| recorded.is_empty())
+            && !self.clear_address(vip, memory).await.unwrap_or(true)
+        {
+            return Ok(Some(FIRST_SLICE));
+        }
+        record.remove().await?;
+        if service.is_some_and(|service| service.has_finalizer) {
+            record.set_finalizer(false).await?;
+        }
+        *memory = Memory::default();
+        Ok(None)
+    }
+}

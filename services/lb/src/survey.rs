@@ -1,0 +1,184 @@
+//! What the cloud offers to Services: Octavia's version and provider, and the network around the cluster IPs.
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use k8s_openapi::api::networking::v1::ServiceCIDR;
+use kube::{Api, api::ListParams};
+use kuryr_cloud::neutron::{Port, Subnet};
+
+use crate::{Lb, plan::provider_name};
+
+const ROUTER_OWNERS: [&str; 3] = [
+    "network:router_interface",
+    "network:router_interface_distributed",
+    "network:ha_router_replicated_interface",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Survey {
+    pub version: (u32, u32),
+    /// For new load balancers.
+    pub provider: String,
+    pub service_subnet: (String, IpNet),
+    /// Those of pods and nodes, and any others on the service subnet's router.
+    pub subnets: Vec<(String, IpNet)>,
+    /// What will break some or all Services, each with its fix.
+    pub problems: Vec<String>,
+}
+
+impl Survey {
+    pub fn subnet_of(&self, address: IpAddr) -> Option<&str> {
+        self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id.as_str())
+    }
+}
+
+/// With none configured, amphora as in the original, unless the cloud has none.
+fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<String> {
+    let offered: Vec<_> = offered.iter().map(|name| provider_name(name)).collect();
+    let candidates = configured
+        .map_or_else(|| ["amphora", "ovn"].into_iter().chain(offered.clone()).collect(), |name| vec![name]);
+    match candidates.into_iter().find(|name| offered.contains(name)) {
+        Some(name) => Ok(name.to_owned()),
+        None => bail!(
+            "Octavia offers the providers {offered:?}; set [kubernetes] endpoints_driver_octavia_provider to one"
+        ),
+    }
+}
+
+/// Addresses that Neutron has or may hand out, inside the ranges from which Kubernetes hands out cluster IPs.
+fn clashes(subnet: &Subnet, dhcp_ports: &[Port], ranges: &[IpNet]) -> Vec<String> {
+    let (id, mut problems) = (&subnet.id, Vec::new());
+    for range in ranges.iter().filter(|range| range.addr().is_ipv4() == subnet.cidr.addr().is_ipv4()) {
+        let inside = format!("inside the cluster IP range {range}");
+        if !subnet.cidr.contains(range) {
+            problems.push(format!("the service subnet {} does not hold the cluster IP range {range}; set service_subnet to one that does", subnet.cidr));
+        }
+        if let Some(gateway) = subnet.gateway_ip.filter(|gateway| range.contains(gateway)) {
+            problems.push(format!(
+                "the service subnet's gateway {gateway} is {inside}; take the subnet off its router, run \
+                 `openstack subnet set --gateway ADDRESS {id}` with one outside it, and add it again"
+            ));
+        }
+        for pool in subnet
+            .allocation_pools
+            .iter()
+            .filter(|pool| pool.start <= range.broadcast() && pool.end >= range.network())
+        {
+            problems.push(format!(
+                "the service subnet's allocation pool {}-{} reaches {inside}; run `openstack subnet set \
+                 --no-allocation-pool --allocation-pool start=FIRST,end=LAST {id}` with addresses outside it",
+                pool.start, pool.end
+            ));
+        }
+        for address in
+            dhcp_ports.iter().flat_map(|port| &port.fixed_ips).filter(|ip| range.contains(&ip.ip_address))
+        {
+            problems.push(format!(
+                "a DHCP port has {}, {inside}; run `openstack subnet set --no-dhcp {id}`",
+                address.ip_address
+            ));
+        }
+    }
+    problems
+}
+
+impl Lb {
+    pub(crate) async fn survey(&self) -> Result<Arc<Survey>> {
+        let mut known = self.survey.lock().await;
+        match &*known {
+            Some(survey) => Ok(survey.clone()),
+            None => Ok(known.insert(Arc::new(self.read_survey().await?)).clone()),
+        }
+    }
+
+    pub(crate) async fn read_survey(&self) -> Result<Survey> {
+        let version = self.octavia.version().await?;
+        let configured = self.config.kubernetes.octavia_provider.as_deref();
+        let provider = match version >= (2, 6) {
+            true => choose_provider(configured, &self.octavia.providers().await?)?,
+            false => configured.unwrap_or("amphora").to_owned(),
+        };
+        let subnet = self
+            .neutron
+            .subnet(&self.service_subnet)
+            .await
+            .context("cannot read [neutron_defaults] service_subnet")?;
+        let on_network = |owners: &[&'static str]| {
+            let owners = owners.iter().map(|owner| ("device_owner", *owner));
+            owners.chain([("network_id", subnet.network_id.as_str())]).collect::<Vec<_>>()
+        };
+        let dhcp_ports = self.neutron.ports(&on_network(&["network:dhcp", "network:distributed"])).await?;
+        let mut problems = clashes(&subnet, &dhcp_ports, &self.cluster_ip_ranges().await);
+
+        let mut routers = self.neutron.ports(&on_network(&ROUTER_OWNERS)).await?;
+        routers.retain(|port| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id));
+        let mut routed = BTreeSet::new();
+        for router in routers.iter().map(|port| port.device_id.as_str()).collect::<BTreeSet<_>>() {
+            let mut ports = self.neutron.ports(&[("device_id", router)]).await?;
+            ports.retain(|port| ROUTER_OWNERS.contains(&port.device_owner.as_str()));
+            routed.extend(ports.into_iter().flat_map(|port| port.fixed_ips).map(|ip| ip.subnet_id));
+        }
+        let pod_subnet = &self.config.neutron_defaults.pod_subnet;
+        match (routers.first(), pod_subnet) {
+            (None, _) => problems.push(format!("the service subnet is on no router; run `openstack router add subnet ROUTER {}`", subnet.id)),
+            (Some(port), Some(pods)) if !routed.contains(pods) => problems.push(format!(
+                "the pod subnet is not on the service subnet's router; run `openstack router add subnet {} {pods}`",
+                port.device_id
+            )),
+            _ => {}
+        }
+
+        routed.extend(pod_subnet.iter().chain(&self.config.pod_vif_nested.worker_nodes_subnets).cloned());
+        let mut subnets = Vec::new();
+        for id in routed.into_iter().filter(|id| *id != subnet.id) {
+            match self.neutron.subnet(&id).await {
+                Ok(other) => subnets.push((id, other.cidr)),
+                // Another project's, or just deleted.
+                Err(error) if error.kind() == kuryr_cloud::ErrorKind::NotFound => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Survey { version, provider, service_subnet: (subnet.id, subnet.cidr), subnets, problems })
+    }
+
+    /// Clusters before 1.33 do not tell; a clash then shows when a Service meets it.
+    async fn cluster_ip_ranges(&self) -> Vec<IpNet> {
+        let ranges = Api::<ServiceCIDR>::all(self.client.clone()).list(&ListParams::default()).await;
+        let ranges = ranges.inspect_err(|error| tracing::debug!("cannot list ServiceCIDRs: {error}"));
+        let cidrs = ranges.into_iter().flatten().flat_map(|range| range.spec?.cidrs).flatten();
+        cidrs.filter_map(|cidr| cidr.parse().ok()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_provider_is_the_configured_one_or_the_best_on_offer() {
+        let choose = |configured, offered: &[&str]| {
+            choose_provider(configured, &offered.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())
+                .ok()
+        };
+        assert_eq!(choose(None, &["ovn", "octavia"]).unwrap(), "amphora");
+        assert_eq!(choose(None, &["ovn"]).unwrap(), "ovn");
+        assert_eq!(choose(Some("ovn"), &["amphora", "ovn"]).unwrap(), "ovn");
+        assert_eq!(choose(Some("ovn"), &["amphora"]), None);
+    }
+
+    #[test]
+    fn neutron_s_own_addresses_must_lie_outside_the_cluster_ip_range() {
+        let problems = |gateway: &str, start: &str| {
+            let subnet = serde_json::json!({
+                "id": "s", "name": "", "network_id": "n", "cidr": "10.96.0.0/16", "gateway_ip": gateway,
+                "allocation_pools": [{"start": start, "end": "10.96.255.253"}],
+            });
+            clashes(&serde_json::from_value(subnet).unwrap(), &[], &["10.96.0.0/17".parse().unwrap()])
+        };
+        assert_eq!(problems("10.96.255.254", "10.96.128.0"), Vec::<String>::new());
+        let found = problems("10.96.0.1", "10.96.127.255");
+        assert!(found[0].contains("--gateway") && found[1].contains("--allocation-pool"), "{found:?}");
+    }
+}

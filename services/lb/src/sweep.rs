@@ -1,0 +1,130 @@
+//! Compares the cluster's load balancers and floating IPs with its Services, on a timer.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1 as core;
+use kube::{Api, ResourceExt, api::ListParams};
+use kuryr_cloud::{
+    neutron::FloatingIp,
+    octavia::{Collection, LoadBalancer},
+};
+use kuryr_proto::SweepServicesResponse;
+use kuryr_runtime::kubernetes::failed;
+
+use crate::{Lb, desired::cluster_ip, memory::Memory};
+
+impl Lb {
+    /// Two listings cover all Services: Octavia stamps a load balancer whenever one of its parts changes, so
+    /// only those with a new stamp are read again.
+    pub(crate) async fn sweep(&self, thorough: bool) -> Result<SweepServicesResponse> {
+        let survey = Arc::new(self.read_survey().await?);
+        *self.survey.lock().await = Some(survey);
+        let balancers = self.octavia.load_balancers(&[("vip_subnet_id", &self.service_subnet)]).await?;
+        let ips = self.neutron.floating_ips(&[("project_id", &self.project)]).await?;
+        let by_id: HashMap<_, _> = balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
+        let ip_ports: HashMap<_, _> = ips.iter().map(|ip| (&ip.id, ip.port_id.as_ref())).collect();
+        let mut owned = HashMap::<&str, (Vec<&LoadBalancer>, Vec<&FloatingIp>)>::new();
+        for (uid, balancer) in
+            balancers.iter().filter_map(|each| Some((self.marks.owner(&each.description)?, each)))
+        {
+            owned.entry(uid).or_default().0.push(balancer);
+        }
+        for (uid, ip) in ips.iter().filter_map(|each| Some((self.marks.owner(&each.description)?, each))) {
+            owned.entry(uid).or_default().1.push(ip);
+        }
+        let load_balancers = owned.values().map(|(balancers, _)| balancers.len() as u32).sum();
+
+        let services: Vec<_> = {
+            let view = self.view.lock();
+            let needing =
+                view.services().filter(|(_, service)| cluster_ip(service).is_some() || service.has_finalizer);
+            needing.map(|(name, service)| (name.clone(), service.uid.clone())).collect()
+        };
+        let checks = services.into_iter().map(|(name, uid)| {
+            let (own_balancers, own_ips) = owned.remove(uid.as_str()).unwrap_or_default();
+            let (by_id, ip_ports) = (&by_id, &ip_ports);
+            async move {
+                let Some(tenure) = self.shards.tenure(&name.to_string()) else { return };
+                let memory = self.memory(&name);
+                let memory: &mut Memory = &mut *memory.lock().await;
+                memory.enter(tenure, &uid);
+                let unchanged = memory
+                    .tree
+                    .as_ref()
+                    .is_some_and(|tree| by_id.get(&tree.balancer.id) == Some(&&tree.balancer));
+                if thorough || !unchanged || own_balancers.len() > 1 {
+                    memory.doubt();
+                }
+                let attached =
+                    memory.floating.as_ref().and_then(|(_, port, ip)| Some((&ip.as_ref()?.ip_id, port)));
+                memory.has_stray_floating_ip =
+                    own_ips.iter().any(|ip| attached.is_none_or(|(id, _)| *id != ip.id));
+                if memory.has_stray_floating_ip
+                    || attached.is_some_and(|(id, port)| ip_ports.get(id) != Some(&Some(port)))
+                {
+                    memory.floating = None;
+                }
+                (memory.refused, memory.build_in_steps) = Default::default();
+            }
+        });
+        join_all(checks.collect::<Vec<_>>()).await;
+        owned.retain(|uid, _| self.shards.tenure(uid).is_some());
+        let orphans = self.delete_orphans(owned).await?;
+        let names = self.view.lock().names();
+        join_all(names.into_iter().map(|name| self.queue.push_and_wait(name))).await;
+        Ok(SweepServicesResponse { load_balancers, orphans })
+    }
+
+    /// What bears our mark for a Service that the API server, asked after the listing, does not have.
+    async fn delete_orphans(
+        &self,
+        mut suspects: HashMap<&str, (Vec<&LoadBalancer>, Vec<&FloatingIp>)>,
+    ) -> Result<u32> {
+        let (mut params, mut more) = (ListParams::default().limit(500), !suspects.is_empty());
+        while more {
+            let page = Api::<core::Service>::all(self.client.clone())
+                .list(&params)
+                .await
+                .map_err(failed("list the Services"))?;
+            let addressed = page.items.iter().filter(|service| {
+                service
+                    .spec
+                    .as_ref()
+                    .and_then(|spec| spec.cluster_ip.as_deref())
+                    .is_some_and(|ip| !["", "None"].contains(&ip))
+            });
+            let live: HashSet<_> = addressed.filter_map(ResourceExt::uid).collect();
+            suspects.retain(|uid, _| !live.contains(*uid));
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            more = params.continue_token.is_some();
+        }
+        let mut deleted = 0;
+        let mut count = |what: &str, id: &str, result: Result<(), kuryr_cloud::Error>| match result {
+            Ok(()) => {
+                tracing::info!("deleted the {what} {id}, whose Service is gone");
+                deleted += 1;
+            }
+            Err(error) => tracing::warn!("cannot delete the {what} {id}, whose Service is gone: {error}"),
+        };
+        for (balancers, ips) in suspects.into_values() {
+            for ip in ips {
+                count("floating IP", &ip.id, self.neutron.delete_floating_ip(&ip.id).await);
+            }
+            for balancer in balancers {
+                if !balancer.provisioning_status.starts_with("PENDING") {
+                    count(
+                        "load balancer",
+                        &balancer.id,
+                        self.octavia.delete(Collection::LoadBalancers, &balancer.id).await,
+                    );
+                }
+            }
+        }
+        Ok(deleted)
+    }
+}

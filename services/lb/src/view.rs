@@ -1,0 +1,77 @@
+//! The cluster as the watcher shows it, by Service.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use kuryr_proto::{EndpointSlice, Key, Kind, KuryrLoadBalancer, ObjectName, Service, object::Body};
+use kuryr_runtime::subscription::Change;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ServiceView {
+    pub service: Option<Service>,
+    /// By name.
+    pub slices: BTreeMap<String, EndpointSlice>,
+    pub record: Option<KuryrLoadBalancer>,
+}
+
+#[derive(Default)]
+pub struct View {
+    services: BTreeMap<ObjectName, ServiceView>,
+    slice_owners: HashMap<ObjectName, ObjectName>,
+}
+
+impl View {
+    pub fn get(&self, name: &ObjectName) -> ServiceView {
+        self.services.get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn names(&self) -> Vec<ObjectName> {
+        self.services.keys().cloned().collect()
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = (&ObjectName, &Service)> {
+        self.services.iter().filter_map(|(name, view)| Some((name, view.service.as_ref()?)))
+    }
+
+    /// Returns the Services that need another look.
+    pub fn apply(&mut self, changes: Vec<Change>) -> BTreeSet<ObjectName> {
+        let mut touched = BTreeSet::new();
+        for change in changes {
+            match change {
+                Change::Upsert(body) => self.set(body.key(), Some(body), &mut touched),
+                Change::Remove(key) => self.set(key, None, &mut touched),
+            }
+        }
+        for name in &touched {
+            if self.services.get(name) == Some(&ServiceView::default()) {
+                self.services.remove(name);
+            }
+        }
+        touched
+    }
+
+    fn set(&mut self, key: Key, body: Option<Body>, touched: &mut BTreeSet<ObjectName>) {
+        let name = ObjectName::new(&key.namespace, &key.name);
+        if key.kind == Kind::EndpointSlice
+            && let Some(owner) = self.slice_owners.remove(&name)
+        {
+            self.edit(owner, touched).slices.remove(&key.name);
+        }
+        match (key.kind, body) {
+            (_, Some(Body::Service(service))) => self.edit(name, touched).service = Some(service),
+            (_, Some(Body::KuryrLoadBalancer(record))) => self.edit(name, touched).record = Some(record),
+            (_, Some(Body::EndpointSlice(slice))) if !slice.service.is_empty() => {
+                let owner = ObjectName::new(&key.namespace, &slice.service);
+                self.slice_owners.insert(name, owner.clone());
+                self.edit(owner, touched).slices.insert(key.name, slice);
+            }
+            (Kind::Service, None) => self.edit(name, touched).service = None,
+            (Kind::KuryrLoadBalancer, None) => self.edit(name, touched).record = None,
+            _ => {}
+        }
+    }
+
+    fn edit(&mut self, name: ObjectName, touched: &mut BTreeSet<ObjectName>) -> &mut ServiceView {
+        touched.insert(name.clone());
+        self.services.entry(name).or_default()
+    }
+}

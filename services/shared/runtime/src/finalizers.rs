@@ -1,0 +1,59 @@
+//! Finalizers and owners. Every write names the UID that it is meant for, so it cannot touch a namesake.
+
+use std::fmt::Debug;
+
+use anyhow::Result;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use crate::kubernetes::{failed, or_gone};
+
+pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug {}
+impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug> Object for K {}
+
+/// Adds or removes one finalizer of a built-in object, leaving the others as they are.
+pub async fn set<K: Object>(
+    api: &Api<K>,
+    name: &str,
+    uid: &str,
+    finalizer: &str,
+    present: bool,
+) -> Result<()> {
+    let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
+    let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [finalizer]}}));
+    let patched = api.patch_metadata(name, &PatchParams::default(), &patch).await;
+    or_gone(patched).map_err(failed(if present { "add the finalizer" } else { "remove the finalizer" }))
+}
+
+/// Takes our finalizer off one of our records, and deletes it.
+pub async fn remove_record<K: Object>(api: &Api<K>, name: &str, uid: &str, finalizer: &str) -> Result<()> {
+    let remove = async {
+        let mut record = api.get_metadata(name).await?;
+        if record.metadata.uid.as_deref() != Some(uid) {
+            return Ok(());
+        }
+        // Custom resources have no strategic merge, so the whole list is replaced at the version that was read.
+        record.finalizers_mut().retain(|other| other != finalizer);
+        let patch = json!({"metadata": {"resourceVersion": record.resource_version(), "finalizers": record.finalizers()}});
+        api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        let only_this = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
+        api.delete(name, &DeleteParams::default().preconditions(only_this)).await.map(drop)
+    };
+    or_gone(remove.await).map_err(failed(&format!("remove its {}", K::kind(&()))))
+}
+
+/// A reference to an object of the core group, as the original writes it.
+pub fn owner(kind: &str, name: &str, uid: &str) -> OwnerReference {
+    OwnerReference {
+        api_version: "v1".into(),
+        kind: kind.into(),
+        name: name.into(),
+        uid: uid.into(),
+        ..Default::default()
+    }
+}

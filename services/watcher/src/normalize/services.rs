@@ -1,0 +1,156 @@
+//! Services, their endpoints and their records.
+
+pub use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString};
+use kuryr_proto::{self as proto, Kind, ServicePort, endpoint_slice::Endpoint, object::Body};
+use kuryr_records::{SERVICE_FINALIZER, load_balancer::summarize};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Watched, annotation};
+
+const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
+
+fn protocol(protocol: Option<String>) -> String {
+    protocol.unwrap_or_else(|| "TCP".into())
+}
+
+impl Watched for Service {
+    const KIND: Kind = Kind::Service;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
+        let ports = spec.ports.into_iter().flatten().map(|port| ServicePort {
+            name: port.name.unwrap_or_default(),
+            protocol: protocol(port.protocol),
+            port: port.port.unsigned_abs(),
+            target: match port.target_port.unwrap_or(IntOrString::Int(port.port)) {
+                IntOrString::Int(number) => number.to_string(),
+                IntOrString::String(name) => name,
+            },
+        });
+        let older_ranges = annotation(&metadata, "service.beta.kubernetes.io/load-balancer-source-ranges");
+        let older_ranges = || older_ranges.trim().split_terminator(',').map(str::to_owned).collect();
+        let seconds = spec.session_affinity_config.and_then(|config| config.client_ip?.timeout_seconds);
+        let sticky = spec.session_affinity.as_deref() == Some("ClientIP");
+        let ingress = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        let annotations = metadata.annotations.into_iter().flatten();
+        Body::Service(proto::Service {
+            deleting: metadata.deletion_timestamp.is_some(),
+            has_finalizer: metadata
+                .finalizers
+                .iter()
+                .flatten()
+                .any(|finalizer| finalizer == SERVICE_FINALIZER),
+            annotations: annotations.filter(|(key, _)| key.starts_with("openstack.org/kuryr-")).collect(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            r#type: spec.type_.unwrap_or_default(),
+            cluster_ips: spec.cluster_ips.into_iter().flatten().filter(|ip| ip != "None").collect(),
+            ports: ports.collect(),
+            load_balancer_ip: spec.load_balancer_ip.unwrap_or_default(),
+            load_balancer_class: spec.load_balancer_class.unwrap_or_default(),
+            source_ranges: spec
+                .load_balancer_source_ranges
+                .filter(|all| !all.is_empty())
+                .unwrap_or_else(older_ranges),
+            affinity_seconds: if sticky {
+                seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS).unsigned_abs()
+            } else {
+                0
+            },
+            external_ips: spec.external_ips.unwrap_or_default(),
+            internal_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
+            external_local: spec.external_traffic_policy.as_deref() == Some("Local"),
+            publish_not_ready: spec.publish_not_ready_addresses.unwrap_or_default(),
+            ingress: ingress.into_iter().filter_map(|ingress| ingress.ip).collect(),
+        })
+    }
+}
+
+impl Watched for EndpointSlice {
+    const KIND: Kind = Kind::EndpointSlice;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let metadata = self.metadata;
+        let ports = self.ports.into_iter().flatten().map(|port| ServicePort {
+            name: port.name.unwrap_or_default(),
+            protocol: protocol(port.protocol),
+            port: port.port.unwrap_or_default().unsigned_abs(),
+            target: String::new(),
+        });
+        // The API gives an absent condition its meaning, and says to use an endpoint's first address.
+        let endpoints =
+            self.endpoints.into_iter().filter(|_| self.address_type != "FQDN").filter_map(|endpoint| {
+                let conditions = endpoint.conditions.unwrap_or_default();
+                let pod = endpoint.target_ref.filter(|target| target.kind.as_deref() == Some("Pod"));
+                Some(Endpoint {
+                    address: endpoint.addresses.into_iter().next()?,
+                    ready: conditions.ready.unwrap_or(true),
+                    serving: conditions.serving.unwrap_or(true),
+                    terminating: conditions.terminating.unwrap_or(false),
+                    pod: pod
+                        .and_then(|pod| Some(format!("{}/{}", pod.namespace?, pod.name?)))
+                        .unwrap_or_default(),
+                })
+            });
+        let owner = metadata.owner_references.into_iter().flatten().find(|owner| owner.kind == "Service");
+        Body::EndpointSlice(proto::EndpointSlice {
+            service: metadata
+                .labels
+                .and_then(|mut labels| labels.remove("kubernetes.io/service-name"))
+                .unwrap_or_default(),
+            service_uid: owner.map(|owner| owner.uid).unwrap_or_default(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            ports: ports.collect(),
+            endpoints: endpoints.collect(),
+        })
+    }
+}
+
+#[derive(Clone, Deserialize)]
+pub struct KuryrLoadBalancer(super::Object<Value, Value>);
+
+impl Watched for KuryrLoadBalancer {
+    const KIND: Kind = Kind::KuryrLoadBalancer;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.0.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let super::Object { metadata, spec, status } = self.0;
+        Body::KuryrLoadBalancer(summarize(&json!({"metadata": metadata, "spec": spec, "status": status})))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_with_no_endpoints_and_an_endpoint_with_no_conditions_are_read_as_the_api_means_them() {
+        let endpoints = |endpoints: Value| {
+            let slice = json!({"metadata": {}, "addressType": "IPv4", "endpoints": endpoints, "ports": null});
+            let Body::EndpointSlice(slice) =
+                serde_json::from_value::<EndpointSlice>(slice).unwrap().normalize()
+            else {
+                panic!("not a slice")
+            };
+            slice.endpoints
+        };
+        assert_eq!(endpoints(Value::Null), []);
+        let ready = Endpoint { address: "10.0.0.1".into(), ready: true, serving: true, ..Default::default() };
+        assert_eq!(endpoints(json!([{"addresses": ["10.0.0.1", "10.0.0.2"]}])), [ready]);
+    }
+}
