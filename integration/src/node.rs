@@ -138,7 +138,8 @@ pub fn tap(port_id: &str) -> String {
     format!("tap{}", &port_id[..11])
 }
 
-/// Ten pings a second from a worker to an address.
+/// Ten pings a second from a worker to a pod of its own. Between workers the userspace datapath drops a
+/// packet now and then when any link is made or removed, with or without Kuryr.
 pub struct Pings(Process);
 
 impl Pings {

@@ -118,7 +118,7 @@ fn pod_04_only_the_newest_sandbox_holds_the_port() {
     assert_eq!(NODE2.fetch(port.ip(), HTTP_PORT).unwrap(), new.id);
     assert_eq!(old.eth0(), json!(null));
 
-    let pings = Pings::start(NODE2, port.ip());
+    let pings = Pings::start(NODE1, port.ip());
     old.call("DEL").unwrap();
     pings.assert_none_lost();
     assert_eq!(NODE1.container_of(&port.id).unwrap(), new.id);

@@ -114,7 +114,7 @@ fn ops_01_the_sweep_takes_our_orphan_and_touches_no_port_of_others() {
 fn deleted_records_of_a_running_pod_are_rebuilt_and_no_packet_is_lost() {
     let lab = Lab::exclusive();
     let pod = lab.start("steady", NODE1);
-    let pings = Pings::start(NODE2, &pod.serves());
+    let pings = Pings::start(NODE1, &pod.serves());
     pod.active_record();
     stock::settle_with_stock(&lab);
     let (held, ports) = (pod.port().id, stock::ids(&stock::ports(NODE1)));

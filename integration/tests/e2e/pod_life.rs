@@ -48,7 +48,7 @@ fn a_finished_pod_gives_up_its_port_and_a_terminating_one_keeps_it() {
     let [job, slow] = ["job", "slow"].map(|name| lab.pod(name).on(NODE2).until_finished().create());
     job.serves();
     let (ip, port) = (slow.serves(), slow.port());
-    let pings = Pings::start(NODE1, &ip);
+    let pings = Pings::start(NODE2, &ip);
 
     slow.delete();
     job.finish();
@@ -80,7 +80,7 @@ fn pod_01_a_pod_that_returns_under_its_old_name_gets_a_port_of_its_own() {
     let new = lab.start("web-0", NODE1);
 
     let ip = new.serves();
-    let pings = Pings::start(NODE2, &ip);
+    let pings = Pings::start(NODE1, &ip);
     let port = new.port();
     assert_eq!(port.ip(), ip);
     old.await_released();
@@ -122,7 +122,7 @@ fn pod_02_a_static_pod_gets_a_port_and_keeps_it_without_its_mirror() {
     assert_ne!(uid, mirror.uid);
     assert!(!mirror.has_finalizer());
 
-    let pings = Pings::start(NODE2, &ip);
+    let pings = Pings::start(NODE1, &ip);
     kube::delete(&format!("{path}?gracePeriodSeconds=0"));
     let mirror = mirror_other_than(&mirror.uid);
     assert_eq!(mirror.ip(), ip);

@@ -22,7 +22,7 @@ fn restarts_of_the_agents_and_the_watcher_lose_no_packet_and_change_no_port() {
     let links =
         || stock::ports(NODE1).iter().map(|port| NODE1.link(&tap(&port.id))["ifindex"].clone()).collect();
     let (ports, before): (_, Vec<Value>) = (stock::ids(&stock::all_ports()), links());
-    let (pings, calls) = (Pings::start(NODE2, &ip), lab.neutron().record());
+    let (pings, calls) = (Pings::start(NODE1, &ip), lab.neutron().record());
 
     Workload::kill(&AGENT.pod_on(NODE1));
     AGENT.await_ready();
@@ -49,7 +49,7 @@ fn restarts_of_the_agents_and_the_watcher_lose_no_packet_and_change_no_port() {
 fn port_02_ipam_port_recovers_its_stock_before_it_creates_any() {
     let lab = Lab::exclusive();
     let steady = lab.start("steady", NODE2);
-    let pings = Pings::start(NODE1, &steady.serves());
+    let pings = Pings::start(NODE2, &steady.serves());
     let in_stock = stock::ids(&stock::one_batch(&lab, NODE1));
     let (ports, held) = (stock::ids(&stock::all_ports()), steady.port().id);
     let calls = lab.neutron().record();
@@ -123,7 +123,7 @@ fn two_ipam_port_replicas_split_the_shards_and_one_takes_them_all_back() {
         check(a.is_disjoint(&b) && a.len().abs_diff(b.len()) <= 1 && &a | &b == all, (a, b))
     });
     let pods = NODES.map(|node| lab.start(node.name, node));
-    let pings = pods.each_ref().map(|pod| Pings::start(pod.node().other(), &pod.serves()));
+    let pings = pods.each_ref().map(|pod| Pings::start(pod.node(), &pod.serves()));
 
     IPAM_PORT.scale(&lab, 1);
     eventually("the last replica has every shard", || {

@@ -72,15 +72,20 @@ impl Plumbing {
         Ok(parked.iter().filter_map(|link| Tag::of_parked_link(&link.name)).chain(plugged).collect())
     }
 
+    fn mutex(&self, tag: &Tag) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(tag).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(tag.clone(), Arc::downgrade(&lock));
+        lock
+    }
+
     pub async fn lock(&self, tag: Tag) -> Locked<'_> {
-        let lock = {
-            let mut locks = self.locks.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(&tag).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(tag.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        Locked { plumbing: self, tag, _guard: lock.lock_owned().await }
+        Locked { plumbing: self, _guard: self.mutex(&tag).lock_owned().await, tag }
+    }
+
+    pub fn try_lock(&self, tag: Tag) -> Option<Locked<'_>> {
+        Some(Locked { plumbing: self, _guard: self.mutex(&tag).try_lock_owned().ok()?, tag })
     }
 }
 

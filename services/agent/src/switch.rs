@@ -1,6 +1,9 @@
 //! Open vSwitch: a live copy of its bridges and interfaces, and the changes that the agent makes.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kuryr_config::{OsVifOvs, Ovsdb};
@@ -18,6 +21,8 @@ use crate::{
 
 /// In an interface's `external_ids`: the node whose agent made it.
 const OWNER: &str = "kuryr-node";
+/// Where Neutron's agent keeps a port that it has not wired.
+const DEAD_VLAN: u64 = 4095;
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
 #[derive(Clone, Debug, Default)]
@@ -40,6 +45,8 @@ pub struct State {
     calls: Option<mpsc::UnboundedSender<Call>>,
     bridges: HashMap<String, String>,
     ports: HashMap<String, String>,
+    /// The ports, by name, that Neutron's agent has put on a local VLAN.
+    tagged: HashSet<String>,
     interfaces: HashMap<String, Interface>,
     /// Counts what makes the agent's wiring worth another look: connections, and interfaces that went away.
     pub upsets: u64,
@@ -65,16 +72,26 @@ impl State {
         self.interfaces().find(|interface| interface.name == name && interface.port_id == wiring.port_id)
     }
 
-    /// Whether the port passes traffic. `active` is Neutron's word for it, which counts only without OVN.
+    /// Whether the port passes traffic. `active` is Neutron's word for it, which counts only without OVN,
+    /// and may date from an earlier plug: the VLAN shows that its agent has seen this one.
     pub fn is_programmed(&self, wiring: &Wiring, active: bool) -> bool {
-        self.interface(wiring)
-            .is_some_and(|each| each.open && (each.ovn_installed || (active && !wiring.ovn)))
+        self.interface(wiring).is_some_and(|each| {
+            each.open && (each.ovn_installed || (active && !wiring.ovn && self.tagged.contains(&each.name)))
+        })
     }
 
     fn update(&mut self, tables: &Value, node: &str) {
         let rows = |table: &str| {
             tables[table].as_object().into_iter().flatten().map(|(uuid, row)| (uuid, &row["new"]))
         };
+        for row in tables["Port"].as_object().into_iter().flat_map(|rows| rows.values()) {
+            match (row["new"]["name"].as_str(), row["old"]["name"].as_str()) {
+                (Some(name), _) if row["new"]["tag"].as_u64().is_some_and(|tag| tag != DEAD_VLAN) => {
+                    self.tagged.insert(name.to_owned())
+                }
+                (new, old) => self.tagged.remove(new.or(old).unwrap_or_default()),
+            };
+        }
         for (table, names) in [("Bridge", &mut self.bridges), ("Port", &mut self.ports)] {
             for (uuid, row) in rows(table) {
                 match row["name"].as_str() {
@@ -190,7 +207,7 @@ async fn stay_connected(addresses: Vec<Ovsdb>, node: String, state: watch::Sende
             let (calls, queue) = mpsc::unbounded_channel();
             let tables = json!({
                 "Bridge": {"columns": ["name"]},
-                "Port": {"columns": ["name"]},
+                "Port": {"columns": ["name", "tag"]},
                 "Interface": {"columns": ["name", "ofport", "error", "external_ids"]},
             });
             let mut calls = Some(calls);

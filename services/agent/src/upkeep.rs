@@ -15,6 +15,7 @@ use crate::{
 const INSPECTION: Duration = Duration::from_secs(60);
 /// The agent's own removals count as upsets too; this keeps a wave of them to one inspection.
 const INSPECTION_PAUSE: Duration = Duration::from_secs(2);
+const BUSY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, PartialEq, Eq)]
 enum Goal {
@@ -73,7 +74,8 @@ impl Agent {
     }
 
     pub(crate) async fn reconcile(self: Arc<Self>, tag: Tag) -> Outcome {
-        let port = self.plumbing.lock(tag.clone()).await;
+        // An ADD can hold a port for a minute, and must not hold up the other ports.
+        let Some(port) = self.plumbing.try_lock(tag.clone()) else { return Ok(Some(BUSY)) };
         let attachment = self.attachments.of_port(&tag);
         let (goal, wiring) = {
             let view = self.view.borrow();

@@ -28,6 +28,9 @@ use crate::{
 pub const COOLING: Duration = Duration::from_secs(3);
 /// kubelet replaces a deleted mirror within its sync period, a minute by default.
 const MIRROR_GRACE: Duration = Duration::from_secs(90);
+/// The ports of a lost ledger start to cool only after this, and no pod is served before: one that has only
+/// just started shows no sign of its port until kubelet reports its address.
+const RECOVERY: Duration = Duration::from_secs(10);
 const IDLE_NAME: &str = "kuryr-pool-port";
 
 /// What a port must be for a pod to take it.
@@ -177,8 +180,10 @@ impl<'a> Planner<'a> {
 
     fn record_findings(&mut self) {
         let (ports, now) = (&mut self.plan.ledger.ports, self.input.now);
+        let mut recovering = false;
         for finding in &self.work.findings {
             match finding {
+                Finding::Audited => recovering = self.input.view.stored.is_none(),
                 Finding::Gone(id) => {
                     self.plan.lost.extend(
                         ports.extract_if(.., |port| port.id == *id).filter(|port| port.holder.is_some()),
@@ -198,6 +203,9 @@ impl<'a> Planner<'a> {
                     let at = ports.iter().position(|port| port.id == seen.id).unwrap_or(ports.len());
                     if at == ports.len() {
                         ports.push(Port::idle(seen.id.clone(), now));
+                        if recovering {
+                            enter(&mut ports[at], State::Cooling, now + RECOVERY);
+                        }
                     }
                     update(&mut ports[at], seen);
                     match seen.intact && seen.binding.is_some() {
@@ -205,7 +213,7 @@ impl<'a> Planner<'a> {
                         false => self.work.damaged.insert(seen.id.clone()),
                     };
                     match ports[at].state {
-                        State::Held | State::Deleting => {}
+                        State::Held | State::Cooling | State::Deleting => {}
                         _ if seen.binding.is_none() => enter(&mut ports[at], State::Deleting, now),
                         _ if !seen.enabled => enter(&mut ports[at], State::Changing, now),
                         State::Changing if seen.groups == self.input.policy.class.groups => {
@@ -287,6 +295,10 @@ impl<'a> Planner<'a> {
     /// Hands idle ports to pods, the oldest first, and returns the pods that are left.
     fn serve(&mut self) -> Vec<&'a Pod> {
         let Input { view, now, .. } = *self.input;
+        let cooling = self.plan.ledger.ports.iter().filter(|port| port.state == State::Cooling);
+        if cooling.map(|port| port.since).max().is_some_and(|recovered| !self.due(recovered)) {
+            return Vec::new();
+        }
         let mut waiting = view.portless(&self.plan.ledger.ports);
         let stranger = |pod: &Pod| self.strangers.iter().any(|(other, _)| other.uid == pod.uid);
         waiting.retain(|pod| pod.life() == Life::Live && view.node.is_some() && !stranger(pod));

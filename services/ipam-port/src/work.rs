@@ -14,6 +14,7 @@ const URGENT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_
 const PATIENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 /// A node with no switch would otherwise have ports made and deleted for it all day.
 const UNBOUND: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(3600));
+const UNBOUND_URGENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// A port as Neutron has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +35,8 @@ pub struct Sighting {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     Seen(Sighting),
+    /// What follows was found by an audit, and not just made.
+    Audited,
     Active(String),
     Named {
         id: String,
@@ -189,6 +192,7 @@ impl Work {
     }
 
     pub fn finish(&mut self, job: Job, Report { findings, failure }: Report, now: Timestamp) {
+        self.findings.extend(matches!(job, Job::Audit { .. }).then_some(Finding::Audited));
         self.findings.extend(findings);
         match job {
             Job::Create { count, urgent, .. } => self.finish_create(count, urgent, failure, now),
@@ -227,6 +231,7 @@ impl Work {
                     self.require_audit();
                 }
                 match (urgent, failure.cause) {
+                    (true, Cause::Unbound) => self.create_pause.extend(UNBOUND_URGENT, now),
                     (true, _) => self.create_pause.extend(URGENT, now),
                     (false, Cause::Unbound) => self.refill_pause.extend(UNBOUND, now),
                     (false, _) => self.refill_pause.extend(PATIENT, now),

@@ -37,6 +37,16 @@ impl Claim<'_> {
     }
 }
 
+/// Whether a port stands in the way of a create.
+#[derive(PartialEq)]
+pub enum Address {
+    Clear,
+    /// Of a failed create, though it is too early to be sure.
+    Leftover,
+    /// Somebody else's, as the text says.
+    Taken(String),
+}
+
 #[derive(Default)]
 pub struct Found {
     pub own: Option<LoadBalancer>,
@@ -114,7 +124,7 @@ impl Lb {
         bodies: &Bodies<'_>,
         memory: &mut Memory,
     ) -> Result<String> {
-        if memory.leftover.is_some() && !self.clear_address(desired.vip, memory).await? {
+        if memory.leftover.is_some() && self.clear_address(desired.vip, memory).await? == Address::Leftover {
             bail!(
                 "a port that a failed create seems to have left has the address {}; it is deleted shortly",
                 desired.vip
@@ -128,41 +138,40 @@ impl Lb {
         // One part that the provider refuses must not cost the Service its other ports.
         memory.build_in_steps |= error.kind() == ErrorKind::Unsupported;
         match self.clear_address(desired.vip, memory).await {
-            Ok(_) => Err(error.into()),
-            Err(cause) => Err(anyhow!("{cause:#} ({error})")),
+            Ok(Address::Taken(cause)) => Err(anyhow!("{cause} ({error})")),
+            _ => Err(error.into()),
         }
     }
 
-    /// Deletes the VIP port that a failed create has left. False while it is too early to be sure.
-    pub(crate) async fn clear_address(&self, vip: IpAddr, memory: &mut Memory) -> Result<bool> {
+    /// Deletes the VIP port that a failed create has left.
+    pub(crate) async fn clear_address(&self, vip: IpAddr, memory: &mut Memory) -> Result<Address> {
         let (address, subnet) = (format!("ip_address={vip}"), format!("subnet_id={}", self.service_subnet));
         let ports = self.neutron.ports(&[("fixed_ips", &address), ("fixed_ips", &subnet)]).await?;
         let on_vip =
             |ip: &kuryr_cloud::neutron::FixedIp| ip.ip_address == vip && ip.subnet_id == self.service_subnet;
         let earlier = memory.leftover.take();
         let Some(port) = ports.into_iter().find(|port| port.fixed_ips.iter().any(on_vip)) else {
-            return Ok(true);
+            return Ok(Address::Clear);
         };
         let balancer = VIP_PORT_PREFIXES.iter().find_map(|prefix| port.name.strip_prefix(prefix));
         let Some(balancer) = balancer.filter(|id| id.len() == 36 && port.project_id == self.project) else {
-            bail!(
+            return Ok(Address::Taken(format!(
                 "the cluster IP {vip} is taken by the port {} ({:?}); keep the service subnet's gateway and allocation \
                  pools outside the cluster IP range, and move that port or give the Service another address",
-                port.id,
-                port.device_owner
-            );
+                port.id, port.device_owner
+            )));
         };
         if self.octavia.load_balancer(balancer).await?.is_some() {
-            return Ok(true);
+            return Ok(Address::Clear);
         }
         let since = earlier.filter(|(id, _)| *id == port.id).map_or_else(Instant::now, |(_, since)| since);
         if since.elapsed() < LEFTOVER_AGE {
             memory.leftover = Some((port.id, since));
-            return Ok(false);
+            return Ok(Address::Leftover);
         }
         tracing::info!("deleting the port {}, which a failed create left on {vip}", port.id);
         self.neutron.delete_port(&port.id).await?;
-        Ok(true)
+        Ok(Address::Clear)
     }
 
     pub(crate) async fn write(&self, balancer: &str, write: Write) -> Result<(), Error> {

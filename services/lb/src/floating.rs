@@ -1,5 +1,7 @@
 //! A Service's floating IP. One that we allocated is released; the user's is only ever detached.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result, bail, ensure};
 use kuryr_cloud::neutron::{self, NewFloatingIp};
 use kuryr_records::load_balancer::{Allocation, FloatingIp};
@@ -7,11 +9,16 @@ use kuryr_records::load_balancer::{Allocation, FloatingIp};
 use crate::{
     Lb,
     desired::{Exposure, parse_ip},
+    marks::is_marked,
     record::Record,
 };
 
 fn recorded(ip: &neutron::FloatingIp, alloc_method: Allocation) -> FloatingIp {
     FloatingIp { ip_id: ip.id.clone(), ip_addr: ip.floating_ip_address.clone(), alloc_method }
+}
+
+fn is_free_for(ip: &neutron::FloatingIp, port: &str) -> bool {
+    ip.port_id.as_ref().is_none_or(|other| other == port)
 }
 
 impl Lb {
@@ -59,6 +66,24 @@ impl Lb {
         Ok(kept)
     }
 
+    async fn named(&self, address: IpAddr, own_description: &str, port: &str) -> Result<neutron::FloatingIp> {
+        let found = self.neutron.floating_ips(&[("floating_ip_address", &address.to_string())]).await?;
+        // Our account may reach other projects' addresses; the Service's author must not.
+        let usable = |ip: &neutron::FloatingIp| {
+            ip.project_id == self.project && parse_ip(&ip.floating_ip_address) == Some(address)
+        };
+        let Some(ip) = found.into_iter().find(usable) else {
+            bail!(
+                "loadBalancerIP {address} is not a floating IP of the project {}; create it first",
+                self.project
+            );
+        };
+        let anothers = is_marked(&ip.description) && ip.description != own_description;
+        ensure!(!anothers, "loadBalancerIP {address} was allocated for another Service");
+        ensure!(is_free_for(&ip, port), "loadBalancerIP {address} is in use on another port");
+        Ok(ip)
+    }
+
     /// Leaves the VIP's port with the floating IP that `exposure` asks for, and the Service with no other.
     pub(crate) async fn expose(
         &self,
@@ -67,10 +92,15 @@ impl Lb {
         port: &str,
     ) -> Result<Option<FloatingIp>> {
         let description = self.marks.of_floating_ip(&record.service_uid);
-        let ip = match (self.withdraw(record, exposure).await?, exposure) {
+        // Checked first, so that a mistyped address does not cost the Service the one that works.
+        let named = match exposure {
+            Exposure::At(address) => Some(self.named(address, &description, port).await?),
+            _ => None,
+        };
+        let ip = match (self.withdraw(record, exposure).await?.or(named), exposure) {
             (_, Exposure::None) => return Ok(None),
             (Some(kept), _) => kept,
-            (None, Exposure::Allocated) => {
+            (None, _) => {
                 let defaults = &self.config.neutron_defaults;
                 let new = NewFloatingIp {
                     project_id: self.project.clone(),
@@ -81,31 +111,9 @@ impl Lb {
                 };
                 self.neutron.create_floating_ip(&new).await?
             }
-            (None, Exposure::At(address)) => {
-                let found =
-                    self.neutron.floating_ips(&[("floating_ip_address", &address.to_string())]).await?;
-                // Our account may reach other projects' addresses; the Service's author must not.
-                let usable = |ip: &neutron::FloatingIp| {
-                    ip.project_id == self.project && parse_ip(&ip.floating_ip_address) == Some(address)
-                };
-                let Some(ip) = found.into_iter().find(usable) else {
-                    bail!(
-                        "loadBalancerIP {address} is not a floating IP of the project {}; create it first",
-                        self.project
-                    );
-                };
-                ensure!(
-                    !crate::marks::is_marked(&ip.description),
-                    "loadBalancerIP {address} was allocated for another Service"
-                );
-                ip
-            }
         };
         let address = &ip.floating_ip_address;
-        ensure!(
-            ip.port_id.as_ref().is_none_or(|other| other == port),
-            "the floating IP {address} is in use on another port"
-        );
+        ensure!(is_free_for(&ip, port), "the floating IP {address} is in use on another port");
         let ours = ip.description == description;
         let was_allocated = record
             .floating_ip()

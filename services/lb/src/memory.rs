@@ -14,6 +14,22 @@ use crate::{
 /// An amphora that fails each time must not be booted again and again.
 const REPEAT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
+const PUBLISHING: Duration = Duration::from_secs(10);
+
+struct Attempt {
+    write: Write,
+    backoff: Backoff,
+    not_before: Instant,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Turn<'a> {
+    Make(&'a Write),
+    Wait(Duration, String),
+    Refused(String),
+    Done,
+}
+
 #[derive(Default)]
 pub struct Memory {
     /// The tenure, and the Service's UID, for which all of this holds.
@@ -36,10 +52,12 @@ pub struct Memory {
     /// The notes that have been sent as Events.
     pub noted: BTreeMap<&'static str, Vec<String>>,
     pub problem: String,
+    /// When the record and the floating IP were last brought up to date.
+    pub published: Option<Instant>,
     /// The writes since the load balancer was last right.
-    attempts: Vec<Write>,
-    backoff: Option<Backoff>,
-    hold_until: Option<Instant>,
+    attempts: Vec<Attempt>,
+    /// The pools that have had their turn in this round.
+    served_pools: Vec<String>,
 }
 
 impl Memory {
@@ -60,27 +78,54 @@ impl Memory {
         (waited / 5).clamp(Duration::from_millis(200), Duration::from_secs(5))
     }
 
-    /// `Some` while a write that was already made, and did not help, has to wait for its turn.
-    pub fn hold(&mut self, write: &Write) -> Option<Duration> {
-        if !self.attempts.contains(write) {
-            return None;
+    /// Picks the write to make now. One that is refused or does not help holds up no other, and pools take turns.
+    pub fn choose<'a>(&mut self, writes: &'a [Write]) -> Turn<'a> {
+        self.refused.retain(|(refused, _)| writes.contains(refused));
+        if writes.is_empty() {
+            (self.attempts, self.served_pools) = Default::default();
         }
-        let backoff = self.backoff.get_or_insert(REPEAT);
-        let until = *self.hold_until.get_or_insert_with(|| Instant::now() + backoff.failed());
-        Some(until.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
+        let allowed = writes.iter().filter(|write| self.refused.iter().all(|(refused, _)| refused != *write));
+        let (ready, held): (Vec<_>, Vec<_>) = allowed.partition(|write| self.hold(write).is_none());
+        let unserved = ready
+            .iter()
+            .find(|write| write.pool().is_none_or(|pool| !self.served_pools.iter().any(|each| each == pool)));
+        if unserved.is_none() {
+            self.served_pools.clear();
+        }
+        let soonest = held
+            .into_iter()
+            .filter_map(|write| Some((self.hold(write)?, write)))
+            .min_by_key(|(wait, _)| *wait);
+        match (unserved.or(ready.first()), soonest, self.refused.first()) {
+            (Some(write), ..) => Turn::Make(write),
+            (None, Some((wait, write)), _) => {
+                Turn::Wait(wait, format!("this change did not take, and is tried again: {write:?}"))
+            }
+            (None, None, Some((_, why))) => Turn::Refused(why.clone()),
+            (None, None, None) => Turn::Done,
+        }
+    }
+
+    /// `Some` while a write that was already made, and did not help, has to wait for its next turn.
+    pub fn hold(&self, write: &Write) -> Option<Duration> {
+        let attempt = self.attempts.iter().find(|attempt| attempt.write == *write)?;
+        Some(attempt.not_before.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
     }
 
     pub fn wrote(&mut self, write: Write) {
-        (self.tree, self.hold_until, self.pending_since) = (None, None, None);
-        if !self.attempts.contains(&write) {
-            // Under endless churn the load balancer is never right, though every write helps.
-            self.attempts.drain(..self.attempts.len().saturating_sub(16));
-            self.attempts.push(write);
-        }
+        (self.tree, self.pending_since) = (None, None);
+        self.served_pools.extend(write.pool().map(str::to_owned));
+        let earlier = self.attempts.extract_if(.., |attempt| attempt.write == write).next();
+        // A first repeat is free: the balancer may only have been busy.
+        let (mut backoff, first) = earlier.map_or((REPEAT, true), |attempt| (attempt.backoff, false));
+        let not_before = Instant::now() + if first { Duration::ZERO } else { backoff.failed() };
+        // Under endless churn the load balancer is never right, though every write helps.
+        self.attempts.drain(..self.attempts.len().saturating_sub(16));
+        self.attempts.push(Attempt { write, backoff, not_before });
     }
 
-    pub fn converged(&mut self) {
-        (self.attempts, self.backoff, self.hold_until) = Default::default();
+    pub fn publishing_is_overdue(&self) -> bool {
+        self.published.is_none_or(|at| at.elapsed() > PUBLISHING)
     }
 }
 
@@ -88,19 +133,35 @@ impl Memory {
 mod tests {
     use super::*;
 
+    fn removal(pool: &str, id: u32) -> Write {
+        Write::RemoveMember { pool: pool.into(), id: id.to_string() }
+    }
+
     #[tokio::test(start_paused = true)]
-    async fn a_write_that_does_not_help_is_repeated_ever_more_slowly() {
-        let (mut memory, write) = (Memory::default(), Write::Rebuild("ERROR".into()));
-        assert_eq!(memory.hold(&write), None);
+    async fn a_write_that_does_not_help_is_repeated_ever_more_slowly_and_holds_up_no_other() {
+        let (mut memory, writes) = (Memory::default(), [Write::Rebuild("ERROR".into()), removal("a", 1)]);
+        memory.wrote(writes[0].clone());
         for ceiling in [1, 2, 4, 8].map(Duration::from_secs) {
-            memory.wrote(write.clone());
-            assert_eq!(memory.hold(&Write::Rebuild("another".into())), None);
-            let wait = memory.hold(&write).unwrap();
+            assert_eq!(memory.choose(&writes), Turn::Make(&writes[0]));
+            memory.wrote(writes[0].clone());
+            assert_eq!(memory.choose(&writes), Turn::Make(&writes[1]));
+            let Turn::Wait(wait, _) = memory.choose(&writes[..1]) else { panic!("not held") };
             assert!((ceiling / 2..=ceiling).contains(&wait));
             tokio::time::advance(wait).await;
-            assert_eq!(memory.hold(&write), None);
         }
-        memory.converged();
-        assert_eq!(memory.hold(&write), None);
+        memory.wrote(writes[0].clone());
+        assert_eq!(memory.choose(&[]), Turn::Done);
+        assert_eq!(memory.choose(&writes), Turn::Make(&writes[0]));
+    }
+
+    #[test]
+    fn pools_that_never_stand_still_take_turns_and_a_refused_write_is_passed_over() {
+        let mut memory = Memory { refused: vec![(removal("a", 99), "no".into())], ..Default::default() };
+        for (round, pool) in (0..).zip(["a", "b", "a", "b"]) {
+            let writes = [removal("a", 99), removal("a", round), removal("b", round)];
+            assert_eq!(memory.choose(&writes), Turn::Make(&removal(pool, round)));
+            memory.wrote(removal(pool, round));
+        }
+        assert_eq!(memory.choose(&[removal("a", 99)]), Turn::Refused("no".into()));
     }
 }

@@ -27,8 +27,15 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// The first part that Octavia is still working on.
+    pub fn has_failed(&self) -> bool {
+        failed(&self.balancer.provisioning_status)
+    }
+
+    /// The first part that Octavia is still working on. The parts of a failed create stay pending for good.
     pub fn pending(&self) -> Option<&str> {
+        if self.has_failed() {
+            return None;
+        }
         let pools = self.pools.iter().map(|(pool, _)| &pool.provisioning_status);
         let members =
             self.pools.iter().flat_map(|(_, members)| members).map(|member| &member.provisioning_status);
@@ -62,6 +69,22 @@ pub enum Write {
         pool: String,
         members: Vec<Value>,
     },
+}
+
+impl Write {
+    /// The pool whose members this changes, if that is all it does.
+    pub fn pool(&self) -> Option<&str> {
+        match self {
+            Self::AddMember { pool, .. }
+            | Self::RemoveMember { pool, .. }
+            | Self::SetMembers { pool, .. } => Some(pool),
+            _ => None,
+        }
+    }
+
+    pub fn limits_sources(&self) -> bool {
+        matches!(self, Self::Update(Collection::Listeners, _, change) if !change["allowed_cidrs"].is_null())
+    }
 }
 
 fn failed(provisioning_status: &str) -> bool {
@@ -172,7 +195,7 @@ fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<
         };
         tree.pools.len() == desired.listeners.len() && desired.listeners.iter().all(has)
     };
-    if failed(&balancer.provisioning_status) {
+    if tree.has_failed() {
         Some("it is in ERROR".into())
     } else if parse_ip(&balancer.vip_address) != Some(desired.vip) {
         Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
@@ -222,5 +245,9 @@ fn member_writes(wanted: &Listener, pool: &str, members: &[octavia::Member], bod
         }
         body
     });
-    vec![Write::SetMembers { pool: pool.to_owned(), members: listed.collect() }]
+    // Octavia refuses a batch whole, for one bad member or the quota. The rest then goes one by one.
+    [Write::SetMembers { pool: pool.to_owned(), members: listed.collect() }]
+        .into_iter()
+        .chain(singles)
+        .collect()
 }

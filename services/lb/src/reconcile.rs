@@ -4,15 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::{ErrorKind, octavia::Collection};
-use kuryr_proto::{ObjectName, Service, object::Body};
-use kuryr_runtime::{events::Subject, queue::Outcome, subscription::Change};
+use kuryr_proto::{ObjectName, Service};
+use kuryr_runtime::{events::Subject, queue::Outcome};
 use tokio::time::Instant;
 
 use crate::{
     Lb,
-    balancer::Claim,
+    balancer::{Address, Claim},
     desired::{Desired, Exposure, cluster_ip, desire, parse_ip},
-    memory::Memory,
+    memory::{Memory, Turn},
     plan::{self, Tree, Write, bodies::Bodies, provider_name},
     record::{self, Record},
     survey::Survey,
@@ -60,9 +60,8 @@ impl Lb {
             Some((service, vip)) => self.ensure(service, vip, &view, &mut record, &mut memory).await,
             None => self.release(service, &mut record, &mut memory).await,
         };
-        // The next run must not act on the record as it was before our writes.
         if let Some(written) = record.stored.filter(|written| Some(written) != view.record.as_ref()) {
-            self.view.lock().apply(vec![Change::Upsert(Body::KuryrLoadBalancer(written))]);
+            self.view.lock().wrote(&name, view.record.as_ref(), written);
         }
         memory.problem = outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
         if let Some(service) = service.filter(|_| outcome.is_err()) {
@@ -87,8 +86,8 @@ impl Lb {
                 survey.service_subnet.1
             );
         }
-        if record.stored.as_ref().is_some_and(|stored| stored.deleting) {
-            // Deleted by hand. The marks lead back to everything that it named.
+        // A deleted record is made anew, unless it may be all that leads back to an unmarked floating IP.
+        if record.stored.as_ref().is_some_and(|stored| stored.deleting && stored.floating_ip.is_none()) {
             return record.remove().await.map(|()| None);
         }
         // The API server would put this Service straight back, so a finalizer would only hold it up.
@@ -113,7 +112,12 @@ impl Lb {
             .as_ref()
             .filter(|_| keeps_provider)
             .map_or(&*survey.provider, |tree| provider_name(&tree.balancer.provider));
-        let desired = desire(service, vip, view.slices.values(), &self.config, &survey, provider);
+        let mut desired = desire(service, vip, view.slices.values(), &self.config, &survey, provider);
+        if borrowed && desired.listeners.iter().any(|listener| !listener.allowed.is_empty()) {
+            let cause = "no floating IP, because loadBalancerSourceRanges are not set on an installer's load balancer";
+            desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
+            desired.exposure = Exposure::None;
+        }
         let bodies = self.bodies(provider, &survey, service);
         let spec =
             || record::spec(service, &desired, &bodies, &self.config.neutron_defaults.pod_security_groups);
@@ -141,34 +145,40 @@ impl Lb {
         if let Some(state) = tree.pending() {
             return Ok(Some(self.wait_for(service, &tree.balancer.id, state, memory)));
         }
+        if borrowed && tree.has_failed() {
+            memory.tree = None;
+            bail!("the installer's load balancer {} is in ERROR; repair or delete it", tree.balancer.id);
+        }
         let writes = if borrowed { plan::writes_to_borrowed } else { plan::writes }(&desired, tree, &bodies);
-        memory.refused.retain(|(refused, _)| writes.contains(refused));
-        if let Some(write) =
-            writes.iter().find(|write| memory.refused.iter().all(|(refused, _)| refused != *write))
+        let turn = memory.choose(&writes);
+        // Members may never stand still, and the record and the floating IP cannot wait for that.
+        let only_members = writes.iter().all(|write| write.pool().is_some());
+        let mut published = Ok(());
+        if (!matches!(turn, Turn::Make(_)) || (only_members && memory.publishing_is_overdue()))
+            && !tree.has_failed()
         {
-            return self.make(service, tree, write, memory).await;
+            record.describe(spec(), &desired, tree).await?;
+            // A listener whose sources could not be limited must not be reachable from outside.
+            let exposure =
+                if writes.iter().any(Write::limits_sources) { Exposure::None } else { desired.exposure };
+            published = self.settle_floating_ip(record, exposure, tree, memory).await;
+            memory.published = Some(Instant::now());
+            if let Err(error) = &published {
+                self.events.warning(Subject::service(service), "KuryrFloatingIPError", format!("{error:#}"));
+            }
+            if recorded != tree.balancer.id {
+                let message = format!("the load balancer {} serves {vip}", tree.balancer.id);
+                self.events.normal(Subject::service(service), "KuryrEnsuredLB", message);
+            }
         }
-        if recorded != tree.balancer.id {
-            let message = format!("the load balancer {} serves {vip}", tree.balancer.id);
-            self.events.normal(Subject::service(service), "KuryrEnsuredLB", message);
-        }
-        record.describe(spec(), &desired, tree).await?;
-        memory.converged();
-        // A listener whose sources could not be limited must not be reachable from outside.
-        let unenforced =
-            |(write, _): &(Write, String)| matches!(write, Write::Update(Collection::Listeners, ..));
-        let exposure = if memory.refused.iter().any(unenforced) { Exposure::None } else { desired.exposure };
-        if let Err(error) = self.settle_floating_ip(record, exposure, tree, memory).await {
-            self.events.warning(Subject::service(service), "KuryrFloatingIPError", format!("{error:#}"));
-            return Err(error);
-        }
-        match memory.refused.first() {
-            Some((_, why)) => Err(anyhow!("{why}")),
-            None if borrowed && tree.balancer.provisioning_status == "ERROR" => Err(anyhow!(
-                "the installer's load balancer {} is in ERROR; repair or delete it",
-                tree.balancer.id
-            )),
-            None => Ok(None),
+        match turn {
+            Turn::Make(write) => self.make(service, tree, write, memory).await,
+            Turn::Wait(wait, why) => {
+                self.events.warning(Subject::service(service), "KuryrEnsureLBError", why);
+                Ok(Some(wait))
+            }
+            Turn::Refused(why) => Err(anyhow!(why)),
+            Turn::Done => published.map(|()| None),
         }
     }
 
@@ -242,9 +252,6 @@ impl Lb {
     }
 
     async fn make(&self, service: &Service, tree: &Tree, write: &Write, memory: &mut Memory) -> Outcome {
-        if let Some(wait) = memory.hold(write) {
-            return Ok(Some(wait));
-        }
         let id = &tree.balancer.id;
         if let Write::Rebuild(reason) = write {
             let message = format!("deleting the load balancer {id} to make it anew, because {reason}");
@@ -256,7 +263,8 @@ impl Lb {
             Ok(()) => memory.wrote(write.clone()),
             // Someone else is changing it, or has.
             Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
-                memory.wrote(write.clone())
+                tracing::debug!("{error}");
+                memory.wrote(write.clone());
             }
             Err(error)
                 if matches!(
@@ -334,9 +342,9 @@ impl Lb {
                 None => memory.next_poll(),
             }));
         }
-        // If no load balancer was ever recorded, a create may have failed halfway. A stranger's port is no matter.
-        if let Some(vip) = vip.filter(|_| recorded.is_empty())
-            && !self.clear_address(vip, memory).await.unwrap_or(true)
+        // The last create may have failed halfway.
+        if let Some(vip) = vip
+            && self.clear_address(vip, memory).await? == Address::Leftover
         {
             return Ok(Some(FIRST_SLICE));
         }

@@ -49,6 +49,18 @@ impl View {
         touched
     }
 
+    /// Takes a record that was just written in place of `read`, so that the next run does not act on the older one.
+    pub fn wrote(&mut self, name: &ObjectName, read: Option<&KuryrLoadBalancer>, written: KuryrLoadBalancer) {
+        if let Some(view) = self.services.get_mut(name)
+            && view
+                .record
+                .as_ref()
+                .map_or(read.is_none(), |present| present.resource_version < written.resource_version)
+        {
+            view.record = Some(written);
+        }
+    }
+
     fn set(&mut self, key: Key, body: Option<Body>, touched: &mut BTreeSet<ObjectName>) {
         let name = ObjectName::new(&key.namespace, &key.name);
         if key.kind == Kind::EndpointSlice
@@ -58,7 +70,16 @@ impl View {
         }
         match (key.kind, body) {
             (_, Some(Body::Service(service))) => self.edit(name, touched).service = Some(service),
-            (_, Some(Body::KuryrLoadBalancer(record))) => self.edit(name, touched).record = Some(record),
+            (_, Some(Body::KuryrLoadBalancer(record))) => {
+                let present = &mut self.edit(name, touched).record;
+                // Our own later write may be here already.
+                if present
+                    .as_ref()
+                    .is_none_or(|own| own.uid != record.uid || own.resource_version < record.resource_version)
+                {
+                    *present = Some(record);
+                }
+            }
             (_, Some(Body::EndpointSlice(slice))) if !slice.service.is_empty() => {
                 let owner = ObjectName::new(&key.namespace, &slice.service);
                 self.slice_owners.insert(name, owner.clone());

@@ -22,7 +22,11 @@ impl Gate {
         Self(client)
     }
 
-    pub async fn identify(&self, metadata: &MetadataMap) -> Result<UserInfo, Status> {
+    pub async fn admit(&self, caller: &MetadataMap, filter: &Filter) -> Result<(), Status> {
+        self.authorize(&self.identify(caller).await?, filter).await
+    }
+
+    async fn identify(&self, metadata: &MetadataMap) -> Result<UserInfo, Status> {
         let token =
             metadata.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let token = token.filter(|token| !token.is_empty());
@@ -42,7 +46,7 @@ impl Gate {
 
     /// A caller gets what it could watch at the API server. An agent, which can watch nothing there,
     /// gets the objects of the node that its token is bound to.
-    pub async fn authorize(&self, user: &UserInfo, filter: &Filter) -> Result<(), Status> {
+    async fn authorize(&self, user: &UserInfo, filter: &Filter) -> Result<(), Status> {
         let bound_to = user.extra.as_ref().and_then(|extra| extra.get(NODE_CLAIM)?.first());
         if bound_to.is_some_and(|node| !node.is_empty() && *node == filter.node) {
             let stream = ResourceAttributes {

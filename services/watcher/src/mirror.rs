@@ -196,10 +196,15 @@ impl Mirror {
                 Err(error) => {
                     let reason = self.explain(&error);
                     self.condition.fail(&reason);
+                    let opened = failing_since.is_none() && !error.downcast_ref().is_some_and(is_unreachable);
                     let stale = failing_since.get_or_insert_with(Instant::now).elapsed() > STALE;
                     self.progress.state.send_if_modified(|state| {
                         (stale || state.listed.is_none()) && state.fault.replace(reason).is_none()
                     });
+                    // A watch that opened and then failed may do so again and again; a list cannot fail unseen.
+                    if opened {
+                        next = Next::List;
+                    }
                     sleep(backoff.failed()).await;
                 }
             }
@@ -283,6 +288,11 @@ impl Mirror {
         }
         hub.advance(T::KIND, version);
     }
+}
+
+/// The connection failed or broke, as when the API server restarts. The watch can then be resumed.
+fn is_unreachable(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_))
 }
 
 /// The root of a pod's trace, if this change is the pod's arrival on a node.

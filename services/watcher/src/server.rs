@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
-use k8s_openapi::api::authentication::v1::UserInfo;
 use kuryr_proto::{
     Kind, SubscribeRequest, SubscribeResponse,
     watcher_server::{Watcher, WatcherServer},
@@ -14,7 +13,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Request, Response, Status, service::Routes};
+use tonic::{Code, Request, Response, Status, metadata::MetadataMap, service::Routes};
 
 use crate::{access::Gate, hub::Filter, mirror::Mirrors};
 
@@ -37,7 +36,7 @@ impl Server {
         Routes::new(WatcherServer::new(Self { mirrors, gate, stop: service.stop.clone() }))
     }
 
-    async fn stream(self, filter: Filter, user: Option<UserInfo>, sender: Sender) {
+    async fn stream(self, filter: Filter, caller: MetadataMap, sender: Sender) {
         let wake = Arc::new(Notify::new());
         let id = self.mirrors.hub.lock().subscribe(filter.clone(), wake.clone());
         self.mirrors.subscribers.inc();
@@ -59,7 +58,7 @@ impl Server {
             () = sender.closed() => None,
             () = self.stop.cancelled() => None,
             fault = self.mirrors.stale(&filter.kinds) => Some(Status::unavailable(fault)),
-            refusal = self.revoked(user, &filter) => Some(refusal),
+            refusal = self.revoked(caller, &filter) => Some(refusal),
         };
         if let Some(status) = last_word {
             let _ = sender.try_send(Err(status));
@@ -68,12 +67,13 @@ impl Server {
         self.mirrors.subscribers.dec();
     }
 
-    async fn revoked(&self, user: Option<UserInfo>, filter: &Filter) -> Status {
-        let Some((gate, user)) = self.gate.as_ref().zip(user) else { return std::future::pending().await };
+    /// An expired token ends its stream too; the subscriber comes back with a fresh one.
+    async fn revoked(&self, caller: MetadataMap, filter: &Filter) -> Status {
+        let Some(gate) = &self.gate else { return std::future::pending().await };
         loop {
             sleep(RECHECK).await;
-            if let Err(status) = gate.authorize(&user, filter).await
-                && status.code() == Code::PermissionDenied
+            if let Err(status) = gate.admit(&caller, filter).await
+                && status.code() != Code::Unavailable
             {
                 return status;
             }
@@ -95,9 +95,8 @@ impl Watcher for Server {
         kinds.sort();
         kinds.dedup();
         let filter = Filter { kinds, node: request.node };
-        let mut user = None;
         if let Some(gate) = &self.gate {
-            gate.authorize(user.insert(gate.identify(&metadata).await?), &filter).await?;
+            gate.admit(&metadata, &filter).await?;
         }
         if filter.kinds.is_empty() || !filter.kinds.iter().all(|kind| self.mirrors.has(*kind)) {
             return Err(Status::invalid_argument(
@@ -112,7 +111,7 @@ impl Watcher for Server {
             _ => return Err(Status::unavailable("this watcher has not caught up with the API server")),
         };
         let (sender, receiver) = mpsc::channel(1);
-        tokio::spawn(self.clone().stream(filter, user, sender));
+        tokio::spawn(self.clone().stream(filter, metadata, sender));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 }

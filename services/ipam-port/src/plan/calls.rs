@@ -29,7 +29,10 @@ impl Planner<'_> {
         }
         match self.work.audit {
             Audit::Running => {}
-            Audit::Wanted if !waiting.is_empty() => self.create_for(waiting),
+            // Once creates fail, the strays that the audit would find may be the only ports to be had.
+            Audit::Wanted if !waiting.is_empty() && !self.work.create_pause.follows_failure() => {
+                self.create_for(waiting)
+            }
             Audit::Wanted | Audit::Required => self.audit(),
             Audit::Done | Audit::BeforeCreate => {
                 self.create_for(waiting);

@@ -270,6 +270,41 @@ fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_
 }
 
 #[test]
+fn a_pod_that_starts_as_its_ledger_is_lost_keeps_its_port_though_kubelet_reports_late() {
+    let mut world = World::stocked(false);
+    let pods = [world.add_pod(), world.add_pod()];
+    world.reconcile();
+    let address = |world: &World, key| {
+        let port = world.view.ledger().unwrap().held_by(&world.view.pods[key].uid).unwrap();
+        port.addresses[0].ip.to_string()
+    };
+    let before = address(&world, &pods[1]);
+    world.view.pods.remove(&pods[0]);
+    world.view.stored = None;
+    world.restart();
+    world.run_for(5);
+    world.view.pods.get_mut(&pods[1]).unwrap().addresses = vec![before.clone()];
+    world.run_for(30);
+    assert_eq!(address(&world, &pods[1]), before);
+}
+
+#[test]
+fn a_pod_that_the_quota_holds_up_gets_a_stray_port() {
+    let mut world = World::new(Limits { max: 0, ..LIMITS }, false);
+    world.add_pod();
+    world.run_for(5);
+    let stray = world.create("").id;
+    let pod = world.add_pod();
+    world.work.want_audit();
+    for _ in 0..5 {
+        world.reconcile();
+        let full = matches!(world.running[..], [Job::Create { .. }]);
+        world.finish(0, if full { Fate::Refused } else { Fate::Succeeds });
+    }
+    assert!(world.view.ledger().unwrap().port(&stray).unwrap().is_held_by(&world.view.pods[&pod].uid));
+}
+
+#[test]
 fn a_pod_does_not_wait_for_a_refill_that_is_under_way() {
     let mut world = World::new(LIMITS, false);
     world.run_for(1);

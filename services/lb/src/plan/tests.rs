@@ -232,8 +232,19 @@ fn a_borrowed_load_balancer_loses_nothing_but_stale_members() {
     assert_eq!(writes_to_borrowed(&desired(vec![listener(443, [])]), &model.tree, &bodies), []);
     assert!(matches!(
         writes_to_borrowed(&desired(vec![listener(443, [2])]), &model.tree, &bodies)[..],
-        [Write::SetMembers { .. }]
+        [Write::SetMembers { .. }, ..]
     ));
+}
+
+#[test]
+fn a_failed_create_is_rebuilt_although_its_parts_stay_pending() {
+    let (bodies, desired) = (bodies("amphora"), desired(vec![listener(80, [1])]));
+    let mut tree = Model::created(&desired, &bodies).tree;
+    tree.listeners[0].provisioning_status = "PENDING_CREATE".into();
+    assert_eq!(tree.pending(), Some("PENDING_CREATE"));
+    tree.balancer.provisioning_status = "ERROR".into();
+    assert_eq!(tree.pending(), None);
+    assert!(matches!(writes(&desired, &tree, &bodies)[..], [Write::Rebuild(_)]));
 }
 
 fn any_service() -> impl Strategy<Value = Desired> {

@@ -30,6 +30,7 @@ const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::fr
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
 
 /// Where the stream comes from.
+#[expect(clippy::large_enum_variant, reason = "a service has one")]
 pub enum Source {
     /// Any replica that the directory lists.
     Shared { directory: Directory, token_file: PathBuf },
@@ -48,6 +49,7 @@ impl Source {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are upserts, and none is kept")]
 pub enum Change {
     Upsert(Body),
     Remove(Key),
