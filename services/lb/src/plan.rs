@@ -137,7 +137,8 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
         }
     }
     let pools = tree.pools.iter().map(|(pool, _)| (Collection::Pools, &pool.id));
-    let parts = pools.chain(tree.listeners.iter().map(|listener| (Collection::Listeners, &listener.id)));
+    // Listeners first: deleting a pool would mark its failed listener ACTIVE, and hide it.
+    let parts = tree.listeners.iter().map(|listener| (Collection::Listeners, &listener.id)).chain(pools);
     writes
         .extend(parts.filter(|(_, id)| !kept.contains(id)).map(|(kind, id)| Write::Delete(kind, id.clone())));
     let change = bodies.balancer_change(&tree.balancer);
