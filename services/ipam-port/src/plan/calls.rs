@@ -73,12 +73,12 @@ impl Planner<'_> {
         // A bulk create is all or nothing, so after a refusal find out with one port whether any fit.
         let probing = self.work.create_pause.follows_failure();
         let mut unserved = waiting.get(self.work.creating.iter().sum::<u32>() as usize..).unwrap_or_default();
-        for _ in self.work.creating.len()..if probing { 1 } else { PARALLEL_CREATES } {
+        for taken in self.work.creating.len()..if probing { 1 } else { PARALLEL_CREATES } {
             let Some(pod) = unserved.first().filter(|_| self.due(self.work.create_pause.until())) else {
                 return;
             };
-            // Ever smaller parts let the first pods start while the last calls end together.
-            let part = unserved.len().div_ceil(PARALLEL_CREATES).min(policy.limits.batch as usize);
+            // Neutron makes the ports of one call in turn, so the free calls share them.
+            let part = unserved.len().div_ceil(PARALLEL_CREATES - taken).min(policy.limits.batch as usize);
             let count = if probing { 1 } else { part };
             let name = policy.port_name((count == 1).then(|| ObjectName::new(&pod.namespace, &pod.name)));
             self.plan.jobs.push(Job::Create { count: count as u32, urgent: true, name });
@@ -90,14 +90,15 @@ impl Planner<'_> {
         let Input { policy, grant, now, .. } = *self.input;
         let spare = spare(&self.plan.ledger.ports, self.input.members);
         let wish = self.demand().map_or(0, |demand| demand.wish(spare, policy.limits.batch));
-        if wish <= spare {
+        // The courtesy counts from when the last pod got its port.
+        if wish <= spare || pods_wait {
             self.work.low_since = None;
             return 0;
         }
         let low_since = *self.work.low_since.get_or_insert(now);
         // A grant that answers an older wish is about to be replaced.
         let granted = grant.may_grow && grant.wish == wish;
-        let free = !pods_wait && self.work.creating.is_empty() && !self.work.refilling;
+        let free = self.work.creating.is_empty() && !self.work.refilling;
         let burst_ahead = grant.expected > spare;
         let ready = granted && free && (calm || burst_ahead || self.due(low_since + COURTESY));
         if !ready || !self.due(self.work.refill_pause.until()) {
