@@ -1,0 +1,85 @@
+//! What every release must go on reading. The `original-*` fixtures were written by Kuryr-Kubernetes 10.0.0.
+
+use kuryr_records::{KuryrLoadBalancer, KuryrPort, Ledger, load_balancer::summarize, vif};
+use serde_json::{Value, json};
+
+fn fixture(name: &str) -> Value {
+    let path = format!("{}/tests/fixtures/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn a_ledger_of_format_1_opens_and_crosses_the_watcher_with_nothing_lost() {
+    let ledger = Ledger::read(&fixture("ledger-1")).unwrap();
+    assert_eq!(json!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap()), fixture("ledger-1"));
+}
+
+#[test]
+fn a_ledger_that_is_newer_or_contradicts_itself_is_refused_with_the_cause() {
+    let first_id = fixture("ledger-1")["ports"][0]["id"].clone();
+    for (place, value, cause) in [
+        ("/format", json!(2), "format 2"),
+        ("/ports/2/id", first_id, "listed twice"),
+        ("/ports/2/id", json!("../../../etc"), "no UUID"),
+        ("/ports/0/state", json!("Idle"), "holder"),
+        ("/subnets", json!([]), "not listed"),
+    ] {
+        let mut spec = fixture("ledger-1");
+        *spec.pointer_mut(place).unwrap() = value;
+        let problem = Ledger::read(&spec).unwrap_err().0;
+        assert!(problem.contains(cause), "{problem}");
+    }
+}
+
+/// An object without the original's note of which fields it had changed.
+fn plain(value: &Value) -> Value {
+    match value {
+        Value::Object(map) => {
+            let kept = map.iter().filter(|(key, _)| *key != "versioned_object.changes");
+            kept.map(|(key, value)| (key.clone(), plain(value))).collect()
+        }
+        Value::Array(items) => items.iter().map(plain).collect(),
+        other => other.clone(),
+    }
+}
+
+#[test]
+fn a_kuryr_port_of_the_original_opens_and_ours_for_the_same_port_is_equal() {
+    let record: KuryrPort = serde_json::from_value(fixture("original-kuryrport")).unwrap();
+    let vifs = record.status.unwrap().vifs;
+    let main = vif::main_interface(&vifs).unwrap().unwrap();
+    assert!(main.active);
+
+    let data = "versioned_object.data";
+    let (vif, network) = (&vifs["eth0"]["vif"][data], &vifs["eth0"]["vif"][data]["network"][data]);
+    let subnet = &network["subnets"][data]["objects"][0][data];
+    let ledger = Ledger::read(&json!({
+        "format": 1,
+        "subnets": [{
+            "id": "s", "networkId": network["id"], "networkName": network["label"], "mtu": network["mtu"],
+            "cidr": subnet["cidr"], "gateway": subnet["gateway"],
+        }],
+        "ports": [{
+            "id": main.port_id, "mac": vif["address"], "project": "p", "binding": {"portFilter": true},
+            "addresses": [{"subnet": "s", "ip": subnet["ips"][data]["objects"][0][data]["address"]}],
+            "state": "Idle", "since": "2026-01-01T00:00:00Z",
+        }],
+    }));
+    let ledger = ledger.unwrap();
+    assert_eq!(vif::vifs(&ledger, &ledger.ports[0], true, "br-int"), plain(&vifs));
+}
+
+#[test]
+fn a_kuryr_load_balancer_of_the_original_opens_whole() {
+    let original = fixture("original-kuryrloadbalancer");
+    let record: KuryrLoadBalancer = serde_json::from_value(original.clone()).unwrap();
+    assert_eq!(
+        (json!(record.spec), json!(record.status)),
+        (original["spec"].clone(), original["status"].clone())
+    );
+    let summary = summarize(&original);
+    assert_eq!(summary.load_balancer_id, original["status"]["loadbalancer"]["id"]);
+    assert_eq!(summary.service_uid, original["metadata"]["ownerReferences"][0]["uid"]);
+    assert_eq!(summary.member_addresses, [original["status"]["members"][0]["ip"].as_str().unwrap()]);
+    assert!(summary.floating_ip.unwrap().allocated);
+}
