@@ -1,15 +1,17 @@
 """Scenarios about Services and their load balancers."""
 
+import json
 import os
 import threading
 import time
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import kube, peer, workload
 from .cloud import Recording, balancers, octavia, programmed_backends, settle, settle_balancers
 from .kube import CORE, KURYR, NAMESPACE, api
-from .machine import Failure, Figures, until
+from .machine import Failure, Figures, on_control, until
 from .proxy import CountingProxy
 from .workload import BACKENDS, CROWD, HTTP_PORT, RESIDENTS, fetch
 
@@ -98,33 +100,64 @@ def await_pool(address: str, backends: list[str], pause: float) -> None:
     until(f"OVN has {len(expected)} backends", lambda: programmed_backends(address) == expected, 900, pause)
 
 
-def seed_original(name: str, address: str, padding: list[str]) -> None:
-    """Adds members in one call, and records them as the original would have after a call for each."""
+def pad_pool(address: str, padding: list[str]) -> list[dict[str, Any]]:
+    """Copies the pool's one member in Octavia's and OVN's databases, since the API takes minutes for hundreds."""
+    pool = pool_at(address)
+    [model] = octavia("GET", f"pools/{pool}/members")["members"]
+    added = {str(uuid.uuid4()): ip for ip in padding}
+    kept = "project_id, pool_id, subnet_id, protocol_port, weight, operating_status, enabled, provisioning_status, name"
+    kept += ", created_at, updated_at, backup, vnic_type"
+    copies = " union all ".join(f"select '{new}' as new, '{ip}' as ip" for new, ip in added.items())
+    source = f"member, ({copies}) as copies where id = '{model['id']}'"
+    on_control("mariadb", "octavia", "-e", f"insert into member (id, ip_address, {kept}) select new, ip, {kept} from {source}")
+
+    everyone = {model["id"]: model["address"]} | added
+    entries = ",".join(f"member_{new}_{ip}:{HTTP_PORT}_{model['subnet_id']}" for new, ip in everyone.items())
+    columns = {
+        f"external_ids:pool_{pool}": entries,
+        'external_ids:"neutron:member_status"': json.dumps(dict.fromkeys(everyone, "NO_MONITOR")),
+        f'vips:"{address}:80"': ",".join(f"{ip}:{HTTP_PORT}" for ip in everyone.values()),
+    }
+    [balancer] = octavia("GET", f"loadbalancers?vip_address={address}")["loadbalancers"]
+    row = on_control("ovn-nbctl", "--bare", "--columns=_uuid", "find", "load_balancer", f'name="{balancer["id"]}"')
+    settings = (f"{column}={json.dumps(value)}" for column, value in columns.items())
+    on_control("ovn-nbctl", "set", "load_balancer", row.strip(), *settings)
+    return [{"id": new, "ip": ip} for new, ip in everyone.items()]
+
+
+def seed_original(name: str, address: str, first: list[str], padding: list[str]) -> None:
+    """Records the padding as the original would have after a call for each."""
     path = f"{KURYR}/namespaces/{NAMESPACE}/kuryrloadbalancers/{name}"
     until("the original has recorded a member", lambda: api("GET", path)["status"].get("members"), pause=0.3)
-    settle_balancers()
     record = api("GET", path)
     model, [endpoint_slice] = record["status"]["members"][0], record["spec"]["endpointSlices"]
-    members = f"pools/{model['pool_id']}/members"
-    common = {"name": model["name"], "subnet_id": model["subnet_id"], "protocol_port": HTTP_PORT, "tags": ["lab"]}
-    octavia("PUT", f"{members}?additive_only=true", {"members": [common | {"address": ip} for ip in padding]})
-    settle_balancers()
-    made = [model | {"id": member["id"], "ip": member["address"]} for member in octavia("GET", members)["members"]]
+    made = [model | member for member in pad_pool(address, padding)]
     endpoint_slice["endpoints"] += [endpoint_slice["endpoints"][0] | {"addresses": [ip]} for ip in padding]
     # In one write, or it would remove the members that its spec lacks.
     api("PATCH", path, {"spec": {"endpointSlices": [endpoint_slice]}, "status": {"members": made}})
-    await_pool(address, [member["ip"] for member in made], pause=0.5)
+    api("PATCH", f"{CORE}/endpoints/{name}", subsets(first + padding))
+
+
+def seed_ours(name: str, address: str, first: list[str], padding: list[str]) -> None:
+    """With lb stopped, or it would undo whichever side is padded first."""
+    lb = ("kubectl", "--namespace", "kube-system")
+    on_control(*lb, "scale", "deployment/kuryr-lb", "--replicas=0")
+    on_control(*lb, "wait", "pods", "--selector", "app.kubernetes.io/component=lb", "--for=delete")
+    pad_pool(address, padding)
+    api("PATCH", f"{CORE}/endpoints/{name}", subsets(first + padding))
+    on_control(*lb, "scale", "deployment/kuryr-lb", "--replicas=1")
+    on_control(*lb, "rollout", "status", "deployment/kuryr-lb")
 
 
 def change_backend(first: list[str], padding: list[str], spare: str) -> Figures:
     """Adds `spare` to a pool, and removes it again."""
-    backends, seeded = first + padding, bool(padding) and peer.name() == "original"
+    backends = first + padding
     name, address = create_service(None)
-    api("POST", f"{CORE}/endpoints", {"metadata": {"name": name}} | subsets(first if seeded else backends))
-    if seeded:
+    api("POST", f"{CORE}/endpoints", {"metadata": {"name": name}} | subsets(first))
+    if padding:
         await_pool(address, first, pause=0.5)
-        seed_original(name, address, padding)
-        api("PATCH", f"{CORE}/endpoints/{name}", subsets(backends))
+        settle_balancers()
+        (seed_original if peer.name() == "original" else seed_ours)(name, address, first, padding)
     await_pool(address, backends, pause=0.5)
     settle_balancers()
     figures: Figures = {}
@@ -198,7 +231,7 @@ def flood() -> Figures:
     peer.configure(f"octavia_defaults.endpoint_override={proxy.url}")
     proxy.most_in_flight = 0  # the old and the new process overlap in a rollout
     recording, start = Recording(), time.time()
-    addresses = [create_service("web")[1] for _ in range(FLOOD)]
+    addresses = [create_service("spare")[1] for _ in range(FLOOD)]
 
     def all_active() -> bool:
         status = balancers()
@@ -209,7 +242,7 @@ def flood() -> Figures:
     if not proxy.most_in_flight:
         raise Failure("no call went through the proxy")
     settle_balancers()
-    converged = sum(len(programmed_backends(address)) == len(BACKENDS) for address in addresses)
+    converged = sum(len(programmed_backends(address)) == 1 for address in addresses)
     return {
         "all_active_s": seconds,
         "unconverged": FLOOD - converged,
