@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::{Ipam, now, view::View};
 
 /// How long the mirror waits for the pod to start, which saves a write and leaves the API server to kubelet.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(20);
 /// How long a write is given to show in the view, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
 

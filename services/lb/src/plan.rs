@@ -14,9 +14,8 @@ use serde_json::{Value, json};
 use crate::desired::{Desired, Listener, parse_ip};
 use bodies::Bodies;
 
-/// Under OVN a batch update costs as much for an unchanged member as for a changed one. A change to less
-/// than this share of a pool is quicker member by member.
-const BATCH_SHARE: usize = 10;
+/// Each single change is followed by a read of the whole pool, so more than this many go in a batch.
+const MOST_SINGLES: usize = 40;
 
 /// A load balancer with its parts.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -228,12 +227,18 @@ fn member_writes(wanted: &Listener, pool: &str, members: &[octavia::Member], bod
         .map(|(key, member)| Write::AddMember { pool: pool.to_owned(), member: bodies.member(*key, member) });
     let surplus =
         members.iter().filter(|member| key(member).is_none_or(|key| !wanted.members.contains_key(&key)));
-    // Additions first, so that the pool is never emptier than it has to be.
-    let singles: Vec<_> = additions.chain(surplus.map(remove)).collect();
-    if !broken.is_empty()
-        || singles.len() <= 1
-        || (bodies.is_ovn() && singles.len() * BATCH_SHARE < members.len())
-    {
+    let (additions, removals): (Vec<_>, Vec<_>) = (additions.collect(), surplus.map(remove).collect());
+    let (changes, staying) = (additions.len() + removals.len(), members.len() - removals.len());
+    // Under OVN a batch costs as much for an unchanged member as for a changed one, and removes last.
+    let replacing = !additions.is_empty() && !removals.is_empty();
+    let batch_is_slower = bodies.is_ovn()
+        && (changes * 10 < staying || (changes <= MOST_SINGLES && (replacing || changes < staying)));
+    // A member that is no longer wanted is about to stop answering. It goes as soon as the others can carry the load.
+    let singles = match staying * 2 >= wanted.members.len() {
+        true => [removals, additions].concat(),
+        false => [additions, removals].concat(),
+    };
+    if !broken.is_empty() || changes <= 1 || batch_is_slower {
         return broken.into_iter().chain(singles).collect();
     }
     // OVN would take a member whose subnet changed for a new one, and then delete it as the old.

@@ -16,7 +16,7 @@ pub const PARALLEL_CREATES: usize = 4;
 /// Updates and deletes under way for one node.
 const PARALLEL_CHORES: usize = 4;
 /// How long work that no pod needs gives way to pods that are starting.
-const COURTESY: Duration = Duration::from_secs(15);
+const COURTESY: Duration = Duration::from_secs(30);
 
 impl Planner<'_> {
     pub(super) fn plan_calls(&mut self, waiting: &[&Pod]) {
@@ -148,8 +148,8 @@ impl Planner<'_> {
         };
         let ids = down.iter().map(|port| port.id.clone()).collect();
         let last = self.work.polled.max(latest);
-        let interval =
-            (last.duration_since(latest).unsigned_abs() / 4).clamp(Duration::from_millis(200), COURTESY * 4);
+        let interval = (last.duration_since(latest).unsigned_abs() / 4)
+            .clamp(Duration::from_millis(200), Duration::from_secs(60));
         if self.due(last + interval) {
             self.plan.jobs.push(Job::Poll { ids });
         }

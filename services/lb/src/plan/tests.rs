@@ -224,6 +224,15 @@ fn one_backend_more_or_less_is_one_small_write_and_many_are_one_batch() {
 }
 
 #[test]
+fn under_ovn_a_rollout_removes_old_members_as_soon_as_half_of_the_new_ones_serve() {
+    let (bodies, with) = (bodies("ovn"), |hosts| desired(vec![listener(80, hosts)]));
+    let writes = Model::created(&with(0..4), &bodies).converge(&with(10..14), &bodies);
+    let signs: String =
+        writes.iter().map(|write| if matches!(write, Write::AddMember { .. }) { '+' } else { '-' }).collect();
+    assert_eq!(signs, "++----++");
+}
+
+#[test]
 fn a_borrowed_load_balancer_loses_nothing_but_stale_members() {
     let bodies = bodies("ovn");
     let mut model = Model::created(&desired(vec![listener(443, [1]), listener(22, [1])]), &bodies);
@@ -232,7 +241,7 @@ fn a_borrowed_load_balancer_loses_nothing_but_stale_members() {
     assert_eq!(writes_to_borrowed(&desired(vec![listener(443, [])]), &model.tree, &bodies), []);
     assert!(matches!(
         writes_to_borrowed(&desired(vec![listener(443, [2])]), &model.tree, &bodies)[..],
-        [Write::SetMembers { .. }, ..]
+        [Write::AddMember { .. }, Write::RemoveMember { .. }]
     ));
 }
 
