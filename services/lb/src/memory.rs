@@ -75,7 +75,7 @@ impl Memory {
     /// How long to wait before asking Octavia again: briefly at first, since most changes are quick.
     pub fn next_poll(&mut self) -> Duration {
         let waited = self.pending_since.get_or_insert_with(Instant::now).elapsed();
-        (waited / 5).clamp(Duration::from_millis(200), Duration::from_secs(5))
+        (waited / 5).clamp(Duration::from_millis(400), Duration::from_secs(5))
     }
 
     /// Picks the write to make now. One that is refused or does not help holds up no other, and pools take turns.

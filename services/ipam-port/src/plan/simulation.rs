@@ -99,7 +99,9 @@ impl World {
         );
         self.work.findings.clear();
         self.check(&plan);
-        self.view.stored = Some(Stored { version: 0, ledger: Ok(plan.ledger) });
+        if self.view.stored.is_some() || !plan.ledger.ports.is_empty() {
+            self.view.stored = Some(Stored { version: 0, ledger: Ok(plan.ledger) });
+        }
         plan.jobs.iter().for_each(|job| self.work.begin(job));
         self.log.extend(plan.jobs.clone());
         self.running.extend(plan.jobs);
@@ -385,7 +387,7 @@ proptest! {
         world.work.want_audit();
         world.run_for(100);
 
-        let ledger = world.view.ledger().unwrap();
+        let ledger = world.view.ledger().cloned().unwrap_or_default();
         prop_assert!(world.view.waiting().is_empty());
         prop_assert_eq!(ledger.ports.iter().map(|port| &port.id).collect::<BTreeSet<_>>(), world.neutron.keys().collect());
         prop_assert!(ledger.ports.iter().all(|port| !drifted(port, &world.neutron[&port.id]) && port.groups == ["g"]));

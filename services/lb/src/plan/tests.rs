@@ -227,9 +227,12 @@ fn one_backend_more_or_less_is_one_small_write_and_many_are_one_batch() {
 fn under_ovn_a_rollout_removes_old_members_as_soon_as_half_of_the_new_ones_serve() {
     let (bodies, with) = (bodies("ovn"), |hosts| desired(vec![listener(80, hosts)]));
     let writes = Model::created(&with(0..4), &bodies).converge(&with(10..14), &bodies);
-    let signs: String =
-        writes.iter().map(|write| if matches!(write, Write::AddMember { .. }) { '+' } else { '-' }).collect();
-    assert_eq!(signs, "++----++");
+    let sign = |write: &Write| match write {
+        Write::AddMember { .. } => '+',
+        Write::RemoveMember { .. } => '-',
+        _ => '*',
+    };
+    assert_eq!(writes.iter().map(sign).collect::<String>(), "++----*");
 }
 
 #[test]
