@@ -109,7 +109,8 @@ def pad_pool(address: str, padding: list[str]) -> list[dict[str, Any]]:
     kept += ", created_at, updated_at, backup, vnic_type"
     copies = " union all ".join(f"select '{new}' as new, '{ip}' as ip" for new, ip in added.items())
     source = f"member, ({copies}) as copies where id = '{model['id']}'"
-    on_control("mariadb", "octavia", "-e", f"insert into member (id, ip_address, {kept}) select new, ip, {kept} from {source}")
+    statement = f"insert into member (id, ip_address, {kept}) select new, ip, {kept} from {source}"
+    on_control("mariadb", "octavia", "-e", statement)
 
     everyone = {model["id"]: model["address"]} | added
     entries = ",".join(f"member_{new}_{ip}:{HTTP_PORT}_{model['subnet_id']}" for new, ip in everyone.items())
