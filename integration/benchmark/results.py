@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 PEERS = ("floor", "original", "ours")
 
@@ -20,8 +20,11 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "service-rolling": {"ours": "service-rolling"},
     "idle": {"ours": "idle"},
     "service-flood": {"ours": "service-flood"},
+    "namespace": {"floor": "pods", "original": "namespace", "ours": "namespace"},
+    "namespace-100": {"ours": "namespace-100"},
 }
-ON_REQUEST = ("service-flood",)
+ON_REQUEST = ("service-flood", "namespace-100")
+PROFILES = {"namespace": "namespaces", "namespace-100": "namespaces"}  # by step; the others need "flat"
 
 Figures = dict[str, float]
 
@@ -44,14 +47,19 @@ class Result(TypedDict):
 Results = dict[str, Result]  # by scenario
 
 
-def steps(scenarios: list[str], peer: str) -> list[str]:
-    """What bench.py runs for a peer."""
+def steps(scenarios: list[str], peer: str) -> dict[str, list[str]]:
+    """What bench.py runs for a peer, by profile."""
     wanted = {SCENARIOS[name].get(peer) for name in scenarios}
-    return [name for name in SCENARIOS if name in wanted]
+    by_profile: dict[str, list[str]] = {}
+    for name in SCENARIOS:
+        if name in wanted:
+            by_profile.setdefault(PROFILES.get(name, "flat"), []).append(name)
+    return by_profile
 
 
-def raw_file(folder: Path, round_number: int, peer: str) -> Path:
-    return folder / f"{round_number}-{peer}.json"
+def raw_file(folder: Path, round_number: int, peer: str, profile: str) -> Path:
+    suffix = "" if profile == "flat" else f"-{profile}"
+    return folder / f"{round_number}-{peer}{suffix}.json"
 
 
 def read_run(folder: Path) -> tuple[Run, Results, list[str]]:
@@ -61,8 +69,10 @@ def read_run(folder: Path) -> tuple[Run, Results, list[str]]:
     gaps = []
     for number in range(1, run["rounds"] + 1):
         for peer in run["peers"]:
-            file = raw_file(folder, number, peer)
-            raw = json.loads(file.read_text()) if file.exists() else {}
+            raw: dict[str, Any] = {}
+            for profile in steps(run["scenarios"], peer):
+                file = raw_file(folder, number, peer, profile)
+                raw |= json.loads(file.read_text()) if file.exists() else {}
             for name in run["scenarios"]:
                 if peer not in SCENARIOS[name]:
                     continue

@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from .results import PEERS, Result, Results
 
 SLACK = 1.25
 COLD_ALLOWANCE_S = 0.3
 OCTAVIA_CONCURRENCY = 4  # the default of [octavia_defaults] max_concurrent_requests
+IDLE_BUDGET = 100  # what namespace-100 sets
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -53,9 +55,9 @@ def seconds(result: Result, figure: str, key: str) -> Row:
     return Row(figure, "s", result, medians(result, key))
 
 
-def against(result: Result, figure: str, key: str, peer: str, factor: float, unit: str = "s") -> Row:
+def against(result: Result, figure: str, key: str, peer: str, factor: float | Fraction, unit: str = "s") -> Row:
     values = medians(result, key)
-    limit = factor * values[peer] if peer in values else None
+    limit = float(factor) * values[peer] if peer in values else None
     return Row(figure, unit, result, values, f"≤ {factor} {TIMES} {peer}", limit)
 
 
@@ -137,12 +139,26 @@ def flood(result: Result) -> Iterator[Row]:
     yield count(result, "↳ most calls in flight at Octavia", "most_in_flight", OCTAVIA_CONCURRENCY)
 
 
+def namespace(result: Result) -> Iterator[Row]:
+    yield against(result, "First pod in a new namespace", "first_pod_s", "original", Fraction(1, 3))
+    yield seconds(result, "↳ Neutron alone, network, subnet and router interface", "neutron_alone_s")
+    yield against(result, "Later pod in that namespace", "median_s", "floor", SLACK)
+
+
+def many_namespaces(result: Result) -> Iterator[Row]:
+    yield count(result, "100 namespaces: most idle ports", "peak_idle", IDLE_BUDGET)
+    for which in ("later", "all"):
+        yield Row(f"↳ warm starts, in % of {which} pods", "", result, summarize(result, f"{which}_warm_percent", min))
+
+
 ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "pods": pods,
     "churn": churn,
     "cold": cold,
     "burst-stocked": stocked_burst,
     "burst": burst,
+    "namespace": namespace,
+    "namespace-100": many_namespaces,
     "memory": memory,
     "idle": idle,
     "service": service,

@@ -1,4 +1,4 @@
-"""Runs the scenarios, on a fresh lab for each peer in each round."""
+"""Runs the scenarios, on a fresh lab for each peer and profile in each round."""
 
 import json
 import os
@@ -15,9 +15,11 @@ from .results import Run, raw_file, steps
 LAB = "integration/lab/lab"
 RUNS = Path("dist/bench")
 INSTALL = {
-    "floor": ["exec", "/lab/peer", "floor"],
-    "original": ["exec", "/lab/peer", "kuryr", "pool"],
-    "ours": ["deploy", "flat"],
+    ("floor", "flat"): ["exec", "/lab/peer", "floor"],
+    ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
+    ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "namespace"],
+    ("ours", "flat"): ["deploy", "flat"],
+    ("ours", "namespaces"): ["deploy", "namespaces"],
 }
 PACKAGES = {"Neutron": "python3-neutron", "Octavia": "python3-octavia", "OVN": "ovn-central"}
 
@@ -51,12 +53,13 @@ def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) 
     now = datetime.now(timezone.utc)
     folder = RUNS / f"{now:%Y%m%d-%H%M%S}"
     peers = [peer for peer in peers if steps(scenarios, peer)]
+    labs = [(peer, profile, names) for peer in peers for profile, names in steps(scenarios, peer).items()]
     if "original" in peers:
         lab("build-peer")
     for number in range(1, rounds + 1):
-        for peer in peers:
+        for peer, profile, names in labs:
             start = time.monotonic()
-            print(f"==> Round {number} of {rounds}: {peer}", file=sys.stderr)
+            print(f"==> Round {number} of {rounds}: {peer}, {profile}", file=sys.stderr)
             lab("up")
             if not folder.exists():
                 run = Run(
@@ -69,10 +72,10 @@ def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) 
                 )
                 folder.mkdir(parents=True)
                 (folder / "run.json").write_text(json.dumps(run, indent=1))
-            bench = ["python3", "/lab/bench.py", "--keep-settings", f"--output=/src/{raw_file(folder, number, peer)}"]
+            file = raw_file(folder, number, peer, profile)
             try:
-                lab(*INSTALL[peer])
-                lab("on", "node1", *bench, *steps(scenarios, peer))
+                lab(*INSTALL[peer, profile])
+                lab("on", "node1", "python3", "/lab/bench.py", "--keep-settings", f"--output=/src/{file}", *names)
             except subprocess.CalledProcessError as error:  # the report lists what is missing
                 print(f"bench: {error}", file=sys.stderr)
             print(f"==> {peer} took {time.monotonic() - start:.0f} s", file=sys.stderr)

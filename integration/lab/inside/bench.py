@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import cloud, kube, peer, pods, policy, services, workload
+from measure import cloud, kube, namespaces, peer, pods, policy, services, workload
 from measure.machine import Figures, kuryr_memory_mib
 
 SCENARIOS: dict[str, Callable[[], Figures]] = {
@@ -26,6 +26,7 @@ SCENARIOS: dict[str, Callable[[], Figures]] = {
     "service-10": services.small_pool,
     "service-500": services.large_pool,
     "service-rolling": services.rolling_update,
+    "namespace": namespaces.first_and_later_pods,
     "policy": policy.deny_all,
 }
 # These redeploy ours with settings of their own.
@@ -34,6 +35,7 @@ REDEPLOYING: dict[str, Callable[[], Figures]] = {
     "churn": pods.churn,
     "idle": pods.idle,
     "service-flood": services.flood,
+    "namespace-100": namespaces.many,
 }
 
 

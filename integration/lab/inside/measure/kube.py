@@ -1,7 +1,9 @@
 """The Kubernetes API, as its administrator."""
 
 import base64
+import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ CORE = f"/api/v1/namespaces/{NAMESPACE}"
 KURYR = "/apis/openstack.org/v1"
 
 config = yaml.safe_load(Path("/etc/kubernetes/admin.conf").read_text())
-user = config["users"][0]["user"]
+server, user = config["clusters"][0]["cluster"]["server"], config["users"][0]["user"]
 certificate = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115 (needed until exit)
 certificate.write(base64.b64decode(user["client-certificate-data"]) + base64.b64decode(user["client-key-data"]))
 session = requests.Session()
@@ -24,18 +26,37 @@ session.cert, session.verify = certificate.name, "/etc/kubernetes/pki/ca.crt"
 
 def api(method: str, path: str, body: dict[str, Any] | None = None) -> Any:
     headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
-    url = config["clusters"][0]["cluster"]["server"] + path
-    reply = session.request(method, url, json=body, headers=headers, timeout=120)
+    reply = session.request(method, server + path, json=body, headers=headers, timeout=120)
     if not reply.ok:
         raise Failure(f"{method} {path}: {reply.status_code} {reply.text}")
     return reply.json()
+
+
+def watch(path: str, limit: int) -> Iterator[Any]:
+    """Every version of every object in a collection, from the present ones on, for `limit` seconds."""
+    with session.get(f"{server}{path}?watch=true&timeoutSeconds={limit}", stream=True, timeout=limit) as reply:
+        reply.raise_for_status()
+        for line in reply.iter_lines(chunk_size=None):
+            yield json.loads(line)["object"]
 
 
 def pods(selector: str) -> list[Any]:
     return list(api("GET", f"{CORE}/pods?labelSelector={selector}")["items"])
 
 
+def await_account(namespace: str) -> None:
+    """No pod is admitted without it."""
+    path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+    until("the namespace has its account", lambda: api("GET", path)["items"])
+
+
+def new_namespace() -> str:
+    name: str = api("POST", "/api/v1/namespaces", {"metadata": {"generateName": f"{NAMESPACE}-"}})["metadata"]["name"]
+    await_account(name)
+    return name
+
+
 def enter_namespace() -> None:
     if not api("GET", f"/api/v1/namespaces?fieldSelector=metadata.name={NAMESPACE}")["items"]:
         api("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
-    until("the namespace has its account", lambda: api("GET", f"{CORE}/serviceaccounts")["items"])
+    await_account(NAMESPACE)

@@ -4,12 +4,15 @@ import os
 from functools import cache
 from pathlib import Path
 
+import yaml
+
 from .cloud import neutron, settle_balancers
 from .kube import KURYR, api
 from .machine import Failure, on_control, run, until
 
 NODE = os.environ.get("NODE", "node1")  # where the pods run; `policy` needs node1
 NEAR, FAR = "10.250.0.11", "10.250.0.12"  # the Neutron ports of node1 and node2
+OVERLAY = Path("/data/kustomize/overlays/lab")
 
 changed_settings: list[str] = []
 
@@ -21,19 +24,32 @@ def name() -> str:
     return "floor" if Path("/etc/cni/net.d/10-floor.conf").exists() else "original"
 
 
+def profile() -> str:
+    """The one that ours was last deployed with."""
+    return Path(yaml.safe_load((OVERLAY / "kustomization.yaml").read_text())["resources"][0]).name
+
+
+def has_namespace_subnets() -> bool:
+    if name() == "original":
+        return "pod_subnets_driver = namespace" in Path("/data/kuryr.conf").read_text()
+    return name() == "ours" and profile() == "namespaces"
+
+
 def configure(*settings: str) -> None:
     """Redeploys ours with these settings, in place of those of an earlier call."""
     if list(settings) == changed_settings:
         return
     if name() != "ours":
-        raise Failure("this scenario needs 'lab deploy flat'")
+        raise Failure("this scenario needs 'lab deploy'")
     changed_settings[:] = settings
-    on_control("/lab/deploy", "flat", *settings)
+    on_control("/lab/deploy", profile(), *settings)
     settle_balancers()
 
 
-def idle_ports() -> set[str]:
+def idle_ports(subnet: str | None = None) -> set[str]:
     ports = api("GET", f"{KURYR}/kuryrnodes/{NODE}")["spec"].get("ports", [])
+    if subnet:
+        ports = [port for port in ports if any(address["subnet"] == subnet for address in port["addresses"])]
     return {port["id"] for port in ports if port["state"] == "Idle"}
 
 

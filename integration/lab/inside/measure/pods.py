@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -10,6 +11,7 @@ from typing import Any
 
 from . import peer, workload
 from .cloud import Call, Recording, neutron, settle, settle_balancers
+from .kube import NAMESPACE
 from .machine import Figures, cpu_seconds, kuryr_memory_mib, timed, until
 from .peer import FAR, NEAR, NODE
 from .workload import BACKENDS, CROWD, RESIDENTS, SPARE, arrivals
@@ -20,7 +22,7 @@ CHURNED = 10
 SWEEP_PERIOD_S, SWEEP_GAP_S = 20, 2
 
 
-def one_by_one() -> Figures:
+def one_by_one(namespace: str = NAMESPACE, after_each: Callable[[], None] = lambda: None) -> Figures:
     """Starts the residents on an empty node, each on a settled machine. The first only warms caches."""
     if peer.name() == "floor" and NODE == "node1" and FAR in workload.listeners():
         peer.route_floor_to_node2()
@@ -28,7 +30,8 @@ def one_by_one() -> Figures:
     created: dict[str, float] = {}
     for name in RESIDENTS:
         settle()
-        created |= workload.start([name], workload.listeners())
+        created |= workload.start([name], workload.listeners(), namespace)
+        after_each()
     settle()
     near = [arrivals[NEAR][name] - created[name] for name in BACKENDS]
     waits = [(created[name], max(arrivals[at][name] for at in workload.listeners())) for name in BACKENDS]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import kube
-from .kube import CORE, api
+from .kube import CORE, NAMESPACE, api
 from .machine import until
 from .peer import FAR, NEAR, NODE
 
@@ -69,16 +69,18 @@ def pod_spec(script: str, grace: int = 1, **container: object) -> dict[str, Any]
     }
 
 
-def start(names: Sequence[str], targets: Sequence[str] = (NEAR,)) -> dict[str, float]:
+def start(
+    names: Sequence[str], targets: Sequence[str] = (NEAR,), namespace: str = NAMESPACE, node: str = NODE
+) -> dict[str, float]:
     """Creates the pods at once and waits for their connections. Gives the time at which each was created."""
-    spec = pod_spec("".join(f"hostname | nc {target} {LISTENER_PORT} & " for target in targets))
+    spec = pod_spec("".join(f"hostname | nc {target} {LISTENER_PORT} & " for target in targets)) | {"nodeName": node}
     created = {}
     for name in names:
         for seen in arrivals.values():
             seen.pop(name, None)
         created[name] = time.time()
         metadata = {"name": name, "labels": {"app": name.partition("-")[0], "pod": name}}
-        api("POST", f"{CORE}/pods", {"metadata": metadata, "spec": spec})
+        api("POST", f"/api/v1/namespaces/{namespace}/pods", {"metadata": metadata, "spec": spec})
     until("the pods connect", lambda: all(created.keys() <= arrivals[target].keys() for target in targets), 600)
     return created
 
