@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
+
 use crate::{
     Json,
     command::{Cmd, cmd},
@@ -9,6 +11,7 @@ use crate::{
     node::Node,
     pod::Pod,
     wait::{Seen, check, eventually},
+    web,
 };
 
 /// A network namespace, with the lab's programs.
@@ -41,14 +44,20 @@ impl Client {
         self.0.clone().words(line)
     }
 
+    /// What `ip address` says of a link.
+    #[track_caller]
+    pub fn link(&self, name: &str) -> Value {
+        self.cmd("ip -j address show dev").arg(name).json()[0].take()
+    }
+
     /// One request, with no second try.
     pub fn fetch(&self, ip: &str, port: u16) -> Seen<String> {
-        self.cmd(&format!("curl -fsS --max-time 2 http://{ip}:{port}/")).attempt()
+        self.cmd("curl -fsS --max-time 2").arg(web::url(ip, port)).attempt()
     }
 
     /// The distinct answers to twenty connections, if none fails.
     pub fn answers(&self, ip: &str, port: u16) -> Seen<BTreeSet<String>> {
-        let urls = format!("http://{ip}:{port}/ ").repeat(20);
+        let urls = format!("{} ", web::url(ip, port)).repeat(20);
         let pages = self.cmd("curl -fsS --fail-early --max-time 2").words(&urls).attempt();
         Ok(pages.map_err(|failure| failure.replace(&urls, ""))?.lines().map(String::from).collect())
     }

@@ -8,7 +8,9 @@ use serde_json::Value;
 use crate::{
     Json,
     command::{cmd, kubectl},
-    env, parse, web,
+    env, parse,
+    wait::eventually,
+    web,
 };
 
 pub const CA_FILE: &str = "/etc/kubernetes/pki/ca.crt";
@@ -80,6 +82,19 @@ pub fn patch(path: &str, change: &Value) {
 #[track_caller]
 pub fn delete(path: &str) {
     call(Method::DELETE, path, None);
+}
+
+/// Waits for an Event that matches the field selector, has one of the reasons, and mentions the text.
+#[track_caller]
+pub fn await_event(about: &str, selector: &str, reasons: &[&str], text: &str) -> Value {
+    eventually(&format!("{about} has an Event of {reasons:?} that mentions {text:?}"), || {
+        let events = list(&format!("/api/v1/events?fieldSelector={selector}"));
+        let seen: Vec<_> =
+            events.iter().map(|event| (event["reason"].text(), event["message"].text())).collect();
+        let found =
+            seen.iter().position(|(reason, message)| reasons.contains(reason) && message.contains(text));
+        found.map(|index| events[index].clone()).ok_or(format!("{seen:?}"))
+    })
 }
 
 /// The API server's own Prometheus page.

@@ -7,18 +7,16 @@ use std::{
 };
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
-use serde_json::{Value, json};
 
 use crate::{
     command::kubectl,
-    kube,
+    namespace::Namespace,
     node::Node,
     pod::{Pod, PodSpec},
     proxy::{ApiProxy, NeutronProxy, OctaviaProxy},
     rig::rig,
     stock,
     traces::Collector,
-    wait::{eventually, such_that},
     workload::{self, WORKLOADS},
 };
 
@@ -31,10 +29,15 @@ enum Turn {
     Exclusive { _guard: RwLockWriteGuard<'static, ()> },
 }
 
+type Steps = RefCell<Vec<Box<dyn FnOnce()>>>;
+
 /// Gives a test a namespace and a running Kuryr, and cleans up after it, also if it fails.
 pub struct Lab {
     pub namespace: String,
-    undo: RefCell<Vec<Box<dyn FnOnce()>>>,
+    /// The one above, and then those that the test has added.
+    namespaces: RefCell<Vec<Namespace>>,
+    undo: Steps,
+    undo_last: Steps,
     turn: Turn,
 }
 
@@ -64,12 +67,28 @@ impl Lab {
     }
 
     fn enter(turn: Turn) -> Self {
-        let request = json!({"metadata": {"generateName": NAMESPACE_PREFIX}});
-        let namespace = kube::name(&kube::create("/api/v1/namespaces", &request)).to_owned();
-        let lab = Self { namespace, undo: RefCell::default(), turn };
-        let account = format!("/api/v1/namespaces/{}/serviceaccounts/default", lab.namespace);
-        eventually("the namespace admits pods", || such_that(kube::get(&account), Value::is_object));
+        let mut lab = Self {
+            namespace: String::new(),
+            namespaces: RefCell::default(),
+            undo: RefCell::default(),
+            undo_last: RefCell::default(),
+            turn,
+        };
+        lab.namespace = lab.add_namespace(&[]).name;
         lab
+    }
+
+    /// The namespace that every test is given.
+    pub fn home(&self) -> Namespace {
+        self.namespaces.borrow()[0].clone()
+    }
+
+    /// Another namespace, with these annotations from the start.
+    pub fn add_namespace(&self, annotations: &[(&str, &str)]) -> Namespace {
+        let namespace = Namespace::create(annotations);
+        self.namespaces.borrow_mut().push(namespace.clone());
+        namespace.await_account();
+        namespace
     }
 
     fn is_exclusive(&self) -> bool {
@@ -117,6 +136,11 @@ impl Lab {
         self.undo.borrow_mut().push(Box::new(undo));
     }
 
+    /// Runs once the test's namespaces have gone, and with them Kuryr's ports; the last one first.
+    pub fn defer_past_namespaces(&self, undo: impl FnOnce() + 'static) {
+        self.undo_last.borrow_mut().push(Box::new(undo));
+    }
+
     pub fn pod(&self, name: &str) -> PodSpec {
         PodSpec::new(&self.namespace, name)
     }
@@ -128,14 +152,15 @@ impl Lab {
 
     /// Does not wait.
     pub fn delete_pods(&self) {
-        kube::delete(&format!("/api/v1/namespaces/{}/pods?gracePeriodSeconds=1", self.namespace));
+        self.namespaces.borrow().iter().for_each(Namespace::delete_pods);
     }
 
     fn describe(&self) {
-        let mut commands = vec![
-            kubectl("get pods --all-namespaces -o wide"),
-            kubectl("get events --sort-by .metadata.creationTimestamp -n").arg(&self.namespace),
-        ];
+        let mut commands = vec![kubectl("get pods,kuryrnetworks --all-namespaces -o wide")];
+        for namespace in self.namespaces.borrow().iter() {
+            commands
+                .push(kubectl("get events --sort-by .metadata.creationTimestamp -n").arg(&namespace.name));
+        }
         for pod in WORKLOADS.into_iter().flat_map(|workload| workload.pods()) {
             commands.push(kubectl("logs --tail 30 -n kube-system").arg(pod.name));
         }
@@ -163,7 +188,12 @@ impl Drop for Lab {
         }
         step(Box::new(|| self.delete_pods()));
         self.undo.take().into_iter().rev().for_each(&mut step);
-        step(Box::new(|| kube::delete(&format!("/api/v1/namespaces/{}", self.namespace))));
+        let (namespaces, undo_last) = (self.namespaces.take(), self.undo_last.take());
+        step(Box::new(|| namespaces.iter().for_each(Namespace::delete)));
+        if !undo_last.is_empty() {
+            step(Box::new(|| namespaces.iter().for_each(Namespace::await_gone)));
+        }
+        undo_last.into_iter().rev().for_each(&mut step);
         if self.is_exclusive() {
             step(Box::new(workload::await_all));
         }

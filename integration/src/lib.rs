@@ -4,11 +4,14 @@
 //! through the [`proxy`] servers of the test process; the harness itself goes to them directly. Every
 //! helper panics when it fails, with what it saw.
 
+pub mod annotation;
 pub mod client;
 pub mod cni;
 pub mod command;
 pub mod kube;
 mod lab;
+pub mod namespace;
+pub mod network;
 pub mod neutron;
 pub mod node;
 pub mod octavia;
@@ -16,7 +19,9 @@ pub mod pod;
 pub mod proxy;
 mod rig;
 pub mod service;
+pub mod stateful_set;
 pub mod stock;
+pub mod tenant;
 pub mod traces;
 pub mod wait;
 pub mod web;

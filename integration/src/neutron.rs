@@ -12,37 +12,84 @@ fn api(method: &str, path: &str) -> Cmd {
     cmd(&format!("/lab/api network /v2.0/{path} -X {method}"))
 }
 
+fn collection(kind: &str) -> String {
+    format!("{}s", kind.replace('_', "-"))
+}
+
 #[track_caller]
 pub fn get(kind: &str, id: &str) -> Value {
-    api("GET", &format!("{kind}s/{id}")).json()[kind].take()
+    api("GET", &format!("{}/{id}", collection(kind))).json()[kind].take()
+}
+
+#[track_caller]
+pub fn list(kind: &str, query: &str) -> Vec<Value> {
+    api("GET", &format!("{}?{query}", collection(kind))).json()[format!("{kind}s")].items().to_vec()
+}
+
+/// `None` if it has gone.
+#[track_caller]
+pub fn qos_policy(id: &str) -> Option<Value> {
+    api("GET", &format!("qos/policies?id={id}")).json()["policies"].items().first().cloned()
 }
 
 #[track_caller]
 pub fn create(kind: &str, fields: Value) -> Value {
-    api("POST", &format!("{kind}s")).arg("-d").arg(json!({kind: fields})).json()[kind].take()
+    api("POST", &collection(kind)).arg("-d").arg(json!({kind: fields})).json()[kind].take()
 }
 
 #[track_caller]
 pub fn update(kind: &str, id: &str, fields: Value) {
-    api("PUT", &format!("{kind}s/{id}")).arg("-d").arg(json!({kind: fields})).run();
+    api("PUT", &format!("{}/{id}", collection(kind))).arg("-d").arg(json!({kind: fields})).run();
 }
 
 /// A resource that has gone is no error.
 #[track_caller]
 pub fn delete(kind: &str, id: &str) {
-    let outcome = api("DELETE", &format!("{kind}s/{id}")).outcome();
+    let outcome = api("DELETE", &format!("{}/{id}", collection(kind))).outcome();
     assert!(outcome.success || outcome.stdout.contains("NotFound"), "deleting {kind} {id}: {outcome:?}");
 }
 
 #[track_caller]
 pub fn ports(query: &str) -> Vec<Value> {
-    api("GET", &format!("ports?{query}")).json()["ports"].items().to_vec()
+    list("port", query)
 }
 
 /// The IDs of the ports that match.
 #[track_caller]
 pub fn port_ids(query: &str) -> Vec<String> {
     ports(&format!("{query}&fields=id")).iter().map(|port| port["id"].text().to_owned()).collect()
+}
+
+/// Creates something that Kuryr may use until the test's namespaces have gone.
+#[track_caller]
+pub fn provide(lab: &Lab, kind: &'static str, fields: Value) -> Value {
+    let created = create(kind, fields);
+    let id = created["id"].text().to_owned();
+    lab.defer_past_namespaces(move || delete(kind, &id));
+    created
+}
+
+/// A port that is not Kuryr's, at most until the test ends.
+#[track_caller]
+pub fn port(lab: &Lab, network: &str) -> Value {
+    let created = create("port", json!({"network_id": network}));
+    let id = created["id"].text().to_owned();
+    lab.defer(move || delete("port", &id));
+    created
+}
+
+/// Kuryr's ports on the network of a subnet.
+#[track_caller]
+pub fn pod_ports_beside(subnet: &Value) -> Vec<Value> {
+    ports(&format!("network_id={}&device_owner=compute:kuryr", subnet["network_id"].text()))
+}
+
+/// The IDs of the subnets on the cluster's router.
+#[track_caller]
+pub fn routed_subnets() -> Vec<String> {
+    let ports = ports(&format!("device_id={}&fields=fixed_ips", env("LAB_ROUTER")));
+    let addresses = ports.iter().flat_map(|port| port["fixed_ips"].items());
+    addresses.map(|address| address["subnet_id"].text().to_owned()).collect()
 }
 
 /// The IDs of the ports that carry this cluster's mark.
@@ -65,7 +112,7 @@ pub fn marked_port(cluster: &str, node: &str) -> Value {
 
 #[track_caller]
 pub fn floating_ips() -> Vec<Value> {
-    api("GET", "floatingips").json()["floatingips"].items().to_vec()
+    list("floatingip", "")
 }
 
 /// A free floating IP, until the test ends.

@@ -7,9 +7,10 @@ use serde_json::Value;
 use crate::{
     Json, Lab,
     command::{Cmd, Process, cmd},
-    env, neutron, parse,
+    neutron, parse,
     pod::HTTP_PORT,
     wait::{Seen, check, eventually},
+    web,
     workload::grpc,
 };
 
@@ -96,7 +97,7 @@ impl Node {
     }
 
     pub fn fetch(self, ip: &str, port: u16) -> Seen<String> {
-        self.cmd(&format!("curl -fsS --max-time 2 http://{ip}:{port}/")).attempt()
+        self.cmd("curl -fsS --max-time 2").arg(web::url(ip, port)).attempt()
     }
 
     /// Waits until the server at a pod's address answers with the given name.
@@ -120,8 +121,8 @@ impl Node {
         words.split_terminator('\0').fold(start, Cmd::arg).run();
     }
 
-    /// Plugs a port of the pod network into a namespace of the given name, as Nova would for a VM.
-    pub fn plug_vm(self, lab: &Lab, name: &'static str, ip: &str) {
+    /// Plugs a port of the network into a namespace of the given name, as Nova would for a VM.
+    pub fn plug_vm(self, lab: &Lab, name: &'static str, network: &str, ip: &str) {
         lab.defer(move || {
             for id in neutron::port_ids(&format!("name={name}")) {
                 self.cmd("ovs-vsctl --if-exists del-port").arg(tap(&id)).run();
@@ -129,7 +130,7 @@ impl Node {
             }
             self.cmd("ip netns delete").arg(name).run();
         });
-        self.cmd(&format!("/lab/plug {name} {} {ip} eth0 {name}", env("LAB_POD_NET"))).run();
+        self.cmd(&format!("/lab/plug {name} {network} {ip} eth0 {name}")).run();
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Json,
+    client::Client,
     command::{Cmd, kubectl},
     kube::{self, KURYR},
     node::Node,
@@ -47,6 +48,11 @@ impl PodSpec {
 
     pub fn with(mut self, field: &str, value: Value) -> Self {
         self.0["spec"][field] = value;
+        self
+    }
+
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["annotations"][key] = json!(value);
         self
     }
 
@@ -149,6 +155,23 @@ impl Pod {
         status["podIP"].text().to_owned()
     }
 
+    /// Waits until the pod runs, and gives its address of each family.
+    #[track_caller]
+    pub fn ips(&self) -> Vec<String> {
+        self.ip();
+        let object = self.object();
+        object["status"]["podIPs"].items().iter().map(|entry| entry["ip"].text().to_owned()).collect()
+    }
+
+    /// Waits until both run, and this pod gets the other's page from each of its addresses.
+    #[track_caller]
+    pub fn reaches(&self, other: &Self) {
+        let client = Client::inside(self);
+        for ip in other.ips() {
+            client.reaches(&ip, HTTP_PORT, &[&other.name]);
+        }
+    }
+
     /// Waits until the pod runs and answers the other worker, and gives its address.
     #[track_caller]
     pub fn serves(&self) -> String {
@@ -165,11 +188,12 @@ impl Pod {
             .collect()
     }
 
-    /// Waits until the pod holds one port.
+    /// Waits until the pod holds one port for its main interface.
     #[track_caller]
     pub fn port(&self) -> Port {
         let what = format!("{} holds one port", self.name);
-        eventually(&what, || such_that(self.held_ports(), |ports| ports.len() == 1)).remove(0)
+        let main = || self.held_ports().into_iter().filter(|port| port.holder.interface.is_empty());
+        eventually(&what, || such_that(main().collect::<Vec<_>>(), |ports| ports.len() == 1)).remove(0)
     }
 
     pub fn exec(&self, line: &str) -> Cmd {
@@ -184,16 +208,35 @@ impl Pod {
     /// Waits for an Event about the pod.
     #[track_caller]
     pub fn event(&self, reason: &str) -> Value {
-        let path = format!(
-            "/api/v1/namespaces/{}/events?fieldSelector=involvedObject.uid={}",
-            self.namespace, self.uid
-        );
-        eventually(&format!("{} has the Event {reason}", self.name), || {
-            let events = kube::list(&path);
-            let seen: Vec<_> =
-                events.iter().map(|event| (event["reason"].text(), event["message"].text())).collect();
-            events.iter().find(|event| event["reason"] == reason).cloned().ok_or(format!("{seen:?}"))
-        })
+        self.await_event(&[reason], "")
+    }
+
+    #[track_caller]
+    fn await_event(&self, reasons: &[&str], text: &str) -> Value {
+        kube::await_event(&self.name, &format!("involvedObject.uid={}", self.uid), reasons, text)
+    }
+
+    /// Waits for a Warning that has one of the reasons and names the cause, and checks that the pod waits.
+    #[track_caller]
+    pub fn is_held_back(&self, reasons: &[&str], cause: &str) {
+        let event = self.await_event(reasons, cause);
+        let status = &self.object()["status"];
+        let waits = status["phase"] == "Pending" && status["podIP"].is_null();
+        assert!(waits && event["type"] == "Warning", "{} has {status} after {event}", self.name);
+    }
+
+    /// Sets or removes an annotation.
+    pub fn annotate(&self, key: &str, value: Option<&str>) {
+        kube::patch(&self.path(), &json!({"metadata": {"annotations": {key: value}}}));
+    }
+
+    /// Waits until the pod has the annotation.
+    #[track_caller]
+    pub fn annotation(&self, key: &str) -> String {
+        let all = eventually(&format!("{} has the annotation {key}", self.name), || {
+            such_that(self.object()["metadata"]["annotations"].clone(), |all| all[key].is_string())
+        });
+        all[key].text().to_owned()
     }
 
     /// Ends the container of a pod made with [`PodSpec::until_finished`].

@@ -52,12 +52,19 @@ pub(crate) fn rig() -> &'static Rig {
     &RIG
 }
 
+/// The lab profile of the running test target, which the program is named after.
+fn profile() -> &'static str {
+    let program = std::env::current_exe().expect("the test program's path");
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    if name.starts_with("namespaces") { "namespaces" } else { "flat" }
+}
+
 /// The proxies end with this process, however it ends, and Kuryr must then be deployed without them.
 /// A child does that when its input closes. It holds a lock meanwhile, for which the next run waits.
 fn start_janitor() -> Child {
-    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy flat";
+    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy $0";
     let mut janitor = Command::new("setsid")
-        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script])
+        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script, profile()])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -81,9 +88,9 @@ impl Rig {
             return;
         }
         *deployed = None;
-        let control = env("CONTROL");
+        let (control, profile) = (env("CONTROL"), profile());
         let standard = cmd(&format!(
-            "/lab/deploy flat
+            "/lab/deploy {profile}
              neutron.endpoint_override=http://{control}:{NEUTRON_PORT}
              octavia_defaults.endpoint_override=http://{control}:{OCTAVIA_PORT}
              kubernetes.api_root=https://{control}:{API_PORT}

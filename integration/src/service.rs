@@ -6,6 +6,7 @@ use crate::{
     Json, Lab,
     command::kubectl,
     kube::{self, KURYR},
+    namespace::Namespace,
     node::Node,
     octavia::{self, Tree},
     pod::{Pod, PodSpec},
@@ -54,7 +55,10 @@ impl Lab {
     /// A ClusterIP Service that leads from TCP port 80 to port 7001 of the backends.
     pub fn service(&self, name: &str) -> ServiceSpec<'_> {
         let spec = json!({"selector": {"selected": "true"}, "ports": [{"port": 80, "targetPort": 7001}]});
-        ServiceSpec { lab: self, object: json!({"metadata": {"name": name}, "spec": spec}) }
+        ServiceSpec {
+            lab: self,
+            object: json!({"metadata": {"namespace": self.namespace, "name": name}, "spec": spec}),
+        }
     }
 }
 
@@ -70,6 +74,17 @@ impl ServiceSpec<'_> {
         self
     }
 
+    pub fn within(mut self, namespace: &Namespace) -> Self {
+        self.object["metadata"]["namespace"] = json!(namespace.name);
+        self
+    }
+
+    /// `IPv4`, `IPv6` or both.
+    pub fn families(self, families: &[&str]) -> Self {
+        let policy = if families.len() > 1 { "RequireDualStack" } else { "SingleStack" };
+        self.with("ipFamilyPolicy", json!(policy)).with("ipFamilies", json!(families))
+    }
+
     pub fn public(self) -> Self {
         self.with("type", json!("LoadBalancer"))
     }
@@ -82,7 +97,7 @@ impl ServiceSpec<'_> {
 
     /// Does not wait. The test ends only when the Service has gone, so that the next one finds lb at rest.
     pub fn create(self) -> Service {
-        let all = format!("/api/v1/namespaces/{}/services", self.lab.namespace);
+        let all = format!("/api/v1/namespaces/{}/services", self.object["metadata"]["namespace"].text());
         let service = Service::from(&kube::create(&all, &self.object));
         let created = service.clone();
         self.lab.defer(move || {
@@ -137,6 +152,12 @@ impl Service {
     /// The Service now, or null.
     pub fn object(&self) -> Value {
         kube::get(&self.path())
+    }
+
+    /// Its cluster IP of each family.
+    pub fn ips(&self) -> Vec<String> {
+        let object = self.object();
+        object["spec"]["clusterIPs"].items().iter().map(|ip| ip.text().to_owned()).collect()
     }
 
     /// The KuryrLoadBalancer now, or null.

@@ -25,6 +25,7 @@ pub enum State {
     Idle,
     Changing,
     Held,
+    Kept,
     Cooling,
     Deleting,
 }
@@ -42,6 +43,7 @@ pub struct Port {
 
 #[derive(Clone, Debug, Deserialize)]
 struct Address {
+    subnet: String,
     ip: String,
 }
 
@@ -51,11 +53,17 @@ pub struct Holder {
     pub namespace: String,
     pub uid: String,
     pub r#static: bool,
+    /// Empty for the main one.
+    pub interface: String,
 }
 
 impl Port {
     pub fn ip(&self) -> &str {
         &self.addresses[0].ip
+    }
+
+    pub fn is_on(&self, subnet: &str) -> bool {
+        self.addresses.iter().any(|address| address.subnet == subnet)
     }
 }
 
@@ -92,6 +100,16 @@ pub fn ids(ports: &[Port]) -> Vec<String> {
 pub fn await_idle(node: Node, count: usize) -> Vec<Port> {
     let what = format!("{} has {count} idle ports", node.name);
     eventually(&what, || such_that(idle(node), |idle| idle.len() == count))
+}
+
+/// Waits until the node has at least [`MIN`] idle ports on the subnet.
+#[track_caller]
+pub fn await_stock_on(node: Node, subnet: &str) -> Vec<Port> {
+    eventually(&format!("{} has stock on {subnet}", node.name), || {
+        let mut stock = idle(node);
+        stock.retain(|port| port.is_on(subnet));
+        such_that(stock, |stock| stock.len() >= MIN)
+    })
 }
 
 /// Succeeds if Neutron and the ledgers list the same ports, each once.

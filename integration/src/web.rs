@@ -23,6 +23,11 @@ pub(crate) fn send(request: RequestBuilder) -> Seen<(u16, String)> {
         .map_err(|error: reqwest::Error| format!("{error}: {:?}", error.source()))
 }
 
+/// The root page of a server, whose address may be IPv6.
+pub fn url(ip: &str, port: u16) -> String {
+    if ip.contains(':') { format!("http://[{ip}]:{port}/") } else { format!("http://{ip}:{port}/") }
+}
+
 /// The status and the body.
 pub fn get(host: &str, port: u16, path: &str) -> Seen<(u16, String)> {
     static PLAIN: LazyLock<Client> =

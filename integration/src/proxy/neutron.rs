@@ -28,6 +28,10 @@ pub struct Faults {
     pub withhold_replies: bool,
     /// The same for writes to floating IPs.
     pub withhold_floating_ip_replies: bool,
+    /// The same for writes whose path has this ending.
+    pub withhold_replies_to: Option<&'static str>,
+    /// Writes whose path has this ending get 503.
+    pub refuse_writes_to: Option<&'static str>,
     /// New ports ask for a hybrid plug, then and whenever they are read.
     pub hybrid_plug: bool,
 }
@@ -46,6 +50,10 @@ pub struct Call {
 impl Call {
     pub fn is_write(&self) -> bool {
         self.method != "GET"
+    }
+
+    pub fn writes_to(&self, ending: &str) -> bool {
+        self.is_write() && self.path.split('?').next().is_some_and(|path| path.ends_with(ending))
     }
 
     /// The ports that it asks Neutron to create.
@@ -127,7 +135,8 @@ impl NeutronProxy {
             (state.calls.len() - 1, state.faults.clone())
         };
         let creates = !call.new_ports().is_empty();
-        let mut response = if faults.down {
+        let is_named = |ending: Option<&str>| ending.is_some_and(|ending| call.writes_to(ending));
+        let mut response = if faults.down || is_named(faults.refuse_writes_to) {
             Response::error(503)
         } else if faults.expired_tokens.contains(&call.token) {
             Response::error(401)
@@ -148,7 +157,10 @@ impl NeutronProxy {
         }
         drop(state);
         let floats = call.is_write() && call.path.contains("/floatingips");
-        if created && faults.withhold_replies || floats && faults.withhold_floating_ip_replies {
+        if created && faults.withhold_replies
+            || floats && faults.withhold_floating_ip_replies
+            || is_named(faults.withhold_replies_to)
+        {
             return io::copy(&mut client, &mut io::sink()).map(drop);
         }
         response.send(client)

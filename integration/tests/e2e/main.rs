@@ -6,6 +6,7 @@ mod by_hand;
 mod cni;
 mod credentials;
 mod drift;
+mod dual_stack;
 mod grpc;
 mod limits;
 mod outages;

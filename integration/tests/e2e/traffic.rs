@@ -3,6 +3,7 @@
 use kuryr_integration::{
     Json, Lab,
     cni::Sandbox,
+    env,
     node::{NODE1, NODE2, tap},
     pod::{HTTP_PORT, vif},
     proxy::Faults,
@@ -17,7 +18,7 @@ fn pods_on_two_nodes_and_a_vm_ping_each_other() {
     let lab = Lab::shared();
     let (a, b) = (lab.start("a", NODE1), lab.start("b", NODE2));
     let vm_ip = "10.244.250.9";
-    NODE2.plug_vm(&lab, "e2e-vm", vm_ip);
+    NODE2.plug_vm(&lab, "e2e-vm", &env("LAB_POD_NET"), vm_ip);
     let (a_ip, b_ip) = (a.ip(), b.ip());
 
     // Once, with no second try: ADD has returned, so traffic must pass.

@@ -3,6 +3,7 @@
 use kuryr_integration::{
     Json, Lab,
     client::Client,
+    command::cmd,
     env, neutron,
     node::{NODE1, NODE2},
     proxy::Faults,
@@ -127,4 +128,34 @@ fn another_class_or_an_address_in_use_leaves_a_service_with_its_cluster_ip_only(
     }
     second.remove();
     assert_eq!(attached(&ours)[0]["floating_ip_address"], address);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn external_svc_subnet_decides_where_a_floating_ip_comes_from() {
+    const CIDR: &str = "192.168.78.0/24";
+    let lab = Lab::exclusive();
+    let second = json!({
+        "network_id": env("LAB_PUBLIC_NET"),
+        "ip_version": 4,
+        "cidr": CIDR,
+        "gateway_ip": null,
+        "enable_dhcp": false,
+    });
+    let second = neutron::provide(&lab, "subnet", second);
+    cmd(&format!("ip route add {CIDR} dev mgmt")).run();
+    lab.defer(|| drop(cmd("ip route delete").arg(CIDR).run()));
+    lab.deploy(&[&format!("neutron_defaults.external_svc_subnet={}", second["id"].text())]);
+    let calls = lab.neutron().record();
+
+    let web = lab.service("web").public().create();
+    lab.backend("a", NODE1);
+
+    let address = web.await_published();
+    assert!(address.starts_with("192.168.78."), "{address} is not in {CIDR}");
+    // Left to itself, Neutron might have chosen the same subnet.
+    let asks =
+        calls().iter().any(|call| call.writes_to("/floatingips") && call.mentions(second["id"].text()));
+    assert!(asks, "{:?}", calls());
+    Client::outside().reaches(&address, 80, &["a:7001"]);
 }

@@ -1,0 +1,16 @@
+//! Kuryr under the lab profile `namespaces`, seen from outside. `integration/test` runs these.
+//!
+//! A name that begins like `ns_01` stands for a failure that operators met with the original Kuryr. A network
+//! takes seconds to make, so each test covers several related points. Tests look only at their own namespaces:
+//! what earlier ones and the profile `flat` have left may still be on its way out.
+
+mod addresses;
+mod bandwidth;
+mod exposure;
+mod interfaces;
+mod interruptions;
+mod life_cycle;
+mod networks;
+mod refusals;
+mod tenants;
+mod with_settings;

@@ -1,0 +1,4 @@
+//! Settings beyond the profile's. Tests start in the order of their names, which here needs the fewest deployments.
+
+mod all_options;
+mod ipv6;
