@@ -35,7 +35,14 @@ struct Dns {
 
 impl CniResult {
     /// Adds what the agent has made in `netns`.
-    pub fn extend(mut self, version: Version, netns: &str, added: AddResponse) -> Value {
+    pub fn extend(mut self, version: Version, netns: &str, mut added: AddResponse) -> Value {
+        let extra = std::mem::take(&mut added.extra);
+        [added].into_iter().chain(extra).for_each(|interface| self.add(version, netns, interface));
+        self.others.insert("cniVersion".into(), version.name().into());
+        json!(self)
+    }
+
+    fn add(&mut self, version: Version, netns: &str, added: AddResponse) {
         self.interfaces.extend(added.host.map(|link| interface(version, link, None)));
         let index = added.pod.is_some().then_some(self.interfaces.len());
         self.interfaces.extend(added.pod.map(|link| interface(version, link, Some(netns))));
@@ -46,8 +53,6 @@ impl CniResult {
                 self.dns.nameservers.push(nameserver);
             }
         }
-        self.others.insert("cniVersion".into(), version.name().into());
-        json!(self)
     }
 }
 

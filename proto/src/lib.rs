@@ -17,6 +17,37 @@ impl Pod {
     pub fn is_static(&self) -> bool {
         !self.static_uid.is_empty()
     }
+
+    pub fn object_name(&self) -> ObjectName {
+        ObjectName::new(&self.namespace, &self.name)
+    }
+}
+
+impl KuryrNetwork {
+    pub fn subnets(&self) -> &[String] {
+        if self.existing_subnets.is_empty() { &self.subnets } else { &self.existing_subnets }
+    }
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &std::collections::BTreeMap<String, String>) -> bool {
+        self.terms.iter().all(|term| {
+            let allowed = |value| term.values.is_empty() || term.values.contains(value);
+            labels.get(&term.key).is_some_and(allowed) != term.negated
+        })
+    }
+}
+
+impl NetworkPolicy {
+    pub fn selects(&self, pod: &Pod) -> bool {
+        pod.namespace == self.namespace && self.pods.as_ref().is_none_or(|pods| pods.matches(&pod.labels))
+    }
+}
+
+impl StatefulSet {
+    pub fn has(&self, ordinal: u32) -> bool {
+        ordinal.checked_sub(self.first_ordinal).is_some_and(|index| index < self.replicas)
+    }
 }
 
 /// What names an object in a stream. Names get reused, so this proves no identity.
@@ -58,6 +89,13 @@ impl object::Body {
             Self::KuryrLoadBalancer(record) => {
                 (Kind::KuryrLoadBalancer, record.namespace.as_str(), &record.name)
             }
+            Self::Namespace(namespace) => (Kind::Namespace, "", &namespace.name),
+            Self::KuryrNetwork(record) => (Kind::KuryrNetwork, record.namespace.as_str(), &record.name),
+            Self::AttachmentDefinition(each) => {
+                (Kind::AttachmentDefinition, each.namespace.as_str(), &each.name)
+            }
+            Self::StatefulSet(set) => (Kind::StatefulSet, set.namespace.as_str(), &set.name),
+            Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
         };
         Key { kind, namespace: namespace.to_owned(), name: name.clone() }
     }
@@ -69,7 +107,7 @@ impl object::Body {
             Self::Node(node) => &node.name,
             Self::KuryrNode(ledger) => &ledger.name,
             Self::KuryrPort(port) => &port.node,
-            Self::Service(_) | Self::EndpointSlice(_) | Self::KuryrLoadBalancer(_) => "",
+            _ => "",
         }
     }
 }

@@ -52,6 +52,7 @@ impl Agent for Recorder {
             |ip: &str, gateway: &str| InterfaceAddress { address: ip.into(), gateway: gateway.into() };
         let route = |to: &str, gateway: &str| Route { destination: to.into(), gateway: gateway.into() };
         let response = AddResponse {
+            extra: Vec::new(),
             host: link("tap0", "02:00:00:00:00:01"),
             pod: link("eth0", "fa:16:3e:00:00:01"),
             addresses: vec![address("10.0.0.5/24", "10.0.0.1"), address("fd00::5/64", "")],

@@ -278,6 +278,136 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: kuryrnetworks.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrNetwork
+    plural: kuryrnetworks
+    shortNames:
+    - kns
+    singular: kuryrnetwork
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.subnetCIDR
+      name: CIDR
+      type: string
+    - jsonPath: .status.secondSubnetCIDR
+      name: Second-CIDR
+      priority: 1
+      type: string
+    - jsonPath: .status.used
+      name: Used
+      type: integer
+    - jsonPath: .status.free
+      name: Free
+      type: integer
+    - jsonPath: .status.problem
+      name: Problem
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: A network for the pods of its namespace.
+        properties:
+          spec:
+            properties:
+              existingSubnets:
+                description: "Neutron subnets to use in place of new ones: one, or an IPv4 and an IPv6 subnet of one network."
+                items:
+                  maxLength: 36
+                  type: string
+                maxItems: 2
+                minItems: 1
+                nullable: true
+                type: array
+              nsLabels:
+                additionalProperties:
+                  type: string
+                nullable: true
+                type: object
+              nsName:
+                description: >-
+                  This, projectId and nsLabels are written for the original's sake, and never
+                  read.
+                nullable: true
+                type: string
+              prefixLength:
+                description: Of the subnet from pod_subnet_pool; no shorter than the pool's default.
+                format: int32
+                maximum: 128.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              projectId:
+                nullable: true
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: prefixLength cannot change; add another KuryrNetwork
+              rule: >-
+                has(self.prefixLength) == has(oldSelf.prefixLength) && (!has(self.prefixLength)
+                || self.prefixLength == oldSelf.prefixLength)
+            - message: existingSubnets cannot change; add another KuryrNetwork
+              rule: >-
+                has(self.existingSubnets) == has(oldSelf.existingSubnets) &&
+                (!has(self.existingSubnets) || self.existingSubnets == oldSelf.existingSubnets)
+          status:
+            nullable: true
+            properties:
+              free:
+                description: With the addresses of idle ports.
+                format: int64
+                nullable: true
+                type: integer
+              netId:
+                nullable: true
+                type: string
+              nsLabels:
+                additionalProperties:
+                  type: string
+                nullable: true
+                type: object
+              populated:
+                description: This and nsLabels are the original's.
+                nullable: true
+                type: boolean
+              problem:
+                nullable: true
+                type: string
+              routerId:
+                description: Set once the subnets are routed.
+                nullable: true
+                type: string
+              secondSubnetCIDR:
+                nullable: true
+                type: string
+              secondSubnetId:
+                description: Under dual stack.
+                nullable: true
+                type: string
+              subnetCIDR:
+                nullable: true
+                type: string
+              subnetId:
+                nullable: true
+                type: string
+              used:
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: KuryrNetwork
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: kuryrnodes.openstack.org
 spec:
   group: openstack.org
@@ -336,6 +466,9 @@ spec:
                         - subnet
                         type: object
                       type: array
+                    bespoke:
+                      description: Made for one pod, and never put into stock.
+                      type: boolean
                     binding:
                       properties:
                         bridge:
@@ -354,6 +487,18 @@ spec:
                           default: false
                           type: boolean
                       type: object
+                    floating:
+                      description: Written before it is attached, and removed after it is detached.
+                      nullable: true
+                      properties:
+                        attached:
+                          nullable: true
+                          type: string
+                        named:
+                          description: Absent for an address that Kuryr allocates.
+                          nullable: true
+                          type: string
+                      type: object
                     groups:
                       default: []
                       description: Security group IDs, sorted.
@@ -364,6 +509,12 @@ spec:
                       description: Present exactly while the port is held.
                       nullable: true
                       properties:
+                        attachment:
+                          description: The namespace/name of an extra interface's definition.
+                          type: string
+                        interface:
+                          description: Absent for the main interface.
+                          type: string
                         name:
                           type: string
                         namespace:
@@ -380,12 +531,34 @@ spec:
                       type: object
                     id:
                       type: string
+                    keep:
+                      description: The member of a StatefulSet that a port stays with.
+                      nullable: true
+                      properties:
+                        movingTo:
+                          description: The node to whose ledger the port is passing. This one will not use it again.
+                          type: string
+                        namespace:
+                          type: string
+                        ordinal:
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        statefulSet:
+                          type: string
+                      required:
+                      - namespace
+                      - ordinal
+                      - statefulSet
+                      type: object
                     mac:
                       type: string
                     name:
                       description: The port's name in Neutron.
                       type: string
                     project:
+                      type: string
+                    qosPolicy:
                       type: string
                     since:
                       description: When the state began.
@@ -397,6 +570,7 @@ spec:
                       - Held
                       - Cooling
                       - Deleting
+                      - Kept
                       type: string
                   required:
                   - addresses
@@ -419,6 +593,8 @@ spec:
                       items:
                         type: string
                       type: array
+                    external:
+                      type: boolean
                     gateway:
                       nullable: true
                       type: string
@@ -429,10 +605,18 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    namespace:
+                      description: The UID of the namespace for which it was taken from the pool.
+                      type: string
                     networkId:
                       type: string
                     networkName:
                       default: ""
+                      type: string
+                    project:
+                      description: >-
+                        This and what follows let pods start from stock after a restart, with Neutron
+                        down.
                       type: string
                     routes:
                       items:
@@ -447,6 +631,11 @@ spec:
                         - destination
                         type: object
                       type: array
+                    size:
+                      description: The addresses in its allocation pools.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
                   required:
                   - cidr
                   - id
@@ -462,6 +651,7 @@ spec:
             nullable: true
             properties:
               held:
+                description: Held or kept.
                 format: uint32
                 minimum: 0.0
                 type: integer

@@ -25,11 +25,9 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrloadbalancers]
     verbs: [get, list, watch, create, update, patch, delete]
-  # Its UID identifies the cluster.
   - apiGroups: [""]
     resources: [namespaces]
-    resourceNames: [kube-system]
-    verbs: [get]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -12,6 +12,7 @@ use kuryr_proto::{
     self as proto, AddRequest, AddResponse, AttachmentId, add_response, agent_server::AgentServer,
     list_ports_response::WiredPort, port,
 };
+use kuryr_records::ledger::is_link_name;
 use kuryr_runtime::{
     health::Probe,
     telemetry::{PodTrace, Proxy},
@@ -25,6 +26,7 @@ use tracing::{Instrument, info_span};
 
 use crate::{
     Agent,
+    attachments::Attachment,
     cni::Error,
     links::Link,
     wiring::{Tag, Wiring},
@@ -63,16 +65,11 @@ impl From<Error> for Status {
     }
 }
 
-/// An interface's name becomes part of paths under /proc/sys.
 fn checked(id: Option<AttachmentId>) -> Result<AttachmentId, Error> {
     let id = id
         .filter(|id| !id.container_id.is_empty())
         .ok_or_else(|| Error::Invalid("CNI_CONTAINERID is empty".into()))?;
-    let plain = id.ifname.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
-    if !plain
-        || !(1..16).contains(&id.ifname.len())
-        || [".", "..", "all", "default"].contains(&id.ifname.as_str())
-    {
+    if !is_link_name(&id.ifname) {
         return Err(Error::Invalid(format!("CNI_IFNAME {:?} is not a name that a link can have", id.ifname)));
     }
     Ok(id)
@@ -105,7 +102,7 @@ impl proto::agent_server::Agent for Api {
     async fn add(&self, request: Request<AddRequest>) -> Reply<AddResponse> {
         let (mut request, started) = (request.into_inner(), Instant::now());
         let id = checked(request.attachment.take())?;
-        let (ifname, pod) = (id.ifname.clone(), format!("{}/{}", request.pod_namespace, request.pod_name));
+        let pod = format!("{}/{}", request.pod_namespace, request.pod_name);
         let (trace, span) = (PodTrace::of(&request.pod_uid), info_span!("add", pod));
         let shim_started = match request.shim_started_ns {
             0 => SystemTime::now(),
@@ -114,13 +111,16 @@ impl proto::agent_server::Agent for Api {
         let (agent, abandoned) = (self.agent.clone(), self.agent.stop.child_token());
         let _on_hang_up = abandoned.clone().drop_guard();
         let work = self.carry_out("ADD", pod.clone(), async move { agent.add(id, request, abandoned).await });
-        let (wiring, host) = self.shim.around("ADD", trace, shim_started, span, work).await?;
+        let links = self.shim.around("ADD", trace, shim_started, span, work).await?;
+        let ports: Vec<_> = links.iter().map(|(attachment, _)| attachment.wiring.port_id.as_str()).collect();
         tracing::info!(
             "pod {pod}: plugged the port {} in {} ms",
-            wiring.port_id,
+            ports.join(", "),
             started.elapsed().as_millis()
         );
-        Ok(Response::new(added(wiring, host, ifname)))
+        let mut interfaces = links.into_iter().map(added);
+        let main = interfaces.next().unwrap_or_default();
+        Ok(Response::new(AddResponse { extra: interfaces.collect(), ..main }))
     }
 
     async fn del(&self, request: Request<proto::DelRequest>) -> Reply<proto::DelResponse> {
@@ -177,7 +177,8 @@ impl proto::agent_server::Agent for Api {
     }
 }
 
-fn added(wiring: Wiring, host: Link, ifname: String) -> AddResponse {
+fn added((attachment, host): (Attachment, Link)) -> AddResponse {
+    let (ifname, wiring) = (attachment.link_name().to_owned(), attachment.wiring);
     let addresses = wiring.addresses.iter().map(|each| add_response::InterfaceAddress {
         address: each.address.to_string(),
         gateway: each.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
@@ -188,5 +189,6 @@ fn added(wiring: Wiring, host: Link, ifname: String) -> AddResponse {
         nameservers: wiring.nameservers.iter().map(ToString::to_string).collect(),
         host: Some(add_response::Link { name: host.name, mac: host.mac, mtu: host.mtu }),
         pod: Some(add_response::Link { name: ifname, mac: wiring.mac, mtu: wiring.mtu }),
+        extra: Vec::new(),
     }
 }

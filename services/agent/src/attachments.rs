@@ -21,7 +21,11 @@ pub const FORMAT: u32 = 1;
 pub struct Attachment {
     pub format: u32,
     pub container_id: String,
+    /// The runtime's name for the whole attachment, and the name of its main interface.
     pub ifname: String,
+    /// The link's name, if the port is one of the pod's other interfaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extra: Option<String>,
     /// The name in the CNI configuration.
     pub network: String,
     pub pod_uid: String,
@@ -35,6 +39,10 @@ pub struct Attachment {
 impl Attachment {
     pub fn id(&self) -> AttachmentId {
         AttachmentId { container_id: self.container_id.clone(), ifname: self.ifname.clone() }
+    }
+
+    pub fn link_name(&self) -> &str {
+        self.extra.as_ref().unwrap_or(&self.ifname)
     }
 }
 
@@ -69,12 +77,10 @@ impl Attachments {
         self.by_port.lock().get(tag).cloned()
     }
 
-    pub fn find(&self, id: &AttachmentId) -> Option<Attachment> {
-        self.by_port
-            .lock()
-            .values()
-            .find(|each| each.container_id == id.container_id && each.ifname == id.ifname)
-            .cloned()
+    /// One for each of the sandbox's ports.
+    pub fn find(&self, id: &AttachmentId) -> Vec<Attachment> {
+        let own = |each: &&Attachment| each.container_id == id.container_id && each.ifname == id.ifname;
+        self.by_port.lock().values().filter(own).cloned().collect()
     }
 
     /// There is no sync: a crash of the node ends every sandbox too.
@@ -136,7 +142,7 @@ mod tests {
         let attachment: Attachment = serde_json::from_str(FORMAT_1).unwrap();
         assert_eq!(serde_json::to_string_pretty(&attachment).unwrap(), FORMAT_1.trim_end());
         open().save(attachment.clone()).unwrap();
-        assert_eq!(open().find(&attachment.id()), Some(attachment.clone()));
+        assert_eq!(open().find(&attachment.id()), std::slice::from_ref(&attachment));
         open().remove(&attachment.wiring.tag()).unwrap();
         assert_eq!(open().all(), []);
     }

@@ -3,7 +3,9 @@
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
+use futures::future::join_all;
 use kuryr_proto::{AddRequest, AttachmentId};
+use kuryr_records::ledger::Port;
 use kuryr_runtime::{Stop, events::Subject};
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -48,6 +50,10 @@ impl Arrivals {
     }
 }
 
+fn gave_way() -> Error {
+    Error::TryLater("a newer ADD for this pod has come, or the agent is stopping".into())
+}
+
 fn ended(caller: &Caller) -> Error {
     Error::Gone(format!("the pod {}/{} has been deleted or has finished", caller.namespace, caller.name))
 }
@@ -59,7 +65,7 @@ impl Agent {
         id: AttachmentId,
         request: AddRequest,
         abandoned: Stop,
-    ) -> Result<(Wiring, Link), Error> {
+    ) -> Result<Vec<(Attachment, Link)>, Error> {
         let caller =
             Caller { namespace: request.pod_namespace, name: request.pod_name, uid: request.pod_uid };
         if caller.namespace.is_empty() || caller.name.is_empty() {
@@ -68,68 +74,103 @@ impl Agent {
         let sandbox = self.sandbox(&request.netns).await?;
         let abandoned = Arc::new(abandoned);
         self.arrivals.register(&caller, &abandoned);
-        let gave_way =
-            || Error::TryLater("a newer ADD for this pod has come, or the agent is stopping".into());
+        let assigned =
+            self.await_ports(&caller, &id, request.network).instrument(info_span!("wait for port"));
+        let attachments = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
 
-        let assigned = self.await_port(&caller, &id, request.network).instrument(info_span!("wait for port"));
-        let attachment = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
-        let (wiring, tag) = (attachment.wiring.clone(), attachment.wiring.tag());
-        let port =
-            abandoned.run_until_cancelled(self.plumbing.lock(tag.clone())).await.ok_or_else(gave_way)?;
-        // The port may have passed on while we waited for its lock, and be another pod's by now.
-        if !self.still_holds(&self.view.borrow(), &caller, &wiring) {
-            return Err(ended(&caller));
+        // Every ADD takes a pod's locks in the same order.
+        let mut ports = Vec::new();
+        for attachment in &attachments {
+            let locked = abandoned.run_until_cancelled(self.plumbing.lock(attachment.wiring.tag()));
+            ports.push(locked.await.ok_or_else(gave_way)?);
         }
-        match self.attachments.of_port(&tag) {
-            Some(old) if old.container_id == id.container_id && old.ifname != id.ifname => {
+        let prepare = |(port, attachment)| self.prepare(port, attachment, &caller, &sandbox, &abandoned);
+        let prepared = join_all(ports.iter().zip(&attachments).map(prepare)).await;
+        let prepared = prepared.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let mut links = Vec::new();
+        for ((port, attachment), earlier) in ports.iter().zip(&attachments).zip(prepared) {
+            let link = async {
+                // Recorded first, so that a crash halfway leaves something for DEL to find.
+                self.attachments.save(attachment.clone())?;
+                let moved = port.attach(&attachment.wiring, &sandbox, attachment.link_name());
+                anyhow::Ok((attachment.clone(), moved.instrument(info_span!("move link")).await?))
+            };
+            match if let Some(earlier) = earlier { Ok(earlier) } else { link.await } {
+                Ok(link) => links.push(link),
+                Err(error) => {
+                    for (port, attachment) in ports.iter().zip(&attachments).take(links.len() + 1) {
+                        self.detach(port, attachment).await?;
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        Ok(links)
+    }
+
+    /// Leaves the port parked and passing traffic, unless this very ADD has put it into the sandbox before.
+    async fn prepare(
+        &self,
+        port: &Locked<'_>,
+        attachment: &Attachment,
+        caller: &Caller,
+        sandbox: &Netns,
+        abandoned: &Stop,
+    ) -> Result<Option<(Attachment, Link)>, Error> {
+        let wiring = &attachment.wiring;
+        // The port may have passed on while we waited for its lock, and be another pod's by now.
+        if !self.still_holds(&self.view.borrow(), caller, wiring) {
+            return Err(ended(caller));
+        }
+        match self.attachments.of_port(&wiring.tag()) {
+            Some(old) if old.container_id == attachment.container_id && old.ifname != attachment.ifname => {
                 return Err(Error::Invalid(format!(
                     "the sandbox has the pod's one port already, as {}",
                     old.ifname
                 )));
             }
             Some(old) => {
-                let repeated = old.id() == id
+                let repeated = old.id() == attachment.id()
                     && old.pod_uid == attachment.pod_uid
-                    && self.verify(&old, &sandbox).await.is_ok();
+                    && self.verify(&old, sandbox).await.is_ok();
                 if let Some(link) = port.host_link().await?.filter(|_| repeated) {
-                    return Ok((old.wiring, link));
+                    return Ok(Some((old, link)));
                 }
-                self.detach(&port, &old).await?;
+                self.detach(port, &old).await?;
             }
             None => {}
         }
-
-        port.park(&wiring).instrument(info_span!("plug")).await?;
-        let programmed = self.await_traffic(&caller, &wiring).instrument(info_span!("wait for switch"));
-        abandoned.run_until_cancelled(programmed).await.ok_or_else(gave_way)??;
-        // Recorded first, so that a crash halfway leaves something for DEL to find.
-        self.attachments.save(attachment.clone())?;
-        match port.attach(&wiring, &sandbox, &id.ifname).instrument(info_span!("move link")).await {
-            Ok(link) => Ok((wiring, link)),
-            Err(error) => {
-                self.detach(&port, &attachment).await?;
-                Err(error.into())
-            }
-        }
+        port.park(wiring).instrument(info_span!("plug")).await?;
+        let programmed = self.await_traffic(caller, wiring).instrument(info_span!("wait for switch"));
+        abandoned.run_until_cancelled(programmed).await.ok_or_else(gave_way)?.map(|()| None)
     }
 
     /// An attachment that we do not have is done with: it never was, or a newer sandbox has the port.
     pub(crate) async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
-        let Some(attachment) = self.attachments.find(id) else { return Ok(()) };
-        let tag = attachment.wiring.tag();
-        let port = self.plumbing.lock(tag.clone()).await;
-        if self.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
-            self.detach(&port, &attachment).await?;
-            tracing::info!("pod {}: unplugged", attachment.pod);
+        for attachment in self.attachments.find(id) {
+            let tag = attachment.wiring.tag();
+            let port = self.plumbing.lock(tag.clone()).await;
+            if self.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
+                self.detach(&port, &attachment).await?;
+                tracing::info!("pod {}: unplugged {}", attachment.pod, attachment.link_name());
+            }
         }
         Ok(())
     }
 
     pub(crate) async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
-        let unknown =
-            || Error::Gone(format!("the sandbox {:?} has no port as {:?}", id.container_id, id.ifname));
-        let attachment = self.attachments.find(id).ok_or_else(unknown)?;
-        Ok(self.verify(&attachment, &self.sandbox(netns).await?).await?)
+        let attachments = self.attachments.find(id);
+        if attachments.is_empty() {
+            return Err(Error::Gone(format!(
+                "the sandbox {:?} has no port as {:?}",
+                id.container_id, id.ifname
+            )));
+        }
+        let sandbox = self.sandbox(netns).await?;
+        for attachment in &attachments {
+            self.verify(attachment, &sandbox).await?;
+        }
+        Ok(())
     }
 
     async fn detach(&self, port: &Locked<'_>, attachment: &Attachment) -> anyhow::Result<()> {
@@ -138,7 +179,7 @@ impl Agent {
     }
 
     async fn verify(&self, attachment: &Attachment, sandbox: &Netns) -> anyhow::Result<()> {
-        let Attachment { ifname, wiring, .. } = attachment.clone();
+        let (ifname, wiring) = (attachment.link_name().to_owned(), attachment.wiring.clone());
         let programmed = self.plumbing.switch.state.borrow().is_programmed(&wiring, true);
         anyhow::ensure!(programmed, "the switch does not serve {}", wiring.link_on_switch());
         sandbox.run(async move |handle| links::verify(handle, &ifname, &wiring).await).await
@@ -162,24 +203,27 @@ impl Agent {
     }
 
     fn still_holds(&self, view: &View, caller: &Caller, wiring: &Wiring) -> bool {
-        !view.has_ended(caller) && view.port_of(caller).is_some_and(|port| port.id == wiring.port_id)
+        !view.has_ended(caller) && view.ports_of(caller).iter().any(|port| port.id == wiring.port_id)
     }
 
-    async fn await_port(
+    async fn await_ports(
         &self,
         caller: &Caller,
         id: &AttachmentId,
         network: String,
-    ) -> Result<Attachment, Error> {
+    ) -> Result<Vec<Attachment>, Error> {
         let (limit, mut views) = (self.config.cni_daemon.vif_annotation_timeout, self.view.subscribe());
-        let _ =
-            timeout(limit, views.wait_for(|view| view.has_ended(caller) || view.port_of(caller).is_some()))
-                .await;
+        let _ = timeout(
+            limit,
+            views.wait_for(|view| view.has_ended(caller) || !view.ports_of(caller).is_empty()),
+        )
+        .await;
         let view = views.borrow();
         if view.has_ended(caller) {
             return Err(ended(caller));
         }
-        let Some((ledger, port)) = view.ledger().zip(view.port_of(caller)) else {
+        let ports = view.ports_of(caller);
+        let Some(ledger) = view.ledger().filter(|_| !ports.is_empty()) else {
             let cause = view
                 .problem()
                 .unwrap_or_else(|| "see the pod's Events, and that ipam-port is running".into());
@@ -190,16 +234,18 @@ impl Agent {
                 format!("no port after {limit:?}: {cause}"),
             ));
         };
-        Ok(Attachment {
+        let attachment = |port: &Port| Attachment {
+            extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
             format: attachments::FORMAT,
             container_id: id.container_id.clone(),
             ifname: id.ifname.clone(),
-            network,
+            network: network.clone(),
             pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
             pod: format!("{}/{}", caller.namespace, caller.name),
             ledger_version: view.ledger_version,
             wiring: Wiring::new(ledger, port, &self.defaults),
-        })
+        };
+        Ok(ports.into_iter().map(attachment).collect())
     }
 
     async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<(), Error> {
@@ -211,7 +257,7 @@ impl Agent {
                     if !self.still_holds(&view, caller, wiring) {
                         return Err(ended(caller));
                     }
-                    view.port_of(caller).is_some_and(|port| port.active)
+                    view.port(&wiring.tag()).is_some_and(|port| port.active)
                 };
                 if switch.borrow_and_update().is_programmed(wiring, active) {
                     return Ok(());

@@ -169,6 +169,10 @@ pub async fn configure(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result
     let has_ipv6 = wiring.addresses.iter().any(|each| each.address.addr().is_ipv6());
     // Neighbours may remember another MAC for the address, from a port that had it before.
     sysctl("ipv4", ifname, "arp_notify", "1")?;
+    sysctl("ipv6", ifname, "ndisc_notify", "1")?;
+    // The ledger has all the addresses and routes, and Neutron has made sure that the MAC is unique.
+    sysctl("ipv6", ifname, "accept_ra", "0")?;
+    sysctl("ipv6", ifname, "accept_dad", "0")?;
     sysctl("ipv6", ifname, "disable_ipv6", if has_ipv6 { "0" } else { "1" })?;
     for address in wiring.addresses.iter().map(|each| each.address) {
         let mut request = handle.address().add(index, address.addr(), address.prefix_len());
@@ -185,8 +189,11 @@ pub async fn configure(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result
         .await
         .context("cannot bring the link up")?;
     for route in &wiring.routes {
-        let added = handle.route().add(route_message(index, route, wiring)?).execute().await;
-        added.with_context(|| format!("cannot add the route to {}", route.destination))?;
+        match handle.route().add(route_message(index, route, wiring)?).execute().await {
+            // An earlier interface of the pod leads there.
+            Err(error) if errno(&error) == Some(Errno::EEXIST) && route.destination.prefix_len() > 0 => {}
+            added => added.with_context(|| format!("cannot add the route to {}", route.destination))?,
+        }
     }
     await_carrier(handle, ifname).await.map(drop)
 }

@@ -41,7 +41,7 @@ fn goal(port: Option<&Port>, attached_uid: Option<&str>) -> Goal {
         (Some(port), None) => match port.state {
             State::Idle | State::Changing => Goal::Parked,
             State::Held => Goal::Untouched,
-            State::Cooling | State::Deleting => Goal::Absent,
+            State::Cooling | State::Deleting | State::Kept => Goal::Absent,
         },
     }
 }
@@ -122,7 +122,8 @@ mod tests {
     #[test]
     fn a_sandbox_loses_its_link_only_when_the_ledger_has_passed_the_port_on() {
         let port = |state| Port { state, ..Port::idle("id".into(), Default::default()) };
-        let holder = Holder { namespace: "n".into(), name: "p".into(), uid: "new".into(), is_static: false };
+        let holder =
+            Holder { namespace: "n".into(), name: "p".into(), uid: "new".into(), ..Holder::default() };
         let held = Port { holder: Some(holder), ..port(State::Held) };
         assert_eq!(goal(Some(&held), Some("new")), Goal::Attached);
         assert_eq!(goal(None, Some("old")), Goal::Attached);

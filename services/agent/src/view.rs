@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use kuryr_proto::{Kind, Pod, object::Body, pod::Life};
+use kuryr_proto::{Kind, ObjectName, Pod, object::Body, pod::Life};
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
 use kuryr_runtime::subscription::Change;
 
@@ -61,14 +61,14 @@ impl View {
         }
     }
 
-    pub fn port_of(&self, caller: &Caller) -> Option<&Port> {
-        let live = || self.pod(caller).filter(|pod| pod.life() == Life::Live);
-        let uid = if caller.uid.is_empty() { live()?.runtime_uid() } else { &caller.uid };
-        self.ledger()?.ports.iter().find(|port| {
-            port.holder.as_ref().is_some_and(|holder| {
-                (&*holder.uid, &holder.namespace, &holder.name) == (uid, &caller.namespace, &caller.name)
-            })
-        })
+    /// The main one first.
+    pub fn ports_of(&self, caller: &Caller) -> Vec<&Port> {
+        let live = || self.pod(caller).filter(|pod| pod.life() == Life::Live).map(Pod::runtime_uid);
+        let uid = if caller.uid.is_empty() { live() } else { Some(caller.uid.as_str()) };
+        let pod = ObjectName::new(&caller.namespace, &caller.name);
+        let ports = self.ledger().zip(uid).map(|(ledger, uid)| ledger.held_by(&pod, uid)).unwrap_or_default();
+        // Extra ports can outlast a main one that has vanished from Neutron.
+        if ports.first().is_some_and(|main| main.interface().is_empty()) { ports } else { Vec::new() }
     }
 
     /// Returns the ports whose entries changed.

@@ -60,7 +60,7 @@ pub struct Defaults {
 impl Defaults {
     pub fn new(config: &Config) -> Self {
         Self {
-            bridge: config.neutron_defaults.ovs_bridge.clone().unwrap_or_else(|| "br-int".into()),
+            bridge: config.neutron_defaults.bridge().to_owned(),
             mtu: config.os_vif_ovs.network_device_mtu,
             mtu_cap: config.neutron_defaults.network_device_mtu.unwrap_or(u32::MAX),
         }
@@ -108,6 +108,7 @@ impl Wiring {
                 true
             }
         });
+        routes.retain(|route| port.interface().is_empty() || route.destination.prefix_len() > 0);
         routes.sort_by_key(|route| route.gateway.is_some());
         let mut nameservers = Vec::new();
         for server in subnets().flat_map(|subnet| &subnet.dns) {

@@ -20,7 +20,7 @@ impl IpamPort for Ipam {
     async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Result<Response<ListNodesResponse>, Status> {
         let view = self.view.lock();
         let nodes = view.nodes().filter_map(|(name, node)| {
-            let problem = self.with_work(name, |work| work.problem.clone())?;
+            let problem = self.with_work(name, |work| work.problem().cloned())?;
             let counts = node.ledger().map(|ledger| ledger.counts()).unwrap_or_default();
             Some(NodeSummary {
                 name: name.clone(),

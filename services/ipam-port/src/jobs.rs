@@ -2,17 +2,23 @@
 
 use std::sync::Arc;
 
-use kuryr_cloud::{Error, ErrorKind, Priority, neutron::Port};
+use kuryr_cloud::{
+    Error, ErrorKind, Priority,
+    neutron::{Port, VALUES_PER_FILTER},
+};
 use kuryr_runtime::shards::Tenure;
 use tracing::Instrument;
 
 use crate::{
-    Ipam, now,
+    Ipam,
+    class::Order,
+    now,
     work::{Cause, Failure, Finding, Job, Report},
 };
 
-/// Keeps the URL of a poll well within what proxies take.
-const IDS_PER_CALL: usize = 50;
+fn priority(urgent: bool) -> Priority {
+    if urgent { Priority::Urgent } else { Priority::Background }
+}
 
 impl Ipam {
     /// The job runs apart from the node's reconciles, so that stock is handed out while Neutron is slow.
@@ -24,6 +30,7 @@ impl Ipam {
                 let cause = match error.kind() {
                     ErrorKind::OverQuota => Cause::Quota,
                     ErrorKind::NoAddressLeft => Cause::SubnetFull,
+                    ErrorKind::AddressTaken => Cause::AddressTaken,
                     _ => Cause::Other,
                 };
                 report.failure = Some(Failure {
@@ -34,8 +41,17 @@ impl Ipam {
             }
             if let Some(failure) = &report.failure {
                 tracing::warn!("node {node}: {}", failure.message);
-                if matches!(failure.cause, Cause::Quota | Cause::SubnetFull) {
-                    ipam.keeper.doubt_capacity();
+                match (&job, failure.cause) {
+                    (Job::Create { order, .. }, Cause::Quota | Cause::SubnetFull) => {
+                        ipam.keeper.doubt(&order.class)
+                    }
+                    (
+                        Job::Create { order: Order { class, .. }, .. } | Job::Repair { class, .. },
+                        Cause::Other,
+                    ) => {
+                        ipam.ask_again_about(class);
+                    }
+                    _ => {}
                 }
             }
             ipam.with_work_of(&node, tenure, |work| work.finish(job, report, now()));
@@ -46,9 +62,9 @@ impl Ipam {
 
     async fn run(&self, node: &str, job: &Job, report: &mut Report) -> Result<(), Error> {
         match job {
-            Job::Create { count, urgent, name } => {
-                let priority = if *urgent { Priority::Urgent } else { Priority::Background };
-                let ports = self.ports.create(node, *count, name, priority).await?;
+            Job::Create { order, count, urgent, name } => {
+                let priority = priority(*urgent);
+                let ports = self.ports.create(node, order, *count, name, priority).await?;
                 tracing::info!(
                     "node {node}: created {count} port(s) for {}",
                     if *urgent { "pods" } else { "stock" }
@@ -61,12 +77,24 @@ impl Ipam {
                     });
                 }
             }
-            Job::Repair { id, name } => {
-                tracing::info!("node {node}: repairing the port {id}");
-                match self.ports.repair(node, id, name).await? {
-                    Some(port) => self.take(node, &port, Priority::Background, report).await?,
+            Job::Repair { id, name, class, urgent } => {
+                tracing::info!("node {node}: updating the port {id}");
+                match self.ports.repair(node, id, name, class, priority(*urgent)).await? {
+                    Some(port) => {
+                        self.take(node, &port, priority(*urgent), report).await?;
+                        report
+                            .findings
+                            .extend(report.failure.is_none().then(|| Finding::Repaired(id.clone())));
+                    }
                     None => report.findings.push(Finding::Gone(id.clone())),
                 }
+            }
+            Job::Attach { id, project, floating } => {
+                self.attach_floating_ip(id, project, *floating, report).await?
+            }
+            Job::Detach { id, floating } => {
+                self.detach_floating_ip(id, *floating).await?;
+                report.findings.push(Finding::Floated { id: id.clone(), floating: None });
             }
             Job::Rename { id, name } => {
                 let (exists, id) = (self.ports.rename(id, name).await?, id.clone());
@@ -82,7 +110,7 @@ impl Ipam {
                 report.findings.push(Finding::Gone(id.clone()));
             }
             Job::Poll { ids } => {
-                for ids in ids.chunks(IDS_PER_CALL) {
+                for ids in ids.chunks(VALUES_PER_FILTER) {
                     let filters: Vec<_> = ids.iter().map(|id| ("id", id.as_str())).collect();
                     let ports = self.ports.cloud.neutron(Priority::Urgent).ports(&filters).await?;
                     let active = ports.into_iter().filter(|port| port.status == "ACTIVE");

@@ -1,18 +1,14 @@
-//! Keeps each node's grant of stock up to date with the cluster's demand, budget, quota and subnet.
-//! Every replica sees all ledgers and works out the same grants, so they need not talk.
+//! Keeps the allotment of stock up to date with the cluster's demand, and with the room in quotas and subnets.
 
 use std::{
-    collections::HashMap,
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::Result;
-use kuryr_cloud::{Error, ErrorKind, Priority, neutron::AddressUse};
+use futures::future::join_all;
+use kuryr_cloud::{Error, ErrorKind, Priority};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -20,81 +16,65 @@ use tokio::{
 };
 
 use crate::{
-    Ipam, now,
-    stock::{self, Demand, Grant, Limits},
+    Ipam,
+    allotment::{Allotment, Room, Scope, allot},
+    class::Class,
+    now, stock,
     view::View,
 };
 
-/// Stock grows only on a reading of the quota that is this fresh.
 const FRESH: Duration = Duration::from_secs(30);
 /// A pod that has waited this long may be another replica's, stuck on a quota that we do not know is full.
 const LONG_WAIT: Duration = Duration::from_secs(5);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const PARALLEL_READS: usize = 4;
+/// Up to this size every address matters, so ports are listed. Neutron's own count takes in the gateway's, and
+/// ours that no ledger has yet.
+const SMALL_SUBNET: u64 = 256;
 
 #[derive(Default)]
 pub struct Keeper {
-    grants: Mutex<HashMap<String, Grant>>,
-    /// The most ports that the cluster can have with headroom left, and when that was read.
-    capacity: Mutex<Option<(u64, Instant)>>,
-    doubted: AtomicBool,
+    allotment: Mutex<Arc<Allotment>>,
+    /// Each capacity, and when it was read.
+    readings: Mutex<HashMap<Scope, (u64, Instant)>>,
+    doubted: Mutex<BTreeSet<Scope>>,
     changed: Notify,
 }
 
 impl Keeper {
-    pub fn grant(&self, node: &str) -> Grant {
-        self.grants.lock().get(node).copied().unwrap_or_default()
+    pub fn allotment(&self) -> Arc<Allotment> {
+        self.allotment.lock().clone()
     }
 
     pub fn wake(&self) {
         self.changed.notify_one();
     }
 
-    /// Neutron has refused a port for want of room.
-    pub fn doubt_capacity(&self) {
-        self.doubted.store(true, Ordering::Relaxed);
+    /// Neutron has refused a port of this class for want of room.
+    pub fn doubt(&self, class: &Class) {
+        self.doubted.lock().extend(Scope::all_of(class));
         self.wake();
     }
-}
 
-#[derive(Default)]
-struct Allotment {
-    grants: HashMap<String, Grant>,
-    /// Some node is granted more than it has.
-    growing: bool,
-    oldest_wait: Option<i64>,
-}
-
-/// Pods come first: each that holds or awaits a port takes one from what is left for stock.
-fn allot(view: &View, limits: &Limits, capacity: Option<u64>, may_grow: bool, now_seconds: i64) -> Allotment {
-    let nodes: Vec<_> =
-        view.nodes().filter_map(|(name, view)| Some((name, view.node.as_ref()?, view))).collect();
-    let open = nodes.iter().filter(|(_, node, _)| node.ready && !node.cordoned).count().max(1);
-    // A pod that nothing can schedule must not hold stock for ever.
-    let recent = view.unscheduled().filter(|pod| now_seconds - pod.created < limits.expiry.as_secs() as i64);
-    let expected = recent.count().div_ceil(open) as u32;
-
-    let mut allotment = Allotment::default();
-    let (mut for_pods, mut spares, mut wishes) = (0, Vec::new(), Vec::new());
-    for (_, node, of_node) in &nodes {
-        let members = view.still_members(of_node);
-        let (spare, waiting) = (stock::spare(of_node.ports(), &members), of_node.waiting());
-        for_pods += of_node.ledger().map_or(0, |ledger| u64::from(ledger.counts().held))
-            + (waiting.len() + members.len()) as u64;
-        allotment.oldest_wait = waiting.iter().map(|pod| pod.created).chain(allotment.oldest_wait).min();
-        spares.push(spare);
-        wishes.push(Demand::of(limits, node, expected).wish(spare, limits.batch));
+    fn age(&self, scope: &Scope) -> Duration {
+        self.readings.lock().get(scope).map_or(Duration::MAX, |(_, at)| at.elapsed())
     }
-    let budget =
-        capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(for_pods)).min(limits.budget.into());
-    for (at, granted) in stock::share_out(budget as u32, &wishes).into_iter().enumerate() {
-        let growing = granted > spares[at];
-        allotment.growing |= growing;
-        allotment.grants.insert(
-            nodes[at].0.clone(),
-            Grant { expected, wish: wishes[at], granted, may_grow: may_grow && growing },
-        );
+
+    fn room(&self, view: &View, scope: &Scope) -> Option<Room> {
+        // Others seldom have ports on a subnet from the pool, and a refusal makes us look.
+        if let Scope::Subnet(id) = scope
+            && let Some(subnet) = view.listed_subnet(id).filter(|subnet| !subnet.namespace.is_empty())
+        {
+            return Some(Room {
+                capacity: stock::capacity(subnet.size, view.usage(id).foreign, 0),
+                fresh: true,
+            });
+        }
+        self.readings
+            .lock()
+            .get(scope)
+            .map(|(capacity, at)| Room { capacity: *capacity, fresh: at.elapsed() < FRESH })
     }
-    allotment
 }
 
 impl Ipam {
@@ -102,38 +82,40 @@ impl Ipam {
         let keeper = &self.keeper;
         let mut next_read = Instant::now();
         loop {
-            let (began, reading) = (Instant::now(), *keeper.capacity.lock());
-            let older_than = |age| reading.is_none_or(|(_, at)| at.elapsed() >= age);
+            let began = Instant::now();
             let allotment = {
                 let view = self.view.lock();
-                self.metrics.count_ports(
-                    view.nodes().filter(|(name, _)| self.shards.tenure(name).is_some()).map(|node| node.1),
-                );
-                allot(
-                    &view,
-                    &self.policy.limits,
-                    reading.map(|reading| reading.0),
-                    !older_than(FRESH),
-                    now().as_second(),
-                )
+                let own = view.nodes().filter(|(name, _)| self.shards.tenure(name).is_some());
+                self.metrics.count_ports(own.map(|node| node.1));
+                let subnets = view.listed_subnets();
+                self.metrics.count_addresses(subnets.map(|it| (it, view.usage(&it.id).unused(it.size))));
+                Arc::new(allot(&view, &self.policy, |scope| keeper.room(&view, scope), now()))
             };
-            let earlier = std::mem::replace(&mut *keeper.grants.lock(), allotment.grants.clone());
-            for (node, _) in allotment.grants.iter().filter(|(node, grant)| earlier.get(*node) != Some(grant))
-            {
-                self.nodes.push(node.clone());
-            }
+            let earlier = std::mem::replace(&mut *keeper.allotment.lock(), allotment.clone());
+            let changed = allotment.grants.iter().filter(|(node, grants)| {
+                earlier.grants.get(*node) != Some(grants) || earlier.forecasts != allotment.forecasts
+            });
+            changed.for_each(|(node, _)| self.nodes.push(node.clone()));
             // However large the cluster, this takes a small share of one core.
             let pause = LEAST_PAUSE.max(began.elapsed() * 20);
 
-            let stuck = allotment
-                .oldest_wait
-                .is_some_and(|since| now().as_second() - since >= LONG_WAIT.as_secs() as i64);
-            let wanted = (allotment.growing && older_than(FRESH)) || (stuck && older_than(LONG_WAIT));
-            if began >= next_read && (keeper.doubted.swap(false, Ordering::Relaxed) || wanted) {
-                let result = self.read_capacity().await;
-                next_read = Instant::now() + if result.is_ok() { LONG_WAIT / 5 } else { LONG_WAIT };
-                if let Err(error) = result {
+            if began >= next_read {
+                let stuck = allotment.waits.iter().filter(|(scope, since)| {
+                    now().as_second() - **since >= LONG_WAIT.as_secs() as i64
+                        && keeper.age(scope) >= LONG_WAIT
+                });
+                let mut wanted = std::mem::take(&mut *keeper.doubted.lock());
+                wanted.extend(allotment.unread.iter().chain(stuck.map(|(scope, _)| scope)).cloned());
+                let mut wanted = Vec::from_iter(wanted);
+                wanted.sort_by_key(|scope| std::cmp::Reverse(keeper.age(scope)));
+                let reads =
+                    join_all(wanted.iter().take(PARALLEL_READS).map(|scope| self.read_room(scope))).await;
+                if let Some(Err(error)) = reads.iter().find(|read| read.is_err()) {
                     tracing::warn!("cannot learn the room for stock: {error}");
+                }
+                if !reads.is_empty() {
+                    next_read = Instant::now()
+                        + if reads.iter().any(Result::is_ok) { LONG_WAIT / 5 } else { LONG_WAIT };
                 }
             }
             sleep(pause).await;
@@ -141,52 +123,82 @@ impl Ipam {
         }
     }
 
-    pub(crate) async fn read_capacity(&self) -> Result<(), Error> {
-        if self.policy.limits.max == 0 {
-            return Ok(());
+    /// Those in use, apart from subnets that only we have had ports on.
+    pub(crate) async fn read_all_rooms(&self) -> Result<(), Error> {
+        let mut scopes =
+            BTreeSet::from_iter(self.config.neutron_defaults.project.clone().map(Scope::Project));
+        scopes.extend(self.policy.common.iter().flat_map(Scope::all_of));
+        let allotment = self.keeper.allotment();
+        scopes.extend(allotment.grants.values().flat_map(|grants| grants.keys()).flat_map(Scope::all_of));
+        self.keeper.readings.lock().retain(|scope, _| scopes.contains(scope));
+        for scope in scopes {
+            let only_ours = |id| {
+                let view = self.view.lock();
+                view.listed_subnet(id).is_some_and(|it| !it.namespace.is_empty())
+                    && view.usage(id).foreign == 0
+            };
+            if !matches!(&scope, Scope::Subnet(id) if only_ours(id)) {
+                self.read_room(&scope).await?;
+            }
         }
-        let ours = self.view.lock().nodes().map(|(_, node)| node.ports().len() as u64).sum();
-        let (neutron, class) = (self.ports.cloud.neutron(Priority::Background), &self.policy.class);
-        let quotas = match neutron.quotas(&class.project).await {
-            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotFound) => {
-                Default::default()
-            }
-            quotas => quotas?,
+        Ok(())
+    }
+
+    pub(crate) async fn read_room(&self, scope: &Scope) -> Result<(), Error> {
+        let capacity = match scope {
+            Scope::Project(_) if self.policy.limits.max == 0 => Ok(u64::MAX),
+            Scope::Project(project) => self.read_quota(project).await,
+            Scope::Subnet(id) => self.read_addresses(id).await,
         };
-        let subnet = self.ports.subnet(&class.subnet, Priority::Background).await?;
-        let addresses = match neutron.address_use(&subnet.network_id, &subnet.id).await? {
-            Some(addresses) => addresses,
-            // Only admins see others' use; count at least our own.
-            None => {
-                let pools = neutron.subnet(&subnet.id).await?.allocation_pools;
-                let sizes = pools
-                    .iter()
-                    .map(|pool| number(pool.end).saturating_sub(number(pool.start)).saturating_add(1));
-                AddressUse {
-                    total: sizes.fold(0, u128::saturating_add).try_into().unwrap_or(u64::MAX),
-                    used: ours,
-                }
-            }
+        let capacity = match capacity {
+            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotFound) => u64::MAX,
+            capacity => capacity?,
         };
-        self.metrics.record_room(&quotas, &subnet, addresses.total.saturating_sub(addresses.used));
-        let in_quota = quotas.get("port").and_then(|quota| {
+        self.keeper.readings.lock().insert(scope.clone(), (capacity, Instant::now()));
+        self.keeper.wake();
+        Ok(())
+    }
+
+    async fn read_quota(&self, project: &str) -> Result<u64, Error> {
+        let ours = {
+            let view = self.view.lock();
+            view.nodes().flat_map(|(_, node)| node.ports()).filter(|port| port.project == project).count()
+                as u64
+        };
+        let quotas = self.ports.cloud.neutron(Priority::Background).quotas(project).await?;
+        if self.config.neutron_defaults.project.as_deref() == Some(project) {
+            self.metrics.record_quotas(&quotas);
+        }
+        let capacity = quotas.get("port").and_then(|quota| {
             Some(stock::capacity(
                 quota.limit.try_into().ok()?,
                 (quota.used + quota.reserved).try_into().ok()?,
                 ours,
             ))
         });
-        let capacity =
-            stock::capacity(addresses.total, addresses.used, ours).min(in_quota.unwrap_or(u64::MAX));
-        *self.keeper.capacity.lock() = Some((capacity, Instant::now()));
-        self.keeper.wake();
-        Ok(())
+        Ok(capacity.unwrap_or(u64::MAX))
     }
-}
 
-fn number(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
+    async fn read_addresses(&self, id: &String) -> Result<u64, Error> {
+        let (neutron, listed) =
+            (self.ports.cloud.neutron(Priority::Background), || self.view.lock().usage(id).listed);
+        let (subnet, before) = (self.ports.subnet(id, Priority::Background).await?, listed());
+        let foreign = match subnet.size <= SMALL_SUBNET {
+            true => {
+                let pools = neutron.subnet(id).await?.allocation_pools;
+                let ports = neutron.ports(&[("network_id", &subnet.network_id)]).await?;
+                let others = ports.iter().filter(|port| self.ports.node_of(port).is_none());
+                let addresses = others.filter_map(|port| port.address_on(id));
+                addresses.filter(|ip| pools.iter().any(|pool| (pool.start..=pool.end).contains(ip))).count()
+                    as u64
+            }
+            // Only admins see others' use.
+            false => {
+                let addresses = neutron.address_use(&subnet.network_id, id).await?;
+                addresses.map_or(0, |addresses| addresses.used.saturating_sub(before.max(listed())))
+            }
+        };
+        self.change_view(|view, touched| view.set_foreign(id, foreign, touched));
+        Ok(stock::capacity(subnet.size, foreign, 0))
     }
 }

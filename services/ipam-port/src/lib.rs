@@ -2,18 +2,26 @@
 //!
 //! ```text
 //! watcher ─> view ─┬─> node ─── plan ──> the ledger, then jobs ─> Neutron ─> findings ─┐
-//!                  │    ^──────────────────────────────────────────────────────────────┘
-//!                  ├─> pod ──> KuryrPort, finalizers
-//!                  ├─> keeper ── stock ──> each node's grant
+//!   (with wants)   │    ^──────────────────────────────────────────────────────────────┘
+//!                  ├─> pod ──> KuryrPort, finalizers, Events
+//!                  ├─> networks ──> KuryrNetworks, and their networks, subnets and routers
+//!                  ├─> inquiry ──> facts, back into the view
+//!                  ├─> keeper ── stock ──> each node's grants
 //!                  └─> sweep ──> nodes to audit
 //! ```
 //!
-//! `view`, `plan`, `work` and `stock` are pure.
+//! `view`, `wants`, `plan`, `work`, `stock` and `allotment` are pure.
 
+mod allotment;
 mod api;
+mod class;
+mod facts;
+mod floating;
+mod inquiry;
 mod jobs;
 mod keeper;
 mod metrics;
+mod networks;
 mod node;
 mod plan;
 mod pod;
@@ -21,17 +29,19 @@ mod ports;
 mod stock;
 mod sweep;
 mod view;
+mod wants;
 mod work;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use kuryr_cloud::Cloud;
 use kuryr_config::{Config, Sources};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
+    control::News,
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
@@ -43,18 +53,32 @@ use kuryr_runtime::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{keeper::Keeper, metrics::Metrics, plan::Policy, ports::Ports, view::View, work::Work};
+use crate::{
+    facts::Question, keeper::Keeper, metrics::Metrics, networks::Networks, plan::Policy, ports::Ports,
+    view::View, work::Work,
+};
 
-const KINDS: [Kind; 4] = [Kind::Pod, Kind::Node, Kind::KuryrNode, Kind::KuryrPort];
+const KINDS: [Kind; 7] = [
+    Kind::Pod,
+    Kind::Node,
+    Kind::KuryrNode,
+    Kind::KuryrPort,
+    Kind::Namespace,
+    Kind::StatefulSet,
+    Kind::NetworkPolicy,
+];
 /// A reconcile calls only the API server; calls to the cloud run apart from it.
 const DEADLINE: Duration = Duration::from_secs(10);
 const NODE_WORKERS: usize = 32;
 const POD_WORKERS: usize = 8;
+/// For the work that does call the cloud.
+const CLOUD_DEADLINE: Duration = Duration::from_secs(300);
+const CLOUD_WORKERS: usize = 8;
 
 /// What the parts of the service share. Lock `view` before `work`.
 struct Ipam {
+    config: Arc<Config>,
     policy: Policy,
-    default_bridge: String,
     client: kube::Client,
     ports: Ports,
     shards: Shards,
@@ -67,6 +91,8 @@ struct Ipam {
     keeper: Keeper,
     nodes: Arc<Queue<String>>,
     pods: Arc<Queue<ObjectName>>,
+    questions: Arc<Queue<Question>>,
+    networks: Networks,
 }
 
 /// `sources` is read again for new credentials.
@@ -84,13 +110,17 @@ pub async fn run(
             .await;
     }
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
-    let policy = Policy::new(&config).context("[neutron_defaults] needs project and pod_subnet")?;
     let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let metrics = Metrics::new(&mut service.registry);
     let (nodes, pods) = (Queue::new("node", &mut service.registry), Queue::new("pod", &mut service.registry));
-    let kinds = Vec::from_iter(
-        KINDS.into_iter().chain(config.kubernetes.services.then_some(Kind::KuryrLoadBalancer)),
-    );
+    let (questions, networks) =
+        (Queue::new("question", &mut service.registry), Networks::new(&mut service.registry));
+    let optional = [
+        config.kubernetes.services.then_some(Kind::KuryrLoadBalancer),
+        config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
+        config.kubernetes.extra_interfaces.then_some(Kind::AttachmentDefinition),
+    ];
+    let kinds = Vec::from_iter(KINDS.into_iter().chain(optional.into_iter().flatten()));
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service
         .serve_http(config.health_server.port, config.prometheus_exporter.controller_exporter_port)
@@ -101,14 +131,13 @@ pub async fn run(
     else {
         return service.wait().await;
     };
-    let mut view = View::default();
+    let mut view = View::new(config.clone());
     view.apply(snapshot);
 
     let client = cluster.client;
     let leases = Leases::new(client.clone(), &config.kubernetes.lease_namespace, "ipam-port");
     let ipam = Arc::new(Ipam {
-        ports: Ports::new(cloud, &cluster_id, &config.neutron_defaults.resource_tags, policy.class.clone()),
-        default_bridge: config.neutron_defaults.ovs_bridge.clone().unwrap_or_else(|| "br-int".into()),
+        ports: Ports::new(cloud, &cluster_id, &config),
         shards: Shards::start(&mut service, leases),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         versions: subscription.versions.clone(),
@@ -116,21 +145,18 @@ pub async fn run(
         view_changed: Notify::new(),
         work: Mutex::default(),
         keeper: Keeper::default(),
-        policy,
+        policy: Policy::new(&config),
+        config: config.clone(),
         client,
         metrics,
-        nodes: nodes.clone(),
-        pods: pods.clone(),
+        nodes,
+        pods,
+        questions,
+        networks,
     });
-    let (for_nodes, for_pods, stop) = (ipam.clone(), ipam.clone(), service.stop.clone());
-    service.spawn_draining(async move {
-        tokio::join!(
-            nodes.run(NODE_WORKERS, DEADLINE, stop.clone(), |name| for_nodes.clone().reconcile_node(name)),
-            pods.run(POD_WORKERS, DEADLINE, stop, |key| for_pods.clone().reconcile_pod(key)),
-        );
-        Ok(())
-    });
-    service.spawn(ipam.clone().follow(subscription));
+    service.spawn_draining(ipam.clone().work_queues(service.stop.clone()));
+    let follower = ipam.clone();
+    service.follow(subscription, &ipam.shards, move |news| follower.hear(news));
     service.spawn(ipam.clone().keep_stock());
     let sweeper = ipam.clone();
     service.sweep_regularly("neutron", &ipam.shards, config.kubernetes.watch_reconcile_period, move || {
@@ -142,36 +168,49 @@ pub async fn run(
 }
 
 impl Ipam {
-    /// Turns changes in the cluster, and in the shards that we hold, into work.
-    async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
-        let changes = async {
-            loop {
-                let changes = subscription.next().await;
-                let touched = self.view.lock().apply(changes);
-                for node in &touched.lost_ledgers {
-                    self.with_work(node, Work::require_audit);
-                }
-                self.touch(touched);
-            }
-        };
-        let shards = async {
-            let mut shards = self.shards.clone();
-            loop {
+    async fn work_queues(self: Arc<Self>, stop: Stop) -> Result<()> {
+        let (Networks { namespaces, records, .. }, this) = (&self.networks, || self.clone());
+        tokio::join!(
+            self.nodes.clone().run(NODE_WORKERS, DEADLINE, stop.clone(), |name| this().reconcile_node(name)),
+            self.pods.clone().run(POD_WORKERS, DEADLINE, stop.clone(), |key| this().reconcile_pod(key)),
+            namespaces
+                .clone()
+                .run(POD_WORKERS, DEADLINE, stop.clone(), |name| this().reconcile_namespace(name)),
+            records
+                .clone()
+                .run(CLOUD_WORKERS, CLOUD_DEADLINE, stop.clone(), |key| this().reconcile_network(key)),
+            self.questions.clone().run(CLOUD_WORKERS, CLOUD_DEADLINE, stop, |each| this().inquire(each)),
+        );
+        Ok(())
+    }
+
+    fn hear(&self, news: News) {
+        let touched = match news {
+            News::Cluster(changes) => self.view.lock().apply(changes),
+            News::Shards => {
                 self.work.lock().retain(|node, (tenure, _)| self.shards.tenure(node) == Some(*tenure));
-                let everything = self.view.lock().everything();
-                self.touch(everything);
-                shards.changed().await;
+                self.view.lock().everything()
             }
         };
-        tokio::select! {
-            never = changes => never,
-            never = shards => never,
+        for node in &touched.lost_ledgers {
+            self.with_work(node, Work::require_audit);
         }
+        self.touch(touched);
+    }
+
+    fn change_view(&self, change: impl FnOnce(&mut View, &mut view::Touched)) {
+        let touched = self.view.lock().change(change);
+        self.touch(touched);
     }
 
     fn touch(&self, touched: view::Touched) {
         touched.nodes.into_iter().for_each(|node| self.nodes.push(node));
         touched.pods.into_iter().for_each(|pod| self.pods.push(pod));
+        touched.questions.into_iter().for_each(|question| self.questions.push(question));
+        if self.config.kubernetes.namespace_subnets {
+            touched.namespaces.into_iter().for_each(|name| self.networks.namespaces.push(name));
+            touched.networks.into_iter().for_each(|key| self.networks.records.push(key));
+        }
         self.view_changed.notify_waiters();
         self.keeper.wake();
     }

@@ -63,7 +63,7 @@ impl Metrics {
         self.waiting.set(waiting as i64);
     }
 
-    pub fn record_room(&self, quotas: &BTreeMap<String, Quota>, subnet: &Subnet, free_addresses: u64) {
+    pub fn record_quotas(&self, quotas: &BTreeMap<String, Quota>) {
         for resource in ["port", "subnet", "network", "security_group", "security_group_rule"] {
             if let Some(quota) = quotas.get(resource) {
                 let free =
@@ -71,6 +71,15 @@ impl Metrics {
                 self.quota.get_or_create(&[("resource", format!("{resource}s"))]).set(free);
             }
         }
+    }
+
+    /// Replaces all earlier counts, since subnets come and go.
+    pub fn count_addresses<'a>(&self, subnets: impl Iterator<Item = (&'a Subnet, u64)>) {
+        self.addresses.clear();
+        subnets.for_each(|(subnet, free)| self.record_addresses(subnet, free));
+    }
+
+    fn record_addresses(&self, subnet: &Subnet, free_addresses: u64) {
         // The encoder does not escape label values.
         let name = subnet.network_name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let labels = [("subnet_id", subnet.id.clone()), ("subnet_name", name)];

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1 as core};
 use kube::{
     Api,
     api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
 };
 use kuryr_proto::Kind;
-use kuryr_records::{KuryrNode, Ledger, ledger::Holder};
+use kuryr_records::{
+    KuryrNode, Ledger,
+    ledger::{Holder, Keep},
+};
 use kuryr_runtime::{
     events::Subject,
     kubernetes::{failed, or_gone, status, version},
@@ -23,8 +26,8 @@ use crate::{
     Ipam, now,
     plan::{Confirmed, Input, Plan, missing_holders, plan},
     stock::pinned_size,
-    view::{NodeView, Stored, Touched},
-    work::{Cause, Failure, Job, Work},
+    view::{NodeView, Stored},
+    work::{Failure, Job, Work},
 };
 
 const PARALLEL_READS: usize = 8;
@@ -32,19 +35,22 @@ const PARALLEL_READS: usize = 8;
 impl Ipam {
     pub(crate) async fn reconcile_node(self: Arc<Self>, name: String) -> Outcome {
         let Some(tenure) = self.shards.tenure(&name) else { return Ok(None) };
-        let view = self.view.lock().node(&name).clone();
+        let (view, around) = {
+            let view = self.view.lock();
+            (view.node(&name).clone(), view.surroundings(&name))
+        };
         self.check_inputs(&view)?;
         let missing = self.with_work_of(&name, tenure, |work| missing_holders(&view, work, now()));
-        let confirmed = self.confirm(&name, &view, missing.unwrap_or_default()).await?;
+        let confirmed = self.confirm(&name, &view, missing.unwrap_or_default(), &around.scaled_away).await?;
 
-        let (grant, subnets) = (self.keeper.grant(&name), self.ports.subnets());
-        let members = &self.view.lock().still_members(&view);
+        let (allotment, subnets) = (self.keeper.allotment(), self.ports.subnets());
         let input = Input {
             policy: &self.policy,
             view: &view,
             confirmed: &confirmed,
-            grant,
-            members,
+            around: &around,
+            grants: &allotment.grants.get(&name).cloned().unwrap_or_default(),
+            forecasts: &allotment.forecasts,
             subnets: &subnets,
             now: now(),
         };
@@ -65,7 +71,7 @@ impl Ipam {
         let begin = |work: &mut Work| {
             work.findings.drain(..recorded);
             jobs.iter().for_each(|job| work.begin(job));
-            (work.problem.clone(), work.is_quiet() && work.findings.is_empty())
+            (work.problem().cloned(), work.is_quiet() && work.findings.is_empty())
         };
         let Some((problem, quiet)) = self.with_work_of(&name, tenure, begin) else { return Ok(None) };
         let waiting = view.portless(&plan.ledger.ports);
@@ -104,7 +110,13 @@ impl Ipam {
         Ok(())
     }
 
-    async fn confirm(&self, name: &str, view: &NodeView, missing: Vec<Holder>) -> Result<Confirmed> {
+    async fn confirm(
+        &self,
+        name: &str,
+        view: &NodeView,
+        missing: Vec<Holder>,
+        doubted: &[Keep],
+    ) -> Result<Confirmed> {
         let mut confirmed = Confirmed::default();
         if view.node.is_none() {
             let node = Api::<core::Node>::all(self.client.clone()).get_metadata_opt(name).await;
@@ -118,6 +130,21 @@ impl Ipam {
         let reads: Vec<_> = reads.collect();
         let gone: Vec<_> = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_collect().await?;
         confirmed.pods_gone = gone.into_iter().flatten().collect();
+        for keep in doubted {
+            let sets = Api::<StatefulSet>::namespaced(self.client.clone(), &keep.namespace);
+            let spec = sets
+                .get_opt(&keep.stateful_set)
+                .await
+                .map_err(failed("read a StatefulSet"))?
+                .and_then(|set| set.spec);
+            let ordinals = spec.map(|spec| {
+                let first = spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0);
+                i64::from(first)..i64::from(first) + i64::from(spec.replicas.unwrap_or(1))
+            });
+            if ordinals.is_none_or(|ordinals| !ordinals.contains(&keep.ordinal.into())) {
+                confirmed.scaled_away.insert(keep.pod());
+            }
+        }
         Ok(confirmed)
     }
 
@@ -151,11 +178,8 @@ impl Ipam {
             written => (written.map_err(failed("write its KuryrNode"))?, true),
         };
         stored.iter().for_each(|stored| self.versions.advance(Kind::KuryrNode, stored.version));
-        let mut touched = Touched::default();
-        self.view.lock().store(name, stored, &mut touched);
-        if won {
-            touched.nodes.clear();
-        } else {
+        let touched = self.view.lock().change(|view, touched| view.store(name, stored, touched));
+        if !won {
             // The other writer may have made ports that neither of us has recorded.
             self.with_work(name, Work::require_audit);
         }
@@ -175,8 +199,12 @@ impl Ipam {
     fn report(&self, view: &NodeView, plan: &Plan, problem: Option<Failure>) {
         for (pod, warm) in &plan.served {
             self.metrics.count_start(*warm);
-            let port = plan.ledger.held_by(pod.runtime_uid()).map(|port| &port.id);
-            tracing::debug!("pod {}/{} holds the port {port:?}", pod.namespace, pod.name);
+            let ports = plan.ledger.held_by(&pod.object_name(), pod.runtime_uid());
+            tracing::debug!(
+                "pod {} holds {:?}",
+                pod.object_name(),
+                Vec::from_iter(ports.iter().map(|port| &port.id))
+            );
         }
         for port in &plan.lost {
             let message =
@@ -186,24 +214,11 @@ impl Ipam {
                 self.events.warning(Subject::pod(pod), "PortLost", message);
             }
         }
-        let Some(Failure { cause, message, .. }) = problem else { return };
-        let class = &self.policy.class;
-        let (reason, message) = match cause {
-            Cause::Quota => (
-                "PortQuotaExceeded",
-                format!("the port quota of project {} is used up: {message}", class.project),
-            ),
-            Cause::SubnetFull => {
-                ("SubnetExhausted", format!("subnet {} has no free address: {message}", class.subnet))
-            }
-            Cause::Unbound | Cause::Other => ("PortCreateFailed", message),
-        };
-        let waiting = view.portless(&plan.ledger.ports);
-        for pod in &waiting {
+        for (pod, reason, message) in &plan.troubles {
             self.events.warning(Subject::pod(pod), reason, message.clone());
         }
-        if let Some(node) = view.node.as_ref().filter(|_| waiting.is_empty()) {
-            self.events.warning(Subject::node(node), "FailToPopulateVIFPool", message);
+        if let Some((node, problem)) = view.node.as_ref().zip(problem).filter(|_| plan.troubles.is_empty()) {
+            self.events.warning(Subject::node(node), "FailToPopulateVIFPool", problem.message);
         }
     }
 }

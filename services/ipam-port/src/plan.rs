@@ -1,6 +1,10 @@
 //! One node's next ledger, and the calls to Neutron that it permits. No I/O, and no clock.
 
 mod calls;
+mod creates;
+mod moves;
+mod serve;
+mod shelves;
 #[cfg(test)]
 mod simulation;
 
@@ -14,12 +18,14 @@ use kuryr_config::Config;
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger,
-    ledger::{Holder, Port, State, Subnet},
+    ledger::{Floating, Holder, Port, State, Subnet},
 };
 
 use crate::{
-    stock::{Demand, Grant, Limits},
-    view::NodeView,
+    class::Class,
+    stock::{Forecast, Grant, Limits},
+    view::{NodeView, Surroundings},
+    wants::{FloatingIp, Interface},
     work::{Finding, Job, Sighting, Work},
 };
 
@@ -33,29 +39,20 @@ const MIRROR_GRACE: Duration = Duration::from_secs(90);
 const RECOVERY: Duration = Duration::from_secs(10);
 const IDLE_NAME: &str = "kuryr-pool-port";
 
-/// What a port must be for a pod to take it.
-#[derive(Clone, Debug)]
-pub struct Class {
-    pub project: String,
-    pub subnet: String,
-    /// Sorted.
-    pub groups: Vec<String>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Policy {
-    pub class: Class,
+    pub common: Option<Class>,
     pub limits: Limits,
     pub name_ports: bool,
 }
 
 impl Policy {
-    pub fn new(config: &Config) -> Option<Self> {
-        let defaults = &config.neutron_defaults;
-        let groups = BTreeSet::from_iter(defaults.pod_security_groups.clone()).into_iter().collect();
-        let class =
-            Class { project: defaults.project.clone()?, subnet: defaults.pod_subnet.clone()?, groups };
-        Some(Self { class, limits: Limits::new(config), name_ports: config.kubernetes.port_debug })
+    pub fn new(config: &Config) -> Self {
+        Self {
+            common: Class::common(config),
+            limits: Limits::new(config),
+            name_ports: config.kubernetes.port_debug,
+        }
     }
 
     /// The name in Neutron of a pod's port, or of one that no pod holds.
@@ -74,15 +71,17 @@ pub struct Confirmed {
     pub node_gone: bool,
     /// Holders' UIDs.
     pub pods_gone: BTreeSet<String>,
+    /// Pods that their StatefulSets no longer have.
+    pub scaled_away: BTreeSet<ObjectName>,
 }
 
 pub struct Input<'a> {
     pub policy: &'a Policy,
     pub view: &'a NodeView,
     pub confirmed: &'a Confirmed,
-    pub grant: Grant,
-    /// Cooling ports that a load balancer still refers to. They are neither reused nor deleted.
-    pub members: &'a BTreeSet<String>,
+    pub around: &'a Surroundings,
+    pub grants: &'a BTreeMap<Class, Grant>,
+    pub forecasts: &'a BTreeMap<Class, Forecast>,
     /// What Neutron last said of the subnets; the ledger's own copies stand in for missing ones.
     pub subnets: &'a BTreeMap<String, Subnet>,
     pub now: Timestamp,
@@ -98,21 +97,25 @@ pub struct Plan {
     pub served: Vec<(Pod, bool)>,
     /// Held ports that vanished from Neutron.
     pub lost: Vec<Port>,
+    /// Pods that lack something, each with an Event's reason and message.
+    pub troubles: Vec<(Pod, &'static str, String)>,
 }
 
 /// Reads `work.findings` and leaves them: they count as recorded only once the ledger is stored.
 pub fn plan(input: &Input, work: &mut Work) -> Plan {
     let ledger = input.view.ledger().cloned().unwrap_or_default();
-    let mut planner =
-        Planner { input, work, plan: Plan { ledger, ..Plan::default() }, strangers: Vec::new() };
+    let plan = Plan { ledger, ..Plan::default() };
+    let mut planner = Planner { input, work, plan, strangers: Vec::new(), earmarks: BTreeMap::new() };
     planner.record_findings();
     planner.release();
     planner.reunite();
-    planner.sort_stock();
-    let waiting = planner.serve();
-    planner.trim();
+    planner.end_cooling();
+    planner.move_kept_ports();
+    let needs = planner.serve();
+    planner.follow_holders();
+    let shelves = planner.tend_shelves();
     planner.list_subnets();
-    planner.plan_calls(&waiting);
+    planner.plan_calls(&needs, &shelves);
     planner.plan
 }
 
@@ -137,11 +140,13 @@ pub fn missing_holders(view: &NodeView, work: &mut Work, now: Timestamp) -> Vec<
 pub fn drifted(port: &Port, seen: &Sighting) -> bool {
     let mut updated = port.clone();
     update(&mut updated, seen);
-    updated != *port || !seen.intact || seen.binding.is_none()
+    // A kept port is put right when its pod comes back.
+    port.state != State::Kept && (updated != *port || !seen.intact || seen.binding.is_none())
 }
 
 fn update(port: &mut Port, seen: &Sighting) {
-    let Sighting { mac, addresses, project, groups, name, binding, .. } = seen.clone();
+    let Sighting { mac, addresses, project, groups, qos_policy, name, binding, .. } = seen.clone();
+    (port.qos_policy, port.bespoke) = (qos_policy, port.bespoke || seen.bespoke);
     (port.mac, port.addresses, port.project, port.groups, port.name) =
         (mac, addresses, project, groups, name);
     if let Some(binding) = binding {
@@ -155,10 +160,26 @@ fn enter(port: &mut Port, state: State, now: Timestamp) {
     (port.state, port.since, port.holder) = (state, now, None);
 }
 
-fn hold(port: &mut Port, pod: &Pod, now: Timestamp) {
+fn hold(port: &mut Port, pod: &Pod, interface: &Interface, now: Timestamp) {
     enter(port, State::Held, now);
-    let (namespace, name, uid) = (pod.namespace.clone(), pod.name.clone(), pod.runtime_uid().to_owned());
-    port.holder = Some(Holder { namespace, name, uid, is_static: pod.is_static() });
+    port.bespoke |= !interface.name.is_empty() || !interface.addresses.is_empty();
+    port.holder = Some(Holder {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        uid: pod.runtime_uid().to_owned(),
+        is_static: pod.is_static(),
+        interface: interface.name.clone(),
+        attachment: interface.attachment.clone(),
+    });
+}
+
+/// The ledger's entry for a floating IP that is wanted and not attached yet.
+fn floating(wanted: FloatingIp) -> Option<Floating> {
+    match wanted {
+        FloatingIp::None => None,
+        FloatingIp::Allocated => Some(Floating { named: None, attached: None }),
+        FloatingIp::Named(address) => Some(Floating { named: Some(address), attached: None }),
+    }
 }
 
 struct Planner<'a> {
@@ -167,6 +188,8 @@ struct Planner<'a> {
     plan: Plan,
     /// Pods with signs of a port that the ledger lacks, and its ID if known. They wait for an audit.
     strangers: Vec<(&'a Pod, Option<&'a str>)>,
+    /// Ports set aside for pods that cannot start yet, and the class that each is to have.
+    earmarks: BTreeMap<String, Class>,
 }
 
 impl<'a> Planner<'a> {
@@ -193,6 +216,18 @@ impl<'a> Planner<'a> {
                     let plugged = |port: &&mut Port| port.id == *id && port.state != State::Cooling;
                     ports.iter_mut().filter(plugged).for_each(|port| port.active = true);
                 }
+                Finding::Repaired(id) => {
+                    let changed = |port: &&mut Port| port.id == *id && port.state == State::Changing;
+                    ports.iter_mut().filter(changed).for_each(|port| enter(port, State::Cooling, now));
+                }
+                Finding::Floated { id, floating } => {
+                    ports.iter_mut().filter(|port| port.id == *id).for_each(|port| port.floating = *floating);
+                }
+                Finding::Unfloated(id) => {
+                    let entries =
+                        ports.iter_mut().filter(|port| port.id == *id).flat_map(|port| &mut port.floating);
+                    entries.for_each(|floating| floating.attached = None);
+                }
                 Finding::Named { id, name } => {
                     ports
                         .iter_mut()
@@ -203,10 +238,12 @@ impl<'a> Planner<'a> {
                     let at = ports.iter().position(|port| port.id == seen.id).unwrap_or(ports.len());
                     if at == ports.len() {
                         ports.push(Port::idle(seen.id.clone(), now));
+                        update(&mut ports[at], seen);
                         if recovering {
                             enter(&mut ports[at], State::Cooling, now + RECOVERY);
                         }
                     }
+                    let altered = ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
                     update(&mut ports[at], seen);
                     match seen.intact && seen.binding.is_some() {
                         true => self.work.damaged.remove(&seen.id),
@@ -214,10 +251,10 @@ impl<'a> Planner<'a> {
                     };
                     match ports[at].state {
                         State::Held | State::Cooling | State::Deleting => {}
+                        _ if ports[at].keep.is_some() => {}
                         _ if seen.binding.is_none() => enter(&mut ports[at], State::Deleting, now),
-                        _ if !seen.enabled => enter(&mut ports[at], State::Changing, now),
-                        State::Changing if seen.groups == self.input.policy.class.groups => {
-                            enter(&mut ports[at], State::Cooling, now);
+                        State::Idle if altered || !seen.enabled => {
+                            enter(&mut ports[at], State::Changing, now)
                         }
                         _ => {}
                     }
@@ -226,7 +263,7 @@ impl<'a> Planner<'a> {
         }
         let listed = |id: &String| ports.iter().any(|port| port.id == *id);
         self.work.damaged.retain(listed);
-        self.work.port_pauses.retain(|id, _| listed(id));
+        self.work.setbacks.retain(|id, _| listed(id));
     }
 
     fn release(&mut self) {
@@ -252,101 +289,73 @@ impl<'a> Planner<'a> {
         let portless = view.portless(&self.plan.ledger.ports);
         self.work.audited_pods.retain(|uid| portless.iter().any(|pod| pod.uid == *uid));
         for pod in portless {
-            let record = view.records.get(&ObjectName::new(&pod.namespace, &pod.name));
+            let record = view.records.get(&pod.object_name());
             let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
             let id = record.map(|record| record.port_id.as_str());
-            let own = |port: &&mut Port| {
-                let has_address =
-                    port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()));
+            let wanted = view.wants_of(pod).and_then(|wants| wants.interfaces.as_deref()).unwrap_or_default();
+            let available = |port: &Port| {
                 let newly_found = view.ports().iter().all(|known| known.id != port.id);
-                port.state != State::Held
-                    && (port.state != State::Deleting || newly_found)
-                    && (id == Some(&port.id) || has_address)
+                let passing = port.keep.as_ref().is_some_and(|keep| !keep.moving_to.is_empty());
+                port.state != State::Held && (port.state != State::Deleting || newly_found) && !passing
             };
-            if let Some(port) = self.plan.ledger.ports.iter_mut().find(own) {
-                hold(port, pod, now);
-            } else if (id.is_some() || !pod.addresses.is_empty())
-                && !self.work.audited_pods.contains(&pod.uid)
-            {
-                self.strangers.push((pod, id));
+            let own = |port: &&mut Port| {
+                // Two tenants' networks can have the same address.
+                let has_address =
+                    port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()))
+                        && wanted.first().is_none_or(|main| main.can_use(port));
+                available(port) && (id == Some(&port.id) || has_address)
+            };
+            let ports = &mut self.plan.ledger.ports;
+            let Some(main) = ports.iter_mut().find(own) else {
+                if (id.is_some() || !pod.addresses.is_empty()) && !self.work.audited_pods.contains(&pod.uid) {
+                    self.strangers.push((pod, id));
+                }
+                continue;
+            };
+            hold(main, pod, wanted.first().unwrap_or(&Interface::default()), now);
+            for (name, id) in record.iter().flat_map(|record| &record.extra_ports) {
+                let unknown = Interface { name: name.clone(), ..Interface::default() };
+                let interface = wanted.iter().find(|each| each.name == *name).unwrap_or(&unknown);
+                let extra = ports.iter_mut().filter(|port| port.id == *id && available(port));
+                extra.for_each(|port| hold(port, pod, interface, now));
             }
         }
     }
 
-    /// Leaves idle only what a pod can take as it is.
-    fn sort_stock(&mut self) {
-        let Input { policy: Policy { class, .. }, members, now, .. } = *self.input;
+    fn end_cooling(&mut self) {
+        let Input { around, now, .. } = *self.input;
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
-        for port in &mut ports {
-            if port.state == State::Cooling && !members.contains(&port.id) && self.due(port.since + COOLING) {
-                enter(port, State::Idle, now);
-            }
-            let fits =
-                port.project == class.project && port.addresses.iter().any(|at| at.subnet == class.subnet);
-            match port.state {
-                State::Idle | State::Changing if !fits => enter(port, State::Deleting, now),
-                State::Idle if port.groups != class.groups => enter(port, State::Changing, now),
-                _ => {}
+        for port in ports.iter_mut().filter(|port| port.state == State::Cooling) {
+            let forgotten = !around.referred.contains(&port.id) && port.floating.is_none();
+            if forgotten && !self.work.busy.contains(&port.id) && self.due(port.since + COOLING) {
+                enter(port, if port.keep.is_some() { State::Kept } else { State::Idle }, now);
             }
         }
         self.plan.ledger.ports = ports;
     }
 
-    /// Hands idle ports to pods, the oldest first, and returns the pods that are left.
-    fn serve(&mut self) -> Vec<&'a Pod> {
-        let Input { view, now, .. } = *self.input;
-        let cooling = self.plan.ledger.ports.iter().filter(|port| port.state == State::Cooling);
-        if cooling.map(|port| port.since).max().is_some_and(|recovered| !self.due(recovered)) {
-            return Vec::new();
-        }
-        let mut waiting = view.portless(&self.plan.ledger.ports);
-        let stranger = |pod: &Pod| self.strangers.iter().any(|(other, _)| other.uid == pod.uid);
-        waiting.retain(|pod| pod.life() == Life::Live && view.node.is_some() && !stranger(pod));
-        waiting.sort_by_key(|pod| pod.created);
-        let mut idle: Vec<_> =
-            self.plan.ledger.ports.iter_mut().filter(|port| port.state == State::Idle).collect();
-        // The longest idle is the surest to be wired, and its address the surest to be forgotten.
-        idle.sort_by_key(|port| (!port.active, port.since));
-        let served = idle.len().min(waiting.len());
-        for (port, pod) in idle.into_iter().zip(waiting.drain(..served)) {
-            hold(port, pod, now);
-            self.plan.served.push((pod.clone(), view.ports().iter().any(|stocked| stocked.id == port.id)));
-        }
-        waiting
-    }
-
-    /// `None` while the node is missing from the view, yet not known to be gone.
-    fn demand(&self) -> Option<Demand> {
-        let Input { view, policy, grant, confirmed, .. } = *self.input;
-        match &view.node {
-            Some(node) => Some(Demand::of(&policy.limits, node, grant.expected)),
-            None => confirmed.node_gone.then_some(Demand { low: 0, resting: 0, ceiling: 0 }),
-        }
-    }
-
-    fn trim(&mut self) {
-        let Input { policy, grant, now, .. } = *self.input;
-        let Some(demand) = self.demand() else { return };
-        let limit =
-            if grant.granted < grant.wish { demand.ceiling.min(grant.granted) } else { demand.ceiling };
-        let mut ports = std::mem::take(&mut self.plan.ledger.ports);
-        let mut stock: Vec<_> =
-            ports.iter_mut().filter(|port| matches!(port.state, State::Idle | State::Changing)).collect();
-        stock.sort_by_key(|port| std::cmp::Reverse((port.state == State::Idle, port.since)));
-        for (kept, port) in (0..).zip(stock) {
-            if kept >= limit || (kept >= demand.resting && self.due(port.since + policy.limits.expiry)) {
-                enter(port, State::Deleting, now);
+    /// Records what live pods ask for, before the calls that give it to them.
+    fn follow_holders(&mut self) {
+        for port in self.plan.ledger.ports.iter_mut().filter(|port| port.interface().is_empty()) {
+            let Some(wants) = self.input.view.wants_of_holder(port) else { continue };
+            if let Some(keep) = &wants.keep {
+                port.keep.clone_from(keep);
+            }
+            if port.floating.is_none() {
+                port.floating = wants.floating_ip.and_then(floating);
             }
         }
-        self.plan.ledger.ports = ports;
     }
 
     fn list_subnets(&mut self) {
         let ledger = &mut self.plan.ledger;
         let used: BTreeSet<_> =
             ledger.ports.iter().flat_map(|port| &port.addresses).map(|at| &at.subnet).collect();
-        let subnets =
-            used.into_iter().filter_map(|id| self.input.subnets.get(id).or_else(|| ledger.subnet(id)));
+        let arriving =
+            |id: &str| self.input.around.arrivals.iter().flat_map(|it| &it.1).find(|it| it.id == *id);
+        let known =
+            |id: &str| self.input.subnets.get(id).or_else(|| ledger.subnet(id)).or_else(|| arriving(id));
+        let subnets = used.into_iter().map(String::as_str).filter_map(known);
         ledger.subnets = subnets.cloned().collect();
     }
 }

@@ -1,4 +1,4 @@
-//! Mirrors the ledger for one pod: its KuryrPort and the finalizers. No pod waits for any of this.
+//! Mirrors the ledger for one pod: its KuryrPort, finalizers, annotations and Events. No pod waits for any of this.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -10,7 +10,13 @@ use kube::{
     api::{Patch, PatchParams, PostParams},
 };
 use kuryr_proto::{ObjectName, Pod, pod::Life};
-use kuryr_records::{KuryrPort, POD_FINALIZER, kuryr_port, ledger::Port, vif};
+use kuryr_records::{
+    KuryrPort, Ledger, POD_FINALIZER,
+    annotations::{ATTACHMENT_STATUS, FLOATING_IP_ADDRESS, MIRROR},
+    kuryr_port,
+    ledger::Port,
+    vif,
+};
 use kuryr_runtime::{
     events::Subject,
     finalizers,
@@ -37,13 +43,18 @@ enum Step {
         uid: String,
     },
     Create {
-        pod: Pod,
+        pod: Box<Pod>,
         port: String,
         vifs: Value,
     },
     Update {
         uid: String,
         vifs: Value,
+    },
+    /// A value of `None` removes the annotation.
+    Annotate {
+        uid: String,
+        values: BTreeMap<&'static str, Option<String>>,
     },
     /// With `unless_alive`, the view lacks that pod, and a live read must agree.
     Remove {
@@ -60,9 +71,8 @@ fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Opt
     let pod = pod?;
     let node = view.node(&pod.node);
     let remove = record.map(|record| Step::Remove { uid: record.uid.clone(), unless_alive: None });
-    let holds =
-        |port: &&Port| port.holder.as_ref().is_some_and(|h| h.uid == pod.runtime_uid() && h.pod() == *key);
-    let Some((ledger, port)) = node.ledger().zip(node.ports().iter().find(holds)) else {
+    let ports = node.held_by(pod);
+    let Some((ledger, port)) = node.ledger().zip(ports.first()) else {
         // A live pod's record stays: it may be all that leads back to its port.
         let released = pod.life() == Life::Finished && (node.stored.is_none() || node.ledger().is_some());
         let finalizer = pod.has_finalizer.then(|| Step::RemoveFinalizer { uid: pod.uid.clone() });
@@ -81,14 +91,42 @@ fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Opt
         return Some(Step::AddFinalizer { uid: pod.uid.clone() });
     }
     let active = started || port.active;
-    let vifs = || vif::vifs(ledger, port, active, bridge);
+    let vifs = || vif::vifs(ledger, &ports, active, bridge);
     match record {
-        None => Some(Step::Create { pod: pod.clone(), port: port.id.clone(), vifs: vifs() }),
+        None => Some(Step::Create { pod: pod.clone().into(), port: port.id.clone(), vifs: vifs() }),
         Some(record) if record.deleting || record.port_id != port.id => remove,
-        Some(record) => {
-            (active && !record.active).then(|| Step::Update { uid: record.uid.clone(), vifs: vifs() })
+        Some(record) if active && !record.active => {
+            Some(Step::Update { uid: record.uid.clone(), vifs: vifs() })
+        }
+        Some(_) => {
+            let floating = port.floating.and_then(|floating| floating.attached).map(|ip| ip.to_string());
+            let mut values = BTreeMap::from([(FLOATING_IP_ADDRESS, floating)]);
+            // With no extra interface of ours, the status is some other plugin's to write.
+            values.extend(
+                (ports.len() > 1 && started)
+                    .then(|| (ATTACHMENT_STATUS, Some(network_status(ledger, &ports)))),
+            );
+            values.retain(|key, value| pod.annotations.get(*key) != value.as_ref());
+            (!values.is_empty()).then(|| Step::Annotate { uid: pod.uid.clone(), values })
         }
     }
+}
+
+/// As the Network Plumbing Working Group's standard has it.
+fn network_status(ledger: &Ledger, ports: &[&Port]) -> String {
+    let entry = |port: &&Port| {
+        let main = port.interface().is_empty();
+        let nameservers: Vec<_> = ledger.addresses(port).flat_map(|(_, subnet)| &subnet.dns).collect();
+        json!({
+            "name": port.holder.as_ref().filter(|_| !main).map_or("kuryr", |holder| &holder.attachment),
+            "interface": if main { vif::MAIN } else { port.interface() },
+            "ips": Vec::from_iter(port.addresses.iter().map(|address| address.ip)),
+            "mac": port.mac,
+            "default": main,
+            "dns": if nameservers.is_empty() { json!({}) } else { json!({"nameservers": nameservers}) },
+        })
+    };
+    Value::from_iter(ports.iter().map(entry)).to_string()
 }
 
 /// A pod as the API server has it now.
@@ -105,8 +143,9 @@ impl Ipam {
             let node =
                 view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
             self.shards.tenure(node)?;
-            next_step(&view, &key, &self.default_bridge, now())
+            next_step(&view, &key, self.config.neutron_defaults.bridge(), now())
         };
+        self.explain(&key);
         let step = match next() {
             None => return Ok(None),
             Some(Step::Wait(until)) => {
@@ -128,11 +167,30 @@ impl Ipam {
         Ok(timeout(ECHO, echo).await.err().map(|_| ECHO))
     }
 
+    /// Says what of its wishes a pod does not get.
+    fn explain(&self, key: &ObjectName) {
+        let view = self.view.lock();
+        let Some(pod) = view.pod(key).filter(|pod| pod.life() == Life::Live) else { return };
+        let node = view.node(&pod.node);
+        let Some(wants) = node.wants_of(pod).filter(|_| self.shards.tenure(&pod.node).is_some()) else {
+            return;
+        };
+        let ports = node.held_by(pod);
+        for (reason, why) in &wants.notes {
+            self.events.warning(Subject::pod(pod), reason.event(), why.clone());
+        }
+        if !ports.is_empty() && wants.differs_from(&ports) {
+            let message =
+                "a pod keeps its networks, addresses and interfaces; replace it to get those now asked for";
+            self.events.warning(Subject::pod(pod), "KuryrChangeNotApplied", message.into());
+        }
+    }
+
     pub(crate) async fn live_pod(&self, namespace: &str, name: &str) -> Result<Option<LivePod>> {
         let pod = Api::<core::Pod>::namespaced(self.client.clone(), namespace).get_opt(name).await;
         Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
             let uid = pod.uid().unwrap_or_default();
-            let runtime_uid = pod.annotations().get("kubernetes.io/config.mirror").unwrap_or(&uid).clone();
+            let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
             LivePod { uid, runtime_uid, node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default() }
         }))
     }
@@ -162,6 +220,10 @@ impl Ipam {
                 let patch = Patch::Merge(json!({"metadata": {"uid": uid}, "status": {"vifs": vifs}}));
                 or_gone(records.patch_metadata(&key.name, &params, &patch).await)
                     .map_err(failed("update its KuryrPort"))
+            }
+            Step::Annotate { uid, values } => {
+                let patch = Patch::Merge(json!({"metadata": {"uid": uid, "annotations": values}}));
+                or_gone(pods.patch_metadata(&key.name, &params, &patch).await).map_err(failed("annotate it"))
             }
             Step::Remove { uid, unless_alive } => {
                 if let Some(pod_uid) = unless_alive

@@ -4,37 +4,53 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use kuryr_cloud::{
     Cloud, Error, ErrorKind, Priority,
-    neutron::{NewPort, Port, PortChange},
+    neutron::{self, Label, NewPort, Port, PortChange},
 };
+use kuryr_config::Config;
 use kuryr_records::ledger::{Address, Binding, Route, Subnet};
 use parking_lot::Mutex;
 
-use crate::{plan::Class, work::Sighting};
+use crate::{
+    class::{Class, Order, sorted},
+    networks::NetworkName,
+    work::Sighting,
+};
 
-const DEVICE_OWNER: &str = "compute:kuryr";
+pub const DEVICE_OWNER: &str = "compute:kuryr";
+/// Keeps a chosen address or MAC out of stock, even if its pod is gone by the time that the port is found.
+const BESPOKE_TAG: &str = "kuryr-bespoke";
 const DESCRIPTION_PREFIX: &str = "kuryr cluster=";
 /// Never a UUID, which would make Neutron tell Nova of every change.
 const DEVICE_PREFIX: &str = "node:";
 
 pub struct Ports {
     pub cloud: Cloud,
-    pub class: Class,
     /// The proof of ownership. Unlike a tag, every Neutron takes it in the create call.
-    description: String,
+    pub description: String,
     tags: Vec<String>,
+    pools: Vec<String>,
     subnets: Mutex<Arc<BTreeMap<String, Subnet>>>,
 }
 
 impl Ports {
-    pub fn new(cloud: Cloud, cluster_id: &str, resource_tags: &[String], class: Class) -> Self {
-        let tags = resource_tags.iter().cloned().chain([format!("kuryr-cluster={cluster_id}")]).collect();
+    pub fn new(cloud: Cloud, cluster_id: &str, config: &Config) -> Self {
         Self {
             cloud,
-            class,
             description: format!("{DESCRIPTION_PREFIX}{cluster_id}"),
-            tags,
+            tags: config.neutron_defaults.tags(cluster_id),
+            pools: config.namespace_subnet.pools.clone(),
             subnets: Mutex::default(),
         }
+    }
+
+    pub fn label<'a>(&'a self, project_id: &'a str, name: &'a str) -> Label<'a> {
+        Label { project_id, name, description: &self.description }
+    }
+
+    /// `None` if the resource has all our tags; else those, and its own.
+    pub fn completed_tags(&self, present: &[String]) -> Option<Vec<String>> {
+        let lacking = self.tags.iter().any(|tag| !present.contains(tag));
+        lacking.then(|| sorted([present, &self.tags].concat()))
     }
 
     pub fn subnets(&self) -> Arc<BTreeMap<String, Subnet>> {
@@ -52,6 +68,17 @@ impl Ports {
         let neutron = self.cloud.neutron(priority);
         let subnet = neutron.subnet(id).await?;
         let network = neutron.network(&subnet.network_id).await?;
+        Ok(self.remember(subnet, network))
+    }
+
+    pub fn forget_subnets(&self, unless: impl Fn(&Subnet) -> bool) {
+        Arc::make_mut(&mut self.subnets.lock()).retain(|_, subnet| unless(subnet));
+    }
+
+    pub fn remember(&self, subnet: neutron::Subnet, network: neutron::Network) -> Subnet {
+        // A name is anyone's to give; only the pool shows that the range is the operator's.
+        let name = NetworkName::parse(&network.name).filter(|_| self.pools.contains(&subnet.subnetpool_id));
+        let size = subnet.size();
         let routes = subnet.host_routes.iter().map(|route| Route {
             destination: route.destination,
             gateway: Some(route.nexthop).filter(|hop| !hop.is_unspecified()),
@@ -65,9 +92,13 @@ impl Ports {
             gateway: subnet.gateway_ip,
             dns: subnet.dns_nameservers,
             routes: routes.collect(),
+            project: subnet.project_id,
+            namespace: name.map(|name| name.namespace_uid).unwrap_or_default(),
+            external: network.external,
+            size,
         };
         Arc::make_mut(&mut self.subnets.lock()).insert(subnet.id.clone(), subnet.clone());
-        Ok(subnet)
+        subnet
     }
 
     /// The marked ports of one node, or of all.
@@ -98,28 +129,48 @@ impl Ports {
     pub async fn create(
         &self,
         node: &str,
+        order: &Order,
         count: u32,
         name: &str,
         priority: Priority,
     ) -> Result<Vec<Port>, Error> {
+        let (Order { class, addresses, mac }, mut network_id) = (order, String::new());
+        for id in &class.subnets {
+            network_id = self.subnet(id, priority).await?.network_id;
+        }
+        let chosen =
+            |id: &String| addresses.iter().find(|address| address.subnet == *id).map(|address| address.ip);
+        let bespoke = order.is_particular().then(|| BESPOKE_TAG.to_owned());
         let port = NewPort {
-            project_id: self.class.project.clone(),
-            network_id: self.subnet(&self.class.subnet, priority).await?.network_id,
-            subnet_id: self.class.subnet.clone(),
+            project_id: class.project.clone(),
+            network_id,
+            addresses: class.subnets.iter().map(|id| (id.clone(), chosen(id))).collect(),
+            mac_address: mac.clone().unwrap_or_default(),
+            qos_policy_id: class.qos_policy.clone(),
             name: name.to_owned(),
             description: self.description.clone(),
             device_owner: DEVICE_OWNER.to_owned(),
             device_id: device_id(node),
             host: node.to_owned(),
-            security_groups: self.class.groups.clone(),
-            tags: self.tags.clone(),
+            security_groups: class.groups.clone(),
+            tags: self.tags.iter().cloned().chain(bespoke.clone()).collect(),
         };
-        self.cloud.neutron(priority).create_ports(&port, count as usize).await
+        let mut ports = self.cloud.neutron(priority).create_ports(&port, count as usize).await?;
+        // Not every Neutron takes tags in the create call.
+        ports.iter_mut().for_each(|port| port.tags.extend(bespoke.clone()));
+        Ok(ports)
     }
 
     /// Writes only what differs. `None` if the port is gone, or no longer ours.
-    pub async fn repair(&self, node: &str, id: &str, name: &str) -> Result<Option<Port>, Error> {
-        let neutron = self.cloud.neutron(Priority::Background);
+    pub async fn repair(
+        &self,
+        node: &str,
+        id: &str,
+        name: &str,
+        class: &Class,
+        priority: Priority,
+    ) -> Result<Option<Port>, Error> {
+        let neutron = self.cloud.neutron(priority);
         let Some(mut port) = neutron.port(id).await?.filter(|port| self.may_claim(port)) else {
             return Ok(None);
         };
@@ -130,7 +181,10 @@ impl Ports {
             device_id: unless_is(&port.device_id, &device_id(node)),
             // Naming the host again makes Neutron try a failed binding again.
             host: binding(&port, node).is_none().then(|| node.to_owned()),
-            security_groups: (groups(&port) != self.class.groups).then(|| self.class.groups.clone()),
+            security_groups: (sorted(port.security_groups.clone()) != class.groups)
+                .then(|| class.groups.clone()),
+            qos_policy_id: unless_is(&port.qos_policy_id, &class.qos_policy)
+                .map(|id| Some(id).filter(|id| !id.is_empty())),
             admin_state_up: (!port.admin_state_up).then_some(true),
         };
         if change != PortChange::default() {
@@ -139,9 +193,8 @@ impl Ports {
             let Some(updated) = neutron.port(id).await? else { return Ok(None) };
             port = updated;
         }
-        let missing: Vec<_> = self.tags.iter().filter(|tag| !port.tags.contains(tag)).cloned().collect();
-        if !missing.is_empty() {
-            port.tags.extend(missing);
+        if let Some(tags) = self.completed_tags(&port.tags) {
+            port.tags = tags;
             neutron.set_port_tags(id, &port.tags).await?;
         }
         Ok(Some(port))
@@ -167,13 +220,15 @@ impl Ports {
             mac: port.mac_address.clone(),
             addresses,
             project: port.project_id.clone(),
-            groups: groups(port),
+            groups: sorted(port.security_groups.clone()),
+            qos_policy: port.qos_policy_id.clone(),
             name: port.name.clone(),
             binding: binding(port, node),
             enabled: port.admin_state_up,
+            bespoke: port.tags.iter().any(|tag| tag == BESPOKE_TAG),
             intact: port.admin_state_up
                 && self.node_of(port) == Some(node)
-                && self.tags.iter().all(|tag| port.tags.contains(tag)),
+                && self.completed_tags(&port.tags).is_none(),
         }
     }
 }
@@ -182,10 +237,9 @@ fn device_id(node: &str) -> String {
     format!("{DEVICE_PREFIX}{node}")
 }
 
-fn groups(port: &Port) -> Vec<String> {
-    let mut groups = port.security_groups.clone();
-    groups.sort();
-    groups
+/// Whether some Kuryr, of this cluster or another, or the original, made a resource.
+pub fn is_managed(description: &str) -> bool {
+    [DESCRIPTION_PREFIX, "kuryr_lb", "Kuryr-Kubernetes "].iter().any(|start| description.starts_with(start))
 }
 
 fn binding(port: &Port, node: &str) -> Option<Binding> {

@@ -1,13 +1,19 @@
 //! How many idle ports each node should keep: what it wishes for, and its part of what the cluster can afford.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
+use jiff::Timestamp;
 use kuryr_config::Config;
-use kuryr_proto::Node;
+use kuryr_proto::{Node, pod::Life};
 use kuryr_records::{
     LARGEST_POOL, POOL_SIZE_ANNOTATION,
     ledger::{Port, State},
 };
+
+use crate::{class::Class, view::NodeView};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -33,27 +39,51 @@ impl Limits {
     }
 }
 
-/// What one node asks for, in idle ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One node's share of the pods of a class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Forecast {
+    /// Of those that are not scheduled yet.
+    pub expected: u32,
+    /// Of those that have started lately, anywhere.
+    pub trend: u32,
+}
+
+/// What speaks for stocking a class on a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Signs {
+    /// It is the class that every node stocks.
+    pub common: bool,
+    /// The node's pods of the class, and those of them that have started lately.
+    pub live: u32,
+    pub recent: u32,
+    pub forecast: Forecast,
+}
+
+/// What one node asks for in one class, in idle ports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
     /// Below this, refill.
     pub low: u32,
+    pub batch: u32,
     /// Up to this, ports do not expire. It leaves room for a whole refill, or the two would take turns.
     pub resting: u32,
     pub ceiling: u32,
 }
 
 impl Demand {
-    /// `expected` is the node's share of the pods that are not scheduled yet.
-    pub fn of(limits: &Limits, node: &Node, expected: u32) -> Self {
-        let fixed = |size| Self { low: size, resting: size, ceiling: size };
+    pub fn of(limits: &Limits, node: &Node, signs: Signs) -> Self {
+        let Signs { common, live, recent, forecast } = signs;
+        let fixed = |size| Self { low: size, batch: limits.batch, resting: size, ceiling: size };
         let demand = match pinned_size(node) {
-            Ok(Some(size)) if limits.max > 0 => fixed(size),
+            Ok(Some(size)) if limits.max > 0 => fixed(if common || live > 0 { size } else { 0 }),
             _ if node.cordoned => fixed(0),
             _ => {
-                let low = limits.min.max(expected).min(limits.max);
-                let resting = if low == 0 { 0 } else { low.saturating_add(limits.batch) };
-                Self { low, resting, ceiling: limits.max }
+                // A full minimum for each node, namespace and group set is what ran the original out of ports.
+                let earned = if common { limits.min } else { (live.min(1) + recent).max(forecast.trend) };
+                let low = earned.min(limits.min).max(forecast.expected).min(limits.max);
+                let batch = if common { limits.batch } else { limits.batch.min(low) };
+                let resting = if low == 0 { 0 } else { low.saturating_add(batch) };
+                Self { low, batch, resting, ceiling: limits.max }
             }
         };
         // A node that is down keeps what it has, and could not plug more.
@@ -61,9 +91,90 @@ impl Demand {
     }
 
     /// The stock that the node would have after the refill that is due, if one is.
-    pub fn wish(&self, spare: u32, batch: u32) -> u32 {
-        let refill = if spare < self.low { batch.max(self.low - spare) } else { 0 };
+    pub fn wish(&self, spare: u32) -> u32 {
+        let refill = if spare < self.low { self.batch.max(self.low - spare) } else { 0 };
         spare.saturating_add(refill).min(self.ceiling)
+    }
+}
+
+/// One node's stock of one class.
+#[derive(Clone, Debug, Default)]
+pub struct Shelf {
+    pub demand: Demand,
+    /// The positions in the ledger of the ports that are idle or soon will be.
+    pub ports: Vec<usize>,
+}
+
+impl Shelf {
+    pub fn spare(&self) -> u32 {
+        self.ports.len() as u32
+    }
+
+    pub fn wish(&self) -> u32 {
+        self.demand.wish(self.spare())
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.demand.resting > 0
+    }
+}
+
+/// What is the same for the shelves of every node.
+#[derive(Clone, Copy)]
+pub struct Market<'a> {
+    pub limits: &'a Limits,
+    pub common: Option<&'a Class>,
+    pub open: &'a BTreeSet<String>,
+    pub forecasts: &'a BTreeMap<Class, Forecast>,
+    pub now: Timestamp,
+}
+
+impl Market<'_> {
+    /// The class that a held port speaks for, and whether its pod has started lately.
+    pub fn sign_of(&self, view: &NodeView, port: &Port) -> Option<(Class, bool)> {
+        let pod =
+            view.pod_of(port.holder.as_ref()?).filter(|pod| pod.life() == Life::Live && !port.bespoke)?;
+        let class = view.wants_of(pod)?.stock_classes().into_iter().find(|class| class.can_take(port))?;
+        Some((class, self.now < port.since + self.limits.expiry))
+    }
+
+    /// `referred` ports wait for another service, which may be down, so they are no stock.
+    pub fn shelves(
+        &self,
+        node: &Node,
+        view: &NodeView,
+        ports: &[Port],
+        referred: &BTreeSet<String>,
+    ) -> BTreeMap<Class, Shelf> {
+        let mut signs = BTreeMap::<_, Signs>::new();
+        if let Some(class) = self.common {
+            signs.entry(class.clone()).or_default().common = true;
+        }
+        for (class, forecast) in self.forecasts {
+            signs.entry(class.clone()).or_default().forecast = *forecast;
+        }
+        for (class, recent) in ports.iter().filter_map(|port| self.sign_of(view, port)) {
+            let signs = signs.entry(class).or_default();
+            (signs.live, signs.recent) = (signs.live + 1, signs.recent + u32::from(recent));
+        }
+        signs.retain(|class, _| class.subnets.is_subset(self.open));
+        let shelf = |signs| Shelf { demand: Demand::of(self.limits, node, signs), ports: Vec::new() };
+        let mut shelves: BTreeMap<_, _> =
+            signs.into_iter().map(|(class, signs)| (class, shelf(signs))).collect();
+        for (at, port) in ports.iter().enumerate() {
+            let spare = matches!(port.state, State::Idle | State::Changing | State::Cooling);
+            if spare && self.can_stock(port) && !referred.contains(&port.id) {
+                let class =
+                    shelves.keys().find(|class| class.has(port)).cloned().unwrap_or_else(|| Class::of(port));
+                shelves.entry(class).or_insert_with(|| shelf(Signs::default())).ports.push(at);
+            }
+        }
+        shelves
+    }
+
+    pub fn can_stock(&self, port: &Port) -> bool {
+        let open = port.addresses.iter().any(|address| self.open.contains(&address.subnet));
+        open && !port.bespoke && port.keep.is_none()
     }
 }
 
@@ -79,17 +190,9 @@ pub fn pinned_size(node: &Node) -> Result<Option<u32>, String> {
     }
 }
 
-/// The ports that are idle or soon will be. `members` wait for lb, which may be down.
-pub fn spare(ports: &[Port], members: &BTreeSet<String>) -> u32 {
-    let ports = ports.iter().filter(|port| !members.contains(&port.id));
-    ports.filter(|port| matches!(port.state, State::Idle | State::Changing | State::Cooling)).count() as u32
-}
-
-/// The cluster's answer to one node's wish.
+/// The cluster's answer to one node's wish for one class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
-    /// The node's share of the unscheduled pods.
-    pub expected: u32,
     pub wish: u32,
     /// Less than the wish if the budget is short; the node then gives up what it has beyond this.
     pub granted: u32,
@@ -133,10 +236,27 @@ mod tests {
 
     const LIMITS: Limits = Limits { min: 5, max: 30, batch: 10, budget: 100, expiry: Duration::ZERO };
 
+    fn common(expected: u32) -> Signs {
+        Signs { common: true, forecast: Forecast { expected, trend: 0 }, ..Signs::default() }
+    }
+
+    #[test]
+    fn any_other_class_earns_its_stock_by_use() {
+        let node = Node { ready: true, ..Default::default() };
+        let wish = |live, recent, trend| {
+            let signs = Signs { common: false, live, recent, forecast: Forecast { expected: 0, trend } };
+            Demand::of(&LIMITS, &node, signs).wish(0)
+        };
+        assert_eq!(
+            [wish(0, 0, 0), wish(9, 0, 0), wish(1, 1, 0), wish(9, 9, 0), wish(0, 0, 3)],
+            [0, 1, 2, 5, 3]
+        );
+    }
+
     #[test]
     fn min_max_and_batch_mean_what_they_did_in_the_original() {
         let node = Node { ready: true, ..Default::default() };
-        let wish = |limits: Limits, spare| Demand::of(&limits, &node, 0).wish(spare, limits.batch);
+        let wish = |limits: Limits, spare| Demand::of(&limits, &node, common(0)).wish(spare);
         assert_eq!([0, 4, 5, 29, 31].map(|spare| wish(LIMITS, spare)), [10, 14, 5, 29, 30]);
         assert_eq!(wish(Limits { min: 25, ..LIMITS }, 2), 25);
         assert_eq!(wish(Limits { max: 7, ..LIMITS }, 4), 7);
@@ -149,9 +269,9 @@ mod tests {
             Demand::of(
                 &LIMITS,
                 &Node { ready, cordoned, pool_size: size.into(), ..Default::default() },
-                expected,
+                common(expected),
             )
-            .wish(3, 10)
+            .wish(3)
         };
         assert_eq!(wish(true, false, "", 20), 20);
         assert_eq!(wish(true, true, "", 20), 0);

@@ -17,12 +17,8 @@ use crate::{
 
 impl Ipam {
     pub(crate) async fn sweep(&self) -> Result<SweepResponse> {
-        let subnet = &self.policy.class.subnet;
-        self.ports
-            .read_subnet(subnet, Priority::Background)
-            .await
-            .context("cannot read [neutron_defaults] pod_subnet")?;
-        self.read_capacity().await?;
+        self.read_subnets().await?;
+        self.read_all_rooms().await?;
         let ports = self.ports.list(None, Priority::Background).await?;
         let mut by_node = BTreeMap::<_, BTreeMap<_, Sighting>>::new();
         for (node, port) in ports.iter().filter_map(|port| Some((self.ports.node_of(port)?, port))) {
@@ -40,10 +36,32 @@ impl Ipam {
         differing.extend(by_node.into_keys());
         differing.retain(|node| self.with_work(node, Work::want_audit).is_some());
 
+        // None of these may keep the ports from being looked after.
+        let others = tokio::join!(self.sweep_networks(), self.sweep_floating_ips(), self.sweep_answers());
+
         everything.nodes.extend(differing.iter().cloned());
         join_all(everything.nodes.into_iter().map(|node| self.nodes.push_and_wait(node))).await;
         join_all(everything.pods.into_iter().map(|pod| self.pods.push_and_wait(pod))).await;
         tracing::debug!("swept {} ports; nodes to audit: {differing:?}", ports.len());
+        others.0.and(others.1).and(others.2)?;
         Ok(SweepResponse { ports: ports.len() as u32, drifted_nodes: differing.into_iter().collect() })
+    }
+
+    /// For changes of routes, DNS servers and MTU. Those from the pool come with their networks' sweep.
+    async fn read_subnets(&self) -> Result<()> {
+        let configured = self.policy.common.as_ref().map(|class| class.subnets.clone()).unwrap_or_default();
+        for id in &configured {
+            let read = self.ports.read_subnet(id, Priority::Background).await;
+            read.with_context(|| format!("cannot read the pod subnet {id} of [neutron_defaults]"))?;
+        }
+        let listed: Vec<_> = self.view.lock().listed_subnets().cloned().collect();
+        for subnet in
+            listed.iter().filter(|subnet| subnet.namespace.is_empty() && !configured.contains(&subnet.id))
+        {
+            if let Err(error) = self.ports.read_subnet(&subnet.id, Priority::Background).await {
+                tracing::warn!("cannot read the subnet {}: {error}", subnet.id);
+            }
+        }
+        Ok(())
     }
 }

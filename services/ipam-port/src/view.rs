@@ -1,100 +1,113 @@
-//! The cluster as the watcher shows it, by node.
+//! The cluster as the watcher shows it, what Neutron has answered, and what each pod wants by both.
+
+mod changes;
+mod index;
+mod ledgers;
+mod namespace;
+mod node;
+mod surroundings;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::IpAddr,
+    sync::{Arc, LazyLock},
 };
 
-use kuryr_proto::{Key, Kind, KuryrPort, Node, ObjectName, Pod, object::Body, pod::Life};
-use kuryr_records::{
-    Ledger, Unreadable,
-    ledger::{Holder, Port, State},
-};
+use kuryr_config::Config;
+use kuryr_proto::{Key, KuryrNetwork, KuryrPort, ObjectName, Pod, pod::Life};
+use kuryr_records::ledger::{Address, Subnet};
 use kuryr_runtime::subscription::Change;
 
-/// A ledger as the API server has it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stored {
-    pub version: u64,
-    pub ledger: Result<Ledger, Unreadable>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeView {
-    pub node: Option<Node>,
-    pub stored: Option<Stored>,
-    /// Without those on the host's network.
-    pub pods: BTreeMap<ObjectName, Pod>,
-    pub records: BTreeMap<ObjectName, KuryrPort>,
-}
-
-impl NodeView {
-    pub fn ledger(&self) -> Option<&Ledger> {
-        self.stored.as_ref()?.ledger.as_ref().ok()
-    }
-
-    pub fn ports(&self) -> &[Port] {
-        self.ledger().map_or(&[], |ledger| &ledger.ports)
-    }
-
-    pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
-        self.pods.get(&holder.pod()).filter(|pod| pod.runtime_uid() == holder.uid)
-    }
-
-    /// The pods that can still run and hold none of `ports`.
-    pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
-        let holders = ports.iter().filter_map(|port| port.holder.as_ref());
-        let holders: HashSet<_> =
-            holders.map(|holder| (&*holder.namespace, &*holder.name, &*holder.uid)).collect();
-        let portless = |pod: &&Pod| !holders.contains(&(&*pod.namespace, &*pod.name, pod.runtime_uid()));
-        self.pods.values().filter(|pod| pod.life() != Life::Finished).filter(portless).collect()
-    }
-
-    pub fn waiting(&self) -> Vec<&Pod> {
-        let mut pods = self.portless(self.ports());
-        pods.retain(|pod| pod.life() == Life::Live && self.node.is_some());
-        pods
-    }
-
-    fn cooling(&self) -> impl Iterator<Item = &Port> {
-        self.ports().iter().filter(|port| port.state == State::Cooling)
-    }
-
-    fn cooling_addresses(&self) -> Vec<IpAddr> {
-        self.cooling().flat_map(|port| &port.addresses).map(|address| address.ip).collect()
-    }
-
-    fn holders(&self) -> HashSet<(ObjectName, String, bool)> {
-        let held = self.ports().iter().filter_map(|port| Some((port.holder.as_ref()?, port)));
-        held.map(|(holder, port)| (holder.pod(), port.id.clone(), port.active)).collect()
-    }
-}
+use self::index::Index;
+pub use self::{
+    ledgers::Usage,
+    namespace::NamespaceView,
+    node::{NodeView, Stored},
+    surroundings::Surroundings,
+};
+use crate::{
+    facts::{Answer, Question},
+    wants::{Wants, resolve},
+};
 
 /// What needs another look.
 #[derive(Debug, Default)]
 pub struct Touched {
     pub nodes: BTreeSet<String>,
     pub pods: BTreeSet<ObjectName>,
+    /// Those that may need another network.
+    pub namespaces: BTreeSet<String>,
+    pub networks: BTreeSet<ObjectName>,
+    /// Those with no answer.
+    pub questions: BTreeSet<Question>,
     pub lost_ledgers: Vec<String>,
 }
 
-#[derive(Default)]
+/// Whose choice hangs on an answer.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Asker {
+    Pod(ObjectName),
+    Network(ObjectName),
+}
+
 pub struct View {
+    pub config: Arc<Config>,
     /// Unscheduled pods are under the empty name.
     nodes: BTreeMap<String, NodeView>,
-    pod_nodes: HashMap<ObjectName, String>,
+    namespaces: BTreeMap<String, NamespaceView>,
+    pod_nodes: BTreeMap<ObjectName, String>,
     record_nodes: HashMap<ObjectName, String>,
-    /// The addresses that each Service's record lists, and how many records list each address.
-    members: HashMap<ObjectName, Vec<IpAddr>>,
-    memberships: HashMap<IpAddr, u32>,
-    /// The node of each cooling port's address.
-    cooling: HashMap<IpAddr, String>,
+    /// Pods whose wants are out of date, until the end of the present change.
+    stale: BTreeSet<ObjectName>,
+    /// Kept only while somebody asks.
+    answers: HashMap<Question, Answer>,
+    askers: Index<Question, Asker>,
+    asked: BTreeMap<Asker, BTreeSet<Question>>,
+    /// The addresses that each Service's record lists, and the other way round.
+    references: HashMap<Key, Vec<IpAddr>>,
+    referrers: Index<IpAddr, Key>,
+    /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
+    homes: Index<IpAddr, String>,
+    keepers: Index<ObjectName, String>,
+    senders: Index<String, String>,
+    /// The pods that ask for an address.
+    coveters: Index<Address, ObjectName>,
+    /// By subnet.
+    networks: Index<String, ObjectName>,
+    subnets: HashMap<String, Subnet>,
+    usage: HashMap<String, Usage>,
+    /// The subnets on which stock is of use.
+    pub open: Arc<BTreeSet<String>>,
 }
 
 impl View {
+    pub fn new(config: Arc<Config>) -> Self {
+        let flat = !config.kubernetes.namespace_subnets;
+        Self {
+            open: Arc::new(config.neutron_defaults.pod_subnets().into_iter().filter(|_| flat).collect()),
+            config,
+            nodes: BTreeMap::new(),
+            namespaces: BTreeMap::new(),
+            pod_nodes: BTreeMap::new(),
+            record_nodes: HashMap::new(),
+            stale: BTreeSet::new(),
+            answers: HashMap::new(),
+            askers: Index::default(),
+            asked: BTreeMap::new(),
+            references: HashMap::new(),
+            referrers: Index::default(),
+            homes: Index::default(),
+            keepers: Index::default(),
+            senders: Index::default(),
+            coveters: Index::default(),
+            networks: Index::default(),
+            subnets: HashMap::new(),
+            usage: HashMap::new(),
+        }
+    }
+
     pub fn node(&self, name: &str) -> &NodeView {
-        static NOTHING: NodeView =
-            NodeView { node: None, stored: None, pods: BTreeMap::new(), records: BTreeMap::new() };
+        static NOTHING: LazyLock<NodeView> = LazyLock::new(NodeView::default);
         self.nodes.get(name).unwrap_or(&NOTHING)
     }
 
@@ -102,49 +115,71 @@ impl View {
         self.nodes.iter().filter(|(name, _)| !name.is_empty())
     }
 
-    pub fn unscheduled(&self) -> impl Iterator<Item = &Pod> {
-        self.node("").pods.values().filter(|pod| pod.life() == Life::Live)
+    pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let nodes = self.nodes.values().filter_map(|view| view.node.as_ref());
+        nodes.flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok())
+    }
+
+    pub fn namespace(&self, name: &str) -> &NamespaceView {
+        static NOTHING: LazyLock<NamespaceView> = LazyLock::new(NamespaceView::default);
+        self.namespaces.get(name).unwrap_or(&NOTHING)
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = &KuryrNetwork> {
+        self.namespaces.values().flat_map(|namespace| namespace.networks.values())
     }
 
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
         self.node(self.pod_nodes.get(key)?).pods.get(key)
     }
 
+    pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
+        let pods = self.pod_nodes.range(ObjectName::new(namespace, "")..);
+        pods.take_while(move |(key, _)| key.namespace == namespace).filter_map(|(key, _)| self.pod(key))
+    }
+
     pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
         self.node(self.record_nodes.get(key)?).records.get(key)
     }
 
-    pub fn is_listed_elsewhere(&self, node: &str, port_id: &str) -> bool {
-        let lists = |view: &NodeView| view.ports().iter().any(|port| port.id == port_id);
-        !lists(self.node(node)) && self.nodes.values().any(lists)
+    pub fn answer(&self, question: &Question) -> Option<&Answer> {
+        self.answers.get(question)
+    }
+
+    pub fn questions(&self) -> impl Iterator<Item = &Question> {
+        self.askers.keys()
+    }
+
+    pub fn askers(&self, question: &Question) -> impl Iterator<Item = &Asker> {
+        self.askers.get(question)
+    }
+
+    pub fn size_of(&self, subnet: &str) -> Option<u64> {
+        match self.answer(&Question::Subnet(subnet.to_owned())) {
+            Some(Answer::Subnet(subnet)) => Some(subnet.size),
+            _ => self.listed_subnet(subnet).map(|subnet| subnet.size),
+        }
     }
 
     pub fn everything(&self) -> Touched {
         Touched {
-            nodes: self.nodes().map(|(name, _)| name.clone()).collect(),
+            nodes: self.nodes().map(|(name, _)| name).chain(self.senders.keys()).cloned().collect(),
             pods: self.pod_nodes.keys().chain(self.record_nodes.keys()).cloned().collect(),
+            namespaces: self.namespaces.keys().cloned().collect(),
+            networks: self.networks().map(|each| ObjectName::new(&each.namespace, &each.name)).collect(),
+            questions: self.questions().filter(|each| self.answer(each).is_none()).cloned().collect(),
             lost_ledgers: Vec::new(),
         }
     }
 
-    pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
+    /// Makes a change, then brings the pods' wants up to date with it.
+    pub fn change(&mut self, change: impl FnOnce(&mut Self, &mut Touched)) -> Touched {
         let mut touched = Touched::default();
-        for change in changes {
-            match change {
-                Change::Upsert(Body::KuryrNode(record)) => {
-                    let (name, version) = (record.name.clone(), record.resource_version);
-                    // Our own later write may be here already.
-                    if self.node(&name).stored.as_ref().is_none_or(|stored| stored.version < version) {
-                        self.store(
-                            &name,
-                            Some(Stored { version, ledger: Ledger::from_wire(record) }),
-                            &mut touched,
-                        );
-                    }
-                }
-                Change::Upsert(body) => self.set(body.key(), Some(body), &mut touched),
-                Change::Remove(key) => self.set(key, None, &mut touched),
-            }
+        change(self, &mut touched);
+        for key in std::mem::take(&mut self.stale) {
+            let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
+            let wants = pod.map(|pod| Arc::new(resolve(self, pod)));
+            self.set_wants(&key, wants, &mut touched);
         }
         for name in &touched.nodes {
             if self.nodes.get(name) == Some(&NodeView::default()) {
@@ -155,93 +190,90 @@ impl View {
         touched
     }
 
-    /// Takes a ledger that was just written or read.
-    pub fn store(&mut self, name: &str, stored: Option<Stored>, touched: &mut Touched) {
-        let node = self.edit(name, touched);
-        let (before, was_readable, was_cooling) =
-            (node.holders(), node.ledger().is_some(), node.cooling_addresses());
-        if std::mem::replace(&mut node.stored, stored).is_some() && node.stored.is_none() {
-            touched.lost_ledgers.push(name.to_owned());
-        }
-        touched.pods.extend(before.symmetric_difference(&node.holders()).map(|(pod, ..)| pod.clone()));
-        if !was_readable {
-            touched.pods.extend(node.pods.keys().cloned());
-        }
-        let cooling = node.cooling_addresses();
-        was_cooling.iter().for_each(|address| drop(self.cooling.remove(address)));
-        self.cooling.extend(cooling.into_iter().map(|address| (address, name.to_owned())));
+    pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
+        self.change(|view, touched| {
+            for change in changes {
+                match change {
+                    Change::Upsert(body) => view.upsert(body, touched),
+                    Change::Remove(key) => view.remove(key, touched),
+                }
+            }
+        })
     }
 
-    fn set(&mut self, key: Key, body: Option<Body>, touched: &mut Touched) {
-        let pod_key = ObjectName::new(&key.namespace, &key.name);
-        match key.kind {
-            Kind::Pod => {
-                if let Some(node) = self.pod_nodes.remove(&pod_key) {
-                    self.edit(&node, touched).pods.remove(&pod_key);
-                }
-                if let Some(Body::Pod(pod)) = body
-                    && !pod.host_network
-                {
-                    self.pod_nodes.insert(pod_key.clone(), pod.node.clone());
-                    self.edit(&pod.node.clone(), touched).pods.insert(pod_key.clone(), pod);
-                }
-                touched.pods.insert(pod_key);
-            }
-            Kind::KuryrPort => {
-                if let Some(node) = self.record_nodes.remove(&pod_key) {
-                    self.edit(&node, touched).records.remove(&pod_key);
-                }
-                if let Some(Body::KuryrPort(record)) = body {
-                    self.record_nodes.insert(pod_key.clone(), record.node.clone());
-                    self.edit(&record.node.clone(), touched).records.insert(pod_key.clone(), record);
-                }
-                touched.pods.insert(pod_key);
-            }
-            Kind::Node => {
-                self.edit(&key.name, touched).node =
-                    if let Some(Body::Node(node)) = body { Some(node) } else { None };
-            }
-            Kind::KuryrNode => self.store(&key.name, None, touched),
-            Kind::KuryrLoadBalancer => {
-                let record =
-                    if let Some(Body::KuryrLoadBalancer(record)) = body { Some(record) } else { None };
-                let addresses = record
-                    .iter()
-                    .flat_map(|record| &record.member_addresses)
-                    .filter_map(|text| text.parse().ok());
-                self.set_members(pod_key, addresses.collect(), touched);
-            }
-            Kind::Service | Kind::EndpointSlice | Kind::Unspecified => {}
+    /// A failure to ask again does not undo an earlier answer.
+    pub fn learn(&mut self, question: &Question, answer: Answer, touched: &mut Touched) {
+        let known = self.answer(question);
+        let is_failure = |answer: &Answer| matches!(answer, Answer::Failed(_));
+        let worse = is_failure(&answer) && known.is_some_and(|known| !is_failure(known));
+        if worse || known == Some(&answer) || !self.askers.has(question) {
+            return;
+        }
+        self.answers.insert(question.clone(), answer);
+        for asker in self.askers.get(question).cloned() {
+            match asker {
+                Asker::Pod(pod) => self.stale.insert(pod),
+                Asker::Network(network) => touched.networks.insert(network),
+            };
         }
     }
 
-    fn set_members(&mut self, service: ObjectName, addresses: Vec<IpAddr>, touched: &mut Touched) {
-        addresses.iter().for_each(|address| *self.memberships.entry(*address).or_default() += 1);
-        let before = if addresses.is_empty() {
-            self.members.remove(&service)
-        } else {
-            self.members.insert(service, addresses)
-        };
-        for address in before.into_iter().flatten() {
-            if let Entry::Occupied(mut count) = self.memberships.entry(address) {
-                *count.get_mut() -= 1;
-                if *count.get() == 0 {
-                    count.remove();
-                    touched.nodes.extend(self.cooling.get(&address).cloned());
-                }
+    pub fn set_asked(&mut self, asker: Asker, questions: BTreeSet<Question>, touched: &mut Touched) {
+        let before = self.asked.remove(&asker).unwrap_or_default();
+        for question in before.symmetric_difference(&questions) {
+            self.askers.set(question, &asker, questions.contains(question));
+            if !self.askers.has(question) {
+                self.answers.remove(question);
+            // What an earlier asker was told of a floating IP may be long out of date.
+            } else if self.answer(question).is_none() || matches!(question, Question::FloatingIp(_)) {
+                touched.questions.insert(question.clone());
             }
+        }
+        if !questions.is_empty() {
+            self.asked.insert(asker, questions);
         }
     }
 
-    /// The freed ports of a node that a load balancer still sends traffic to.
-    pub fn still_members(&self, node: &NodeView) -> BTreeSet<String> {
-        let is_member =
-            |port: &&Port| port.addresses.iter().any(|address| self.memberships.contains_key(&address.ip));
-        node.cooling().filter(is_member).map(|port| port.id.clone()).collect()
+    fn set_wants(&mut self, key: &ObjectName, wants: Option<Arc<Wants>>, touched: &mut Touched) {
+        let asked = wants.as_ref().map(|wants| wants.asked.clone()).unwrap_or_default();
+        self.set_asked(Asker::Pod(key.clone()), asked, touched);
+        let Some(node) = self.pod_nodes.get(key).cloned() else { return };
+        if self.node(&node).wants.get(key) == wants.as_ref() {
+            return;
+        }
+        let before = put(&mut self.edit(&node, touched).wants, key, wants.clone());
+        for (wants, present) in [(before, false), (wants, true)] {
+            for address in wants.iter().flat_map(|wants| wants.addresses()) {
+                self.coveters.set(address, key, present);
+                touched.nodes.extend(self.homes.get(&address.ip).cloned());
+            }
+        }
+        touched.pods.insert(key.clone());
+        touched.namespaces.insert(key.namespace.clone());
     }
 
     fn edit(&mut self, name: &str, touched: &mut Touched) -> &mut NodeView {
         touched.nodes.insert(name.to_owned());
         self.nodes.entry(name.to_owned()).or_default()
+    }
+
+    fn edit_namespace(&mut self, name: &str, touched: &mut Touched, edit: impl FnOnce(&mut NamespaceView)) {
+        let view = self.namespaces.entry(name.to_owned()).or_default();
+        edit(view);
+        touched.networks.extend(view.networks.keys().map(|network| ObjectName::new(name, network)));
+        if *view == NamespaceView::default() {
+            self.namespaces.remove(name);
+        }
+        let pods: Vec<_> = self.pods_in(name).map(Pod::object_name).collect();
+        self.stale.extend(pods);
+        touched.namespaces.insert(name.to_owned());
+    }
+}
+
+/// Inserts or removes, and returns what was there.
+fn put<K: Ord + Clone, V>(map: &mut BTreeMap<K, V>, key: &K, value: Option<V>) -> Option<V> {
+    match value {
+        Some(value) => map.insert(key.clone(), value),
+        None => map.remove(key),
     }
 }

@@ -7,8 +7,10 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kuryr_records::ledger::{Address, Binding};
+use kuryr_records::ledger::{Address, Binding, Floating};
 use kuryr_runtime::backoff::Backoff;
+
+use crate::class::{Class, Order};
 
 const URGENT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
 const PATIENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
@@ -24,10 +26,13 @@ pub struct Sighting {
     pub addresses: Vec<Address>,
     pub project: String,
     pub groups: Vec<String>,
+    pub qos_policy: String,
     pub name: String,
     /// `None` if it is not bound to this node's Open vSwitch.
     pub binding: Option<Binding>,
     pub enabled: bool,
+    /// It was made with a chosen address or MAC.
+    pub bespoke: bool,
     /// It is enabled, and has our marks and tags.
     pub intact: bool,
 }
@@ -37,6 +42,14 @@ pub enum Finding {
     Seen(Sighting),
     /// What follows was found by an audit, and not just made.
     Audited,
+    /// The port that was just seen is as a repair was to make it.
+    Repaired(String),
+    Floated {
+        id: String,
+        floating: Option<Floating>,
+    },
+    /// The port has lost its floating IP behind our back.
+    Unfloated(String),
     Active(String),
     Named {
         id: String,
@@ -50,14 +63,26 @@ pub enum Finding {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Job {
     Create {
+        order: Order,
         count: u32,
         urgent: bool,
         name: String,
     },
-    /// Puts the port as it should be, with this name.
+    /// Puts the port as it should be, with this name and the groups and limits of this class.
     Repair {
         id: String,
         name: String,
+        class: Class,
+        urgent: bool,
+    },
+    Attach {
+        id: String,
+        project: String,
+        floating: Floating,
+    },
+    Detach {
+        id: String,
+        floating: Floating,
     },
     Rename {
         id: String,
@@ -78,6 +103,20 @@ pub enum Job {
     },
 }
 
+impl Job {
+    /// The port that the job changes, if it is about one.
+    pub fn port(&self) -> Option<&String> {
+        match self {
+            Self::Repair { id, .. }
+            | Self::Attach { id, .. }
+            | Self::Detach { id, .. }
+            | Self::Rename { id, .. }
+            | Self::Delete { id } => Some(id),
+            Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     pub cause: Cause,
@@ -89,6 +128,7 @@ pub struct Failure {
 pub enum Cause {
     Quota,
     SubnetFull,
+    AddressTaken,
     Unbound,
     Other,
 }
@@ -132,12 +172,33 @@ impl Pause {
     }
 }
 
+/// The creates for one order. One tenant's full quota or taken address holds up no other.
+#[derive(Clone, Debug, Default)]
+pub struct Line {
+    /// The sizes of the creates under way for waiting pods.
+    pub creating: Vec<u32>,
+    pub create_pause: Pause,
+    pub refill_pause: Pause,
+    pub problem: Option<Failure>,
+    /// Since when a refill has been due.
+    pub low_since: Option<Timestamp>,
+}
+
+/// A call for one port that has failed. Another call for that port need not wait.
+#[derive(Clone, Debug)]
+pub struct Setback {
+    pub job: Job,
+    pub pause: Pause,
+    pub message: String,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Work {
     /// Not yet in the ledger.
     pub findings: Vec<Finding>,
-    /// The sizes of the creates under way for waiting pods.
-    pub creating: Vec<u32>,
+    pub lines: BTreeMap<Order, Line>,
+    /// Pods that found no port in stock.
+    pub kept_waiting: BTreeSet<String>,
     pub refilling: bool,
     pub polling: bool,
     pub polled: Timestamp,
@@ -148,21 +209,30 @@ pub struct Work {
     pub audit: Audit,
     /// Pods with signs of an earlier port, for which an audit found none.
     pub audited_pods: BTreeSet<String>,
-    pub create_pause: Pause,
-    pub refill_pause: Pause,
     pub audit_pause: Pause,
-    pub port_pauses: BTreeMap<String, Pause>,
-    /// Why the node gets no new ports.
-    pub problem: Option<Failure>,
-    /// Since when a refill has been due.
-    pub low_since: Option<Timestamp>,
+    pub audit_problem: Option<Failure>,
+    pub setbacks: BTreeMap<String, Setback>,
     /// Since when each static pod has had no mirror, on a node that is up.
     pub mirrorless: BTreeMap<String, Timestamp>,
 }
 
 impl Work {
     pub fn is_quiet(&self) -> bool {
-        self.creating.is_empty() && !self.refilling && self.busy.is_empty() && self.audit != Audit::Running
+        self.creates() == 0 && !self.refilling && self.busy.is_empty() && self.audit != Audit::Running
+    }
+
+    /// The calls under way for waiting pods.
+    pub fn creates(&self) -> usize {
+        self.lines.values().map(|line| line.creating.len()).sum()
+    }
+
+    pub fn line(&mut self, order: &Order) -> &mut Line {
+        self.lines.entry(order.clone()).or_default()
+    }
+
+    /// Why the node gets no new ports, of some class or of all.
+    pub fn problem(&self) -> Option<&Failure> {
+        self.audit_problem.iter().chain(self.lines.values().filter_map(|line| line.problem.as_ref())).next()
     }
 
     pub fn want_audit(&mut self) {
@@ -181,13 +251,11 @@ impl Work {
 
     pub fn begin(&mut self, job: &Job) {
         match job {
-            Job::Create { count, urgent: true, .. } => self.creating.push(*count),
+            Job::Create { order, count, urgent: true, .. } => self.line(order).creating.push(*count),
             Job::Create { urgent: false, .. } => self.refilling = true,
-            Job::Repair { id, .. } | Job::Rename { id, .. } | Job::Delete { id } => {
-                self.busy.insert(id.clone());
-            }
             Job::Poll { .. } => self.polling = true,
             Job::Audit { .. } => self.audit = Audit::Running,
+            _ => self.busy.extend(job.port().cloned()),
         }
     }
 
@@ -195,49 +263,54 @@ impl Work {
         self.findings.extend(matches!(job, Job::Audit { .. }).then_some(Finding::Audited));
         self.findings.extend(findings);
         match job {
-            Job::Create { count, urgent, .. } => self.finish_create(count, urgent, failure, now),
-            Job::Repair { id, .. } | Job::Rename { id, .. } | Job::Delete { id } => {
-                self.busy.remove(&id);
-                match failure {
-                    Some(_) => self.port_pauses.entry(id).or_default().extend(PATIENT, now),
-                    None => _ = self.port_pauses.remove(&id),
-                }
+            Job::Create { order, count, urgent, .. } => {
+                self.finish_create(&order, count, urgent, failure, now)
             }
             Job::Poll { .. } => (self.polling, self.polled) = (false, now),
             Job::Audit { .. } if failure.is_some() => {
-                (self.audit, self.problem) = (Audit::Required, failure);
+                (self.audit, self.audit_problem) = (Audit::Required, failure);
                 self.audit_pause.extend(URGENT, now);
             }
             Job::Audit { pods, .. } => {
-                (self.audit, self.audit_pause) = (Audit::Done, Pause::default());
+                (self.audit, self.audit_pause, self.audit_problem) = (Audit::Done, Pause::default(), None);
                 self.audited_pods.extend(pods);
-                self.problem.take_if(|_| {
-                    !self.create_pause.follows_failure() && !self.refill_pause.follows_failure()
-                });
+            }
+            job => {
+                let id = job.port().cloned().unwrap_or_default();
+                self.busy.remove(&id);
+                let earlier = self.setbacks.remove(&id).filter(|setback| setback.job == job);
+                if let Some(Failure { message, .. }) = failure {
+                    let mut pause = earlier.map(|setback| setback.pause).unwrap_or_default();
+                    pause.extend(PATIENT, now);
+                    self.setbacks.insert(id, Setback { job, pause, message });
+                }
             }
         }
     }
 
-    fn finish_create(&mut self, count: u32, urgent: bool, failure: Option<Failure>, now: Timestamp) {
-        if !urgent {
-            self.refilling = false;
-        } else if let Some(at) = self.creating.iter().position(|size| *size == count) {
-            self.creating.swap_remove(at);
+    fn finish_create(
+        &mut self,
+        order: &Order,
+        count: u32,
+        urgent: bool,
+        failure: Option<Failure>,
+        now: Timestamp,
+    ) {
+        self.refilling &= urgent;
+        if failure.as_ref().is_some_and(|failure| failure.may_have_applied) {
+            self.require_audit();
         }
-        match &failure {
-            None => (self.create_pause, self.refill_pause) = Default::default(),
-            Some(failure) => {
-                if failure.may_have_applied {
-                    self.require_audit();
-                }
-                match (urgent, failure.cause) {
-                    (true, Cause::Unbound) => self.create_pause.extend(UNBOUND_URGENT, now),
-                    (true, _) => self.create_pause.extend(URGENT, now),
-                    (false, Cause::Unbound) => self.refill_pause.extend(UNBOUND, now),
-                    (false, _) => self.refill_pause.extend(PATIENT, now),
-                }
-            }
+        let line = self.line(order);
+        if let Some(at) = line.creating.iter().position(|size| urgent && *size == count) {
+            line.creating.swap_remove(at);
         }
-        self.problem = failure;
+        match (urgent, failure.as_ref().map(|failure| failure.cause)) {
+            (_, None) => (line.create_pause, line.refill_pause) = Default::default(),
+            (true, Some(Cause::Unbound)) => line.create_pause.extend(UNBOUND_URGENT, now),
+            (true, _) => line.create_pause.extend(URGENT, now),
+            (false, Some(Cause::Unbound)) => line.refill_pause.extend(UNBOUND, now),
+            (false, _) => line.refill_pause.extend(PATIENT, now),
+        }
+        line.problem = failure;
     }
 }

@@ -1,6 +1,6 @@
 //! A Service's load balancer in Octavia: finding it, reading it, making it and writing to it.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::{
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     Lb,
-    desired::{Desired, parse_ip},
+    desired::{Desired, Vip, parse_ip},
     marks::is_marked,
     memory::Memory,
     plan::{Tree, Write, bodies::Bodies},
@@ -19,12 +19,12 @@ use crate::{
 
 /// Octavia makes the VIP's port before it shows the load balancer, so a port with none may still get one.
 const LEFTOVER_AGE: Duration = Duration::from_secs(10);
-const VIP_PORT_PREFIXES: [&str; 2] = ["ovn-lb-vip-", "octavia-lb-"];
+const VIP_PORT_PREFIXES: [&str; 3] = ["ovn-lb-vip-additional-1-", "ovn-lb-vip-", "octavia-lb-"];
 
 /// Whose load balancer to look for.
 pub struct Claim<'a> {
     pub service_uid: &'a str,
-    pub vip: Option<IpAddr>,
+    pub vip: Option<&'a Vip>,
     /// The ID in the Service's record, which also proves ownership of one that the original made.
     pub recorded: &'a str,
     /// An unmarked one on the address is an installer's, to be used and never deleted.
@@ -71,13 +71,13 @@ impl Lb {
         }
         let mut candidates = Vec::new();
         if let Some(vip) = claim.vip {
-            let address = vip.to_string();
+            let address = vip.address.to_string();
             candidates = self
                 .octavia
-                .load_balancers(&[("vip_address", &address), ("vip_subnet_id", &self.service_subnet)])
+                .load_balancers(&[("vip_address", &address), ("vip_subnet_id", &vip.subnet)])
                 .await?;
             candidates.retain(|each| {
-                parse_ip(&each.vip_address) == Some(vip) && each.vip_subnet_id == self.service_subnet
+                parse_ip(&each.vip_address) == Some(vip.address) && each.vip_subnet_id == vip.subnet
             });
         }
         if !claim.recorded.is_empty() && candidates.iter().all(|each| each.id != claim.recorded) {
@@ -124,10 +124,13 @@ impl Lb {
         bodies: &Bodies<'_>,
         memory: &mut Memory,
     ) -> Result<String> {
-        if memory.leftover.is_some() && self.clear_address(desired.vip, memory).await? == Address::Leftover {
+        let vips: Vec<_> = desired.vips().cloned().collect();
+        if memory.leftover.is_some()
+            && self.clear_addresses(&vips, bodies.project, memory).await? == Address::Leftover
+        {
             bail!(
                 "a port that a failed create seems to have left has the address {}; it is deleted shortly",
-                desired.vip
+                desired.vip.address
             );
         }
         let body = bodies.new_balancer(desired, !memory.build_in_steps);
@@ -137,24 +140,43 @@ impl Lb {
         };
         // One part that the provider refuses must not cost the Service its other ports.
         memory.build_in_steps |= error.kind() == ErrorKind::Unsupported;
-        match self.clear_address(desired.vip, memory).await {
+        match self.clear_addresses(&vips, bodies.project, memory).await {
             Ok(Address::Taken(cause)) => Err(anyhow!("{cause} ({error})")),
             _ => Err(error.into()),
         }
     }
 
-    /// Deletes the VIP port that a failed create has left.
-    pub(crate) async fn clear_address(&self, vip: IpAddr, memory: &mut Memory) -> Result<Address> {
-        let (address, subnet) = (format!("ip_address={vip}"), format!("subnet_id={}", self.service_subnet));
-        let ports = self.neutron.ports(&[("fixed_ips", &address), ("fixed_ips", &subnet)]).await?;
-        let on_vip =
-            |ip: &kuryr_cloud::neutron::FixedIp| ip.ip_address == vip && ip.subnet_id == self.service_subnet;
+    /// Deletes the VIP ports that a failed create has left.
+    pub(crate) async fn clear_addresses(
+        &self,
+        vips: &[Vip],
+        project: &str,
+        memory: &mut Memory,
+    ) -> Result<Address> {
         let earlier = memory.leftover.take();
-        let Some(port) = ports.into_iter().find(|port| port.fixed_ips.iter().any(on_vip)) else {
+        for vip in vips {
+            let address = self.clear_address(vip, project, earlier.clone(), memory).await?;
+            if address != Address::Clear {
+                return Ok(address);
+            }
+        }
+        Ok(Address::Clear)
+    }
+
+    async fn clear_address(
+        &self,
+        Vip { address: vip, subnet }: &Vip,
+        project: &str,
+        earlier: Option<(String, Instant)>,
+        memory: &mut Memory,
+    ) -> Result<Address> {
+        let filters = [format!("ip_address={vip}"), format!("subnet_id={subnet}")];
+        let ports = self.neutron.ports(&[("fixed_ips", &filters[0]), ("fixed_ips", &filters[1])]).await?;
+        let Some(port) = ports.into_iter().find(|port| port.address_on(subnet) == Some(*vip)) else {
             return Ok(Address::Clear);
         };
         let balancer = VIP_PORT_PREFIXES.iter().find_map(|prefix| port.name.strip_prefix(prefix));
-        let Some(balancer) = balancer.filter(|id| id.len() == 36 && port.project_id == self.project) else {
+        let Some(balancer) = balancer.filter(|id| id.len() == 36 && port.project_id == project) else {
             return Ok(Address::Taken(format!(
                 "the cluster IP {vip} is taken by the port {} ({:?}); keep the service subnet's gateway and allocation \
                  pools outside the cluster IP range, and move that port or give the Service another address",

@@ -21,11 +21,27 @@ const LONGEST_TIMEOUT_MS: u32 = 2_073_600_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
     pub name: String,
-    pub vip: IpAddr,
+    pub vip: Vip,
+    /// Of the other IP family.
+    pub second_vip: Option<Vip>,
+    /// Members on a namespace's subnet that the survey lacks, and that needs to be named.
+    pub unplaced: BTreeSet<IpAddr>,
     pub listeners: Vec<Listener>,
     pub exposure: Exposure,
     /// Event reasons, each with its causes.
     pub notes: BTreeMap<&'static str, Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vip {
+    pub address: IpAddr,
+    pub subnet: String,
+}
+
+impl Desired {
+    pub fn vips(&self) -> impl Iterator<Item = &Vip> {
+        [&self.vip].into_iter().chain(&self.second_vip)
+    }
 }
 
 /// One port of the Service: a listener and its pool, which share a name.
@@ -61,8 +77,9 @@ pub enum Exposure {
 }
 
 /// `None` for a Service that needs no load balancer: headless, ExternalName, or being deleted.
+/// Of two, the IPv4 one comes first, since a floating IP can lead only to that.
 pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
-    parse_ip(service.cluster_ips.first()?).filter(|_| !service.deleting)
+    service.cluster_ips.iter().filter_map(|text| parse_ip(text)).min().filter(|_| !service.deleting)
 }
 
 /// Kubernetes has accepted leading zeros, and reads them as decimal.
@@ -81,7 +98,7 @@ fn parse_range(text: &str) -> Option<IpNet> {
 /// `provider` is that of the Service's load balancer, or the one that it would get.
 pub fn desire<'a>(
     service: &Service,
-    vip: IpAddr,
+    vip: Vip,
     slices: impl Iterator<Item = &'a EndpointSlice>,
     config: &Config,
     survey: &Survey,
@@ -90,8 +107,18 @@ pub fn desire<'a>(
     // A namesake's slices linger for a moment after it is deleted.
     let slices: Vec<_> =
         slices.filter(|slice| slice.service_uid.is_empty() || slice.service_uid == service.uid).collect();
-    let mut wish =
-        Wish { service, vip, config, survey, ovn: provider == "ovn", provider, notes: BTreeMap::new() };
+    let mut wish = Wish {
+        service,
+        vip,
+        second_vip: None,
+        config,
+        survey,
+        ovn: provider == "ovn",
+        provider,
+        unplaced: BTreeSet::new(),
+        notes: BTreeMap::new(),
+    };
+    wish.second_vip = wish.second_vip();
     let (exposure, allowed) = wish.exposure();
     let (algorithm, timeouts, monitored) = (wish.algorithm(), wish.timeouts(), wish.monitored());
     let name = format!("{}/{}", service.namespace, service.name);
@@ -107,7 +134,8 @@ pub fn desire<'a>(
             wish.lacks(format!("the port {number}/{protocol} needs Octavia's API {}.{}", needs.0, needs.1));
             continue;
         }
-        let members = wish.members(port, &slices, &name);
+        let mut members = wish.members(port, &slices, &name);
+        let monitored = wish.place(port, &mut members, monitored);
         listeners.push(Listener {
             name: format!("{name}:{protocol}:{number}"),
             protocol: protocol.clone(),
@@ -116,17 +144,27 @@ pub fn desire<'a>(
             timeouts: if protocol == "TCP" { timeouts } else { [None; 2] },
             algorithm: algorithm.clone(),
             affinity: Some(service.affinity_seconds).filter(|seconds| *seconds > 0),
-            monitored: monitored && wish.can_monitor(port, &members),
+            monitored,
             members,
         });
     }
     wish.note_unsupported_fields();
-    Desired { name, vip, listeners, exposure, notes: wish.notes }
+    Desired {
+        name,
+        vip: wish.vip,
+        second_vip: wish.second_vip,
+        unplaced: wish.unplaced,
+        listeners,
+        exposure,
+        notes: wish.notes,
+    }
 }
 
 struct Wish<'a> {
     service: &'a Service,
-    vip: IpAddr,
+    vip: Vip,
+    second_vip: Option<Vip>,
+    unplaced: BTreeSet<IpAddr>,
     config: &'a Config,
     survey: &'a Survey,
     provider: &'a str,
@@ -202,6 +240,50 @@ impl Wish<'_> {
         asked.unwrap_or(self.config.octavia_defaults.health_monitors)
     }
 
+    fn second_vip(&mut self) -> Option<Vip> {
+        let address = self
+            .service
+            .cluster_ips
+            .iter()
+            .filter_map(|text| parse_ip(text))
+            .find(|ip| *ip != self.vip.address)?;
+        let cause = match self.survey.vip(address) {
+            Some(vip) if self.survey.version >= (2, 26) => return Some(vip),
+            Some(_) => "needs Octavia's API 2.26",
+            None => "is outside [neutron_defaults] service_subnet_v6",
+        };
+        self.lacks(format!("only the first of the clusterIPs is served: {address} {cause}"));
+        None
+    }
+
+    fn serves(&self, address: IpAddr) -> bool {
+        self.second_vip.is_some() || address.is_ipv4() == self.vip.address.is_ipv4()
+    }
+
+    /// Names the members' own subnets where the provider needs them, and says whether the pool is monitored.
+    /// OVN needs them only for a monitor, and without one is better off not knowing: see `plan::last_of_subnet`.
+    fn place(
+        &mut self,
+        port: &ServicePort,
+        members: &mut BTreeMap<(IpAddr, u16), Member>,
+        monitored: bool,
+    ) -> bool {
+        let on_own = if self.ovn {
+            monitored
+        } else {
+            self.config.octavia_defaults.member_mode == Some(MemberMode::L2)
+        };
+        for ((address, _), member) in members.iter_mut().filter(|_| on_own) {
+            match self.survey.subnet_of(*address) {
+                Some(own) => own.clone_into(&mut member.subnet),
+                None => self
+                    .unplaced
+                    .extend(self.survey.pools.iter().any(|pool| pool.contains(address)).then_some(*address)),
+            }
+        }
+        monitored && self.can_monitor(port, members)
+    }
+
     fn can_monitor(&mut self, port: &ServicePort, members: &BTreeMap<(IpAddr, u16), Member>) -> bool {
         let off_cloud = members.keys().any(|(address, _)| self.survey.subnet_of(*address).is_none());
         let possible = !self.ovn || (port.protocol != "SCTP" && !off_cloud);
@@ -232,7 +314,7 @@ impl Wish<'_> {
             };
             let addressed =
                 slice.endpoints.iter().filter_map(|each| Some((parse_ip(&each.address)?, target, each)));
-            endpoints.extend(addressed.filter(|(address, ..)| address.is_ipv4() == self.vip.is_ipv4()));
+            endpoints.extend(addressed.filter(|(address, ..)| self.serves(*address)));
         }
         let ready = |endpoint: &Endpoint| endpoint.ready || self.service.publish_not_ready;
         let any_ready = endpoints.iter().any(|(.., endpoint)| ready(endpoint));
@@ -242,14 +324,11 @@ impl Wish<'_> {
             },
         );
 
-        let routed =
-            self.config.octavia_defaults.member_mode.map_or(!self.ovn, |mode| mode == MemberMode::L3);
         let member = |(address, target, endpoint): (IpAddr, u16, &Endpoint)| {
-            // OVN routes to a member whatever its subnet says, but finds it for a health check by that alone.
-            let own = self.survey.subnet_of(address).filter(|_| self.ovn || !routed);
             let owner: String =
                 if endpoint.pod.is_empty() { service } else { &endpoint.pod }.chars().take(249).collect();
-            let subnet = own.unwrap_or(&self.survey.service_subnet.0).to_owned();
+            let subnet =
+                self.second_vip.as_ref().filter(|_| address.is_ipv6()).unwrap_or(&self.vip).subnet.clone();
             ((address, target), Member { name: format!("{owner}:{target}"), subnet })
         };
         endpoints.into_iter().map(member).collect()
@@ -271,6 +350,9 @@ impl Wish<'_> {
         if self.config.neutron_defaults.external_svc_net.is_none() {
             return withheld(self, "[neutron_defaults] external_svc_net is not set".into());
         }
+        if self.vip.address.is_ipv6() {
+            return withheld(self, "the Service has no IPv4 cluster IP".into());
+        }
         let exposure = match service.load_balancer_ip.as_str() {
             "" => Exposure::Allocated,
             text => match parse_ip(text) {
@@ -286,8 +368,7 @@ impl Wish<'_> {
                 format!("loadBalancerSourceRanges {:?} are not all CIDRs", service.source_ranges),
             );
         };
-        let own_family = |range: &IpNet| range.addr().is_ipv4() == self.vip.is_ipv4();
-        if ranges.is_empty() || ranges.iter().any(|range| own_family(range) && range.prefix_len() == 0) {
+        if ranges.is_empty() || ranges.iter().any(|range| range.addr().is_ipv4() && range.prefix_len() == 0) {
             return (exposure, BTreeSet::new());
         }
         if self.ovn || self.survey.version < (2, 12) {
@@ -297,8 +378,10 @@ impl Wish<'_> {
             );
         }
         // The ranges limit the floating IP. The listener serves the cluster IP too, which must stay open inside.
-        let inside = self.survey.subnets.iter().chain([&self.survey.service_subnet]).map(|(_, cidr)| *cidr);
-        (exposure, ranges.into_iter().chain(inside).filter(own_family).collect())
+        let inside = self.survey.subnets.iter().chain(&self.survey.service_subnets).map(|(_, cidr)| *cidr);
+        let pools = &self.survey.pools;
+        let inside = inside.filter(|cidr| !pools.iter().any(|pool| pool.contains(cidr))).chain(pools.clone());
+        (exposure, ranges.into_iter().chain(inside).filter(|range| self.serves(range.addr())).collect())
     }
 
     fn note_unsupported_fields(&mut self) {
@@ -315,7 +398,6 @@ impl Wish<'_> {
                 service.external_local && !self.ovn,
                 "externalTrafficPolicy Local: this provider hides the client's address",
             ),
-            (service.cluster_ips.len() > 1, "only the first of the clusterIPs is served"),
         ];
         fields.into_iter().filter(|(asked, _)| *asked).for_each(|(_, cause)| self.lacks(cause.to_owned()));
     }

@@ -66,20 +66,24 @@ impl Lb {
         Ok(kept)
     }
 
-    async fn named(&self, address: IpAddr, own_description: &str, port: &str) -> Result<neutron::FloatingIp> {
+    async fn named(
+        &self,
+        address: IpAddr,
+        project: &str,
+        own_description: &str,
+        port: &str,
+    ) -> Result<neutron::FloatingIp> {
         let found = self.neutron.floating_ips(&[("floating_ip_address", &address.to_string())]).await?;
         // Our account may reach other projects' addresses; the Service's author must not.
         let usable = |ip: &neutron::FloatingIp| {
-            ip.project_id == self.project && parse_ip(&ip.floating_ip_address) == Some(address)
+            (ip.project_id == project || self.config.tenants.allowed_floating_ips.contains(&address))
+                && parse_ip(&ip.floating_ip_address) == Some(address)
         };
         let Some(ip) = found.into_iter().find(usable) else {
-            bail!(
-                "loadBalancerIP {address} is not a floating IP of the project {}; create it first",
-                self.project
-            );
+            bail!("loadBalancerIP {address} is not a floating IP of the project {project}; create it first");
         };
         let anothers = is_marked(&ip.description) && ip.description != own_description;
-        ensure!(!anothers, "loadBalancerIP {address} was allocated for another Service");
+        ensure!(!anothers, "loadBalancerIP {address} was allocated for another Service or a pod");
         ensure!(is_free_for(&ip, port), "loadBalancerIP {address} is in use on another port");
         Ok(ip)
     }
@@ -89,12 +93,13 @@ impl Lb {
         &self,
         record: &mut Record<'_>,
         exposure: Exposure,
+        project: &str,
         port: &str,
     ) -> Result<Option<FloatingIp>> {
         let description = self.marks.of_floating_ip(&record.service_uid);
         // Checked first, so that a mistyped address does not cost the Service the one that works.
         let named = match exposure {
-            Exposure::At(address) => Some(self.named(address, &description, port).await?),
+            Exposure::At(address) => Some(self.named(address, project, &description, port).await?),
             _ => None,
         };
         let ip = match (self.withdraw(record, exposure).await?.or(named), exposure) {
@@ -103,7 +108,7 @@ impl Lb {
             (None, _) => {
                 let defaults = &self.config.neutron_defaults;
                 let new = NewFloatingIp {
-                    project_id: self.project.clone(),
+                    project_id: project.to_owned(),
                     network_id: defaults.external_svc_net.clone().context("external_svc_net is not set")?,
                     subnet_id: defaults.external_svc_subnet.clone(),
                     description: description.clone(),

@@ -23,12 +23,13 @@ mod view;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kuryr_cloud::{Cloud, Priority, neutron::Neutron, octavia::Octavia};
 use kuryr_config::{Config, Sources};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
+    control::News,
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
@@ -42,14 +43,12 @@ use prometheus_client::metrics::counter::Counter;
 
 use crate::{marks::Marks, memory::Memory, survey::Survey, view::View};
 
-const KINDS: [Kind; 3] = [Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
+const KINDS: [Kind; 4] = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
 /// Long enough for Octavia to take a pool of thousands in one call.
 const DEADLINE: Duration = Duration::from_secs(900);
 
 struct Lb {
     config: Arc<Config>,
-    project: String,
-    service_subnet: String,
     marks: Marks,
     client: kube::Client,
     neutron: Neutron,
@@ -77,11 +76,6 @@ pub async fn run(
     }
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let defaults = &config.neutron_defaults;
-    let (project, service_subnet) = defaults
-        .project
-        .clone()
-        .zip(defaults.service_subnet.clone())
-        .context("[neutron_defaults] needs project and service_subnet")?;
     let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let (queue, timeouts) = (Queue::new("service", &mut service.registry), Counter::default());
     service.registry.register(
@@ -101,7 +95,7 @@ pub async fn run(
 
     let client = cluster.client;
     let lb = Arc::new(Lb {
-        marks: Marks::new(&cluster_id, &defaults.resource_tags),
+        marks: Marks::new(&cluster_id, defaults.tags(&cluster_id)),
         // No pod waits for these calls, but none of them is housekeeping either.
         neutron: cloud.neutron(Priority::Urgent),
         octavia: cloud.octavia(&config.octavia_defaults),
@@ -115,8 +109,6 @@ pub async fn run(
         memories: Mutex::default(),
         queue: queue.clone(),
         config: config.clone(),
-        project,
-        service_subnet,
         client,
         timeouts,
     });
@@ -127,7 +119,8 @@ pub async fn run(
         queue.run(workers, DEADLINE, stop, |name| worker.clone().reconcile(name)).await;
         Ok(())
     });
-    service.spawn(lb.clone().follow(subscription));
+    let follower = lb.clone();
+    service.follow(subscription, &lb.shards, move |news| follower.hear(news));
     service.sweep_regularly("octavia", &lb.shards, config.kubernetes.watch_reconcile_period, move || {
         let lb = sweeper.clone();
         async move { lb.sweep(false).await.map(drop) }
@@ -137,26 +130,11 @@ pub async fn run(
 }
 
 impl Lb {
-    /// Turns changes in the cluster, and in the shards that we hold, into work.
-    async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
-        let changes = async {
-            loop {
-                let changes = subscription.next().await;
-                let touched = self.view.lock().apply(changes);
-                touched.into_iter().for_each(|name| self.queue.push(name));
-            }
+    fn hear(&self, news: News) {
+        let touched = match news {
+            News::Cluster(changes) => Vec::from_iter(self.view.lock().apply(changes)),
+            News::Shards => self.view.lock().names(),
         };
-        let shards = async {
-            let mut shards = self.shards.clone();
-            loop {
-                let everything = self.view.lock().names();
-                everything.into_iter().for_each(|name| self.queue.push(name));
-                shards.changed().await;
-            }
-        };
-        tokio::select! {
-            never = changes => never,
-            never = shards => never,
-        }
+        touched.into_iter().for_each(|name| self.queue.push(name));
     }
 }

@@ -8,8 +8,7 @@ pub struct Marks {
 }
 
 impl Marks {
-    pub fn new(cluster_id: &str, resource_tags: &[String]) -> Self {
-        let tags = resource_tags.iter().cloned().chain([format!("kuryr-cluster={cluster_id}")]).collect();
+    pub fn new(cluster_id: &str, tags: Vec<String>) -> Self {
         Self { cluster: format!("cluster={cluster_id} service="), tags }
     }
 
@@ -43,7 +42,7 @@ mod tests {
 
     #[test]
     fn a_cluster_owns_only_what_bears_its_whole_id() {
-        let (ours, theirs) = (Marks::new("a", &[]), Marks::new("ab", &[]));
+        let (ours, theirs) = (Marks::new("a", vec![]), Marks::new("ab", vec![]));
         assert_eq!(ours.of_balancer("u"), "kuryr cluster=a service=u");
         assert_eq!(ours.owner("kuryr_lb cluster=a service=u"), Some("u"));
         assert_eq!(ours.owner(&theirs.of_balancer("u")), None);

@@ -32,6 +32,8 @@ pub enum Turn<'a> {
 
 #[derive(Default)]
 pub struct Memory {
+    /// Members for which a new survey has found no subnet.
+    pub unplaced: std::collections::BTreeSet<std::net::IpAddr>,
     /// The tenure, and the Service's UID, for which all of this holds.
     scope: Option<(Tenure, String)>,
     pub first_seen: Option<Instant>,

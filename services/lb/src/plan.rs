@@ -118,7 +118,7 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
             Some((pool, _)) if failed(&pool.provisioning_status) => {}
             Some((pool, members)) => {
                 kept.insert(&pool.id);
-                writes.extend(member_writes(wanted, &pool.id, members, bodies));
+                writes.extend(member_writes(desired, wanted, &pool.id, members, bodies));
                 writes.extend(
                     bodies
                         .pool_change(wanted, pool)
@@ -169,7 +169,7 @@ pub fn writes_to_borrowed(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Ve
             }
             // While the API server restarts it lists no endpoint; the installer's members are then the best we have.
             Some(_) if wanted.members.is_empty() => Vec::new(),
-            Some((_, Some((pool, members)))) => member_writes(wanted, &pool.id, members, bodies),
+            Some((_, Some((pool, members)))) => member_writes(desired, wanted, &pool.id, members, bodies),
         }
     };
     desired.listeners.iter().flat_map(writes).collect()
@@ -197,8 +197,15 @@ fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<
     };
     if tree.has_failed() {
         Some("it is in ERROR".into())
-    } else if parse_ip(&balancer.vip_address) != Some(desired.vip) {
+    } else if parse_ip(&balancer.vip_address) != Some(desired.vip.address) {
         Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
+    } else if !balancer
+        .additional_vips
+        .iter()
+        .filter_map(|vip| parse_ip(&vip.ip_address))
+        .eq(desired.second_vip.iter().map(|vip| vip.address))
+    {
+        Some("Octavia takes a change of IP families only in a new load balancer".into())
     } else if provider_name(&balancer.provider) != bodies.provider {
         Some(format!("its provider is {}, not {}", balancer.provider, bodies.provider))
     } else if bodies.is_ovn() && sticky && !keeps_affinity() {
@@ -213,7 +220,33 @@ pub fn provider_name(provider: &str) -> &str {
     if matches!(provider, "octavia" | "amphorav2") { "amphora" } else { provider }
 }
 
-fn member_writes(wanted: &Listener, pool: &str, members: &[octavia::Member], bodies: &Bodies) -> Vec<Write> {
+/// When the last member that names a subnet goes, OVN's provider takes the load balancer off that subnet's
+/// switch, and its pods lose the Service until the next member is added. So such a member goes only while an
+/// addition is due, and if none is, another member goes first, to be added again.
+fn last_of_subnet<'a>(
+    desired: &Desired,
+    members: &'a [octavia::Member],
+    surplus: &[&'a octavia::Member],
+    addition_is_due: bool,
+) -> Option<Vec<&'a octavia::Member>> {
+    let is_abandoned = |subnet: &String| {
+        let foreign = !subnet.is_empty() && desired.vips().all(|vip| vip.subnet != *subnet);
+        foreign && members.iter().all(|member| member.subnet_id != *subnet || surplus.contains(&member))
+    };
+    let leaving = *surplus.iter().find(|member| is_abandoned(&member.subnet_id))?;
+    let is_last = surplus.iter().filter(|other| other.subnet_id == leaving.subnet_id).count() == 1;
+    let staying =
+        members.iter().find(|member| !surplus.contains(member)).filter(|_| is_last && !addition_is_due);
+    Some(staying.into_iter().chain([leaving]).collect())
+}
+
+fn member_writes(
+    desired: &Desired,
+    wanted: &Listener,
+    pool: &str,
+    members: &[octavia::Member],
+    bodies: &Bodies,
+) -> Vec<Write> {
     let key = |member: &octavia::Member| Some((parse_ip(&member.address)?, member.protocol_port));
     let remove =
         |member: &octavia::Member| Write::RemoveMember { pool: pool.to_owned(), id: member.id.clone() };
@@ -227,7 +260,19 @@ fn member_writes(wanted: &Listener, pool: &str, members: &[octavia::Member], bod
         .map(|(key, member)| Write::AddMember { pool: pool.to_owned(), member: bodies.member(*key, member) });
     let surplus =
         members.iter().filter(|member| key(member).is_none_or(|key| !wanted.members.contains_key(&key)));
-    let (additions, removals): (Vec<_>, Vec<_>) = (additions.collect(), surplus.map(remove).collect());
+    let (additions, surplus): (Vec<_>, Vec<_>) = (additions.collect(), surplus.collect());
+    if bodies.is_ovn()
+        && let Some(first) = last_of_subnet(desired, members, &surplus, !additions.is_empty())
+    {
+        // If no member is to stay, one of several additions goes ahead, so that the pool does not run empty.
+        return additions
+            .into_iter()
+            .skip(1)
+            .take(usize::from(surplus.len() == members.len()))
+            .chain(first.into_iter().map(remove))
+            .collect();
+    }
+    let removals: Vec<_> = surplus.into_iter().map(remove).collect();
     let (changes, staying) = (additions.len() + removals.len(), members.len() - removals.len());
     // Under OVN a batch costs as much for an unchanged member as for a changed one, and removes last.
     let replacing = !additions.is_empty() && !removals.is_empty();

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::{ErrorKind, octavia::Collection};
+use kuryr_config::ProjectDriver;
 use kuryr_proto::{ObjectName, Service};
 use kuryr_runtime::{events::Subject, queue::Outcome};
 use tokio::time::Instant;
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 use crate::{
     Lb,
     balancer::{Address, Claim},
-    desired::{Desired, Exposure, cluster_ip, desire, parse_ip},
+    desired::{Desired, Exposure, Vip, cluster_ip, desire, parse_ip},
     memory::{Memory, Turn},
     plan::{self, Tree, Write, bodies::Bodies, provider_name},
     record::{self, Record},
@@ -79,13 +80,16 @@ impl Lb {
         record: &mut Record<'_>,
         memory: &mut Memory,
     ) -> Outcome {
-        let survey = self.survey().await?;
-        if !survey.service_subnet.1.contains(&vip) {
+        let mut survey = self.survey().await?;
+        let Some(address) = survey.vip(vip) else {
+            let ranges: Vec<_> = survey.service_subnets.iter().map(|(_, cidr)| cidr.to_string()).collect();
             bail!(
                 "the cluster IP {vip} is outside [neutron_defaults] service_subnet, {}",
-                survey.service_subnet.1
+                ranges.join(" and ")
             );
-        }
+        };
+        // The namespace's arrival queues the Service again.
+        let Some(project) = self.project_of(&service.namespace)? else { return Ok(None) };
         // A deleted record is made anew, unless it may be all that leads back to an unmarked floating IP.
         if record.stored.as_ref().is_some_and(|stored| stored.deleting && stored.floating_ip.is_none()) {
             return record.remove().await.map(|()| None);
@@ -97,7 +101,7 @@ impl Lb {
         let recorded = record.balancer_id();
         let claim = Claim {
             service_uid: &service.uid,
-            vip: Some(vip),
+            vip: Some(&address),
             recorded: &recorded,
             borrows: is_api_service(record.name),
         };
@@ -108,17 +112,25 @@ impl Lb {
         let borrowed = tree.as_ref().is_some_and(|tree| claim.is_borrowed(&tree.balancer));
         // An existing load balancer changes its provider only on the operator's word.
         let keeps_provider = borrowed || self.config.kubernetes.octavia_provider.is_none();
-        let provider = tree
-            .as_ref()
-            .filter(|_| keeps_provider)
-            .map_or(&*survey.provider, |tree| provider_name(&tree.balancer.provider));
-        let mut desired = desire(service, vip, view.slices.values(), &self.config, &survey, provider);
+        let kept =
+            tree.as_ref().filter(|_| keeps_provider).map(|tree| provider_name(&tree.balancer.provider));
+        let provider = &kept.unwrap_or(&survey.provider).to_owned();
+        let desire = |survey: &Survey| {
+            desire(service, address.clone(), view.slices.values(), &self.config, survey, provider)
+        };
+        let mut desired = desire(&survey);
+        // A namespace's subnet can be newer than the survey. An address that no subnet has costs one look.
+        if !desired.unplaced.is_subset(&memory.unplaced) {
+            survey = self.survey_after(&survey).await?;
+            desired = desire(&survey);
+        }
+        memory.unplaced.clone_from(&desired.unplaced);
         if borrowed && desired.listeners.iter().any(|listener| !listener.allowed.is_empty()) {
             let cause = "no floating IP, because loadBalancerSourceRanges are not set on an installer's load balancer";
             desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
             desired.exposure = Exposure::None;
         }
-        let bodies = self.bodies(provider, &survey, service);
+        let bodies = self.bodies(provider, &project, &survey, service);
         let spec =
             || record::spec(service, &desired, &bodies, &self.config.neutron_defaults.pod_security_groups);
         self.send_notes(service, &desired, &survey, record.name, memory);
@@ -161,7 +173,7 @@ impl Lb {
             // A listener whose sources could not be limited must not be reachable from outside.
             let exposure =
                 if writes.iter().any(Write::limits_sources) { Exposure::None } else { desired.exposure };
-            published = self.settle_floating_ip(record, exposure, tree, memory).await;
+            published = self.settle_floating_ip(record, exposure, &project, tree, memory).await;
             memory.published = Some(Instant::now());
             if let Err(error) = &published {
                 self.events.warning(Subject::service(service), "KuryrFloatingIPError", format!("{error:#}"));
@@ -182,12 +194,27 @@ impl Lb {
         }
     }
 
-    fn bodies<'a>(&'a self, provider: &'a str, survey: &Survey, service: &Service) -> Bodies<'a> {
+    fn project_of(&self, namespace: &str) -> Result<Option<String>> {
+        let (view, driver) = (self.view.lock(), self.config.kubernetes.service_project_driver);
+        let namespace = view.namespaces.get(namespace);
+        if namespace.is_none() && driver == ProjectDriver::Annotation {
+            return Ok(None);
+        }
+        let annotation = namespace.and_then(|namespace| namespace.project.as_deref());
+        self.config.neutron_defaults.project_of(driver, annotation).map(Some).map_err(|why| anyhow!(why))
+    }
+
+    fn bodies<'a>(
+        &'a self,
+        provider: &'a str,
+        project: &'a str,
+        survey: &Survey,
+        service: &Service,
+    ) -> Bodies<'a> {
         Bodies {
             provider,
             version: survey.version,
-            project: &self.project,
-            subnet: &self.service_subnet,
+            project,
             description: self.marks.of_balancer(&service.uid),
             tags: &self.marks.tags,
         }
@@ -283,13 +310,14 @@ impl Lb {
         &self,
         record: &mut Record<'_>,
         exposure: Exposure,
+        project: &str,
         tree: &Tree,
         memory: &mut Memory,
     ) -> Result<()> {
         let port = &tree.balancer.vip_port_id;
         let settled = (exposure, port.clone(), record.floating_ip());
         if memory.floating.as_ref() != Some(&settled) && (exposure != Exposure::None || settled.2.is_some()) {
-            let ip = self.expose(record, exposure, port).await?;
+            let ip = self.expose(record, exposure, project, port).await?;
             if ip.as_ref().is_some_and(|ip| !record.is_published(&ip.ip_addr)) {
                 tokio::time::sleep(FLOATING_IP_SETTLE).await;
             }
@@ -316,13 +344,15 @@ impl Lb {
             self.withdraw(record, Exposure::None).await?;
             memory.floating = Some((Exposure::None, String::new(), None));
         }
-        let address = record
+        let survey = self.survey().await?;
+        let addresses = record
             .stored
-            .as_ref()
+            .iter()
             .map(|stored| &stored.ip)
-            .or(service.and_then(|service| service.cluster_ips.first()));
-        let (vip, recorded, uid) =
-            (address.and_then(|address| parse_ip(address)), record.balancer_id(), record.service_uid.clone());
+            .chain(service.iter().flat_map(|it| &it.cluster_ips));
+        let addresses = std::collections::BTreeSet::from_iter(addresses.filter_map(|text| parse_ip(text)));
+        let vips: Vec<Vip> = addresses.into_iter().filter_map(|address| survey.vip(address)).collect();
+        let (vip, recorded, uid) = (vips.first(), record.balancer_id(), record.service_uid.clone());
         let claim =
             Claim { service_uid: &uid, vip, recorded: &recorded, borrows: is_api_service(record.name) };
         memory.tree = None;
@@ -343,9 +373,8 @@ impl Lb {
             }));
         }
         // The last create may have failed halfway.
-        if let Some(vip) = vip
-            && self.clear_address(vip, memory).await? == Address::Leftover
-        {
+        let project = self.project_of(&record.name.namespace).ok().flatten().unwrap_or_default();
+        if self.clear_addresses(&vips, &project, memory).await? == Address::Leftover {
             return Ok(Some(FIRST_SLICE));
         }
         record.remove().await?;

@@ -243,11 +243,11 @@ pub fn spec(
     let timeout =
         |at: usize| desired.listeners.iter().find_map(|listener| listener.timeouts[at]).unwrap_or_default();
     klb::Spec {
-        ip: desired.vip.to_string(),
+        ip: desired.vip.address.to_string(),
         lb_ip: Some(service.load_balancer_ip.clone()).filter(|ip| !ip.is_empty()),
         r#type: service.r#type.clone(),
         project_id: bodies.project.to_owned(),
-        subnet_id: bodies.subnet.to_owned(),
+        subnet_id: desired.vip.subnet.clone(),
         security_groups_ids: groups.to_vec(),
         provider: bodies.provider.to_owned(),
         timeout_client_data: timeout(0),

@@ -6,24 +6,21 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::{Api, api::ListParams};
-use kuryr_cloud::neutron::{Port, Subnet};
+use kuryr_cloud::neutron::{Port, Subnet, VALUES_PER_FILTER};
 
-use crate::{Lb, plan::provider_name};
-
-const ROUTER_OWNERS: [&str; 3] = [
-    "network:router_interface",
-    "network:router_interface_distributed",
-    "network:ha_router_replicated_interface",
-];
+use crate::{Lb, desired::Vip, plan::provider_name};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Survey {
     pub version: (u32, u32),
     /// For new load balancers.
     pub provider: String,
-    pub service_subnet: (String, IpNet),
+    /// One for each IP family.
+    pub service_subnets: Vec<(String, IpNet)>,
     /// Those of pods and nodes, and any others on the service subnet's router.
     pub subnets: Vec<(String, IpNet)>,
+    /// The ranges from which namespaces get theirs.
+    pub pools: Vec<IpNet>,
     /// What will break some or all Services, each with its fix.
     pub problems: Vec<String>,
 }
@@ -31,6 +28,12 @@ pub struct Survey {
 impl Survey {
     pub fn subnet_of(&self, address: IpAddr) -> Option<&str> {
         self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id.as_str())
+    }
+
+    /// `None` for a cluster IP that no service subnet holds.
+    pub fn vip(&self, address: IpAddr) -> Option<Vip> {
+        let (subnet, _) = self.service_subnets.iter().find(|(_, cidr)| cidr.contains(&address))?;
+        Some(Vip { address, subnet: subnet.clone() })
     }
 }
 
@@ -93,6 +96,12 @@ impl Lb {
         }
     }
 
+    /// Reads it again, unless somebody has since `outdated` was got.
+    pub(crate) async fn survey_after(&self, outdated: &Arc<Survey>) -> Result<Arc<Survey>> {
+        self.survey.lock().await.take_if(|known| Arc::ptr_eq(known, outdated));
+        self.survey().await
+    }
+
     pub(crate) async fn read_survey(&self) -> Result<Survey> {
         let version = self.octavia.version().await?;
         let configured = self.config.kubernetes.octavia_provider.as_deref();
@@ -100,47 +109,67 @@ impl Lb {
             true => choose_provider(configured, &self.octavia.providers().await?)?,
             false => configured.unwrap_or("amphora").to_owned(),
         };
-        let subnet = self
-            .neutron
-            .subnet(&self.service_subnet)
-            .await
-            .context("cannot read [neutron_defaults] service_subnet")?;
+        let (mut service_subnets, mut problems, mut routed) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let ranges = self.cluster_ip_ranges().await;
+        for id in self.config.neutron_defaults.service_subnets() {
+            let subnet = self.neutron.subnet(&id).await;
+            let subnet = subnet
+                .with_context(|| format!("cannot read the service subnet {id} of [neutron_defaults]"))?;
+            problems.extend(self.inspect(&subnet, &ranges, &mut routed).await?);
+            service_subnets.push((id, subnet.cidr));
+        }
+        routed.extend(self.config.neutron_defaults.pod_subnets());
+        routed.extend(self.config.pod_vif_nested.worker_nodes_subnets.clone());
+        routed.retain(|id| service_subnets.iter().all(|(own, _)| own != id));
+        let mut subnets = Vec::new();
+        for ids in Vec::from_iter(&routed).chunks(VALUES_PER_FILTER) {
+            let found =
+                self.neutron.subnets(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
+            subnets.extend(found.into_iter().filter(|it| routed.contains(&it.id)).map(|it| (it.id, it.cidr)));
+        }
+        let mut pools = Vec::new();
+        for id in
+            self.config.namespace_subnet.pools.iter().filter(|_| self.config.kubernetes.namespace_subnets)
+        {
+            pools.extend(self.neutron.subnet_pool(id).await?.prefixes);
+        }
+        Ok(Survey { version, provider, service_subnets, subnets, pools, problems })
+    }
+
+    /// Returns a service subnet's problems, and adds the subnets of its routers to `routed`.
+    async fn inspect(
+        &self,
+        subnet: &Subnet,
+        ranges: &[IpNet],
+        routed: &mut BTreeSet<String>,
+    ) -> Result<Vec<String>> {
         let on_network = |owners: &[&'static str]| {
             let owners = owners.iter().map(|owner| ("device_owner", *owner));
             owners.chain([("network_id", subnet.network_id.as_str())]).collect::<Vec<_>>()
         };
         let dhcp_ports = self.neutron.ports(&on_network(&["network:dhcp", "network:distributed"])).await?;
-        let mut problems = clashes(&subnet, &dhcp_ports, &self.cluster_ip_ranges().await);
+        let mut problems = clashes(subnet, &dhcp_ports, ranges);
 
-        let mut routers = self.neutron.ports(&on_network(&ROUTER_OWNERS)).await?;
-        routers.retain(|port| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id));
-        let mut routed = BTreeSet::new();
+        let mut routers = self.neutron.ports(&on_network(&Port::ROUTER_OWNERS)).await?;
+        routers.retain(|port| port.address_on(&subnet.id).is_some());
         for router in routers.iter().map(|port| port.device_id.as_str()).collect::<BTreeSet<_>>() {
             let mut ports = self.neutron.ports(&[("device_id", router)]).await?;
-            ports.retain(|port| ROUTER_OWNERS.contains(&port.device_owner.as_str()));
+            ports.retain(Port::is_router_interface);
             routed.extend(ports.into_iter().flat_map(|port| port.fixed_ips).map(|ip| ip.subnet_id));
         }
-        let pod_subnet = &self.config.neutron_defaults.pod_subnet;
+        let flat = !self.config.kubernetes.namespace_subnets;
+        let pod_subnet =
+            self.config.neutron_defaults.pod_subnets().into_iter().find(|id| flat && !routed.contains(id));
         match (routers.first(), pod_subnet) {
             (None, _) => problems.push(format!("the service subnet is on no router; run `openstack router add subnet ROUTER {}`", subnet.id)),
-            (Some(port), Some(pods)) if !routed.contains(pods) => problems.push(format!(
+            (Some(port), Some(pods)) => problems.push(format!(
                 "the pod subnet is not on the service subnet's router; run `openstack router add subnet {} {pods}`",
                 port.device_id
             )),
             _ => {}
         }
 
-        routed.extend(pod_subnet.iter().chain(&self.config.pod_vif_nested.worker_nodes_subnets).cloned());
-        let mut subnets = Vec::new();
-        for id in routed.into_iter().filter(|id| *id != subnet.id) {
-            match self.neutron.subnet(&id).await {
-                Ok(other) => subnets.push((id, other.cidr)),
-                // Another project's, or just deleted.
-                Err(error) if error.kind() == kuryr_cloud::ErrorKind::NotFound => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(Survey { version, provider, service_subnet: (subnet.id, subnet.cidr), subnets, problems })
+        Ok(problems)
     }
 
     /// Clusters before 1.33 do not tell; a clash then shows when a Service meets it.

@@ -1,7 +1,7 @@
 //! Compares the cluster's load balancers and floating IPs with its Services, on a timer.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -10,10 +10,10 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, ResourceExt, api::ListParams};
 use kuryr_cloud::{
-    neutron::FloatingIp,
+    neutron::{FloatingIp, VALUES_PER_FILTER},
     octavia::{Collection, LoadBalancer},
 };
-use kuryr_proto::SweepServicesResponse;
+use kuryr_proto::{Namespace, SweepServicesResponse};
 use kuryr_runtime::kubernetes::failed;
 
 use crate::{Lb, desired::cluster_ip, memory::Memory};
@@ -24,8 +24,13 @@ impl Lb {
     pub(crate) async fn sweep(&self, thorough: bool) -> Result<SweepServicesResponse> {
         let survey = Arc::new(self.read_survey().await?);
         *self.survey.lock().await = Some(survey);
-        let balancers = self.octavia.load_balancers(&[("vip_subnet_id", &self.service_subnet)]).await?;
-        let ips = self.neutron.floating_ips(&[("project_id", &self.project)]).await?;
+        let mut balancers = Vec::new();
+        for subnet in self.config.neutron_defaults.service_subnets() {
+            balancers.extend(self.octavia.load_balancers(&[("vip_subnet_id", &subnet)]).await?);
+        }
+        let mut ips = self.floating_ips(&balancers).await?;
+        ips.sort_by(|a, b| a.id.cmp(&b.id));
+        ips.dedup_by(|a, b| a.id == b.id);
         let by_id: HashMap<_, _> = balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
         let ip_ports: HashMap<_, _> = ips.iter().map(|ip| (&ip.id, ip.port_id.as_ref())).collect();
         let mut owned = HashMap::<&str, (Vec<&LoadBalancer>, Vec<&FloatingIp>)>::new();
@@ -78,6 +83,30 @@ impl Lb {
         let names = self.view.lock().names();
         join_all(names.into_iter().map(|name| self.queue.push_and_wait(name))).await;
         Ok(SweepServicesResponse { load_balancers, orphans })
+    }
+
+    /// Those of every project that has a namespace or a load balancer, and the addresses that all may use.
+    async fn floating_ips(&self, balancers: &[LoadBalancer]) -> Result<Vec<FloatingIp>> {
+        let (defaults, driver) =
+            (&self.config.neutron_defaults, self.config.kubernetes.service_project_driver);
+        let mut projects: BTreeSet<_> =
+            balancers.iter().map(|balancer| balancer.project_id.clone()).collect();
+        projects.extend(defaults.project.clone());
+        let of_namespace =
+            |namespace: &Namespace| defaults.project_of(driver, namespace.project.as_deref()).ok();
+        projects.extend(self.view.lock().namespaces.values().filter_map(of_namespace));
+        let allowed = self.config.tenants.allowed_floating_ips.iter().map(ToString::to_string).collect();
+        let mut ips = Vec::new();
+        for (key, values) in [("project_id", Vec::from_iter(projects)), ("floating_ip_address", allowed)] {
+            for values in values.chunks(VALUES_PER_FILTER) {
+                ips.extend(
+                    self.neutron
+                        .floating_ips(&Vec::from_iter(values.iter().map(|it| (key, it.as_str()))))
+                        .await?,
+                );
+            }
+        }
+        Ok(ips)
     }
 
     /// What bears our mark for a Service that the API server, asked after the listing, does not have.

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use kuryr_proto::{EndpointSlice, Key, Kind, KuryrLoadBalancer, ObjectName, Service, object::Body};
+use kuryr_proto::{
+    EndpointSlice, Key, Kind, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
+};
 use kuryr_runtime::subscription::Change;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,6 +19,7 @@ pub struct ServiceView {
 pub struct View {
     services: BTreeMap<ObjectName, ServiceView>,
     slice_owners: HashMap<ObjectName, ObjectName>,
+    pub namespaces: HashMap<String, Namespace>,
 }
 
 impl View {
@@ -85,6 +88,12 @@ impl View {
                 self.slice_owners.insert(name, owner.clone());
                 self.edit(owner, touched).slices.insert(key.name, slice);
             }
+            (_, Some(Body::Namespace(namespace))) => {
+                let services = self.services.range(ObjectName::new(&key.name, "")..).map(|(name, _)| name);
+                touched.extend(services.take_while(|name| name.namespace == key.name).cloned());
+                self.namespaces.insert(key.name, namespace);
+            }
+            (Kind::Namespace, None) => drop(self.namespaces.remove(&key.name)),
             (Kind::Service, None) => self.edit(name, touched).service = None,
             (Kind::KuryrLoadBalancer, None) => self.edit(name, touched).record = None,
             _ => {}

@@ -38,6 +38,15 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     mirrors.add::<n::Node>(&mut service, None);
     mirrors.add::<n::KuryrNode>(&mut service, None);
     mirrors.add::<n::KuryrPort>(&mut service, None);
+    mirrors.add::<n::Namespace>(&mut service, None);
+    mirrors.add::<n::StatefulSet>(&mut service, None);
+    mirrors.add::<n::NetworkPolicy>(&mut service, None);
+    if config.kubernetes.namespace_subnets {
+        mirrors.add::<n::KuryrNetwork>(&mut service, None);
+    }
+    if config.kubernetes.extra_interfaces {
+        mirrors.add::<n::AttachmentDefinition>(&mut service, None);
+    }
     if config.kubernetes.services {
         mirrors.add::<n::Service>(&mut service, None);
         mirrors.add::<n::EndpointSlice>(&mut service, None);

@@ -1,14 +1,18 @@
 //! Reduces API objects to the fields in use. The rest is never even parsed.
 
+mod networks;
+mod policies;
 mod services;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
-use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, vif};
+use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, annotations, vif};
 use kuryr_runtime::kubernetes::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
+pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
+pub use policies::NetworkPolicy;
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
 /// The API group and the plural name of a kind.
@@ -21,6 +25,11 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
         Kind::Service => Some(("", "services")),
         Kind::EndpointSlice => Some(("discovery.k8s.io", "endpointslices")),
         Kind::KuryrLoadBalancer => Some(("openstack.org", "kuryrloadbalancers")),
+        Kind::Namespace => Some(("", "namespaces")),
+        Kind::KuryrNetwork => Some(("openstack.org", "kuryrnetworks")),
+        Kind::AttachmentDefinition => Some(("k8s.cni.cncf.io", "network-attachment-definitions")),
+        Kind::StatefulSet => Some(("apps", "statefulsets")),
+        Kind::NetworkPolicy => Some(("networking.k8s.io", "networkpolicies")),
         Kind::Unspecified => None,
     }
 }
@@ -80,6 +89,14 @@ pub struct NodeSpec {
 #[serde(default)]
 pub struct NodeStatus {
     conditions: Vec<Condition>,
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -93,6 +110,10 @@ fn annotation(metadata: &ObjectMeta, key: &str) -> String {
     metadata.annotations.as_ref().and_then(|all| all.get(key)).cloned().unwrap_or_default()
 }
 
+fn protocol(protocol: Option<String>) -> String {
+    protocol.unwrap_or_else(|| "TCP".into())
+}
+
 impl Watched for Pod {
     const KIND: Kind = Kind::Pod;
 
@@ -102,7 +123,7 @@ impl Watched for Pod {
 
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
-        let static_uid = annotation(&metadata, "kubernetes.io/config.mirror");
+        let static_uid = annotation(&metadata, annotations::MIRROR);
         // Deleting a mirror does not stop its static pod.
         let deleted = metadata.deletion_timestamp.is_some() && static_uid.is_empty();
         let life = match status.phase.as_str() {
@@ -111,7 +132,14 @@ impl Watched for Pod {
             _ if deleted => Life::Terminating,
             _ => Life::Live,
         };
+        let mut annotations = metadata.annotations.unwrap_or_default();
+        annotations.retain(|key, _| annotations::OF_PODS.contains(&key.as_str()));
+        let mut owners = metadata.owner_references.into_iter().flatten();
+        let set = owners.find(|owner| owner.kind == "StatefulSet" && owner.api_version == "apps/v1");
         Body::Pod(proto::Pod {
+            annotations,
+            labels: metadata.labels.unwrap_or_default(),
+            stateful_set: set.map(|owner| owner.name).unwrap_or_default(),
             has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == POD_FINALIZER),
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             namespace: metadata.namespace.unwrap_or_default(),
@@ -144,6 +172,12 @@ impl Watched for Node {
                 .iter()
                 .any(|condition| condition.r#type == "Ready" && condition.status == "True"),
             cordoned: spec.unschedulable,
+            addresses: status
+                .addresses
+                .into_iter()
+                .filter(|each| each.r#type.ends_with("IP"))
+                .map(|each| each.address)
+                .collect(),
         })
     }
 }
@@ -183,6 +217,7 @@ impl Watched for KuryrPort {
             uid: metadata.uid.unwrap_or_default(),
             pod_uid: text("podUid"),
             node: text("podNodeName"),
+            extra_ports: vif::extra_ports(&status["vifs"]),
             ..Default::default()
         };
         match vif::main_interface(&status["vifs"]) {

@@ -2,49 +2,50 @@
 
 use std::time::Duration;
 
-use kuryr_proto::{ObjectName, Pod, pod::Life};
-use kuryr_records::ledger::{Holder, Port, State};
+use kuryr_proto::pod::Life;
+use kuryr_records::ledger::{Floating, Holder, Port, State};
 
-use super::{Input, Planner};
+use super::{
+    Planner, floating,
+    serve::Need,
+    shelves::{Shelves, best_class},
+};
 use crate::{
-    stock::spare,
+    class::Class,
     work::{Audit, Job},
 };
 
-/// Creates under way for one node's waiting pods.
-pub const PARALLEL_CREATES: usize = 4;
 /// Updates and deletes under way for one node.
 const PARALLEL_CHORES: usize = 4;
 /// How long work that no pod needs gives way to pods that are starting.
-const COURTESY: Duration = Duration::from_secs(30);
+pub const COURTESY: Duration = Duration::from_secs(30);
 
 impl Planner<'_> {
-    pub(super) fn plan_calls(&mut self, waiting: &[&Pod]) {
+    pub(super) fn plan_calls(&mut self, needs: &[Need], shelves: &Shelves) {
         self.poll();
-        let calm = waiting.is_empty() && self.none_is_starting();
-        let refill = self.refill_size(calm, !waiting.is_empty());
-        let needs_ports = !waiting.is_empty() || refill > 0;
+        self.review_lines(needs, shelves);
+        let pods_wait = needs.iter().any(|need| self.is_hopeful(need));
+        let calm = !pods_wait && self.none_is_starting();
+        let refill = self.refill(needs, shelves, calm);
+        let needs_ports = !needs.is_empty() || refill.is_some();
         if !self.strangers.is_empty() || (self.work.audit == Audit::BeforeCreate && needs_ports) {
             self.work.require_audit();
         }
         match self.work.audit {
             Audit::Running => {}
             // Once creates fail, the strays that the audit would find may be the only ports to be had.
-            Audit::Wanted if !waiting.is_empty() && !self.work.create_pause.follows_failure() => {
-                self.create_for(waiting)
-            }
+            Audit::Wanted if pods_wait => self.create_for(needs),
             Audit::Wanted | Audit::Required => self.audit(),
             Audit::Done | Audit::BeforeCreate => {
-                self.create_for(waiting);
-                if refill > 0 {
-                    self.plan.jobs.push(Job::Create {
-                        count: refill,
-                        urgent: false,
-                        name: self.input.policy.port_name(None),
-                    });
-                }
-                self.chores(calm);
+                self.create_for(needs);
+                self.plan.jobs.extend(refill);
             }
+        }
+        // Running pods' groups do not wait for an audit that pods keep putting off.
+        if matches!(self.work.audit, Audit::Done | Audit::BeforeCreate)
+            || (self.work.audit == Audit::Wanted && pods_wait)
+        {
+            self.chores(shelves, calm);
         }
     }
 
@@ -67,55 +68,23 @@ impl Planner<'_> {
         }
     }
 
-    /// A refill under way is not counted: a pod's own create ends long before it.
-    fn create_for(&mut self, waiting: &[&Pod]) {
-        let policy = self.input.policy;
-        // A bulk create is all or nothing, so after a refusal find out with one port whether any fit.
-        let probing = self.work.create_pause.follows_failure();
-        let mut unserved = waiting.get(self.work.creating.iter().sum::<u32>() as usize..).unwrap_or_default();
-        for taken in self.work.creating.len()..if probing { 1 } else { PARALLEL_CREATES } {
-            let Some(pod) = unserved.first().filter(|_| self.due(self.work.create_pause.until())) else {
-                return;
-            };
-            // Neutron makes the ports of one call in turn, so the free calls share them.
-            let part = unserved.len().div_ceil(PARALLEL_CREATES - taken).min(policy.limits.batch as usize);
-            let count = if probing { 1 } else { part };
-            let name = policy.port_name((count == 1).then(|| ObjectName::new(&pod.namespace, &pod.name)));
-            self.plan.jobs.push(Job::Create { count: count as u32, urgent: true, name });
-            unserved = &unserved[count..];
-        }
-    }
-
-    fn refill_size(&mut self, calm: bool, pods_wait: bool) -> u32 {
-        let Input { policy, grant, now, .. } = *self.input;
-        let spare = spare(&self.plan.ledger.ports, self.input.members);
-        let wish = self.demand().map_or(0, |demand| demand.wish(spare, policy.limits.batch));
-        // The courtesy counts from when the last pod got its port.
-        if wish <= spare || pods_wait {
-            self.work.low_since = None;
-            return 0;
-        }
-        let low_since = *self.work.low_since.get_or_insert(now);
-        // A grant that answers an older wish is about to be replaced.
-        let granted = grant.may_grow && grant.wish == wish;
-        let free = self.work.creating.is_empty() && !self.work.refilling;
-        let burst_ahead = grant.expected > spare;
-        let ready = granted && free && (calm || burst_ahead || self.due(low_since + COURTESY));
-        if !ready || !self.due(self.work.refill_pause.until()) {
-            return 0;
-        }
-        let probing = self.work.refill_pause.follows_failure();
-        grant.granted.saturating_sub(spare).min(if probing { 1 } else { policy.limits.batch })
-    }
-
-    fn chores(&mut self, calm: bool) {
-        let mut chores: Vec<_> = self.plan.ledger.ports.iter().filter_map(|port| self.chore(port)).collect();
-        chores.sort_by_key(|(job, _)| matches!(job, Job::Rename { .. }));
+    fn chores(&mut self, shelves: &Shelves, calm: bool) {
+        let ports = self.plan.ledger.ports.iter();
+        let mut chores: Vec<_> =
+            ports.filter_map(|port| Some((self.chore(port, shelves)?, port.clone()))).collect();
+        chores.sort_by_key(|(job, _)| {
+            (!matches!(job, Job::Repair { urgent: true, .. }), matches!(job, Job::Rename { .. }))
+        });
         let mut room = PARALLEL_CHORES.saturating_sub(self.work.busy.len());
         for (job, port) in chores {
-            let pause = self.work.port_pauses.get(&port.id).copied().unwrap_or_default();
+            let setback = self.work.setbacks.get(&port.id).filter(|setback| setback.job == job);
+            let pod = port.holder.as_ref().and_then(|holder| self.input.view.pod_of(holder));
             // Wrong groups are put right at once, and a delete may be freeing quota for a waiting pod.
             let pressing = !matches!(job, Job::Rename { .. });
+            if let Some((pod, setback)) = pod.zip(setback).filter(|_| pressing) {
+                self.plan.troubles.push((pod.clone(), "KuryrPortUpdateFailed", setback.message.clone()));
+            }
+            let pause = setback.map(|setback| setback.pause).unwrap_or_default();
             if room > 0 && (pressing || calm || self.due(port.since + COURTESY)) && self.due(pause.until()) {
                 self.plan.jobs.push(job);
                 room -= 1;
@@ -123,19 +92,43 @@ impl Planner<'_> {
         }
     }
 
-    fn chore(&self, port: &Port) -> Option<(Job, Port)> {
+    fn chore(&self, port: &Port, shelves: &Shelves) -> Option<Job> {
         let (id, name) =
             (port.id.clone(), self.input.policy.port_name(port.holder.as_ref().map(Holder::pod)));
-        let job = match port.state {
-            _ if self.work.busy.contains(&id) => return None,
-            State::Deleting => Job::Delete { id },
-            State::Changing => Job::Repair { id, name },
-            State::Held if port.groups != self.input.policy.class.groups => Job::Repair { id, name },
-            State::Held | State::Idle if self.work.damaged.contains(&id) => Job::Repair { id, name },
-            State::Held | State::Idle if port.name != name => Job::Rename { id, name },
-            _ => return None,
+        // A port on its way in is not in the view's ledger, and so not known as shared yet.
+        let arriving = self.input.around.arrivals.iter().any(|(other, _)| other.id == id);
+        if self.work.busy.contains(&id) || self.input.around.shared.contains(&id) || arriving {
+            return None;
+        }
+        let wants = self.input.view.wants_of_holder(port);
+        let class = wants.map_or_else(|| Class::of(port), |wants| wants.class_of(port));
+        let unwanted = |present: &Floating| match wants.and_then(|wants| wants.floating_ip) {
+            Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
+            None => port.state != State::Held,
         };
-        Some((job, port.clone()))
+        Some(match (port.state, port.floating) {
+            (State::Deleting, _) => Job::Delete { id },
+            (State::Changing, _) => {
+                let earmark = self.earmarks.get(&id);
+                let stock = best_class(shelves, port).filter(|_| port.keep.is_none());
+                Job::Repair {
+                    id,
+                    name,
+                    class: earmark.or(stock).cloned().unwrap_or(class),
+                    urgent: earmark.is_some(),
+                }
+            }
+            (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, urgent: true },
+            (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
+            (State::Held | State::Idle, _) if self.work.damaged.contains(&id) => {
+                Job::Repair { id, name, class, urgent: false }
+            }
+            (State::Held, Some(floating)) if floating.attached.is_none() && wants?.floating_ip.is_some() => {
+                Job::Attach { id, project: class.project, floating }
+            }
+            (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
+            _ => return None,
+        })
     }
 
     /// Without OVN, only Neutron knows when a plugged port works. Ask often at first, then ever less.

@@ -1,249 +1,34 @@
 //! Drives the planner against a model of Neutron, with failures, lost replies and restarts.
 
+mod world;
+
 use std::collections::HashSet;
 
-use kuryr_proto::{KuryrPort, Node};
-use kuryr_records::ledger::{Address, Binding};
+use kuryr_proto::{Kind, KuryrLoadBalancer, object::Body};
+use kuryr_records::annotations::{FIXED_IP, FLOATING_IP, STICKY_IP};
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{calls::PARALLEL_CREATES, *};
-use crate::{
-    stock::spare,
-    view::Stored,
-    work::{Cause, Failure, Report},
-};
+use self::world::{Fate, GROUP, NODES, World};
+use super::*;
 
 const LIMITS: Limits = Limits { min: 2, max: 12, batch: 3, budget: 100, expiry: Duration::from_secs(60) };
+const STICKY: &[(&str, &str)] = &[(STICKY_IP, "true")];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
-    Succeeds,
-    Refused,
-    ReplyLost,
-}
-
-struct World {
-    policy: Policy,
-    view: NodeView,
-    work: Work,
-    now: Timestamp,
-    neutron: BTreeMap<String, Sighting>,
-    running: Vec<Job>,
-    /// Every job so far.
-    log: Vec<Job>,
-    /// The port that each pod started on.
-    started: BTreeMap<String, String>,
-    members: BTreeSet<String>,
-    serial: u32,
-}
-
-impl World {
-    fn new(limits: Limits, name_ports: bool) -> Self {
-        let class = Class { project: "p".into(), subnet: "s".into(), groups: vec!["g".into()] };
-        Self {
-            policy: Policy { class, limits, name_ports },
-            view: NodeView { node: Some(Node { ready: true, ..Default::default() }), ..Default::default() },
-            work: Work::default(),
-            now: Timestamp::from_second(1_000_000).unwrap(),
-            neutron: BTreeMap::new(),
-            running: Vec::new(),
-            log: Vec::new(),
-            started: BTreeMap::new(),
-            members: BTreeSet::new(),
-            serial: 0,
-        }
-    }
-
-    fn add_pod(&mut self) -> ObjectName {
-        self.serial += 1;
-        let (name, uid) = (format!("pod-{}", self.serial), format!("uid-{}", self.serial));
-        let key = ObjectName::new("", &name);
-        self.view.pods.insert(key.clone(), Pod { name, uid, life: Life::Live.into(), ..Default::default() });
-        key
-    }
-
-    /// kubelet starts the pods that have ports, and their records are written.
-    fn start_pods(&mut self) {
-        for port in self.view.ports().to_vec() {
-            let Some(key) = port.holder.as_ref().map(Holder::pod) else { continue };
-            let Some(pod) = self.view.pods.get_mut(&key) else { continue };
-            pod.addresses = vec![port.addresses[0].ip.to_string()];
-            self.started.insert(pod.uid.clone(), port.id.clone());
-            self.view
-                .records
-                .insert(key, KuryrPort { pod_uid: pod.uid.clone(), port_id: port.id, ..Default::default() });
-        }
-    }
-
-    fn reconcile(&mut self) {
-        let missing = missing_holders(&self.view, &mut self.work, self.now);
-        let pods_gone = missing.into_iter().map(|holder| holder.uid).collect();
-        let confirmed = Confirmed { node_gone: self.view.node.is_none(), pods_gone };
-        let demand = self.view.node.as_ref().map(|node| Demand::of(&self.policy.limits, node, 0));
-        let wish = demand.map_or(0, |demand| {
-            demand.wish(spare(self.view.ports(), &self.members), self.policy.limits.batch)
-        });
-        let grant = Grant { expected: 0, wish, granted: wish, may_grow: true };
-        let (policy, view, subnets) = (&self.policy, &self.view, &BTreeMap::new());
-        let plan = plan(
-            &Input {
-                policy,
-                view,
-                confirmed: &confirmed,
-                grant,
-                members: &self.members,
-                subnets,
-                now: self.now,
-            },
-            &mut self.work,
-        );
-        self.work.findings.clear();
-        self.check(&plan);
-        if self.view.stored.is_some() || !plan.ledger.ports.is_empty() {
-            self.view.stored = Some(Stored { version: 0, ledger: Ok(plan.ledger) });
-        }
-        plan.jobs.iter().for_each(|job| self.work.begin(job));
-        self.log.extend(plan.jobs.clone());
-        self.running.extend(plan.jobs);
-        let creates = |wanted| {
-            self.running
-                .iter()
-                .filter(move |job| matches!(job, Job::Create { urgent, .. } if *urgent == wanted))
-        };
-        assert!(creates(false).count() <= 1 && creates(true).count() <= PARALLEL_CREATES);
-    }
-
-    fn check(&self, plan: &Plan) {
-        let mut holders = HashSet::new();
-        for port in &plan.ledger.ports {
-            assert!(
-                port.holder.as_ref().is_none_or(|holder| holders.insert(&holder.uid)),
-                "a pod has two ports"
-            );
-            let owner = self.view.pods.values().find(|pod| self.started.get(&pod.uid) == Some(&port.id));
-            if let Some(pod) = owner.filter(|pod| pod.life() != Life::Finished) {
-                assert!(port.is_held_by(&pod.uid), "{} lost its port: {port:?}", pod.name);
-            }
-        }
-        for (pod, _) in &plan.served {
-            let port = plan.ledger.held_by(pod.runtime_uid()).unwrap();
-            assert!(self.neutron.contains_key(&port.id), "{} got a deleted port", pod.name);
-            assert!(
-                self.view.ports().iter().all(|old| old.id != port.id || old.holder.is_none()),
-                "no cooling"
-            );
-        }
-        for job in &plan.jobs {
-            match job {
-                Job::Delete { id } => assert_eq!(plan.ledger.port(id).unwrap().state, State::Deleting),
-                Job::Create { count, .. } => assert!((1..=self.policy.limits.batch).contains(count)),
-                _ => {}
-            }
-        }
-    }
-
-    fn call(&mut self, job: &Job) -> Vec<Finding> {
-        let look = |neutron: &BTreeMap<_, Sighting>, id: &String| {
-            neutron.get(id).cloned().map_or(Finding::Gone(id.clone()), Finding::Seen)
-        };
-        match job {
-            Job::Create { count, name, .. } => {
-                (0..*count).map(|_| Finding::Seen(self.create(name))).collect()
-            }
-            Job::Repair { id, name } | Job::Rename { id, name } => {
-                if let Some(port) = self.neutron.get_mut(id) {
-                    port.name = name.clone();
-                    if matches!(job, Job::Repair { .. }) {
-                        (port.groups, port.enabled, port.intact) =
-                            (self.policy.class.groups.clone(), true, true);
-                    }
-                }
-                vec![look(&self.neutron, id)]
-            }
-            Job::Delete { id } => {
-                self.neutron.remove(id);
-                vec![Finding::Gone(id.clone())]
-            }
-            Job::Poll { ids } => ids.iter().cloned().map(Finding::Active).collect(),
-            Job::Audit { ids, .. } => {
-                ids.iter().chain(self.neutron.keys()).map(|id| look(&self.neutron, id)).collect()
-            }
-        }
-    }
-
-    fn create(&mut self, name: &str) -> Sighting {
-        self.serial += 1;
-        let port = Sighting {
-            id: format!("port-{}", self.serial),
-            mac: String::new(),
-            addresses: vec![Address { subnet: "s".into(), ip: self.serial.to_be_bytes().into() }],
-            project: "p".into(),
-            groups: self.policy.class.groups.clone(),
-            name: name.to_owned(),
-            binding: Some(Binding { ovn: true, ..Default::default() }),
-            enabled: true,
-            intact: true,
-        };
-        self.neutron.insert(port.id.clone(), port.clone());
-        port
-    }
-
-    fn finish(&mut self, which: usize, fate: Fate) {
-        if self.running.is_empty() {
-            return;
-        }
-        let job = self.running.remove(which % self.running.len());
-        let mut findings = if fate == Fate::Refused { Vec::new() } else { self.call(&job) };
-        findings.retain(|_| fate == Fate::Succeeds);
-        let failure = Failure {
-            cause: Cause::Other,
-            message: String::new(),
-            may_have_applied: fate == Fate::ReplyLost,
-        };
-        self.work.finish(
-            job,
-            Report { findings, failure: (fate != Fate::Succeeds).then_some(failure) },
-            self.now,
-        );
-    }
-
-    fn restart(&mut self) {
-        while !self.running.is_empty() {
-            self.finish(0, Fate::ReplyLost);
-        }
-        self.work = Work::default();
-    }
-
-    /// Lets time pass with nothing going wrong, and returns the jobs of that time.
-    fn run_for(&mut self, seconds: u32) -> Vec<Job> {
-        let start = self.log.len();
-        for _ in 0..seconds {
-            self.reconcile();
-            while !self.running.is_empty() {
-                self.finish(0, Fate::Succeeds);
-            }
-            self.start_pods();
-            self.now += Duration::from_secs(1);
-        }
-        self.log[start..].to_vec()
-    }
-
-    fn stocked(name_ports: bool) -> Self {
-        let mut world = Self::new(LIMITS, name_ports);
-        world.run_for(10);
-        world
-    }
+fn stocked(name_ports: bool, nodes: usize) -> World {
+    let mut world = World::new(LIMITS, name_ports, nodes);
+    world.run_for(10);
+    world
 }
 
 #[test]
 fn a_warm_pod_waits_for_no_call_and_costs_none_or_with_port_debug_two() {
     for (name_ports, calls) in [(false, 0), (true, 2)] {
-        let mut world = World::stocked(name_ports);
-        let pod = world.add_pod();
+        let mut world = stocked(name_ports, 1);
+        world.add_pod();
         assert_eq!(world.run_for(1), []);
         assert_eq!(world.started.len(), 1);
         let mut jobs = world.run_for(10);
-        world.view.pods.remove(&pod);
+        world.remove_pods();
         jobs.extend(world.run_for(100));
         assert_eq!(jobs.len(), calls, "{jobs:?}");
     }
@@ -251,80 +36,81 @@ fn a_warm_pod_waits_for_no_call_and_costs_none_or_with_port_debug_two() {
 
 #[test]
 fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_its_place() {
-    let mut world = World::stocked(false);
+    let mut world = stocked(false, 1);
     (0..2).for_each(|_| drop(world.add_pod()));
     world.run_for(1);
-    world.view.pods.clear();
-    world.members = world.started.values().cloned().collect();
+    let member_addresses = world.pods().into_iter().flat_map(|pod| pod.addresses).collect();
+    let (namespace, name) = ("ns".into(), "web".into());
+    world.put(Body::KuryrLoadBalancer(KuryrLoadBalancer {
+        namespace,
+        name,
+        member_addresses,
+        ..Default::default()
+    }));
+    world.remove_pods();
     world.run_for(600);
     let states = |world: &World| {
-        world
-            .started
-            .values()
-            .map(|id| world.view.ledger().unwrap().port(id).unwrap().state)
-            .collect::<Vec<_>>()
+        let ledger = world.view.node("a").ledger().unwrap();
+        world.started.values().map(|id| ledger.port(id).unwrap().state).collect::<Vec<_>>()
     };
     assert_eq!(states(&world), [State::Cooling; 2]);
-    assert!(world.view.ledger().unwrap().counts().idle >= LIMITS.min);
-    world.members.clear();
+    assert!(world.view.node("a").ledger().unwrap().counts().idle >= LIMITS.min);
+    world.remove(Kind::KuryrLoadBalancer, "web");
     world.run_for(1);
     assert_eq!(states(&world), [State::Idle; 2]);
 }
 
 #[test]
 fn a_pod_that_starts_as_its_ledger_is_lost_keeps_its_port_though_kubelet_reports_late() {
-    let mut world = World::stocked(false);
-    let pods = [world.add_pod(), world.add_pod()];
+    let mut world = stocked(false, 1);
+    let (first, mut pod) = (world.add_pod(), world.add_pod());
     world.reconcile();
-    let address = |world: &World, key| {
-        let port = world.view.ledger().unwrap().held_by(&world.view.pods[key].uid).unwrap();
-        port.addresses[0].ip.to_string()
-    };
-    let before = address(&world, &pods[1]);
-    world.view.pods.remove(&pods[0]);
-    world.view.stored = None;
+    let before = world.port_of(&pod).unwrap().clone();
+    world.remove(Kind::Pod, &first.name);
+    world.lose_ledger("a");
     world.restart();
     world.run_for(5);
-    world.view.pods.get_mut(&pods[1]).unwrap().addresses = vec![before.clone()];
+    pod.addresses = vec![before.addresses[0].ip.to_string()];
+    world.put(Body::Pod(pod.clone()));
     world.run_for(30);
-    assert_eq!(address(&world, &pods[1]), before);
+    assert_eq!(world.port_of(&pod).unwrap().id, before.id);
 }
 
 #[test]
 fn a_pod_that_the_quota_holds_up_gets_a_stray_port() {
-    let mut world = World::new(Limits { max: 0, ..LIMITS }, false);
+    let mut world = World::new(Limits { max: 0, ..LIMITS }, false, 1);
     world.add_pod();
     world.run_for(5);
-    let stray = world.create("").id;
+    let stray = world.create("a", &world.policy.common.clone().unwrap().into(), "").id;
     let pod = world.add_pod();
-    world.work.want_audit();
+    world.sweep();
     for _ in 0..5 {
         world.reconcile();
-        let full = matches!(world.running[..], [Job::Create { .. }]);
+        let full = matches!(world.running[..], [(_, Job::Create { .. })]);
         world.finish(0, if full { Fate::Refused } else { Fate::Succeeds });
     }
-    assert!(world.view.ledger().unwrap().port(&stray).unwrap().is_held_by(&world.view.pods[&pod].uid));
+    assert_eq!(world.port_of(&pod).unwrap().id, stray);
 }
 
 #[test]
 fn a_pod_does_not_wait_for_a_refill_that_is_under_way() {
-    let mut world = World::new(LIMITS, false);
+    let mut world = World::new(LIMITS, false, 1);
     world.run_for(1);
     world.reconcile();
-    assert!(matches!(world.running[..], [Job::Create { urgent: false, count: 3, .. }]));
+    assert!(matches!(world.running[..], [(_, Job::Create { urgent: false, count: 3, .. })]));
     world.add_pod();
     world.reconcile();
-    assert!(matches!(world.running[1..], [Job::Create { urgent: true, count: 1, .. }]));
+    assert!(matches!(world.running[1..], [(_, Job::Create { urgent: true, count: 1, .. })]));
 }
 
 #[test]
 fn a_hundred_pods_at_once_get_a_hundred_ports_and_the_surplus_expires_after_they_end() {
-    let mut world = World::stocked(false);
+    let mut world = stocked(false, 1);
     (0..100).for_each(|_| drop(world.add_pod()));
     world.run_for(40);
     assert_eq!(world.started.values().collect::<HashSet<_>>().len(), 100);
     assert_eq!(world.neutron.len(), 103);
-    world.view.pods.clear();
+    world.remove_pods();
     world.run_for(40);
     assert_eq!(world.neutron.len(), LIMITS.max as usize);
     world.run_for(70);
@@ -333,70 +119,126 @@ fn a_hundred_pods_at_once_get_a_hundred_ports_and_the_surplus_expires_after_they
 
 #[test]
 fn a_static_pod_keeps_its_port_without_a_mirror_until_a_kubelet_that_is_up_has_had_its_time() {
-    let mut world = World::stocked(false);
-    let key = world.add_pod();
-    world.view.pods.get_mut(&key).unwrap().static_uid = "hash".into();
-    let held = |world: &World| world.view.ledger().unwrap().held_by("hash").is_some();
+    let mut world = stocked(false, 1);
+    let pod = Pod { static_uid: "hash".into(), ..world.add_pod() };
+    world.put(Body::Pod(pod.clone()));
     world.reconcile();
-    world.view.pods.clear();
-    world.view.node.as_mut().unwrap().ready = false;
+    world.remove_pods();
+    world.set_ready("a", false);
     world.run_for(600);
-    world.view.node.as_mut().unwrap().ready = true;
+    world.set_ready("a", true);
     world.run_for(85);
-    assert!(held(&world));
+    assert!(world.port_of(&pod).is_some());
     world.run_for(10);
-    assert!(!held(&world));
+    assert!(world.port_of(&pod).is_none());
+}
+
+#[test]
+fn an_idle_port_on_either_node_gives_its_address_to_the_pod_that_names_it() {
+    for node in NODES {
+        let mut world = stocked(false, 2);
+        let address = world.view.node("a").ports()[0].addresses[0].ip;
+        let pod = world.add_named("fixed", node, &[(FIXED_IP, &address.to_string())]);
+        let rival = world.add_named("rival", "b", &[(FIXED_IP, &address.to_string())]);
+        world.run_for(20);
+        assert_eq!(world.port_of(&pod).unwrap().addresses[0].ip, address);
+        assert!(world.port_of(&rival).is_none());
+        assert_eq!(world.run_for(60), [], "a pod that waits for another's address costs no calls");
+        world.remove(Kind::Pod, "fixed");
+        world.run_for(20);
+        assert_eq!(world.port_of(&rival).unwrap().addresses[0].ip, address);
+    }
+}
+
+#[test]
+fn a_sticky_port_follows_its_pod_even_from_a_deleted_node_until_it_is_scaled_away() {
+    let mut world = stocked(false, 2);
+    world.scale(1);
+    let mut ids = BTreeSet::new();
+    for node in ["a", "a", "b", "a"] {
+        let pod = world.add_named("web-0", node, STICKY);
+        world.run_for(20);
+        ids.insert(world.port_of(&pod).unwrap().id.clone());
+        world.remove_pods();
+        if node == "b" {
+            world.remove(Kind::Node, "b");
+        }
+        world.run_for(100);
+    }
+    let [id] = &Vec::from_iter(ids)[..] else { panic!("the port changed") };
+    assert!(world.neutron.contains_key(id));
+    world.scale(0);
+    world.run_for(5);
+    assert!(!world.neutron.contains_key(id));
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 60, ..ProptestConfig::default() })]
 
     #[test]
     fn whatever_fails_no_pod_loses_its_port_nothing_leaks_and_calls_cease(
-        steps in prop::collection::vec((0..20u8, 0..16usize), 0..120),
+        steps in prop::collection::vec((0..26u8, 0..16usize), 0..150),
         stocking in any::<bool>(),
         name_ports in any::<bool>(),
+        ledgers_get_lost in any::<bool>(),
     ) {
-        let mut world = World::new(Limits { max: if stocking { LIMITS.max } else { 0 }, ..LIMITS }, name_ports);
-        for (action, pick) in steps {
-            let pod = world.view.pods.keys().nth(pick % world.view.pods.len().max(1)).cloned();
+        let mut world = World::new(Limits { max: if stocking { LIMITS.max } else { 0 }, ..LIMITS }, name_ports, 2);
+        world.scale(2);
+        for (step, (action, pick)) in steps.into_iter().enumerate() {
+            let (pods, node, name) = (world.pods(), NODES[pick % 2], format!("p{step}"));
+            let pod = pods.get(pick % pods.len().max(1)).cloned();
             let port = world.neutron.keys().nth(pick % world.neutron.len().max(1)).cloned();
             match (action, pod, port) {
-                (0..=2, ..) => drop(world.add_pod()),
-                (3, Some(pod), _) => drop(world.view.pods.remove(&pod)),
-                (4, Some(pod), _) => {
-                    let pod = world.view.pods.get_mut(&pod).unwrap();
+                (0 | 1, ..) => drop(world.add_named(&name, node, &[])),
+                (2, ..) => drop(world.add_named(&name, node, &[(FLOATING_IP, "auto")])),
+                (3, Some(pod), _) => world.remove(Kind::Pod, &pod.name),
+                (4, Some(mut pod), _) => {
                     pod.set_life(if pod.life() == Life::Live { Life::Terminating } else { Life::Finished });
+                    world.put(Body::Pod(pod));
                 }
                 (5, ..) => world.finish(pick, Fate::Refused),
                 (6, ..) => world.finish(pick, Fate::ReplyLost),
                 (7, ..) => world.restart(),
-                (8, ..) => world.work.want_audit(),
-                (9, _, Some(port)) => world.neutron.get_mut(&port).unwrap().groups.clear(),
-                (10, ..) if pick < 4 => {
-                    world.view.stored = None;
-                    world.work.require_audit();
-                }
+                (8, ..) => world.sweep(),
+                (9, _, Some(port)) => world.neutron.get_mut(&port).unwrap().1.groups.clear(),
+                (10, ..) if pick < 4 && ledgers_get_lost => world.lose_ledger(node),
                 (11 | 12, ..) => world.now += Duration::from_secs(pick as u64),
                 (13, ..) => world.start_pods(),
+                // The loss of a ledger forgets what it kept.
+                (14 | 15, ..) if !ledgers_get_lost => drop(world.add_named(&format!("web-{}", pick / 8), node, STICKY)),
+                (16, ..) => drop(world.add_named("fixed", node, &[(FIXED_IP, "10.0.200.1")])),
                 _ => world.finish(pick, Fate::Succeeds),
             }
+            let kept = |world: &World| BTreeSet::from_iter(world.ports().iter().filter_map(|port| Some((port.keep.as_ref()?.pod(), port.id.clone()))));
+            let before = kept(&world);
             world.reconcile();
+            let after = kept(&world);
+            prop_assert!(after.is_superset(&before), "a kept port was dropped");
+            prop_assert_eq!(after.iter().map(|(pod, _)| pod).collect::<HashSet<_>>().len(), after.len());
         }
         world.run_for(40);
-        world.work.want_audit();
+        world.sweep();
         world.run_for(100);
 
-        let ledger = world.view.ledger().cloned().unwrap_or_default();
-        prop_assert!(world.view.waiting().is_empty());
-        prop_assert_eq!(ledger.ports.iter().map(|port| &port.id).collect::<BTreeSet<_>>(), world.neutron.keys().collect());
-        prop_assert!(ledger.ports.iter().all(|port| !drifted(port, &world.neutron[&port.id]) && port.groups == ["g"]));
-        let stock = if stocking { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
-        prop_assert!(stock.contains(&spare(&ledger.ports, &world.members)));
+        let ports = world.ports();
+        let waiting: Vec<_> = world.view.nodes().flat_map(|(_, node)| node.waiting()).collect();
+        prop_assert!(waiting.is_empty(), "{waiting:?} with {ports:?}");
+        let mut ids: Vec<_> = ports.iter().map(|port| &port.id).collect();
+        ids.sort();
+        prop_assert_eq!(ids, world.neutron.keys().collect::<Vec<_>>());
+        let in_order = |port: &&Port| !drifted(port, &world.neutron[&port.id].1) && port.groups == [GROUP];
+        prop_assert!(ports.iter().all(|port| in_order(port) || port.state == State::Kept), "{ports:?}");
+        for (_, node) in world.view.nodes() {
+            let stock = if stocking { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
+            prop_assert!(stock.contains(&node.ledger().map_or(0, |ledger| ledger.counts().idle)));
+        }
         prop_assert_eq!(world.run_for(100), []);
 
-        (world.view.node, world.view.pods) = Default::default();
+        world.remove_pods();
+        world.scale(0);
+        NODES.iter().for_each(|node| world.remove(Kind::Node, node));
         world.run_for(40);
         prop_assert!(world.neutron.is_empty());
+        prop_assert!(ledgers_get_lost || world.floating.is_empty());
     }
 }

@@ -4,7 +4,11 @@ pub fn survey() -> Survey {
     Survey {
         version: (2, 28),
         provider: "ovn".into(),
-        service_subnet: ("services".into(), "10.96.0.0/16".parse().unwrap()),
+        service_subnets: vec![
+            ("services".into(), "10.96.0.0/16".parse().unwrap()),
+            ("services6".into(), "fd00:96::/64".parse().unwrap()),
+        ],
+        pools: Vec::new(),
         subnets: vec![("pods".into(), "10.244.0.0/16".parse().unwrap())],
         problems: Vec::new(),
     }
@@ -38,7 +42,14 @@ fn desired(service: &Service, slices: &[EndpointSlice], provider: &str) -> Desir
     let config =
         Config::from_text("[neutron_defaults]\nexternal_svc_net = 11111111-1111-4111-8111-111111111111")
             .unwrap();
-    desire(service, "10.96.0.9".parse().unwrap(), slices.iter(), &config, &survey(), provider)
+    desire(
+        service,
+        survey().vip("10.96.0.9".parse().unwrap()).unwrap(),
+        slices.iter(),
+        &config,
+        &survey(),
+        provider,
+    )
 }
 
 fn members(service: &Service, slices: &[EndpointSlice]) -> Vec<String> {

@@ -14,7 +14,6 @@ pub struct Bodies<'a> {
     pub provider: &'a str,
     pub version: (u32, u32),
     pub project: &'a str,
-    pub subnet: &'a str,
     pub description: String,
     pub tags: &'a [String],
 }
@@ -37,22 +36,30 @@ impl Bodies<'_> {
 
     /// With `populated`, the one call that makes a whole Service.
     pub fn new_balancer(&self, desired: &Desired, populated: bool) -> Value {
-        let listeners = desired.listeners.iter().filter(|_| populated).map(|wanted| {
+        // OVN's provider reads the second VIP of a second protocol from a row that may not be committed yet.
+        let racy = self.is_ovn() && desired.second_vip.is_some();
+        let at_once =
+            |each: &&Listener| populated && (!racy || each.protocol == desired.listeners[0].protocol);
+        let listeners = desired.listeners.iter().filter(at_once).map(|wanted| {
             let mut pool = self.pool(wanted, true);
             pool["members"] = json!(self.members(wanted));
             let mut listener = self.listener(wanted);
             listener["default_pool"] = pool;
             listener
         });
-        self.tagged(json!({
+        let mut body = self.tagged(json!({
             "name": desired.name,
             "description": self.description,
             "project_id": self.project,
             "provider": self.provider,
-            "vip_address": desired.vip,
-            "vip_subnet_id": self.subnet,
+            "vip_address": desired.vip.address,
+            "vip_subnet_id": desired.vip.subnet,
             "listeners": listeners.collect::<Vec<_>>(),
-        }))
+        }));
+        if let Some(vip) = &desired.second_vip {
+            body["additional_vips"] = json!([{"subnet_id": vip.subnet, "ip_address": vip.address}]);
+        }
+        body
     }
 
     /// Marks a load balancer that the original made, or that lost its marks.

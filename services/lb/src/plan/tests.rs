@@ -3,12 +3,12 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::desired::{Exposure, Member};
+use crate::desired::{Exposure, Member, Vip};
 
 const DEFAULT_TIMEOUT: u32 = 50_000;
 
 fn bodies(provider: &str) -> Bodies<'_> {
-    Bodies { provider, version: (2, 28), project: "p", subnet: "s", description: "ours".into(), tags: &[] }
+    Bodies { provider, version: (2, 28), project: "p", description: "ours".into(), tags: &[] }
 }
 
 fn listener(port: u16, hosts: impl IntoIterator<Item = u32>) -> Listener {
@@ -30,7 +30,9 @@ fn listener(port: u16, hosts: impl IntoIterator<Item = u32>) -> Listener {
 fn desired(listeners: Vec<Listener>) -> Desired {
     Desired {
         name: "ns/web".into(),
-        vip: [10, 96, 0, 9].into(),
+        vip: Vip { address: [10, 96, 0, 9].into(), subnet: "s".into() },
+        second_vip: None,
+        unplaced: BTreeSet::new(),
         listeners,
         exposure: Exposure::None,
         notes: BTreeMap::new(),
@@ -307,5 +309,28 @@ proptest! {
         let extra = fresh.converge(&after, &bodies);
         prop_assert!(extra.iter().all(|write| matches!(write, Write::Create(Collection::HealthMonitors, _))), "{extra:?}");
         prop_assert_eq!(edited.behaviour(), fresh.behaviour());
+    }
+}
+
+#[test]
+fn under_ovn_a_member_is_added_after_the_last_one_of_a_subnet_has_gone() {
+    for (before, after) in [(1..2, 2..3), (1..4, 3..4), (1..4, 5..9)] {
+        let (mut old, bodies) = (listener(80, before), bodies("ovn"));
+        old.members.values_mut().take(2).for_each(|member| member.subnet = "pods".into());
+        let (mut model, wanted) =
+            (Model::created(&desired(vec![old]), &bodies), desired(vec![listener(80, after)]));
+        let mut on_switch = true;
+        while let Some(write) = writes(&wanted, &model.tree, &bodies).into_iter().next() {
+            let names_pods =
+                |model: &Model| model.tree.pools[0].1.iter().any(|member| member.subnet_id == "pods");
+            let (named, count) = (names_pods(&model), model.tree.pools[0].1.len());
+            model.apply(write);
+            on_switch = if named && !names_pods(&model) {
+                false
+            } else {
+                on_switch || model.tree.pools[0].1.len() > count
+            };
+        }
+        assert!(on_switch && model.tree.pools[0].1.len() == wanted.listeners[0].members.len());
     }
 }

@@ -11,6 +11,8 @@ pub enum ErrorKind {
     NotFound,
     OverQuota,
     NoAddressLeft,
+    /// Another port has the address or the MAC that was asked for.
+    AddressTaken,
     Conflict,
     /// The resource has changed since the given revision.
     Stale,
@@ -62,6 +64,11 @@ impl Error {
     /// unreadable success. Never true of a read.
     pub fn may_have_applied(&self) -> bool {
         self.may_have_applied
+    }
+
+    /// Whether the cloud lacks the extension, or does not open it to this account.
+    pub fn is_unknown_or_forbidden(&self) -> bool {
+        matches!(self.status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND))
     }
 
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {

@@ -1,6 +1,9 @@
 //! The Neutron calls in use.
 
 mod floating;
+mod groups;
+mod networks;
+mod qos;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,10 +15,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::floating::{FloatingIp, NewFloatingIp};
-pub use self::types::{
-    AddressUse, AllocationPool, FixedIp, HostRoute, Network, NewPort, Port, PortChange, Quota, Subnet,
-    VifDetails,
+pub use self::groups::SecurityGroup;
+pub use self::networks::{
+    AllocationPool, Gateway, HostRoute, Interface, Label, Network, Router, Subnet, SubnetPool,
 };
+pub use self::qos::{QosPolicy, QosRule};
+pub use self::types::{AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails};
 use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
@@ -25,6 +30,8 @@ const NEUTRON: Service =
     Service { name: "neutron", catalog_type: "network", version: "v2.0", links_keep_filters: true, fault };
 
 const PORT: Resource = Resource { one: "port", many: "ports", tags: "port_tags", not_found: "PortNotFound" };
+/// So many IDs keep a listing's URL well within what proxies take.
+pub const VALUES_PER_FILTER: usize = 50;
 const PAGE_SIZE: &str = "500";
 const LISTING_RESTARTS: u32 = 2;
 /// Neutron makes the ports of a bulk create one after another.
@@ -37,11 +44,22 @@ pub(crate) type Extensions = Arc<parking_lot::Mutex<Option<Arc<BTreeSet<String>>
 #[derive(Clone, Copy)]
 struct Resource {
     one: &'static str,
+    /// Its path, whose last part is the key of a listing.
     many: &'static str,
     /// The metric label of calls about its tags.
     tags: &'static str,
     /// The fault that says that it does not exist.
     not_found: &'static str,
+}
+
+impl Resource {
+    fn path<'a>(self, rest: &[&'a str]) -> Vec<&'a str> {
+        self.many.split('/').chain(rest.iter().copied()).collect()
+    }
+
+    fn plural(self) -> String {
+        self.many.rsplit('/').next().unwrap_or_default().replace('-', "_")
+    }
 }
 
 #[derive(Clone)]
@@ -54,14 +72,6 @@ pub struct Neutron {
 impl Neutron {
     pub(crate) fn new(client: Client, priority: Priority, extensions: Extensions) -> Neutron {
         Neutron { client, priority, extensions }
-    }
-
-    pub async fn subnet(&self, id: &str) -> Result<Subnet, Error> {
-        self.client.fetch(&self.call(Method::GET, "subnet", &["subnets", id]), "subnet").await
-    }
-
-    pub async fn network(&self, id: &str) -> Result<Network, Error> {
-        self.client.fetch(&self.call(Method::GET, "network", &["networks", id]), "network").await
     }
 
     /// `None` only if Neutron itself says that there is no such port.
@@ -124,9 +134,7 @@ impl Neutron {
         let call = self.call(Method::GET, "ip_availability", &["network-ip-availabilities", network]);
         match self.client.fetch::<Availability>(&call, "network_ip_availability").await {
             Ok(availability) => Ok(availability.of(subnet)),
-            Err(error) if matches!(error.status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) => {
-                Ok(None)
-            }
+            Err(error) if error.is_unknown_or_forbidden() => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -148,8 +156,22 @@ impl Neutron {
         Ok(self.extensions.lock().insert(Arc::new(aliases)).clone())
     }
 
+    async fn get<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<T, Error> {
+        self.client.fetch(&self.call(Method::GET, what.one, &what.path(&[id])), what.one).await
+    }
+
+    /// A missing resource that the body refers to is `Invalid`.
+    async fn create<T: DeserializeOwned>(&self, what: Resource, body: Value) -> Result<T, Error> {
+        let mut call = self.call(Method::POST, what.one, &what.path(&[]));
+        call.body = Some(json!({ what.one: body }));
+        self.client.fetch(&call, what.one).await.map_err(|error| match error.kind {
+            ErrorKind::NotFound => error.into_kind(ErrorKind::Invalid),
+            _ => error,
+        })
+    }
+
     async fn find<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<Option<T>, Error> {
-        match self.client.fetch(&self.call(Method::GET, what.one, &[what.many, id]), what.one).await {
+        match self.get(what, id).await {
             Err(error) if error.is(what.not_found) => Ok(None),
             result => result.map(Some),
         }
@@ -164,10 +186,10 @@ impl Neutron {
             query.push(("limit", PAGE_SIZE));
         }
         let query = query.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        let call = Call { query, ..self.call(Method::GET, what.one, &[what.many]) };
+        let call = Call { query, ..self.call(Method::GET, what.one, &what.path(&[])) };
         let mut restarts = 0;
         loop {
-            match self.client.list(call.clone(), what.many).await {
+            match self.client.list(call.clone(), &what.plural()).await {
                 // The item that marks the end of a page was deleted before the next page was read.
                 Err(error) if error.is(what.not_found) && restarts < LISTING_RESTARTS => restarts += 1,
                 Err(error) if error.is(what.not_found) => return Err(error.into_kind(ErrorKind::Unavailable)),
@@ -183,7 +205,7 @@ impl Neutron {
         change: Value,
         if_revision: Option<u64>,
     ) -> Result<T, Error> {
-        let mut call = self.call(Method::PUT, what.one, &[what.many, id]);
+        let mut call = self.call(Method::PUT, what.one, &what.path(&[id]));
         call.body = Some(json!({ what.one: change }));
         call.if_match = if_revision.map(|revision| format!("revision_number={revision}"));
         self.client.fetch(&call, what.one).await.map_err(|error| match error.kind {
@@ -193,7 +215,7 @@ impl Neutron {
     }
 
     async fn set_tags(&self, what: Resource, id: &str, tags: &[String]) -> Result<(), Error> {
-        let mut call = self.call(Method::PUT, what.tags, &[what.many, id, "tags"]);
+        let mut call = self.call(Method::PUT, what.tags, &what.path(&[id, "tags"]));
         call.body = Some(json!({ "tags": tags }));
         let Err(error) = self.client.send(&call).await else { return Ok(()) };
         // Neutron 26 answers 500 when the resource does not exist.
@@ -206,7 +228,7 @@ impl Neutron {
     }
 
     async fn delete(&self, what: Resource, id: &str) -> Result<(), Error> {
-        match self.client.send(&self.call(Method::DELETE, what.one, &[what.many, id])).await {
+        match self.client.send(&self.call(Method::DELETE, what.one, &what.path(&[id]))).await {
             Err(error) if !error.is(what.not_found) => Err(error),
             _ => Ok(()),
         }
@@ -226,6 +248,7 @@ fn fault(status: StatusCode, body: &[u8]) -> Option<Fault> {
         // It says that the path is unknown, and nothing about the resource.
         "HTTPNotFound" => ErrorKind::Unavailable,
         _ if name.starts_with("IpAddressGenerationFailure") => ErrorKind::NoAddressLeft,
+        "IpAddressAlreadyAllocated" | "IpAddressInUse" | "MacAddressInUse" => ErrorKind::AddressTaken,
         "ExternalIpAddressExhausted" => ErrorKind::NoAddressLeft,
         _ if status == StatusCode::NOT_FOUND => ErrorKind::NotFound,
         _ => ErrorKind::of(status),

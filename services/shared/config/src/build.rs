@@ -36,6 +36,8 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
         default: default(section(DEFAULT), program),
         neutron_defaults: neutron_defaults(section("neutron_defaults")),
         neutron: neutron(section("neutron")),
+        namespace_subnet: namespace_subnet(section("namespace_subnet")),
+        tenants: tenants(section("tenants")),
         vif_pool: VifPool {
             ports_pool_min: pool.int("ports_pool_min"),
             ports_pool_max: pool.positive("ports_pool_max"),
@@ -95,6 +97,9 @@ fn default(s: Section, program: &str) -> DefaultSection {
 
 fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
     let handlers = s.list("enabled_handlers");
+    let project_driver = |name| {
+        if s.required(name) == "annotation" { ProjectDriver::Annotation } else { ProjectDriver::Default }
+    };
     Kubernetes {
         api_root: s.text("api_root"),
         kubeconfig: s.path("kubeconfig"),
@@ -114,6 +119,34 @@ fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
         pods: handlers.iter().any(|name| name == "vif"),
         services: handlers.iter().any(|name| SERVICE_HANDLERS.contains(&name.as_str())),
         octavia_provider: s.text("endpoints_driver_octavia_provider").filter(|name| name != "default"),
+        namespace_subnets: s.required("pod_subnets_driver") == "namespace",
+        extra_interfaces: s.list("multi_vif_drivers").iter().any(|name| name == "npwg_multiple_interfaces"),
+        additional_ifname_prefix: s.required("additional_ifname_prefix"),
+        namespace_project_driver: project_driver("namespace_project_driver"),
+        pod_project_driver: project_driver("pod_project_driver"),
+        service_project_driver: project_driver("service_project_driver"),
+    }
+}
+
+fn namespace_subnet(s: Section) -> NamespaceSubnet {
+    NamespaceSubnet {
+        pod_router: s.text("pod_router"),
+        pools: s.text("pod_subnet_pool").into_iter().chain(s.text("pod_subnet_pool_v6")).collect(),
+        create_in_advance: s.flag("create_in_advance"),
+        max_networks: s.int("max_networks"),
+        router_per_project: s.flag("router_per_project"),
+    }
+}
+
+fn tenants(s: Section) -> Tenants {
+    Tenants {
+        allowed_subnets: s.list("allowed_subnets"),
+        allowed_security_groups: s.list("allowed_security_groups"),
+        allowed_floating_ips: s
+            .list("allowed_floating_ips")
+            .iter()
+            .filter_map(|ip| ip.parse().ok())
+            .collect(),
     }
 }
 
@@ -121,6 +154,14 @@ fn neutron_defaults(s: Section) -> NeutronDefaults {
     NeutronDefaults {
         project: s.text("project"),
         pod_subnet: s.text("pod_subnet"),
+        pod_subnet_v6: s.text("pod_subnet_v6"),
+        subnet_mapping: match s.value("subnet_mapping") {
+            Value::Dict(pairs) => {
+                pairs.iter().map(|(driver, id)| (driver.to_string(), id.to_string())).collect()
+            }
+            _ => BTreeMap::new(),
+        },
+        service_subnet_v6: s.text("service_subnet_v6"),
         pod_security_groups: s.list("pod_security_groups"),
         ovs_bridge: s.text("ovs_bridge"),
         network_device_mtu: s.positive("network_device_mtu"),
@@ -271,7 +312,7 @@ impl<'a> Section<'a> {
         *self.value(name) == Value::Bool(true)
     }
 
-    fn text(self, name: &'static str) -> Option<String> {
+    pub fn text(self, name: &'static str) -> Option<String> {
         match self.value(name) {
             Value::Text(text) => Some(text.clone()),
             _ => None,

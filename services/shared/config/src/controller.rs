@@ -17,9 +17,21 @@ impl Config {
     pub fn require_controller(&self) -> Result<(), Errors> {
         let defaults = &self.neutron_defaults;
         let (pods, services) = (self.kubernetes.pods, self.kubernetes.services);
+        let per_namespace = pods && self.kubernetes.namespace_subnets;
+        let given = |name| Section { values: &self.values, name: "namespace_subnet" }.text(name).is_some();
+        let pools = [
+            (!per_namespace || given("pod_subnet_pool"), ("pod_subnet_pool", "the ID of a subnet pool")),
+            (
+                !per_namespace || given("pod_router"),
+                ("pod_router", "the ID of the router for namespaces' subnets"),
+            ),
+        ];
         let ids = [
             (defaults.project.is_some(), ("project", "the ID of the project that owns what it creates")),
-            (!pods || defaults.pod_subnet.is_some(), ("pod_subnet", "the ID of the subnet for pods")),
+            (
+                !pods || per_namespace || defaults.pod_subnet.is_some(),
+                ("pod_subnet", "the ID of the subnet for pods"),
+            ),
             (
                 !pods || !defaults.pod_security_groups.is_empty(),
                 ("pod_security_groups", "at least one group's ID"),
@@ -35,6 +47,7 @@ impl Config {
         for (section, gaps) in [
             (HANDLERS.section, unmet(work)),
             ("neutron_defaults", unmet(ids)),
+            ("namespace_subnet", unmet(pools)),
             ("neutron", credential_gaps(&self.neutron)),
         ] {
             for (name, expected) in gaps {

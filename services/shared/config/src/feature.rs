@@ -3,7 +3,13 @@
 use std::fmt;
 
 /// Adding a feature here accepts its handlers and drivers, and puts its options into the sample.
-const BUILT: &[Feature] = &[Feature::Pods, Feature::Services];
+const BUILT: &[Feature] = &[
+    Feature::Pods,
+    Feature::Services,
+    Feature::NamespaceSubnets,
+    Feature::ProjectAnnotation,
+    Feature::ExtraInterfaces,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feature {

@@ -9,6 +9,7 @@
 
 mod build;
 mod controller;
+mod derived;
 mod expand;
 mod feature;
 mod ini;

@@ -29,6 +29,7 @@ pub(crate) const SECTIONS: &[(&str, &[Opt])] = &[
     ("tracing", process::TRACING),
     ("octavia_defaults", openstack::OCTAVIA_DEFAULTS),
     ("namespace_subnet", openstack::NAMESPACE_SUBNET),
+    ("tenants", openstack::TENANTS),
     ("namespace_sg", openstack::NAMESPACE_SG),
     ("pod_vif_nested", openstack::POD_VIF_NESTED),
     ("ingress", openstack::INGRESS),

@@ -1,7 +1,7 @@
 //! The checked settings, a struct for each section. `docs/configuration.md` describes the options;
 //! comments here say only how a field differs from what is written.
 
-use std::{fmt, net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
 use crate::{Secret, resolve::Values};
 
@@ -13,6 +13,8 @@ pub struct Config {
     pub kubernetes: Kubernetes,
     pub neutron_defaults: NeutronDefaults,
     pub neutron: Neutron,
+    pub namespace_subnet: NamespaceSubnet,
+    pub tenants: Tenants,
     pub vif_pool: VifPool,
     pub cni_daemon: CniDaemon,
     pub os_vif_ovs: OsVifOvs,
@@ -67,6 +69,37 @@ pub struct Kubernetes {
     pub services: bool,
     /// `None` leaves the choice to Octavia.
     pub octavia_provider: Option<String>,
+    /// `pod_subnets_driver` is `namespace`.
+    pub namespace_subnets: bool,
+    /// `multi_vif_drivers` has `npwg_multiple_interfaces`.
+    pub extra_interfaces: bool,
+    pub additional_ifname_prefix: String,
+    pub namespace_project_driver: ProjectDriver,
+    pub pod_project_driver: ProjectDriver,
+    pub service_project_driver: ProjectDriver,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProjectDriver {
+    Default,
+    Annotation,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamespaceSubnet {
+    pub pod_router: Option<String>,
+    /// `pod_subnet_pool`, then `pod_subnet_pool_v6`.
+    pub pools: Vec<String>,
+    pub create_in_advance: bool,
+    pub max_networks: usize,
+    pub router_per_project: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenants {
+    pub allowed_subnets: Vec<String>,
+    pub allowed_security_groups: Vec<String>,
+    pub allowed_floating_ips: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,11 +107,14 @@ pub struct NeutronDefaults {
     pub project: Option<String>,
     /// In lower case, as Neutron reports IDs. So are the groups.
     pub pod_subnet: Option<String>,
+    pub pod_subnet_v6: Option<String>,
+    pub subnet_mapping: BTreeMap<String, String>,
     pub pod_security_groups: Vec<String>,
     pub ovs_bridge: Option<String>,
     pub network_device_mtu: Option<u32>,
     pub resource_tags: Vec<String>,
     pub service_subnet: Option<String>,
+    pub service_subnet_v6: Option<String>,
     pub external_svc_net: Option<String>,
     pub external_svc_subnet: Option<String>,
     pub lbaas_activation_timeout: Duration,

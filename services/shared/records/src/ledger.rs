@@ -36,13 +36,14 @@ pub struct Ledger {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Counts {
+    /// Held or kept.
     pub held: u32,
     pub idle: u32,
     /// Changing, cooling or deleting.
     pub in_transit: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Subnet {
     pub id: String,
@@ -61,6 +62,21 @@ pub struct Subnet {
     pub dns: Vec<IpAddr>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<Route>,
+    /// This and what follows let pods start from stock after a restart, with Neutron down.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub project: String,
+    /// The UID of the namespace for which it was taken from the pool.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub external: bool,
+    /// The addresses in its allocation pools.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub size: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -74,6 +90,7 @@ pub struct Route {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Port {
     pub id: String,
     pub mac: String,
@@ -96,9 +113,42 @@ pub struct Port {
     /// The port's name in Neutron.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub qos_policy: String,
+    /// Made for one pod, and never put into stock.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bespoke: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<Keep>,
+    /// Written before it is attached, and removed after it is detached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub floating: Option<Floating>,
 }
 
+/// The member of a StatefulSet that a port stays with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Keep {
+    pub namespace: String,
+    pub stateful_set: String,
+    pub ordinal: u32,
+    /// The node to whose ledger the port is passing. This one will not use it again.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub moving_to: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Floating {
+    /// Absent for an address that Kuryr allocates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub named: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub attached: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Address {
     pub subnet: String,
     #[schemars(with = "String")]
@@ -117,7 +167,7 @@ pub struct Binding {
     pub port_filter: bool,
 }
 
-// Idle → Held or Changing → Cooling → Idle, and any but Held → Deleting.
+// Idle or Kept → Held or Changing → Cooling → Idle or Kept, and any but Held → Deleting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum State {
     Idle,
@@ -125,9 +175,10 @@ pub enum State {
     Held,
     Cooling,
     Deleting,
+    Kept,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Holder {
     pub namespace: String,
     pub name: String,
@@ -135,6 +186,12 @@ pub struct Holder {
     pub uid: String,
     #[serde(default, rename = "static", skip_serializing_if = "std::ops::Not::not")]
     pub is_static: bool,
+    /// Absent for the main interface.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub interface: String,
+    /// The namespace/name of an extra interface's definition.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub attachment: String,
 }
 
 impl Default for Ledger {
@@ -177,8 +234,13 @@ impl Ledger {
         self.ports.iter().find(|port| port.id == id)
     }
 
-    pub fn held_by(&self, uid: &str) -> Option<&Port> {
-        self.ports.iter().find(|port| port.is_held_by(uid))
+    /// The ports of a pod: the main one first, then by their interfaces' names. All are given in one write.
+    pub fn held_by(&self, pod: &ObjectName, uid: &str) -> Vec<&Port> {
+        let own = |holder: &Holder| holder.uid == uid && holder.pod() == *pod;
+        let mut ports: Vec<_> =
+            self.ports.iter().filter(|port| port.holder.as_ref().is_some_and(own)).collect();
+        ports.sort_by_key(|port| port.interface());
+        ports
     }
 
     pub fn subnet(&self, id: &str) -> Option<&Subnet> {
@@ -194,7 +256,7 @@ impl Ledger {
         let mut counts = Counts::default();
         for port in &self.ports {
             match port.state {
-                State::Held => counts.held += 1,
+                State::Held | State::Kept => counts.held += 1,
                 State::Idle => counts.idle += 1,
                 State::Changing | State::Cooling | State::Deleting => counts.in_transit += 1,
             }
@@ -206,6 +268,12 @@ impl Ledger {
 impl Holder {
     pub fn pod(&self) -> ObjectName {
         ObjectName::new(&self.namespace, &self.name)
+    }
+}
+
+impl Keep {
+    pub fn pod(&self) -> ObjectName {
+        ObjectName::new(&self.namespace, &format!("{}-{}", self.stateful_set, self.ordinal))
     }
 }
 
@@ -224,7 +292,16 @@ impl Port {
             active: false,
             since,
             name: String::new(),
+            qos_policy: String::new(),
+            bespoke: false,
+            keep: None,
+            floating: None,
         }
+    }
+
+    /// Empty unless the port is a pod's extra interface.
+    pub fn interface(&self) -> &str {
+        self.holder.as_ref().map_or("", |holder| &holder.interface)
     }
 
     pub fn is_held_by(&self, uid: &str) -> bool {
@@ -235,4 +312,10 @@ impl Port {
 /// The name that Neutron's agents expect of one of a port's links: `tap`, `qbr`, `qvb` or `qvo`, then the ID's start.
 pub fn link_name(prefix: &str, port_id: &str) -> String {
     prefix.chars().chain(port_id.chars().take(11)).collect()
+}
+
+/// Whether a pod's interface can have this name, which also becomes part of paths under /proc/sys.
+pub fn is_link_name(name: &str) -> bool {
+    let plain = name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
+    plain && (1..16).contains(&name.len()) && ![".", "..", "all", "default"].contains(&name)
 }

@@ -3,11 +3,14 @@
 //! ```text
 //! Node ── KuryrNode (the ledger: the truth about ports) ── mirrored per pod in ──> KuryrPort ── Pod
 //! Service ── KuryrLoadBalancer
+//! Namespace ── KuryrNetworks
 //! ```
 
+pub mod annotations;
 pub mod kuryr_port;
 pub mod ledger;
 pub mod load_balancer;
+pub mod network;
 pub mod vif;
 mod wire;
 
@@ -17,6 +20,7 @@ use kube::CustomResourceExt;
 pub use kuryr_port::KuryrPort;
 pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
+pub use network::KuryrNetwork;
 
 /// Keeps a pod until its port is released.
 pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
@@ -36,7 +40,7 @@ pub const LARGEST_POOL: u32 = 1000;
 pub struct Unreadable(pub String);
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![KuryrLoadBalancer::crd(), KuryrNode::crd(), KuryrPort::crd()];
+    let mut crds = vec![KuryrLoadBalancer::crd(), KuryrNetwork::crd(), KuryrNode::crd(), KuryrPort::crd()];
     for version in crds.iter_mut().flat_map(|crd| &mut crd.spec.versions) {
         // The original writes status with the object, and a ledger changes in one compare-and-swap.
         version.subresources = None;

@@ -1,5 +1,7 @@
 //! The os-vif objects in a KuryrPort, at the versions that the original reads.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use crate::{
@@ -8,7 +10,7 @@ use crate::{
 };
 
 /// The key of the main interface, whatever its name in the pod.
-const MAIN: &str = "eth0";
+pub const MAIN: &str = "eth0";
 const DATA: &str = "versioned_object.data";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +28,25 @@ pub fn main_interface(vifs: &Value) -> Result<Option<MainInterface>, Unreadable>
     Ok(Some(MainInterface { port_id: port_id.to_owned(), active: data["active"] == true }))
 }
 
-/// `status.vifs` for a port of the ledger. `default_bridge` stands in where Neutron names none.
-pub fn vifs(ledger: &Ledger, port: &Port, active: bool, default_bridge: &str) -> Value {
+/// The ports of the other interfaces, by their names.
+pub fn extra_ports(vifs: &Value) -> BTreeMap<String, String> {
+    let entries = vifs.as_object().into_iter().flatten().filter(|(name, _)| *name != MAIN);
+    entries
+        .filter_map(|(name, entry)| Some((name.clone(), entry["vif"][DATA]["id"].as_str()?.to_owned())))
+        .collect()
+}
+
+/// `status.vifs` for a pod's ports. `default_bridge` stands in where Neutron names none.
+pub fn vifs(ledger: &Ledger, ports: &[&Port], active: bool, default_bridge: &str) -> Value {
+    let entry = |port: &&Port| {
+        let main = port.interface().is_empty();
+        let vif = vif(ledger, port, active, default_bridge);
+        (if main { MAIN } else { port.interface() }.to_owned(), json!({"default": main, "vif": vif}))
+    };
+    ports.iter().map(entry).collect()
+}
+
+fn vif(ledger: &Ledger, port: &Port, active: bool, default_bridge: &str) -> Value {
     let bridge = if port.binding.bridge.is_empty() { default_bridge } else { &port.binding.bridge };
     let (kind, bridge_name) = match port.binding.hybrid {
         true => ("VIFBridge", link_name("qbr", &port.id)),
@@ -56,7 +75,7 @@ pub fn vifs(ledger: &Ledger, port: &Port, active: bool, default_bridge: &str) ->
         "port_profile": object("VIFPortProfileOpenVSwitch", "1.3", json!({"interface_id": port.id})),
         "network": object("Network", "1.1", network),
     });
-    json!({MAIN: {"default": true, "vif": object(kind, "1.0", vif)}})
+    object(kind, "1.0", vif)
 }
 
 fn subnet(ip: std::net::IpAddr, subnet: &Subnet) -> Value {

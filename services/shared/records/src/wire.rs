@@ -7,7 +7,7 @@ use kuryr_proto::{self as proto, port};
 
 use crate::{
     Unreadable,
-    ledger::{Address, Binding, FORMAT, Holder, Ledger, Port, Route, State, Subnet},
+    ledger::{Address, Binding, FORMAT, Floating, Holder, Keep, Ledger, Port, Route, State, Subnet},
 };
 
 impl Ledger {
@@ -40,6 +40,10 @@ impl From<&Subnet> for proto::Subnet {
             gateway: text(subnet.gateway),
             dns: subnet.dns.iter().map(ToString::to_string).collect(),
             routes: subnet.routes.iter().map(Into::into).collect(),
+            project: subnet.project.clone(),
+            namespace: subnet.namespace.clone(),
+            external: subnet.external,
+            size: subnet.size,
         }
     }
 }
@@ -58,14 +62,30 @@ impl From<State> for port::State {
             State::Held => Self::Held,
             State::Cooling => Self::Cooling,
             State::Deleting => Self::Deleting,
+            State::Kept => Self::Kept,
         }
     }
 }
 
 impl From<&Port> for proto::Port {
     fn from(port: &Port) -> Self {
-        let Port { id, mac, addresses, project, groups, binding, state, holder, active, since, name } =
-            port.clone();
+        let Port {
+            id,
+            mac,
+            addresses,
+            project,
+            groups,
+            binding,
+            state,
+            holder,
+            active,
+            since,
+            name,
+            qos_policy,
+            bespoke,
+            keep,
+            floating,
+        } = port.clone();
         let Binding { bridge, hybrid, ovn, port_filter } = binding;
         Self {
             id,
@@ -78,15 +98,24 @@ impl From<&Port> for proto::Port {
             groups,
             binding: Some(port::Binding { bridge, hybrid, ovn, port_filter }),
             state: port::State::from(state).into(),
-            holder: holder.map(|Holder { namespace, name, uid, is_static }| port::Holder {
-                namespace,
-                name,
-                uid,
-                is_static,
+            holder: holder.map(|Holder { namespace, name, uid, is_static, interface, attachment }| {
+                port::Holder { namespace, name, uid, is_static, interface, attachment }
             }),
             active,
             since_ms: since.as_millisecond(),
             name,
+            qos_policy,
+            bespoke,
+            keep: keep.map(|Keep { namespace, stateful_set, ordinal, moving_to }| port::Keep {
+                namespace,
+                stateful_set,
+                ordinal,
+                moving_to,
+            }),
+            floating: floating.map(|Floating { named, attached }| port::Floating {
+                named: text(named),
+                attached: text(attached),
+            }),
         }
     }
 }
@@ -103,6 +132,10 @@ fn subnet(subnet: proto::Subnet) -> Result<Subnet, Unreadable> {
         network_id: subnet.network_id,
         network_name: subnet.network_name,
         mtu: subnet.mtu,
+        project: subnet.project,
+        namespace: subnet.namespace,
+        external: subnet.external,
+        size: subnet.size,
     })
 }
 
@@ -113,6 +146,7 @@ fn port(port: proto::Port) -> Result<Port, Unreadable> {
         port::State::Held => State::Held,
         port::State::Cooling => State::Cooling,
         port::State::Deleting => State::Deleting,
+        port::State::Kept => State::Kept,
         port::State::Unspecified => {
             return Err(Unreadable(format!("port {:?} has an unknown state", port.id)));
         }
@@ -128,15 +162,26 @@ fn port(port: proto::Port) -> Result<Port, Unreadable> {
         groups: port.groups,
         binding: Binding { bridge, hybrid, ovn, port_filter },
         state,
-        holder: port.holder.map(|port::Holder { namespace, name, uid, is_static }| Holder {
-            namespace,
-            name,
-            uid,
-            is_static,
+        holder: port.holder.map(|port::Holder { namespace, name, uid, is_static, interface, attachment }| {
+            Holder { namespace, name, uid, is_static, interface, attachment }
         }),
         active: port.active,
         since: Timestamp::from_millisecond(port.since_ms).map_err(|error| Unreadable(error.to_string()))?,
         name: port.name,
+        qos_policy: port.qos_policy,
+        bespoke: port.bespoke,
+        keep: port.keep.map(|port::Keep { namespace, stateful_set, ordinal, moving_to }| Keep {
+            namespace,
+            stateful_set,
+            ordinal,
+            moving_to,
+        }),
+        floating: match port.floating {
+            Some(each) => {
+                Some(Floating { named: optional(&each.named)?, attached: optional(&each.attached)? })
+            }
+            None => None,
+        },
     })
 }
 

@@ -66,7 +66,7 @@ fn a_kuryr_port_of_the_original_opens_and_ours_for_the_same_port_is_equal() {
         }],
     }));
     let ledger = ledger.unwrap();
-    assert_eq!(vif::vifs(&ledger, &ledger.ports[0], true, "br-int"), plain(&vifs));
+    assert_eq!(vif::vifs(&ledger, &[&ledger.ports[0]], true, "br-int"), plain(&vifs));
 }
 
 #[test]

@@ -17,7 +17,40 @@ use crate::{
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
+/// What a control service turns into work.
+pub enum News {
+    Cluster(Vec<Change>),
+    /// The shards that it holds have changed, so anything may be its to do.
+    Shards,
+}
+
 impl Service {
+    pub fn follow(
+        &mut self,
+        mut subscription: Subscription,
+        shards: &Shards,
+        hear: impl Fn(News) + Send + Sync + 'static,
+    ) {
+        let mut shards = shards.clone();
+        self.spawn(async move {
+            let cluster = async {
+                loop {
+                    hear(News::Cluster(subscription.next().await));
+                }
+            };
+            let shards = async {
+                loop {
+                    hear(News::Shards);
+                    shards.changed().await;
+                }
+            };
+            tokio::select! {
+                never = cluster => never,
+                never = shards => never,
+            }
+        });
+    }
+
     /// For a service that the configuration turns off: it is ready, so that one set of manifests serves all.
     pub async fn idle(mut self, objects: &str, health_port: u16, metrics_port: u16) -> Result<()> {
         tracing::info!("enabled_handlers has no handler for {objects}, so {} has nothing to do", self.name);

@@ -41,6 +41,20 @@ impl Subject {
         Self { kind: "Service", namespace, name, uid: service.uid.clone() }
     }
 
+    pub fn network(record: &kuryr_proto::KuryrNetwork) -> Self {
+        let (namespace, name) = (Some(record.namespace.clone()), record.name.clone());
+        Self { kind: "KuryrNetwork", namespace, name, uid: record.uid.clone() }
+    }
+
+    /// A namespace that is being deleted takes no Events, but those about it go to `default`.
+    pub fn namespace(name: &str, uid: &str) -> Self {
+        Self { kind: "Namespace", namespace: None, name: name.to_owned(), uid: uid.to_owned() }
+    }
+
+    fn api_version(&self) -> &'static str {
+        if self.kind.starts_with("Kuryr") { "openstack.org/v1" } else { "v1" }
+    }
+
     pub fn node(node: &kuryr_proto::Node) -> Self {
         Self { kind: "Node", namespace: None, name: node.name.clone(), uid: node.uid.clone() }
     }
@@ -95,7 +109,7 @@ async fn deliver(client: Client, component: &str, mut reports: mpsc::Receiver<Re
         let event = Event {
             metadata: ObjectMeta { name: Some(name), ..Default::default() },
             involved_object: ObjectReference {
-                api_version: Some("v1".into()),
+                api_version: Some(subject.api_version().into()),
                 kind: Some(subject.kind.into()),
                 namespace: subject.namespace,
                 name: Some(subject.name),

@@ -30,19 +30,40 @@ pub async fn set<K: Object>(
     or_gone(patched).map_err(failed(if present { "add the finalizer" } else { "remove the finalizer" }))
 }
 
+/// Custom resources have no strategic merge, so the whole list is replaced at the version that was read.
+/// False if the record is a namesake.
+async fn set_on_record<K: Object>(
+    api: &Api<K>,
+    name: &str,
+    uid: &str,
+    finalizer: &str,
+    present: bool,
+) -> kube::Result<bool> {
+    let mut record = api.get_metadata(name).await?;
+    if record.metadata.uid.as_deref() != Some(uid) {
+        return Ok(false);
+    }
+    record.finalizers_mut().retain(|other| other != finalizer);
+    record.finalizers_mut().extend(present.then(|| finalizer.to_owned()));
+    let patch = json!({"metadata": {"resourceVersion": record.resource_version(), "finalizers": record.finalizers()}});
+    api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(|_| true)
+}
+
+/// Fails if the record is gone, so that nothing is made for it.
+pub async fn add_to_record<K: Object>(api: &Api<K>, name: &str, uid: &str, finalizer: &str) -> Result<()> {
+    let added = set_on_record(api, name, uid, finalizer, true).await.map_err(failed("add the finalizer"))?;
+    anyhow::ensure!(added, "it has been replaced");
+    Ok(())
+}
+
 /// Takes our finalizer off one of our records, and deletes it.
 pub async fn remove_record<K: Object>(api: &Api<K>, name: &str, uid: &str, finalizer: &str) -> Result<()> {
     let remove = async {
-        let mut record = api.get_metadata(name).await?;
-        if record.metadata.uid.as_deref() != Some(uid) {
-            return Ok(());
+        if set_on_record(api, name, uid, finalizer, false).await? {
+            let only_this = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
+            api.delete(name, &DeleteParams::default().preconditions(only_this)).await?;
         }
-        // Custom resources have no strategic merge, so the whole list is replaced at the version that was read.
-        record.finalizers_mut().retain(|other| other != finalizer);
-        let patch = json!({"metadata": {"resourceVersion": record.resource_version(), "finalizers": record.finalizers()}});
-        api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
-        let only_this = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
-        api.delete(name, &DeleteParams::default().preconditions(only_this)).await.map(drop)
+        Ok(())
     };
     or_gone(remove.await).map_err(failed(&format!("remove its {}", K::kind(&()))))
 }

@@ -2,7 +2,7 @@
 //! metrics, traces and an orderly stop.
 
 pub mod backoff;
-mod control;
+pub mod control;
 pub mod directory;
 pub mod events;
 pub mod finalizers;

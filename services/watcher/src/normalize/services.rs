@@ -7,13 +7,9 @@ use kuryr_records::{SERVICE_FINALIZER, load_balancer::summarize};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Watched, annotation};
+use super::{Watched, annotation, protocol};
 
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
-
-fn protocol(protocol: Option<String>) -> String {
-    protocol.unwrap_or_else(|| "TCP".into())
-}
 
 impl Watched for Service {
     const KIND: Kind = Kind::Service;

@@ -1,12 +1,11 @@
 //! Floating IPs.
 
-use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Neutron, Resource};
+use crate::Error;
 use crate::call::or_empty;
-use crate::{Error, ErrorKind};
 
 const FLOATING_IP: Resource = Resource {
     one: "floatingip",
@@ -55,13 +54,7 @@ impl Neutron {
 
     /// A missing network, port or router is `Invalid`.
     pub async fn create_floating_ip(&self, new: &NewFloatingIp) -> Result<FloatingIp, Error> {
-        let Resource { one, many, .. } = FLOATING_IP;
-        let mut call = self.call(Method::POST, one, &[many]);
-        call.body = Some(json!({ one: new }));
-        self.client.fetch(&call, one).await.map_err(|error| match error.kind {
-            ErrorKind::NotFound => error.into_kind(ErrorKind::Invalid),
-            _ => error,
-        })
+        self.create(FLOATING_IP, json!(new)).await
     }
 
     /// Points it at the port, or at none. Neutron would also take it from another port: with `if_revision`,

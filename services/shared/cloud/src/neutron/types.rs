@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -50,11 +49,28 @@ pub struct Port {
     /// As in `2025-04-02T09:30:00Z`.
     #[serde(default, deserialize_with = "or_empty")]
     pub created_at: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub qos_policy_id: String,
 }
 
 impl Port {
+    /// The `device_owner` of a router's port on one of its subnets.
+    pub const ROUTER_OWNERS: [&str; 3] = [
+        "network:router_interface",
+        "network:router_interface_distributed",
+        "network:ha_router_replicated_interface",
+    ];
+
+    pub fn is_router_interface(&self) -> bool {
+        Self::ROUTER_OWNERS.contains(&self.device_owner.as_str())
+    }
+
+    pub fn address_on(&self, subnet: &str) -> Option<IpAddr> {
+        self.fixed_ips.iter().find(|ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
+    }
+
     /// What a listing asks for: every field above.
-    pub(super) const FIELDS: [&str; 18] = [
+    pub(super) const FIELDS: [&str; 19] = [
         "id",
         "name",
         "description",
@@ -73,6 +89,7 @@ impl Port {
         "admin_state_up",
         "revision_number",
         "created_at",
+        "qos_policy_id",
     ];
 }
 
@@ -95,12 +112,15 @@ pub struct FixedIp {
     pub ip_address: IpAddr,
 }
 
-/// An empty `project_id`, `subnet_id` or `host` leaves the choice to Neutron.
+/// What is empty, apart from the groups, leaves the choice to Neutron.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NewPort {
     pub project_id: String,
     pub network_id: String,
-    pub subnet_id: String,
+    /// Each subnet, with the address if one is chosen.
+    pub addresses: Vec<(String, Option<IpAddr>)>,
+    pub mac_address: String,
+    pub qos_policy_id: String,
     pub name: String,
     pub description: String,
     pub device_owner: String,
@@ -121,14 +141,21 @@ impl NewPort {
             "device_id": self.device_id,
             "security_groups": self.security_groups,
         });
-        if !self.project_id.is_empty() {
-            body["project_id"] = json!(self.project_id);
+        let optional = [
+            ("project_id", &self.project_id),
+            ("mac_address", &self.mac_address),
+            ("qos_policy_id", &self.qos_policy_id),
+            ("binding:host_id", &self.host),
+        ];
+        for (key, value) in optional.into_iter().filter(|(_, value)| !value.is_empty()) {
+            body[key] = json!(value);
         }
-        if !self.subnet_id.is_empty() {
-            body["fixed_ips"] = json!([{ "subnet_id": self.subnet_id }]);
-        }
-        if !self.host.is_empty() {
-            body["binding:host_id"] = json!(self.host);
+        if !self.addresses.is_empty() {
+            let address = |(subnet, ip): &(_, Option<_>)| match ip {
+                Some(ip) => json!({ "subnet_id": subnet, "ip_address": ip }),
+                None => json!({ "subnet_id": subnet }),
+            };
+            body["fixed_ips"] = self.addresses.iter().map(address).collect();
         }
         if with_tags {
             body["tags"] = json!(self.tags);
@@ -152,44 +179,8 @@ pub struct PortChange {
     pub security_groups: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admin_state_up: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Subnet {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    pub network_id: String,
-    pub cidr: IpNet,
-    pub gateway_ip: Option<IpAddr>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub enable_dhcp: bool,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub dns_nameservers: Vec<IpAddr>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub host_routes: Vec<HostRoute>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub allocation_pools: Vec<AllocationPool>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct HostRoute {
-    pub destination: IpNet,
-    pub nexthop: IpAddr,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct AllocationPool {
-    pub start: IpAddr,
-    pub end: IpAddr,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Network {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    pub mtu: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub qos_policy_id: Option<Option<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

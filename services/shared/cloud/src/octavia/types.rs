@@ -25,6 +25,8 @@ pub struct LoadBalancer {
     pub vip_subnet_id: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub vip_port_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub additional_vips: Vec<AdditionalVip>,
     /// In UTC, without a zone: `2025-04-02T09:30:00`.
     #[serde(default, deserialize_with = "or_empty")]
     pub created_at: String,
@@ -35,6 +37,12 @@ pub struct LoadBalancer {
     pub admin_state_up: bool,
     #[serde(default, deserialize_with = "or_empty")]
     pub tags: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct AdditionalVip {
+    #[serde(default, deserialize_with = "or_empty")]
+    pub ip_address: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -85,9 +85,11 @@ pub const KUBERNETES: &[Opt] = &[
         "neutron keeps a stock of wired ports on each node; noop makes a port for each pod. The \
          original's default is noop."),
     opt("pod_project_driver", PROJECT_DRIVER, "default",
-        "Chooses a pod's project. default takes [neutron_defaults] project."),
+        "Chooses a pod's project. default takes [neutron_defaults] project; annotation prefers the \
+         namespace's openstack.org/kuryr-project."),
     opt("pod_subnets_driver", SUBNETS_DRIVER, "default",
-        "Chooses a pod's subnet. default takes [neutron_defaults] pod_subnet."),
+        "Chooses a pod's subnet. default takes [neutron_defaults] pod_subnet; namespace gives each \
+         namespace its own, whatever the handlers."),
     opt("pod_security_groups_driver", GROUPS_DRIVER, "default",
         "Chooses a pod's security groups. default takes [neutron_defaults] pod_security_groups."),
     opt("port_debug", Bool, "false", "Name each port after its pod, at the cost of more calls to Neutron."),
@@ -118,7 +120,8 @@ pub const KUBERNETES: &[Opt] = &[
         .of(NetworkPolicy),
     opt("network_policy_driver", OneOf(&[plain("default")]), "default", "Translates policies.")
         .of(NetworkPolicy),
-    opt("multi_vif_drivers", List(&MULTI_VIF_DRIVER), "noop", "Add interfaces to pods.").of(ExtraInterfaces),
+    opt("multi_vif_drivers", List(&MULTI_VIF_DRIVER), "noop", 
+        "npwg_multiple_interfaces gives pods the extra interfaces that they ask for.").of(ExtraInterfaces),
     opt("additional_ifname_prefix", Word, "eth", "Extra interfaces are this with 1, 2 and so on.")
         .of(ExtraInterfaces),
     opt("nodes_subnets_driver", NODES_DRIVER, "config", "Finds the nodes' subnets.").of(NestedVlan),

@@ -82,12 +82,16 @@ pub const NEUTRON: &[Opt] = &[
 pub const NEUTRON_DEFAULTS: &[Opt] = &[
     opt("project", Word, "", "The ID of the project that owns what Kuryr creates."),
     opt("pod_subnet", Uuid, "", "The ID of the subnet for pods."),
+    opt("pod_subnet_v6", Uuid, "", "For dual stack: the ID of an IPv6 subnet on the network of pod_subnet.")
+        .added(),
     opt("pod_security_groups", List(&Uuid), "", "The IDs of the security groups for pods."),
     opt("ovs_bridge", Word, "", "The bridge to plug into if Neutron names none, usually br-int."),
-    opt("network_device_mtu", Int(0, 65_535), "0", "A cap on the MTU of pods' interfaces; 0 for none.")
-        .optional(),
+    opt("network_device_mtu", Int(0, 65_535), "0", 
+        "A cap on the MTU of pods' interfaces, and the MTU of namespaces' networks; 0 for none.").optional(),
     opt("resource_tags", List(&Text), "", "Tags to put on what Kuryr creates."),
     opt("service_subnet", Uuid, "", "The ID of the subnet that holds every cluster IP.").of(Services),
+    opt("service_subnet_v6", Uuid, "",
+        "For dual stack: the ID of an IPv6 subnet on the network of service_subnet.").added().of(Services),
     opt("external_svc_net", Uuid, "", "The ID of the network for floating IPs.").of(Services),
     opt("external_svc_subnet", Uuid, "", "The ID of the subnet for floating IPs.").of(Services),
     opt("lbaas_activation_timeout", SECONDS, "300", "Seconds to wait for a load balancer.").of(Services),
@@ -117,9 +121,25 @@ pub const OCTAVIA_DEFAULTS: &[Opt] = &[
         "Octavia itself keeps the security group of a load balancer."),
 ];
 
+#[rustfmt::skip]
 pub const NAMESPACE_SUBNET: &[Opt] = &[
     opt("pod_router", Uuid, "", "The ID of the router that joins the subnets.").of(NamespaceSubnets),
     opt("pod_subnet_pool", Uuid, "", "The ID of the pool from which subnets come.").of(NamespaceSubnets),
+    opt("pod_subnet_pool_v6", Uuid, "", "For dual stack: the ID of an IPv6 pool.").added().of(NamespaceSubnets),
+    opt("create_in_advance", Bool, "false", "Give every namespace a network, without waiting for its first pod.")
+        .added().of(NamespaceSubnets),
+    opt("max_networks", POSITIVE, "8", "The most networks that one namespace takes from the pool.")
+        .added().of(NamespaceSubnets),
+    opt("router_per_project", Bool, "false", "Give new subnets a router of their project as their gateway.")
+        .added().of(NamespaceSubnets),
+];
+
+#[rustfmt::skip]
+pub const TENANTS: &[Opt] = &[
+    opt("allowed_subnets", List(&Uuid), "", "The IDs of subnets that any namespace may use.").added(),
+    opt("allowed_security_groups", List(&Uuid), "", "The IDs of security groups that any pod may choose.")
+        .added(),
+    opt("allowed_floating_ips", List(&Ip), "", "Floating IPs that any pod or Service may take.").added(),
 ];
 
 #[rustfmt::skip]
@@ -133,7 +153,8 @@ pub const NAMESPACE_SG: &[Opt] = &[
 #[rustfmt::skip]
 pub const POD_VIF_NESTED: &[Opt] = &[
     opt("worker_nodes_subnets", List(&Uuid), "",
-        "The IDs of the nodes' subnets, where a balancer in L2 mode reaches backends on the host network.")
+        "The IDs of the nodes' subnets. No pod may choose their networks, and a balancer in L2 mode reaches \
+         backends on the host network there.")
         .formerly(&["worker_nodes_subnet"]).of(Services),
     opt("rev_update_attempts", POSITIVE, "3", "Attempts to update a node's address pairs.").of(NestedMacvlan),
 ];

@@ -74,7 +74,7 @@ fn guides_for_features_that_are_not_built_are_refused_by_name() {
 
     let tenants = refusal(&filled(TENANTS));
     assert!(tenants.lines().all(|line| line.ends_with("which is not built yet")), "{tenants}");
-    for line in 2..=9 {
+    for line in [2, 8] {
         assert_has(&tenants, &format!("kuryr.conf:{line}: "));
     }
 }

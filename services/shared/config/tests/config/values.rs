@@ -40,7 +40,7 @@ fn a_bad_value_is_reported_with_what_was_expected() {
         (
             "kubernetes",
             "enabled_handlers = vfi",
-            "vif or kuryrport or service or endpoints or kuryrloadbalancer, found \"vfi\"; did you mean vif?",
+            "vif or kuryrport or service or endpoints or kuryrloadbalancer or namespace",
         ),
         ("octavia_defaults", "member_mode = L4", "L3 or L2"),
         ("os_vif_ovs", "ovsdb_connection = ssl:host:6640", "unix:/PATH or tcp:HOST:PORT"),

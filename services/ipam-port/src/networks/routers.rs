@@ -1,0 +1,177 @@
+//! Joins a namespace's subnets to the shared router, and to their project's own.
+
+use anyhow::{Context, Result};
+use kuryr_cloud::{
+    Error, ErrorKind, Priority,
+    neutron::{HostRoute, Interface, Network, Neutron, NewPort, Port, Router, Subnet, SubnetPool},
+};
+
+use crate::Ipam;
+
+/// The name of the shared router's port on a subnet whose gateway is a project's router.
+const SIDE_PORT: &str = "kuryr-pod-router";
+
+async fn ports_on(
+    neutron: &Neutron,
+    network: &Network,
+    filters: &[(&str, &str)],
+) -> Result<Vec<Port>, Error> {
+    let mut ports = neutron.ports(&[filters, &[("network_id", &network.id)]].concat()).await?;
+    ports.retain(|port| port.network_id == network.id);
+    Ok(ports)
+}
+
+pub async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
+    let mut ports =
+        ports_on(neutron, network, &Port::ROUTER_OWNERS.map(|owner| ("device_owner", owner))).await?;
+    ports.retain(Port::is_router_interface);
+    Ok(ports)
+}
+
+impl Ipam {
+    pub(super) fn pod_router(&self) -> &str {
+        self.config.namespace_subnet.pod_router.as_deref().unwrap_or_default()
+    }
+
+    /// For subnets that are to have a project's router: makes the shared router's port, and routes the cluster's
+    /// ranges to it. That comes before any pod's port, since a pod gets its routes only once.
+    pub(super) async fn route_hosts(
+        &self,
+        subnets: &mut [Subnet],
+        network: &Network,
+        pools: &[SubnetPool],
+    ) -> Result<()> {
+        if !self.config.namespace_subnet.router_per_project {
+            return Ok(());
+        }
+        let neutron = self.ports.cloud.neutron(Priority::Urgent);
+        let mut ranges: Vec<_> = pools.iter().flat_map(|pool| pool.prefixes.clone()).collect();
+        for id in self
+            .config
+            .neutron_defaults
+            .service_subnets()
+            .iter()
+            .chain(&self.config.pod_vif_nested.worker_nodes_subnets)
+        {
+            ranges.push(self.ports.subnet(id, Priority::Urgent).await?.cidr);
+        }
+        let (routed, sides) =
+            (interfaces(&neutron, network).await?, self.side_ports(&neutron, network).await?);
+        for subnet in subnets {
+            let is_gateway = |port: &Port| {
+                port.device_id == self.pod_router() && port.address_on(&subnet.id) == subnet.gateway_ip
+            };
+            // It was made before the option was set.
+            if routed.iter().any(is_gateway) {
+                continue;
+            }
+            let nexthop = match sides.iter().find_map(|port| port.address_on(&subnet.id)) {
+                Some(address) => address,
+                None => {
+                    let port = NewPort {
+                        project_id: network.project_id.clone(),
+                        network_id: network.id.clone(),
+                        addresses: vec![(subnet.id.clone(), None)],
+                        name: SIDE_PORT.to_owned(),
+                        description: self.ports.description.clone(),
+                        ..NewPort::default()
+                    };
+                    let made = neutron.create_ports(&port, 1).await?;
+                    made.iter()
+                        .find_map(|port| port.address_on(&subnet.id))
+                        .context("the router's port has no address")?
+                }
+            };
+            let own_family = ranges.iter().filter(|range| range.addr().is_ipv4() == nexthop.is_ipv4());
+            let wanted = own_family.map(|range| HostRoute { destination: *range, nexthop });
+            let missing: Vec<_> = wanted.filter(|route| !subnet.host_routes.contains(route)).collect();
+            if !missing.is_empty() {
+                let mut routes = subnet.host_routes.clone();
+                routes.retain(|route| missing.iter().all(|new| new.destination != route.destination));
+                *subnet = neutron.set_host_routes(&subnet.id, &[routes, missing].concat()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn side_ports(&self, neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
+        let mut ports = ports_on(neutron, network, &[("name", SIDE_PORT)]).await?;
+        ports.retain(|port| port.name == SIDE_PORT && port.description == self.ports.description);
+        ports.sort_by_key(|port| (!port.is_router_interface(), port.created_at.clone()));
+        Ok(ports)
+    }
+
+    /// Returns the router that is the subnets' gateway.
+    pub(super) async fn route(&self, network: &Network, subnets: &[Subnet]) -> Result<String> {
+        let (neutron, shared) = (self.ports.cloud.neutron(Priority::Urgent), self.pod_router());
+        // Only a network that was there before can have any.
+        let routed =
+            if network.subnets.is_empty() { Vec::new() } else { interfaces(&neutron, network).await? };
+        let own_router = self.config.namespace_subnet.router_per_project;
+        let sides = if own_router { self.side_ports(&neutron, network).await? } else { Vec::new() };
+        let mut gateways = Vec::new();
+        for subnet in subnets {
+            let gateway = routed.iter().find(|port| port.address_on(&subnet.id) == subnet.gateway_ip);
+            gateways.push(match gateway {
+                Some(port) => port.device_id.clone(),
+                None => {
+                    let _alone = if own_router { Some(self.networks.routing.lock().await) } else { None };
+                    let router = if own_router {
+                        self.project_router(&network.project_id).await?
+                    } else {
+                        shared.into()
+                    };
+                    neutron.add_interface(&router, Interface::Subnet(&subnet.id)).await?;
+                    router
+                }
+            });
+        }
+        // Last: OVN's provider copies a network's load balancers to each router that it joins.
+        for subnet in subnets {
+            let side = sides.iter().find(|port| port.address_on(&subnet.id).is_some());
+            if let Some(port) = side.filter(|port| !port.is_router_interface()) {
+                neutron.add_interface(shared, Interface::Port(&port.id)).await?;
+            }
+        }
+        Ok(gateways.into_iter().next().unwrap_or_default())
+    }
+
+    pub(super) async fn project_routers(&self, filters: &[(&str, &str)]) -> Result<Vec<Router>, Error> {
+        let filters = [filters, &[("description", &self.ports.description)]].concat();
+        let mut routers = self.ports.cloud.neutron(Priority::Urgent).routers(&filters).await?;
+        routers
+            .retain(|router| router.description == self.ports.description && router.id != self.pod_router());
+        Ok(routers)
+    }
+
+    async fn project_router(&self, project: &str) -> Result<String> {
+        let neutron = self.ports.cloud.neutron(Priority::Urgent);
+        let found = self.project_routers(&[("project_id", project)]).await?;
+        let found = found.into_iter().filter(|router| router.project_id == project);
+        let router = match found.min_by_key(|router| (router.created_at.clone(), router.id.clone())) {
+            Some(router) => router,
+            None => {
+                let gateway = neutron.router(self.pod_router()).await?.external_gateway_info;
+                neutron.create_router(self.ports.label(project, &format!("kuryr/{project}")), gateway).await?
+            }
+        };
+        if let Some(tags) = self.ports.completed_tags(&router.tags) {
+            neutron.set_router_tags(&router.id, &tags).await?;
+        }
+        Ok(router.id)
+    }
+
+    pub(super) async fn delete_router_if_unused(&self, router: &Router) -> Result<(), Error> {
+        let (neutron, _alone) =
+            (self.ports.cloud.neutron(Priority::Background), self.networks.routing.lock().await);
+        if neutron.ports(&[("device_id", &router.id)]).await?.iter().any(Port::is_router_interface) {
+            return Ok(());
+        }
+        tracing::info!("deleting the router {}, which has no subnet left", router.id);
+        match neutron.delete_router(&router.id).await {
+            // Another replica has just given it one.
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
+            deleted => deleted,
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! Two nodes, the real view, allotment and planner, and a model of Neutron.
+
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
+
+use kuryr_proto::{Key, Kind, KuryrPort, Node, StatefulSet, object::Body};
+use kuryr_records::ledger::{Address, Binding};
+use kuryr_runtime::subscription::Change;
+
+use super::super::{creates::PARALLEL_CREATES, *};
+use crate::{
+    allotment::{Room, allot},
+    class::Order,
+    facts::Answer,
+    view::{Stored, View},
+    work::{Cause, Failure, Report},
+};
+
+pub const SUBNET: &str = "11111111-1111-4111-8111-111111111111";
+pub const GROUP: &str = "22222222-2222-4222-8222-222222222222";
+pub const NODES: [&str; 2] = ["a", "b"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Succeeds,
+    Refused,
+    ReplyLost,
+}
+
+pub struct World {
+    pub policy: Policy,
+    pub view: View,
+    pub work: BTreeMap<&'static str, Work>,
+    pub now: Timestamp,
+    /// Each port with the node that it is bound to.
+    pub neutron: BTreeMap<String, (&'static str, Sighting)>,
+    /// The ports that have a floating IP.
+    pub floating: BTreeSet<String>,
+    pub running: Vec<(&'static str, Job)>,
+    /// Every job so far.
+    pub log: Vec<Job>,
+    /// The port that each pod started on, by its UID.
+    pub started: BTreeMap<String, String>,
+    subnets: BTreeMap<String, Subnet>,
+    serial: u32,
+}
+
+impl World {
+    /// With the first `nodes` of `NODES`.
+    pub fn new(limits: Limits, name_ports: bool, nodes: usize) -> Self {
+        let text = format!(
+            "[neutron_defaults]\nproject = p\npod_subnet = {SUBNET}\npod_security_groups = {GROUP}\nexternal_svc_net = {GROUP}"
+        );
+        let config = Config::from_text(&text).unwrap();
+        let cidr = "10.0.0.0/16".parse().unwrap();
+        let subnet =
+            Subnet { id: SUBNET.into(), cidr, project: "p".into(), size: 65_000, ..Subnet::default() };
+        let mut world = Self {
+            policy: Policy { limits, name_ports, ..Policy::new(&config) },
+            view: View::new(Arc::new(config)),
+            work: NODES[..nodes].iter().map(|node| (*node, Work::default())).collect(),
+            now: Timestamp::from_second(1_000_000).unwrap(),
+            neutron: BTreeMap::new(),
+            floating: BTreeSet::new(),
+            running: Vec::new(),
+            log: Vec::new(),
+            started: BTreeMap::new(),
+            subnets: BTreeMap::from([(SUBNET.to_owned(), subnet)]),
+            serial: 0,
+        };
+        NODES[..nodes].iter().for_each(|node| world.set_ready(node, true));
+        world
+    }
+
+    pub fn put(&mut self, body: Body) {
+        self.view.apply(vec![Change::Upsert(body)]);
+    }
+
+    pub fn remove(&mut self, kind: Kind, name: &str) {
+        let namespace = if matches!(kind, Kind::Node | Kind::KuryrNode) { "" } else { "ns" };
+        self.view.apply(vec![Change::Remove(Key { kind, namespace: namespace.into(), name: name.into() })]);
+    }
+
+    pub fn set_ready(&mut self, node: &str, ready: bool) {
+        self.put(Body::Node(Node { name: node.into(), ready, ..Default::default() }));
+    }
+
+    pub fn scale(&mut self, replicas: u32) {
+        self.put(Body::StatefulSet(StatefulSet {
+            namespace: "ns".into(),
+            name: "web".into(),
+            first_ordinal: 0,
+            replicas,
+        }));
+    }
+
+    /// A name that starts with `web-` makes it a member of that StatefulSet.
+    pub fn add_named(&mut self, name: &str, node: &str, annotations: &[(&str, &str)]) -> Pod {
+        self.serial += 1;
+        let pod = Pod {
+            namespace: "ns".into(),
+            name: name.into(),
+            uid: format!("uid-{}", self.serial),
+            node: node.into(),
+            life: Life::Live.into(),
+            stateful_set: if name.starts_with("web-") { "web".into() } else { String::new() },
+            annotations: annotations.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect(),
+            ..Default::default()
+        };
+        self.put(Body::Pod(pod.clone()));
+        pod
+    }
+
+    pub fn add_pod(&mut self) -> Pod {
+        self.add_named(&format!("pod-{}", self.serial), "a", &[])
+    }
+
+    pub fn pods(&self) -> Vec<Pod> {
+        self.view.pods_in("ns").cloned().collect()
+    }
+
+    pub fn remove_pods(&mut self) {
+        self.pods().iter().for_each(|pod| self.remove(Kind::Pod, &pod.name));
+    }
+
+    pub fn ports(&self) -> Vec<&Port> {
+        self.view.nodes().flat_map(|(_, node)| node.ports()).collect()
+    }
+
+    pub fn port_of(&self, pod: &Pod) -> Option<&Port> {
+        self.view.node(&pod.node).held_by(pod).first().copied()
+    }
+
+    /// kubelet starts the pods that have ports, and their records are written.
+    pub fn start_pods(&mut self) {
+        for mut pod in self.pods() {
+            let Some(port) = self.port_of(&pod).cloned() else { continue };
+            pod.addresses = vec![port.addresses[0].ip.to_string()];
+            self.started.insert(pod.uid.clone(), port.id.clone());
+            let Pod { namespace, name, uid: pod_uid, node, .. } = pod.clone();
+            self.put(Body::KuryrPort(KuryrPort {
+                namespace,
+                name,
+                pod_uid,
+                node,
+                port_id: port.id,
+                ..Default::default()
+            }));
+            self.put(Body::Pod(pod));
+        }
+    }
+
+    pub fn lose_ledger(&mut self, node: &str) {
+        self.remove(Kind::KuryrNode, node);
+        self.work.get_mut(node).unwrap().require_audit();
+    }
+
+    pub fn reconcile(&mut self) {
+        for question in self.view.everything().questions {
+            let answer = Answer::Subnet(self.subnets[SUBNET].clone());
+            self.view.change(|view, touched| view.learn(&question, answer, touched));
+        }
+        self.work.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.reconcile_node(node));
+    }
+
+    fn reconcile_node(&mut self, node: &'static str) {
+        let (view, around) = (self.view.node(node), &self.view.surroundings(node));
+        let work = self.work.get_mut(node).unwrap();
+        let confirmed = &Confirmed {
+            node_gone: view.node.is_none(),
+            pods_gone: missing_holders(view, work, self.now).into_iter().map(|holder| holder.uid).collect(),
+            scaled_away: around.scaled_away.iter().map(|keep| keep.pod()).collect(),
+        };
+        let allotment =
+            allot(&self.view, &self.policy, |_| Some(Room { capacity: u64::MAX, fresh: true }), self.now);
+        let (grants, forecasts) =
+            (&allotment.grants.get(node).cloned().unwrap_or_default(), &allotment.forecasts);
+        let (policy, subnets, now) = (&self.policy, &self.subnets, self.now);
+        let plan = plan(&Input { policy, view, confirmed, around, grants, forecasts, subnets, now }, work);
+        work.findings.clear();
+        plan.jobs.iter().for_each(|job| work.begin(job));
+        assert!(work.creates() <= PARALLEL_CREATES);
+        self.check(node, &plan);
+        if view.stored.is_some() || !plan.ledger.ports.is_empty() {
+            let stored = Some(Stored { version: 0, ledger: Ok(plan.ledger) });
+            self.view.change(|view, touched| view.store(node, stored, touched));
+        }
+        self.log.extend(plan.jobs.clone());
+        self.running.extend(plan.jobs.into_iter().map(|job| (node, job)));
+        let refills = self
+            .running
+            .iter()
+            .filter(|(of, job)| *of == node && matches!(job, Job::Create { urgent: false, .. }));
+        assert!(refills.count() <= 1);
+    }
+
+    fn check(&self, node: &str, plan: &Plan) {
+        let (view, mut holders) = (self.view.node(node), HashSet::new());
+        let elsewhere = |id: &String| {
+            self.view.nodes().any(|(name, other)| name != node && other.ports().iter().any(|it| it.id == *id))
+        };
+        for port in &plan.ledger.ports {
+            assert!(
+                port.holder.as_ref().is_none_or(|holder| holders.insert(&holder.uid)),
+                "a pod has two ports"
+            );
+            assert!(port.holder.is_none() || !elsewhere(&port.id), "a held port is in two ledgers: {port:?}");
+            let owner = view.pods.values().find(|pod| self.started.get(&pod.uid) == Some(&port.id));
+            if let Some(pod) = owner.filter(|pod| pod.life() != Life::Finished) {
+                assert!(port.is_held_by(&pod.uid), "{} lost its port: {port:?}", pod.name);
+            }
+        }
+        for (pod, _) in &plan.served {
+            let port = plan.ledger.held_by(&pod.object_name(), pod.runtime_uid())[0];
+            assert_eq!(
+                self.neutron.get(&port.id).map(|(host, _)| *host),
+                Some(node),
+                "{} got {port:?}",
+                pod.name
+            );
+            let old = view.ports().iter().find(|old| old.id == port.id);
+            assert!(old.is_none_or(|old| old.holder.is_none()), "no cooling");
+            assert!(
+                old.is_none_or(|old| old.floating.is_none() || !self.floating.contains(&old.id)),
+                "a floating IP"
+            );
+            assert!(!view.wants_of(pod).unwrap().differs_from(&[port]), "{} got {port:?}", pod.name);
+        }
+        for job in &plan.jobs {
+            match job {
+                Job::Delete { id } => {
+                    assert!(plan.ledger.port(id).unwrap().state == State::Deleting && !elsewhere(id))
+                }
+                Job::Create { count, .. } => assert!((1..=self.policy.limits.batch).contains(count)),
+                _ => {}
+            }
+        }
+    }
+
+    fn look(&self, node: &str, id: &String) -> Finding {
+        match self.neutron.get(id).cloned() {
+            Some((host, port)) if host == node => Finding::Seen(port),
+            Some((_, port)) => Finding::Seen(Sighting { binding: None, intact: false, ..port }),
+            None => Finding::Gone(id.clone()),
+        }
+    }
+
+    fn call(&mut self, node: &'static str, job: &Job) -> Result<Vec<Finding>, Cause> {
+        Ok(match job {
+            Job::Create { order, count, name, .. } => {
+                let taken = self.neutron.values().any(|(_, port)| port.addresses == order.addresses);
+                let made = (0..*count).map(|_| Finding::Seen(self.create(node, order, name)));
+                if taken { Err(Cause::AddressTaken) } else { Ok(made.collect()) }?
+            }
+            Job::Repair { id, name, class, .. } => {
+                if let Some((host, port)) = self.neutron.get_mut(id) {
+                    (*host, port.name, port.groups) = (node, name.clone(), class.groups.clone());
+                }
+                vec![self.look(node, id), Finding::Repaired(id.clone())]
+            }
+            Job::Rename { id, name } => {
+                self.neutron.get_mut(id).into_iter().for_each(|(_, port)| port.name.clone_from(name));
+                vec![Finding::Named { id: id.clone(), name: name.clone() }]
+            }
+            Job::Attach { id, floating, .. } => {
+                self.floating.insert(id.clone());
+                let attached = Some(IpAddr::from([192, 0, 2, 1]));
+                vec![Finding::Floated { id: id.clone(), floating: Some(Floating { attached, ..*floating }) }]
+            }
+            Job::Detach { id, .. } => {
+                self.floating.remove(id);
+                vec![Finding::Floated { id: id.clone(), floating: None }]
+            }
+            Job::Delete { id } => {
+                self.neutron.remove(id);
+                vec![Finding::Gone(id.clone())]
+            }
+            Job::Poll { ids } => ids.iter().cloned().map(Finding::Active).collect(),
+            Job::Audit { ids, .. } => {
+                let marked = self.neutron.iter().filter(|(_, (host, _))| *host == node).map(|(id, _)| id);
+                let ids = ids.iter().chain(marked).filter(|id| !self.view.is_listed_elsewhere(node, id));
+                ids.map(|id| self.look(node, id)).collect()
+            }
+        })
+    }
+
+    pub fn create(&mut self, node: &'static str, order: &Order, name: &str) -> Sighting {
+        self.serial += 1;
+        let next = Address { subnet: SUBNET.into(), ip: (0x0a00_0000 + self.serial).to_be_bytes().into() };
+        let port = Sighting {
+            id: format!("port-{}", self.serial),
+            mac: format!("mac-{}", self.serial),
+            addresses: vec![order.addresses.first().cloned().unwrap_or(next)],
+            project: order.class.project.clone(),
+            groups: order.class.groups.clone(),
+            qos_policy: String::new(),
+            name: name.to_owned(),
+            binding: Some(Binding { ovn: true, ..Default::default() }),
+            enabled: true,
+            bespoke: order.is_particular(),
+            intact: true,
+        };
+        self.neutron.insert(port.id.clone(), (node, port.clone()));
+        port
+    }
+
+    pub fn finish(&mut self, which: usize, fate: Fate) {
+        if self.running.is_empty() {
+            return;
+        }
+        let (node, job) = self.running.remove(which % self.running.len());
+        let outcome = if fate == Fate::Refused { Err(Cause::Other) } else { self.call(node, &job) };
+        let failure = |cause| {
+            Some(Failure { cause, message: String::new(), may_have_applied: fate == Fate::ReplyLost })
+        };
+        let report = match outcome {
+            Ok(findings) if fate == Fate::Succeeds => Report { findings, failure: None },
+            other => Report { findings: Vec::new(), failure: failure(other.err().unwrap_or(Cause::Other)) },
+        };
+        self.work.get_mut(node).unwrap().finish(job, report, self.now);
+    }
+
+    pub fn restart(&mut self) {
+        while !self.running.is_empty() {
+            self.finish(0, Fate::ReplyLost);
+        }
+        self.work.values_mut().for_each(|work| *work = Work::default());
+    }
+
+    pub fn sweep(&mut self) {
+        self.work.values_mut().for_each(Work::want_audit);
+    }
+
+    /// Lets time pass with nothing going wrong, and returns the jobs of that time.
+    pub fn run_for(&mut self, seconds: u32) -> Vec<Job> {
+        let start = self.log.len();
+        for _ in 0..seconds {
+            self.reconcile();
+            while !self.running.is_empty() {
+                self.finish(0, Fate::Succeeds);
+            }
+            self.start_pods();
+            self.now += Duration::from_secs(1);
+        }
+        self.log[start..].to_vec()
+    }
+}

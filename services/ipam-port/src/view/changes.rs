@@ -1,0 +1,152 @@
+//! Takes in the watcher's changes, kind by kind.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kuryr_proto::{Key, Kind, KuryrNetwork, KuryrPort, ObjectName, Pod, StatefulSet, object::Body};
+use kuryr_records::{Ledger, annotations::ATTACHMENTS};
+
+use super::{Asker, NodeView, Stored, Touched, View, put};
+
+impl View {
+    pub fn upsert(&mut self, body: Body, touched: &mut Touched) {
+        let Key { namespace, name, .. } = &body.key();
+        let key = ObjectName::new(namespace, name);
+        match body {
+            Body::Pod(pod) => self.set_pod(key, Some(pod).filter(|pod| !pod.host_network), touched),
+            Body::KuryrPort(record) => self.set_record(key, Some(record), touched),
+            Body::Node(node) => self.edit(name, touched).node = Some(node),
+            // In both, our own later write may be here already.
+            Body::KuryrNode(record) => {
+                let version = record.resource_version;
+                if self.node(name).stored.as_ref().is_none_or(|stored| stored.version < version) {
+                    self.store(name, Some(Stored { version, ledger: Ledger::from_wire(record) }), touched);
+                }
+            }
+            Body::KuryrNetwork(record) => {
+                let present = self.namespace(namespace).networks.get(name);
+                if present
+                    .is_none_or(|own| own.uid != record.uid || own.resource_version < record.resource_version)
+                {
+                    self.set_network(key, Some(record), touched);
+                }
+            }
+            Body::KuryrLoadBalancer(ref record) => {
+                self.set_references(body.key(), &record.member_addresses, touched)
+            }
+            Body::Namespace(object) => self.edit_namespace(name, touched, |view| view.object = Some(object)),
+            Body::AttachmentDefinition(definition) => {
+                self.set_attachment(key, Some(definition.config), touched)
+            }
+            Body::StatefulSet(set) => self.set_stateful_set(key, Some(set), touched),
+            Body::NetworkPolicy(policy) => {
+                self.edit_namespace(namespace, touched, |view| drop(view.policies.insert(key.name, policy)));
+            }
+            Body::Service(_) | Body::EndpointSlice(_) => {}
+        }
+    }
+
+    pub(super) fn remove(&mut self, whole: Key, touched: &mut Touched) {
+        let Key { namespace, name, .. } = &whole;
+        let key = ObjectName::new(namespace, name);
+        match whole.kind {
+            Kind::Pod => self.set_pod(key, None, touched),
+            Kind::KuryrPort => self.set_record(key, None, touched),
+            Kind::Node => self.edit(name, touched).node = None,
+            Kind::KuryrNode => self.store(name, None, touched),
+            Kind::KuryrNetwork => self.set_network(key, None, touched),
+            Kind::KuryrLoadBalancer => self.set_references(whole, &[], touched),
+            Kind::Namespace => self.edit_namespace(name, touched, |view| view.object = None),
+            Kind::AttachmentDefinition => self.set_attachment(key, None, touched),
+            Kind::StatefulSet => self.set_stateful_set(key, None, touched),
+            Kind::NetworkPolicy => {
+                self.edit_namespace(namespace, touched, |view| drop(view.policies.remove(name)))
+            }
+            Kind::Service | Kind::EndpointSlice | Kind::Unspecified => {}
+        }
+    }
+
+    fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
+        if let Some(node) = self.pod_nodes.get(&key).cloned()
+            && pod.as_ref().is_none_or(|pod| pod.node != node)
+        {
+            self.set_wants(&key, None, touched);
+            self.pod_nodes.remove(&key);
+            self.edit(&node, touched).pods.remove(&key);
+        }
+        if let Some(pod) = pod {
+            self.pod_nodes.insert(key.clone(), pod.node.clone());
+            self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod);
+            self.stale.insert(key.clone());
+        }
+        touched.nodes.extend(self.keepers.get(&key).cloned());
+        touched.pods.insert(key);
+    }
+
+    fn set_record(&mut self, key: ObjectName, record: Option<KuryrPort>, touched: &mut Touched) {
+        if let Some(node) = self.record_nodes.remove(&key) {
+            self.edit(&node, touched).records.remove(&key);
+        }
+        if let Some(record) = record {
+            self.record_nodes.insert(key.clone(), record.node.clone());
+            self.edit(&record.node.clone(), touched).records.insert(key.clone(), record);
+        }
+        touched.pods.insert(key);
+    }
+
+    fn set_network(&mut self, key: ObjectName, record: Option<KuryrNetwork>, touched: &mut Touched) {
+        let before = self.namespace(&key.namespace).networks.get(&key.name).cloned();
+        self.edit_namespace(&key.namespace, touched, |view| {
+            drop(put(&mut view.networks, &key.name, record.clone()))
+        });
+        if record.is_none() {
+            self.set_asked(Asker::Network(key.clone()), BTreeSet::new(), touched);
+        }
+        let lists = |id: &String| record.as_ref().is_some_and(|record| record.subnets().contains(id));
+        for id in before.iter().chain(&record).flat_map(KuryrNetwork::subnets) {
+            self.networks.set(id, &key, lists(id));
+            let live = |key: &ObjectName| !self.namespace(&key.namespace).networks[&key.name].deleting;
+            let open = self.networks.get(id).any(live);
+            if open != self.open.contains(id) {
+                let all = Arc::make_mut(&mut self.open);
+                _ = if open { all.insert(id.clone()) } else { all.remove(id) };
+                let uses = |node: &NodeView| node.ledger().is_some_and(|ledger| ledger.subnet(id).is_some());
+                touched
+                    .nodes
+                    .extend(self.nodes().filter(|(_, node)| uses(node)).map(|(name, _)| name.clone()));
+            }
+        }
+        touched.networks.insert(key);
+    }
+
+    fn set_attachment(&mut self, key: ObjectName, config: Option<Option<String>>, touched: &mut Touched) {
+        self.edit_namespace(&key.namespace, touched, |view| {
+            drop(put(&mut view.attachments, &key.name, config))
+        });
+        // Pods of any namespace can name it.
+        let attaches = |pod: &&Pod| pod.annotations.contains_key(ATTACHMENTS);
+        let pods = self.nodes.values().flat_map(|node| node.pods.values()).filter(attaches);
+        self.stale.extend(pods.map(Pod::object_name));
+    }
+
+    fn set_stateful_set(&mut self, key: ObjectName, set: Option<StatefulSet>, touched: &mut Touched) {
+        self.edit_namespace(&key.namespace, touched, |view| {
+            drop(put(&mut view.stateful_sets, &key.name, set))
+        });
+        let members = self.keepers.starting_at(key.clone());
+        let members =
+            members.take_while(|(pod, _)| pod.namespace == key.namespace && pod.name.starts_with(&key.name));
+        touched.nodes.extend(members.flat_map(|(_, nodes)| nodes).cloned());
+    }
+
+    fn set_references(&mut self, referrer: Key, addresses: &[String], touched: &mut Touched) {
+        let addresses: Vec<_> = addresses.iter().filter_map(|text| text.parse().ok()).collect();
+        let before = self.references.remove(&referrer).unwrap_or_default();
+        before.iter().for_each(|address| self.referrers.set(address, &referrer, false));
+        addresses.iter().for_each(|address| self.referrers.set(address, &referrer, true));
+        let freed = before.iter().filter(|address| !self.referrers.has(address));
+        touched.nodes.extend(freed.flat_map(|address| self.homes.get(address)).cloned());
+        if !addresses.is_empty() {
+            self.references.insert(referrer, addresses);
+        }
+    }
+}

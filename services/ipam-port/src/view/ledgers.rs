@@ -1,0 +1,135 @@
+//! The indexes over all ledgers.
+
+use std::collections::HashMap;
+
+use kuryr_records::ledger::{Port, State, Subnet};
+
+use super::{Stored, Touched, View};
+
+/// Who has the addresses of one subnet.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// Ports in the ledgers.
+    pub listed: u64,
+    /// Those of them that pods hold or keep.
+    pub held: u64,
+    /// Other people's ports, as last read.
+    pub foreign: u64,
+}
+
+impl Usage {
+    pub fn unused(self, size: u64) -> u64 {
+        size.saturating_sub(self.listed + self.foreign)
+    }
+
+    /// With the addresses that stock would give up.
+    pub fn free(self, size: u64) -> u64 {
+        size.saturating_sub(self.held + self.foreign)
+    }
+}
+
+impl View {
+    pub fn usage(&self, subnet: &str) -> Usage {
+        self.usage.get(subnet).copied().unwrap_or_default()
+    }
+
+    pub fn set_foreign(&mut self, subnet: &String, foreign: u64, touched: &mut Touched) {
+        if self.usage(subnet).foreign != foreign {
+            self.count(subnet, touched, |usage| usage.foreign = foreign);
+        }
+    }
+
+    /// A ledger's copy. One from before ledgers named the project cannot stand in for Neutron's word.
+    pub fn listed_subnet(&self, id: &str) -> Option<&Subnet> {
+        self.subnets.get(id).filter(|subnet| !subnet.project.is_empty())
+    }
+
+    pub fn listed_subnets(&self) -> impl Iterator<Item = &Subnet> {
+        self.subnets.values()
+    }
+
+    pub fn is_kept_for(&self, pod: &kuryr_proto::ObjectName) -> bool {
+        self.keepers.has(pod)
+    }
+
+    pub fn is_listed_elsewhere(&self, node: &str, port_id: &str) -> bool {
+        let lists = |view: &super::NodeView| view.ports().iter().any(|port| port.id == port_id);
+        !lists(self.node(node)) && self.nodes.values().any(lists)
+    }
+
+    /// Takes a ledger that was just written or read.
+    pub fn store(&mut self, name: &str, stored: Option<Stored>, touched: &mut Touched) {
+        let node = self.edit(name, touched);
+        let before = std::mem::replace(&mut node.stored, stored);
+        if before.is_some() && node.stored.is_none() {
+            touched.lost_ledgers.push(name.to_owned());
+        }
+        let (before, after) = (before.and_then(|stored| stored.ledger.ok()), node.ledger().cloned());
+        if before.is_none() {
+            touched.pods.extend(node.pods.keys().cloned());
+        }
+        let (before, after) = (before.unwrap_or_default(), after.unwrap_or_default());
+        // One index entry can stand for several ports, so all go out before any comes in.
+        before.ports.iter().for_each(|port| self.index(name, port, false));
+        after.ports.iter().for_each(|port| self.index(name, port, true));
+        self.subnets.extend(after.subnets.iter().map(|subnet| (subnet.id.clone(), subnet.clone())));
+
+        let by_id = |ports| <[Port]>::iter(ports).map(|port| (&port.id, port)).collect::<HashMap<_, _>>();
+        let (old, new) = (by_id(&before.ports), by_id(&after.ports));
+        let arrived =
+            after.ports.iter().filter(|port| old.get(&port.id) != Some(port)).map(|port| (port, true));
+        let left =
+            before.ports.iter().filter(|port| new.get(&port.id) != Some(port)).map(|port| (port, false));
+        for (port, present) in arrived.chain(left) {
+            self.note_change(port, present, touched);
+        }
+    }
+
+    fn index(&mut self, node: &str, port: &Port, present: bool) {
+        let node = &node.to_owned();
+        port.addresses.iter().for_each(|address| self.homes.set(&address.ip, node, present));
+        if let Some(keep) = &port.keep {
+            self.keepers.set(&keep.pod(), node, present);
+            self.senders.set(&keep.moving_to, node, present && !keep.moving_to.is_empty());
+        }
+    }
+
+    fn note_change(&mut self, port: &Port, present: bool, touched: &mut Touched) {
+        let step = |count: &mut u64, applies: bool| match present {
+            true => *count += u64::from(applies),
+            false => *count -= u64::from(applies),
+        };
+        for address in &port.addresses {
+            self.count(&address.subnet, touched, |usage| {
+                step(&mut usage.listed, true);
+                step(&mut usage.held, port.state == State::Held || port.keep.is_some());
+            });
+            touched
+                .nodes
+                .extend(self.coveters.get(address).filter_map(|pod| self.pod_nodes.get(pod)).cloned());
+        }
+        if let Some(holder) = &port.holder {
+            touched.pods.insert(holder.pod());
+            self.stale.insert(holder.pod());
+        }
+        if let Some(keep) = &port.keep {
+            let concerned = self.keepers.get(&keep.pod()).chain(self.pod_nodes.get(&keep.pod()));
+            touched.nodes.extend(concerned.chain([&keep.moving_to]).cloned());
+        }
+    }
+
+    fn count(&mut self, subnet: &String, touched: &mut Touched, change: impl FnOnce(&mut Usage)) {
+        let usage = self.usage.entry(subnet.clone()).or_default();
+        change(usage);
+        if usage.listed == 0 {
+            self.subnets.remove(subnet);
+        }
+        if *usage == Usage::default() {
+            self.usage.remove(subnet);
+        }
+        for network in self.networks.get(subnet) {
+            touched.networks.insert(network.clone());
+            touched.namespaces.insert(network.namespace.clone());
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! One node: its ledger, and its pods with what they want.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use kuryr_proto::{KuryrPort, Node, ObjectName, Pod, pod::Life};
+use kuryr_records::{
+    Ledger, Unreadable,
+    ledger::{Holder, Port},
+};
+
+use crate::wants::Wants;
+
+/// A ledger as the API server has it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stored {
+    pub version: u64,
+    pub ledger: Result<Ledger, Unreadable>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeView {
+    pub node: Option<Node>,
+    pub stored: Option<Stored>,
+    /// Without those on the host's network.
+    pub pods: BTreeMap<ObjectName, Pod>,
+    /// Of the pods that have not finished.
+    pub wants: BTreeMap<ObjectName, Arc<Wants>>,
+    pub records: BTreeMap<ObjectName, KuryrPort>,
+}
+
+impl NodeView {
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.stored.as_ref()?.ledger.as_ref().ok()
+    }
+
+    pub fn ports(&self) -> &[Port] {
+        self.ledger().map_or(&[], |ledger| &ledger.ports)
+    }
+
+    pub fn held_by(&self, pod: &Pod) -> Vec<&Port> {
+        self.ledger().map(|ledger| ledger.held_by(&pod.object_name(), pod.runtime_uid())).unwrap_or_default()
+    }
+
+    pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
+        self.pods.get(&holder.pod()).filter(|pod| pod.runtime_uid() == holder.uid)
+    }
+
+    pub fn wants_of(&self, pod: &Pod) -> Option<&Wants> {
+        self.wants.get(&pod.object_name()).map(Arc::as_ref)
+    }
+
+    pub fn wants_of_holder(&self, port: &Port) -> Option<&Wants> {
+        self.wants_of(self.pod_of(port.holder.as_ref()?)?)
+    }
+
+    /// The pods that can still run and have none of `ports` as their main one.
+    pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
+        let holders =
+            ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
+        let holders: HashSet<_> =
+            holders.map(|holder| (&*holder.namespace, &*holder.name, &*holder.uid)).collect();
+        let portless = |pod: &&Pod| !holders.contains(&(&*pod.namespace, &*pod.name, pod.runtime_uid()));
+        self.pods.values().filter(|pod| pod.life() != Life::Finished).filter(portless).collect()
+    }
+
+    pub fn waiting(&self) -> Vec<&Pod> {
+        let mut pods = self.portless(self.ports());
+        pods.retain(|pod| pod.life() == Life::Live && self.node.is_some());
+        pods
+    }
+}

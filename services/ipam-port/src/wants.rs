@@ -1,0 +1,285 @@
+//! What a pod is to get, from its annotations, its namespace and the settings. No I/O.
+
+mod annotations;
+pub mod guard;
+mod interfaces;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use kuryr_proto::Pod;
+use kuryr_records::{
+    annotations::{EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, SECURITY_GROUPS, STICKY_IP},
+    ledger::{Address, Keep, Port},
+};
+
+use self::{annotations::Parsed, guard::Guard};
+use crate::{
+    class::{Class, Order, is_on, sorted},
+    facts::{Bandwidth, Question},
+    view::View,
+};
+
+/// Each part stands alone, so that one bad annotation on a live pod freezes nothing else. A part that is
+/// `None` is refused or not known yet: a new pod waits, and a live one keeps what it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wants {
+    pub project: Option<String>,
+    /// The main one first.
+    pub interfaces: Option<Vec<Interface>>,
+    /// Sorted.
+    pub groups: Option<Vec<String>>,
+    /// Empty for no limit.
+    pub qos_policy: Option<String>,
+    pub floating_ip: Option<FloatingIp>,
+    pub keep: Option<Option<Keep>>,
+    pub notes: Vec<(Reason, String)>,
+    pub asked: BTreeSet<Question>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FloatingIp {
+    None,
+    Allocated,
+    Named(IpAddr),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Interface {
+    /// Empty for the main one, as is `attachment`.
+    pub name: String,
+    pub attachment: String,
+    /// In the order of preference.
+    pub networks: Vec<Network>,
+    pub addresses: Vec<Address>,
+    pub mac: Option<String>,
+    /// If all are full, the namespace gets another network.
+    pub may_grow: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Network {
+    pub subnets: BTreeSet<String>,
+    /// Ports can be made while it is being routed, but no pod starts.
+    pub routed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Invalid,
+    Unavailable,
+    NotAllowed,
+    Address,
+    Skipped,
+}
+
+impl Reason {
+    pub fn event(self) -> &'static str {
+        match self {
+            Self::Invalid => "KuryrInvalidAnnotation",
+            Self::Unavailable => "KuryrNetworkUnavailable",
+            Self::NotAllowed => "KuryrNotAllowed",
+            Self::Address => "KuryrAddressUnavailable",
+            Self::Skipped => "KuryrAttachmentSkipped",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stall {
+    Pending,
+    Refused(Reason, String),
+}
+
+pub type Wanted<T> = Result<T, Stall>;
+
+fn refuse<T>(reason: Reason, why: String) -> Wanted<T> {
+    Err(Stall::Refused(reason, why))
+}
+
+impl Wants {
+    /// Each interface with the ports that would do for it, once all is known and allowed.
+    pub fn orders(&self) -> Option<Vec<(&Interface, Vec<Order>)>> {
+        let (project, groups, qos) =
+            (self.project.as_ref()?, self.groups.as_ref()?, self.qos_policy.as_ref()?);
+        self.floating_ip.and(self.keep.as_ref())?;
+        let orders = |interface: &Interface| {
+            let order = |network: &Network| Order {
+                class: Class {
+                    project: project.clone(),
+                    subnets: network.subnets.clone(),
+                    groups: groups.clone(),
+                    qos_policy: if interface.name.is_empty() { qos.clone() } else { String::new() },
+                },
+                addresses: interface.addresses.clone(),
+                mac: interface.mac.clone(),
+            };
+            interface.networks.iter().map(order).collect()
+        };
+        Some(self.interfaces.as_ref()?.iter().map(|interface| (interface, orders(interface))).collect())
+    }
+
+    /// The classes that the main port can come from stock in.
+    pub fn stock_classes(&self) -> Vec<Class> {
+        let main = self.orders().into_iter().flatten().take(1).flat_map(|(_, orders)| orders);
+        main.filter(|order| !order.is_particular()).map(|order| order.class).collect()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.interfaces.iter().flatten().flat_map(|interface| &interface.addresses)
+    }
+
+    /// What a port that the pod holds is to be.
+    pub fn class_of(&self, port: &Port) -> Class {
+        let mut class = Class::of(port);
+        if let Some(groups) = &self.groups {
+            class.groups.clone_from(groups);
+        }
+        if let Some(policy) = self.qos_policy.as_ref().filter(|_| port.interface().is_empty()) {
+            class.qos_policy.clone_from(policy);
+        }
+        class
+    }
+
+    /// Whether a live pod's ports are other than it would get now.
+    pub fn differs_from(&self, ports: &[&Port]) -> bool {
+        self.interfaces.as_ref().is_some_and(|interfaces| {
+            let has = |interface: &Interface| {
+                ports.iter().any(|port| port.interface() == interface.name && interface.can_use(port))
+            };
+            interfaces.len() != ports.len() || !interfaces.iter().all(has)
+        })
+    }
+}
+
+impl Interface {
+    pub fn can_use(&self, port: &Port) -> bool {
+        // A subnet may have been added to the network since, for dual stack.
+        let on = |network: &Network| {
+            port.addresses.iter().any(|address| network.subnets.contains(&address.subnet))
+        };
+        self.networks.iter().any(on)
+            && self.addresses.iter().all(|address| port.addresses.contains(address))
+            && self.mac.as_ref().is_none_or(|mac| *mac == port.mac)
+    }
+
+    pub fn is_routed(&self, port: &Port) -> bool {
+        self.networks.iter().all(|network| network.routed || !is_on(port, &network.subnets))
+    }
+}
+
+pub fn resolve(view: &View, pod: &Pod) -> Wants {
+    let mut resolver = Resolver { guard: Guard::new(view, &pod.namespace), pod, notes: Vec::new() };
+    Wants {
+        project: resolver.part(|each| each.guard.project(view.config.kubernetes.pod_project_driver)),
+        interfaces: resolver.part(Resolver::interfaces),
+        groups: resolver.part(Resolver::groups),
+        qos_policy: resolver.part(Resolver::qos_policy),
+        floating_ip: resolver.part(Resolver::floating_ip),
+        keep: resolver.part(Resolver::keep),
+        notes: resolver.notes,
+        asked: resolver.guard.asked,
+    }
+}
+
+struct Resolver<'a> {
+    guard: Guard<'a>,
+    pod: &'a Pod,
+    notes: Vec<(Reason, String)>,
+}
+
+fn parse<T>(key: &str, text: &str, parse: impl FnOnce(&str) -> Parsed<T>) -> Wanted<T> {
+    parse(text).or_else(|expected| {
+        let shown: String = text.chars().take(200).collect();
+        refuse(Reason::Invalid, format!("{key} is {shown:?}; expected {expected}"))
+    })
+}
+
+impl<'a> Resolver<'a> {
+    fn part<T>(&mut self, resolve: impl FnOnce(&mut Self) -> Wanted<T>) -> Option<T> {
+        let wanted = resolve(self);
+        if let Err(Stall::Refused(reason, why)) = &wanted {
+            self.notes.push((*reason, why.clone()));
+        }
+        wanted.ok()
+    }
+
+    fn annotation<T>(&self, key: &str, read: impl FnOnce(&str) -> Parsed<T>) -> Wanted<Option<T>> {
+        self.pod.annotations.get(key).map(|text| parse(key, text, read)).transpose()
+    }
+
+    fn ordinal(&self) -> Option<u32> {
+        let Pod { name, stateful_set, .. } = self.pod;
+        name.strip_prefix(stateful_set.as_str())?.strip_prefix('-')?.parse().ok()
+    }
+
+    fn main_port(&self) -> Option<&'a Port> {
+        self.guard.view.node(&self.pod.node).held_by(self.pod).first().copied()
+    }
+
+    fn groups(&mut self) -> Wanted<Vec<String>> {
+        let usual = sorted(self.guard.config.neutron_defaults.pod_security_groups.clone());
+        let mut policies = self.guard.view.namespace(&self.pod.namespace).policies.values();
+        if self.pod.annotations.contains_key(SECURITY_GROUPS)
+            && let Some(policy) = policies.find(|policy| policy.selects(self.pod))
+        {
+            let why =
+                format!("{SECURITY_GROUPS} is not for a pod that the NetworkPolicy {} selects", policy.name);
+            // A live pod must not keep the groups that it chose before the policy came.
+            if self.main_port().is_none() {
+                return refuse(Reason::NotAllowed, why);
+            }
+            self.notes.push((Reason::NotAllowed, why));
+            return Ok(usual);
+        }
+        let Some(names) = self.annotation(SECURITY_GROUPS, annotations::names)? else { return Ok(usual) };
+        let groups: Vec<_> = names.into_iter().map(|name| self.guard.group(name)).collect();
+        groups.into_iter().collect::<Wanted<_>>().map(sorted)
+    }
+
+    fn qos_policy(&mut self) -> Wanted<String> {
+        let limits = Bandwidth {
+            ingress: self.annotation(INGRESS_BANDWIDTH, annotations::bandwidth)?,
+            egress: self.annotation(EGRESS_BANDWIDTH, annotations::bandwidth)?,
+        };
+        if limits == Bandwidth::default() {
+            return Ok(String::new());
+        }
+        let project = self.guard.project(self.guard.config.kubernetes.pod_project_driver)?;
+        let policy = self.guard.resource(&Question::QosPolicy { project, limits })?;
+        policy.map(|policy| policy.id.clone()).ok_or(Stall::Pending)
+    }
+
+    fn floating_ip(&mut self) -> Wanted<FloatingIp> {
+        match self.annotation(FLOATING_IP, annotations::floating_ip)? {
+            None => Ok(FloatingIp::None),
+            Some(None) if self.guard.config.neutron_defaults.external_svc_net.is_none() => refuse(
+                Reason::Invalid,
+                format!("{FLOATING_IP}: auto needs [neutron_defaults] external_svc_net"),
+            ),
+            Some(None) => Ok(FloatingIp::Allocated),
+            Some(Some(address)) => match &self.guard.floating_ip(address)?.port {
+                Some(port) if self.main_port().is_none_or(|own| own.id != *port) => {
+                    refuse(Reason::Address, format!("the floating IP {address} is in use on another port"))
+                }
+                _ => Ok(FloatingIp::Named(address)),
+            },
+        }
+    }
+
+    fn keep(&mut self) -> Wanted<Option<Keep>> {
+        match (self.annotation(STICKY_IP, annotations::flag)?, self.ordinal()) {
+            (None | Some(false), _) => Ok(None),
+            (Some(true), None) => {
+                refuse(Reason::Invalid, format!("{STICKY_IP} is only for a StatefulSet's pods"))
+            }
+            (Some(true), Some(ordinal)) => Ok(Some(Keep {
+                namespace: self.pod.namespace.clone(),
+                stateful_set: self.pod.stateful_set.clone(),
+                ordinal,
+                moving_to: String::new(),
+            })),
+        }
+    }
+}

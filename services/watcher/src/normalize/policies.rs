@@ -1,0 +1,76 @@
+//! NetworkPolicies.
+
+pub use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::{
+    api::networking::v1::{NetworkPolicyPeer, NetworkPolicyPort},
+    apimachinery::pkg::{
+        apis::meta::v1::{LabelSelector, ObjectMeta},
+        util::intstr::IntOrString,
+    },
+};
+use kuryr_proto::{
+    self as proto, Kind, Selector,
+    network_policy::{Peer, Ports, Rule, Rules},
+    object::Body,
+    selector::Term,
+};
+
+use super::{Watched, protocol};
+
+impl Watched for NetworkPolicy {
+    const KIND: Kind = Kind::NetworkPolicy;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
+        // The API server has filled these in.
+        let covers = |direction: &str| spec.policy_types.iter().flatten().any(|each| each == direction);
+        let ingress = spec.ingress.into_iter().flatten().map(|each| rule(each.from, each.ports));
+        let egress = spec.egress.into_iter().flatten().map(|each| rule(each.to, each.ports));
+        Body::NetworkPolicy(proto::NetworkPolicy {
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            generation: metadata.generation.unwrap_or_default(),
+            pods: Some(selector(spec.pod_selector.unwrap_or_default())),
+            ingress: covers("Ingress").then(|| Rules { rules: ingress.collect() }),
+            egress: covers("Egress").then(|| Rules { rules: egress.collect() }),
+        })
+    }
+}
+
+fn rule(peers: Option<Vec<NetworkPolicyPeer>>, ports: Option<Vec<NetworkPolicyPort>>) -> Rule {
+    let peers = peers.into_iter().flatten().map(|peer| {
+        let block = peer.ip_block.unwrap_or_default();
+        Peer {
+            pods: peer.pod_selector.map(selector),
+            namespaces: peer.namespace_selector.map(selector),
+            cidr: block.cidr,
+            except: block.except.unwrap_or_default(),
+        }
+    });
+    let ports = ports.into_iter().flatten().map(|ports| {
+        let (name, first) = match ports.port {
+            Some(IntOrString::String(name)) => (name, 0),
+            Some(IntOrString::Int(number)) => (String::new(), number.unsigned_abs()),
+            None => (String::new(), 0),
+        };
+        let last = ports.end_port.map_or(first, i32::unsigned_abs);
+        Ports { protocol: protocol(ports.protocol), name, first, last }
+    });
+    Rule { peers: peers.collect(), ports: ports.collect() }
+}
+
+fn selector(selector: LabelSelector) -> Selector {
+    let labels = selector.match_labels.into_iter().flatten();
+    let labels = labels.map(|(key, value)| Term { key, values: vec![value], negated: false });
+    let expressions = selector.match_expressions.into_iter().flatten().map(|each| Term {
+        key: each.key,
+        values: each.values.unwrap_or_default(),
+        negated: matches!(each.operator.as_str(), "NotIn" | "DoesNotExist"),
+    });
+    Selector { terms: labels.chain(expressions).collect() }
+}
