@@ -69,6 +69,11 @@ impl Networks {
     }
 }
 
+/// Taking turns only saves retries and twins, so one call that hangs must not hold up other namespaces.
+async fn take_turn(turn: &tokio::sync::Mutex<()>) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+    tokio::time::timeout(Duration::from_secs(10), turn.lock()).await.ok()
+}
+
 /// The name of a network and its subnets in Neutron. That of a namespace's first is the original's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NetworkName {
@@ -221,6 +226,7 @@ impl Ipam {
                     self.write_status(record, with_problem(addressing("", &[]), Some(why))).await?;
                 }
             }
+            Ok(_) if !record.has_finalizer => self.add_finalizer(record).await?,
             Ok(subnets) if record.subnets != record.existing_subnets || !record.problem.is_empty() => {
                 for subnet in &subnets {
                     self.read_room(&Scope::Subnet(subnet.id.clone()))

@@ -93,6 +93,7 @@ fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Opt
     let active = started || port.active;
     let vifs = || vif::vifs(ledger, &ports, active, bridge);
     match record {
+        None if view.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
         None => Some(Step::Create { pod: pod.clone().into(), port: port.id.clone(), vifs: vifs() }),
         Some(record) if record.deleting || record.port_id != port.id => remove,
         Some(record) if active && !record.active => {

@@ -170,6 +170,23 @@ impl Ports {
         class: &Class,
         priority: Priority,
     ) -> Result<Option<Port>, Error> {
+        match self.try_repair(node, id, name, class, priority).await {
+            // Neutron raises the revision when a port goes up or down.
+            Err(error) if error.kind() == ErrorKind::Stale => {
+                self.try_repair(node, id, name, class, priority).await
+            }
+            result => result,
+        }
+    }
+
+    async fn try_repair(
+        &self,
+        node: &str,
+        id: &str,
+        name: &str,
+        class: &Class,
+        priority: Priority,
+    ) -> Result<Option<Port>, Error> {
         let neutron = self.cloud.neutron(priority);
         let Some(mut port) = neutron.port(id).await?.filter(|port| self.may_claim(port)) else {
             return Ok(None);

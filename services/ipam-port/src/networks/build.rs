@@ -9,7 +9,7 @@ use kuryr_proto::KuryrNetwork;
 use kuryr_runtime::events::Subject;
 use serde_json::json;
 
-use super::{Hitch, NetworkName, addressing, hitch};
+use super::{Hitch, NetworkName, addressing, hitch, take_turn};
 use crate::{
     Ipam,
     wants::{Reason, Stall, guard::Guard},
@@ -82,7 +82,7 @@ impl Ipam {
             subnets.push(match present.iter().position(|each| each.subnetpool_id == pool.id) {
                 Some(at) => present.remove(at),
                 None => {
-                    let _alone = self.networks.allocating.lock().await;
+                    let _alone = take_turn(&self.networks.allocating).await;
                     let made = neutron.create_subnet(label, &network.id, pool, length).await;
                     made.map_err(hitch("CreateSubnetFailed"))?
                 }

@@ -6,6 +6,7 @@ use kuryr_cloud::{
     neutron::{HostRoute, Interface, Network, Neutron, NewPort, Port, Router, Subnet, SubnetPool},
 };
 
+use super::take_turn;
 use crate::Ipam;
 
 /// The name of the shared router's port on a subnet whose gateway is a project's router.
@@ -115,7 +116,7 @@ impl Ipam {
             gateways.push(match gateway {
                 Some(port) => port.device_id.clone(),
                 None => {
-                    let _alone = if own_router { Some(self.networks.routing.lock().await) } else { None };
+                    let _alone = if own_router { take_turn(&self.networks.routing).await } else { None };
                     let router = if own_router {
                         self.project_router(&network.project_id).await?
                     } else {
@@ -163,7 +164,7 @@ impl Ipam {
 
     pub(super) async fn delete_router_if_unused(&self, router: &Router) -> Result<(), Error> {
         let (neutron, _alone) =
-            (self.ports.cloud.neutron(Priority::Background), self.networks.routing.lock().await);
+            (self.ports.cloud.neutron(Priority::Background), take_turn(&self.networks.routing).await);
         if neutron.ports(&[("device_id", &router.id)]).await?.iter().any(Port::is_router_interface) {
             return Ok(());
         }

@@ -8,7 +8,10 @@ use kuryr_cloud::{
     neutron::{Network, Port},
 };
 use kuryr_proto::KuryrNetwork;
-use kuryr_records::network::FINALIZER;
+use kuryr_records::{
+    ledger::{self, Holder, Keep},
+    network::FINALIZER,
+};
 use kuryr_runtime::{events::Subject, finalizers};
 
 use super::{Hitch, NetworkName};
@@ -28,20 +31,30 @@ impl Ipam {
         if !record.has_finalizer {
             return Ok(None);
         }
-        let (usage, whole_namespace) = {
+        {
             let view = self.view.lock();
-            let own =
-                |id: &&String| view.listed_subnet(id).is_some_and(|it| it.namespace == name.namespace_uid);
-            let usage: Vec<_> = record.subnets.iter().filter(own).map(|id| view.usage(id)).collect();
-            (usage, view.namespace(&record.namespace).object.as_ref().is_some_and(|it| it.deleting))
-        };
-        // The ledgers' changes queue the record again.
-        if !usage.is_empty() {
-            if !whole_namespace && usage.iter().any(|usage| usage.held > 0) {
+            let subnets: Vec<_> = record.subnets().iter().filter_map(|id| view.listed_subnet(id)).collect();
+            // A subnet that is not from the pool can serve other namespaces too.
+            let its_own = |port: &&ledger::Port| {
+                let user = port.holder.as_ref().map(Holder::pod).or(port.keep.as_ref().map(Keep::pod));
+                let on = subnets.iter().find(|subnet| port.addresses.iter().any(|at| at.subnet == subnet.id));
+                on.is_some_and(|subnet| {
+                    let ours =
+                        user.map_or(!view.open.contains(&subnet.id), |pod| pod.namespace == record.namespace);
+                    subnet.namespace == name.namespace_uid || (ours && port.interface().is_empty())
+                })
+            };
+            let ports: Vec<_> = view.nodes().flat_map(|(_, node)| node.ports()).filter(its_own).collect();
+            let whole_namespace =
+                view.namespace(&record.namespace).object.as_ref().is_some_and(|it| it.deleting);
+            if !whole_namespace && ports.iter().any(|port| port.holder.is_some() || port.keep.is_some()) {
                 let message = "pods have or keep ports on it; it goes when they have".to_owned();
                 self.events.warning(Subject::network(record), IN_USE, message);
             }
-            return Ok(None);
+            // The ledgers' changes queue the record again.
+            if !ports.is_empty() {
+                return Ok(None);
+            }
         }
         let found = self.find_networks(name, &record.network_id).await;
         for network in found.map_err(|error| Hitch { reason: IN_USE, error: anyhow!(error) })? {

@@ -111,6 +111,7 @@ impl Planner<'_> {
             (State::Changing, _) => {
                 let earmark = self.earmarks.get(&id);
                 let stock = best_class(shelves, port).filter(|_| port.keep.is_none());
+                let class = Class { groups: Vec::new(), qos_policy: String::new(), ..class };
                 Job::Repair {
                     id,
                     name,

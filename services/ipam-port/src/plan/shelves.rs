@@ -38,6 +38,17 @@ impl Planner<'_> {
         };
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
         let shelves = market.shelves(node, view, &ports, &around.referred);
+        for port in ports.iter_mut().filter(|port| !self.earmarks.contains_key(&port.id)) {
+            // A port that no pod has must not keep a user from deleting a group, or us a policy.
+            let pins = !port.qos_policy.is_empty()
+                || port.groups.iter().any(|id| around.passing_groups.contains(id));
+            let wanted = shelves.iter().any(|(class, shelf)| shelf.is_wanted() && class.has(port));
+            let kept =
+                port.state == State::Kept && port.keep.as_ref().is_some_and(|keep| keep.moving_to.is_empty());
+            if pins && (kept || (port.state == State::Idle && !wanted)) {
+                enter(port, State::Changing, now);
+            }
+        }
         for port in ports.iter_mut().filter(|port| self.is_loose(port)) {
             let aimless = port.state == State::Changing && best_class(&shelves, port).is_none();
             if !market.can_stock(port) || around.coveted.contains(&port.id) || aimless {

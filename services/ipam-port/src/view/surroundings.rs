@@ -31,6 +31,8 @@ pub struct Surroundings {
     pub scaled_away: Vec<Keep>,
     /// The subnets on which stock is of use.
     pub open: Arc<BTreeSet<String>>,
+    /// The groups that this node's ports have, and that are neither configured nor in use for policy.
+    pub passing_groups: BTreeSet<String>,
     /// The addresses that no port has, in subnets that this node's pods wait for, where that is known.
     pub unused: BTreeMap<String, u64>,
 }
@@ -45,6 +47,7 @@ impl View {
         };
         let lists = |node: &NodeView, id: &str| node.ledger().is_some_and(|ledger| ledger.port(id).is_some());
         for port in node.ports() {
+            around.passing_groups.extend(port.groups.iter().filter(|id| !self.is_lasting(id)).cloned());
             if port.addresses.iter().any(|address| self.coveters.has(address)) {
                 around.coveted.insert(port.id.clone());
             }
@@ -87,6 +90,10 @@ impl View {
             }
         }
         around
+    }
+
+    fn is_lasting(&self, group: &String) -> bool {
+        self.config.neutron_defaults.pod_security_groups.contains(group)
     }
 
     /// The freed ports of a node that a load balancer still sends traffic to.

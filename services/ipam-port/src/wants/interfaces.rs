@@ -70,12 +70,7 @@ impl Resolver<'_> {
             let network = match record {
                 Some(record) => self.network(record),
                 None if *name == namespace.name => Err(Stall::Pending),
-                None => {
-                    return refuse(
-                        Reason::Unavailable,
-                        format!("the namespace has no KuryrNetwork {name:?}"),
-                    );
-                }
+                None => refuse(Reason::Unavailable, format!("the namespace has no KuryrNetwork {name:?}")),
             };
             match network {
                 Ok(network) => interface.networks.push(network),
@@ -85,7 +80,13 @@ impl Resolver<'_> {
                 Err(refusal) => drop(stall.get_or_insert(refusal)),
             }
         }
-        stall.filter(|_| interface.networks.is_empty()).map_or(Ok(()), Err)
+        match stall {
+            Some(stall) if interface.networks.is_empty() => return Err(stall),
+            // It may be a typing error.
+            Some(Stall::Refused(reason, why)) if names.is_some() => self.notes.push((reason, why)),
+            _ => {}
+        }
+        Ok(())
     }
 
     fn network(&mut self, record: &KuryrNetwork) -> Wanted<Network> {

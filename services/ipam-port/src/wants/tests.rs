@@ -156,7 +156,7 @@ fn networks_come_in_order_and_a_fixed_address_picks_its_own() {
     assert_eq!(subnets(&wants(&[], others())), ["first", "own"]);
     assert_eq!(subnets(&wants(&[(NETWORK, "a,ns")], others())), ["own", "first"]);
     assert_eq!(subnets(&wants(&[(FIXED_IP, "10.1.0.7")], others())), ["own"]);
-    assert_eq!(refusal(wants(&[(NETWORK, "a,c")], others())).0, Reason::Unavailable);
+    assert_eq!(refusal(wants(&[(NETWORK, "c")], others())).0, Reason::Unavailable);
     for address in ["10.2.0.7", "10.1.0.0", "10.1.0.1", "10.1.0.255", "10.1.0.7,fd00::7"] {
         assert_eq!(refusal(wants(&[(FIXED_IP, address)], others())).0, Reason::Address, "{address}");
     }
