@@ -4,7 +4,8 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=kuryr");
-    let files = ["agent", "ipam_port", "lb", "watcher"].map(|name| format!("kuryr/v1/{name}.proto"));
+    let files =
+        ["agent", "ipam_port", "lb", "policy", "watcher"].map(|name| format!("kuryr/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     // Without the transport, the shim links no TLS.

@@ -41,7 +41,11 @@ fn call(method: Method, path: &str, body: Option<&Value>) -> Option<String> {
     let url = format!("{}{path}", root());
     let mut request = CLIENT.request(method.clone(), url);
     if let Some(body) = body {
-        let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let kind = match (method == Method::PATCH, body.is_array()) {
+            (true, true) => "application/json-patch+json",
+            (true, false) => "application/merge-patch+json",
+            (false, _) => "application/json",
+        };
         request = request.header("content-type", kind).body(body.to_string());
     }
     match web::send(request) {
@@ -72,7 +76,7 @@ pub fn create(path: &str, object: &Value) -> Value {
     parse(&call(Method::POST, path, Some(object)).unwrap_or_else(|| panic!("POST {path}: not found")))
 }
 
-/// A merge patch. An object that has gone is no error.
+/// A merge patch, or a JSON patch if it is an array. An object that has gone is no error.
 #[track_caller]
 pub fn patch(path: &str, change: &Value) {
     call(Method::PATCH, path, Some(change));

@@ -66,6 +66,12 @@ impl Lab {
         Self::enter(Turn::Exclusive { _guard })
     }
 
+    /// Exclusive, with whatever settings the last test left. For a test that prepares the cloud, and then
+    /// calls [`Self::deploy`].
+    pub fn before_deploying() -> Self {
+        Self::enter(Turn::Exclusive { _guard: TURNS.write() })
+    }
+
     fn enter(turn: Turn) -> Self {
         let mut lab = Self {
             namespace: String::new(),

@@ -38,6 +38,11 @@ impl Namespace {
         format!("/api/v1/namespaces/{}", self.name)
     }
 
+    /// Sets or removes a label.
+    pub fn label(&self, key: &str, value: Option<&str>) {
+        kube::patch(&self.path(), &json!({"metadata": {"labels": {key: value}}}));
+    }
+
     pub fn pod(&self, name: &str) -> PodSpec {
         PodSpec::new(&self.name, name)
     }

@@ -56,6 +56,17 @@ impl PodSpec {
         self
     }
 
+    pub fn labelled(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["labels"][key] = json!(value);
+        self
+    }
+
+    /// Its container starts this shell command before anything else, and does not wait for it.
+    pub fn beginning_with(self, command: &str) -> Self {
+        let script = format!("( {command} ) & {}", self.0["spec"]["containers"][0]["command"][2].text());
+        self.script(&script)
+    }
+
     pub fn on(self, node: Node) -> Self {
         self.with("nodeName", json!(node.name))
     }
@@ -228,6 +239,11 @@ impl Pod {
     /// Sets or removes an annotation.
     pub fn annotate(&self, key: &str, value: Option<&str>) {
         kube::patch(&self.path(), &json!({"metadata": {"annotations": {key: value}}}));
+    }
+
+    /// Sets or removes a label.
+    pub fn label(&self, key: &str, value: Option<&str>) {
+        kube::patch(&self.path(), &json!({"metadata": {"labels": {key: value}}}));
     }
 
     /// Waits until the pod has the annotation.

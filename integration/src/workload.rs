@@ -35,13 +35,19 @@ pub const IPAM_PORT: Workload = Workload {
 };
 pub const LB: Workload =
     Workload { component: "lb", resource: "deployments/kuryr-lb", health_port: 8084, metrics_port: 9657 };
+pub const POLICY: Workload = Workload {
+    component: "policy",
+    resource: "deployments/kuryr-policy",
+    health_port: 8085,
+    metrics_port: 9658,
+};
 pub const AGENT: Workload = Workload {
     component: "agent",
     resource: "daemonsets/kuryr-cni-ds",
     health_port: 8090,
     metrics_port: 9655,
 };
-pub const WORKLOADS: [Workload; 4] = [WATCHER, IPAM_PORT, LB, AGENT];
+pub const WORKLOADS: [Workload; 5] = [WATCHER, IPAM_PORT, LB, POLICY, AGENT];
 
 impl Workload {
     fn path(self) -> String {

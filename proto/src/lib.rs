@@ -18,6 +18,13 @@ impl Pod {
         !self.static_uid.is_empty()
     }
 
+    /// The numbers that a policy's named port has on this pod.
+    pub fn numbers_of(&self, ports: &network_policy::Ports) -> impl Iterator<Item = u32> {
+        let named =
+            self.named_ports.iter().filter(|own| own.name == ports.name && own.protocol == ports.protocol);
+        named.map(|own| own.port)
+    }
+
     pub fn object_name(&self) -> ObjectName {
         ObjectName::new(&self.namespace, &self.name)
     }
@@ -95,6 +102,7 @@ impl object::Body {
                 (Kind::AttachmentDefinition, each.namespace.as_str(), &each.name)
             }
             Self::StatefulSet(set) => (Kind::StatefulSet, set.namespace.as_str(), &set.name),
+            Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
         };
         Key { kind, namespace: namespace.to_owned(), name: name.clone() }

@@ -3,6 +3,80 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: kuryrgroupsets.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrGroupSet
+    plural: kuryrgroupsets
+    shortNames:
+    - kgs
+    singular: kuryrgroupset
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.subject
+      name: Subject
+      type: string
+    - jsonPath: .spec.groups
+      name: Groups
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: The security groups of one NetworkPolicy, node or namespace.
+        properties:
+          spec:
+            description: Only the policy service writes it. It is not namespaced, so that no tenant can.
+            properties:
+              addresses:
+                default: []
+                description: >-
+                  Each pod address that a rule names, or is about to. None of these is given to
+                  another pod.
+                items:
+                  type: string
+                type: array
+              generation:
+                default: 0
+                description: That of the policy, when its rules were last complete.
+                format: int64
+                type: integer
+              groups:
+                additionalProperties:
+                  type: string
+                default: {}
+                description: The IDs of the groups that pods can carry, by key.
+                type: object
+              others:
+                default: []
+                description: The IDs of address groups, and of groups that go once no port has them.
+                items:
+                  type: string
+                type: array
+              sources:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                default: {}
+                description: "For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit everyone."
+                type: object
+              subject:
+                default: ""
+                description: The owner's name, with its namespace if it has one.
+                type: string
+            type: object
+        required:
+        - spec
+        title: KuryrGroupSet
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: kuryrloadbalancers.openstack.org
 spec:
   group: openstack.org
@@ -401,6 +475,79 @@ spec:
         required:
         - spec
         title: KuryrNetwork
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: kuryrnetworkpolicies.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrNetworkPolicy
+    plural: kuryrnetworkpolicies
+    shortNames:
+    - knp
+    singular: kuryrnetworkpolicy
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.securityGroupId
+      name: SG-ID
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: The security group of the NetworkPolicy with the same name.
+        properties:
+          spec:
+            properties:
+              egressSgRules:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              ingressSgRules:
+                description: "The rules are listed only by the original: they change with every pod, and Neutron has them."
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              podSelector:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              policyTypes:
+                items:
+                  type: string
+                type: array
+            required:
+            - egressSgRules
+            - ingressSgRules
+            - podSelector
+            - policyTypes
+            type: object
+          status:
+            nullable: true
+            properties:
+              podSelector:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              securityGroupId:
+                default: ""
+                type: string
+              securityGroupRules:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+            required:
+            - securityGroupRules
+            type: object
+        required:
+        - spec
+        title: KuryrNetworkPolicy
         type: object
     served: true
     storage: true

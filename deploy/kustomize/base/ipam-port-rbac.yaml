@@ -18,9 +18,9 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes, kuryrports, kuryrnetworks]
     verbs: [get, list, watch, create, update, patch, delete]
-  # A freed port is not reused while a load balancer has its address as a member.
+  # A freed port is not reused while a load balancer or a rule names its address.
   - apiGroups: [openstack.org]
-    resources: [kuryrloadbalancers]
+    resources: [kuryrloadbalancers, kuryrgroupsets]
     verbs: [list, watch]
   - apiGroups: [apps]
     resources: [statefulsets]

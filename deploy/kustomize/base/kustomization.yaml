@@ -10,6 +10,8 @@ resources:
   - ipam-port.yaml
   - lb-rbac.yaml
   - lb.yaml
+  - policy-rbac.yaml
+  - policy.yaml
   - agent-rbac.yaml
   - agent.yaml
 labels:

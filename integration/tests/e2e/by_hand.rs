@@ -13,7 +13,7 @@ use kuryr_integration::{
     stock,
     wait::eventually,
     web,
-    workload::{AGENT, IPAM_PORT, LB, WATCHER},
+    workload::{AGENT, IPAM_PORT, LB, POLICY, WATCHER},
 };
 use tempfile::TempDir;
 
@@ -42,7 +42,7 @@ impl BareCluster {
     fn new() -> Self {
         let lab = Lab::exclusive();
         stock::drain(&lab, &NODES);
-        for workload in [AGENT, IPAM_PORT, LB, WATCHER] {
+        for workload in [AGENT, IPAM_PORT, LB, POLICY, WATCHER] {
             workload.stop(&lab);
         }
         Self { files: TempDir::new().unwrap(), lab }

@@ -5,7 +5,7 @@ use kuryr_integration::{
     command::{Cmd, cmd, kubectl},
     node::{NODE1, NODE2},
     wait::{eventually, such_that},
-    workload::{self, AGENT, IPAM_PORT, LB, WATCHER, grpc, grpcurl},
+    workload::{self, AGENT, IPAM_PORT, LB, POLICY, WATCHER, grpc, grpcurl},
 };
 use serde_json::{Value, json};
 
@@ -33,7 +33,9 @@ fn grpcurl_lists_and_calls_each_service_on_its_socket() {
     let lab = Lab::shared();
     let pod = lab.start("seen", NODE1);
     pod.ip();
-    for (workload, service) in [(WATCHER, "Watcher"), (IPAM_PORT, "IpamPort"), (LB, "Lb"), (AGENT, "Agent")] {
+    for (workload, service) in
+        [(WATCHER, "Watcher"), (IPAM_PORT, "IpamPort"), (LB, "Lb"), (POLICY, "Policy"), (AGENT, "Agent")]
+    {
         let (node, component) = (workload.pods()[0].node(), workload.component);
         let services = grpcurl(node, component, "").arg("list").run();
         assert!(services.lines().any(|line| line == format!("kuryr.v1.{service}")), "{services}");

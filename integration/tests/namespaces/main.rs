@@ -11,6 +11,7 @@ mod interfaces;
 mod interruptions;
 mod life_cycle;
 mod networks;
+mod policy;
 mod refusals;
 mod tenants;
 mod with_settings;

@@ -30,7 +30,9 @@ impl Ipam {
         let mut ips = self.ports.cloud.neutron(Priority::Urgent).floating_ips(&[("port_id", port)]).await?;
         ips.retain(|ip| ip.port_id.as_deref() == Some(port));
         ips.retain(|ip| {
-            floating.named.map_or(ip.description == self.ports.description, |it| address(ip) == Some(it))
+            floating
+                .named
+                .map_or(ip.description == self.ports.marks.description, |it| address(ip) == Some(it))
         });
         Ok(ips)
     }
@@ -60,13 +62,13 @@ impl Ipam {
                     project_id: project.to_owned(),
                     network_id: defaults.external_svc_net.clone().unwrap_or_default(),
                     subnet_id: defaults.external_svc_subnet.clone(),
-                    description: self.ports.description.clone(),
+                    description: self.ports.marks.description.clone(),
                     port_id: port.to_owned(),
                 };
                 neutron.create_floating_ip(&new).await?
             }
         };
-        if let Some(tags) = self.ports.completed_tags(&ip.tags).filter(|_| floating.named.is_none()) {
+        if let Some(tags) = self.ports.marks.completed_tags(&ip.tags).filter(|_| floating.named.is_none()) {
             neutron.set_floating_ip_tags(&ip.id, &tags).await?;
         }
         let floating = Some(Floating { attached: address(&ip), ..floating });
@@ -94,11 +96,11 @@ impl Ipam {
             ports.map(|(name, port)| (name.clone(), port.id.clone(), port.floating)).collect::<Vec<_>>()
         };
         let (neutron, before) = (self.ports.cloud.neutron(Priority::Background), entries());
-        let mut ours = match neutron.floating_ips(&[("description", &self.ports.description)]).await {
+        let mut ours = match neutron.floating_ips(&[("description", &self.ports.marks.description)]).await {
             Err(error) if error.is_unknown_or_forbidden() => return Ok(()),
             listed => listed?,
         };
-        ours.retain(|ip| ip.description == self.ports.description);
+        ours.retain(|ip| ip.description == self.ports.marks.description);
         let after = entries();
         for ip in &ours {
             let unknown = |port: &String| {

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures::future::join_all;
-use kuryr_cloud::{ErrorKind, Priority, neutron::QosPolicy};
+use kuryr_cloud::{ErrorKind, Marks, Priority, neutron::QosPolicy};
 use kuryr_runtime::queue::Outcome;
 
 use crate::{
     Ipam,
     class::Class,
     facts::{Answer, Bandwidth, Question, Resource},
-    ports::is_managed,
+    sweep::PATIENCE,
     view::{Asker, View},
     wants::Reason,
 };
@@ -97,14 +97,14 @@ impl Ipam {
                     bail!("the project has several of that name; give the ID of one");
                 }
                 groups.pop().map(|group| Resource {
-                    managed: is_managed(&group.description),
+                    managed: Marks::is_managed(&group.description),
                     id: group.id,
                     project: group.project_id,
                     port: None,
                 })
             }
             Question::FloatingIp(address) => self.find_floating_ip(*address).await?.map(|ip| Resource {
-                managed: is_managed(&ip.description),
+                managed: Marks::is_managed(&ip.description),
                 id: ip.id,
                 project: ip.project_id,
                 port: ip.port_id,
@@ -122,9 +122,9 @@ impl Ipam {
         filters: &[(&str, &str)],
         priority: Priority,
     ) -> Result<Vec<QosPolicy>, kuryr_cloud::Error> {
-        let filters = [filters, &[("description", &self.ports.description)]].concat();
+        let filters = [filters, &[("description", &self.ports.marks.description)]].concat();
         let mut policies = self.ports.cloud.neutron(priority).qos_policies(&filters).await?;
-        policies.retain(|policy| policy.description == self.ports.description);
+        policies.retain(|policy| policy.description == self.ports.marks.description);
         Ok(policies)
     }
 
@@ -139,7 +139,7 @@ impl Ipam {
         // Two replicas may each have made one. All then agree on the same, and the other falls out of use.
         let policy = match found.min_by_key(|policy| (policy.created_at.clone(), policy.id.clone())) {
             Some(policy) => policy,
-            None => neutron.create_qos_policy(self.ports.label(project, &name)).await?,
+            None => neutron.create_qos_policy(self.ports.marks.label(project, &name)).await?,
         };
         for (direction, kbps) in directions {
             let rule =
@@ -161,7 +161,8 @@ impl Ipam {
             policies => policies?,
         };
         let questions: Vec<_> = self.view.lock().questions().cloned().collect();
-        join_all(questions.into_iter().map(|question| self.questions.push_and_wait(question))).await;
+        let asked = join_all(questions.into_iter().map(|question| self.questions.push_and_wait(question)));
+        let _ = tokio::time::timeout(PATIENCE, asked).await;
         for policy in policies.iter().filter(|policy| self.shards.tenure(&policy.id).is_some()) {
             let in_use = {
                 let view = self.view.lock();

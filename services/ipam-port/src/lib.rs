@@ -17,6 +17,7 @@ mod api;
 mod class;
 mod facts;
 mod floating;
+mod freshness;
 mod inquiry;
 mod jobs;
 mod keeper;
@@ -37,7 +38,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use anyhow::Result;
 use jiff::Timestamp;
 use kuryr_cloud::Cloud;
-use kuryr_config::{Config, Sources};
+use kuryr_config::{Config, GroupsDriver, Sources};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
@@ -104,12 +105,17 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("ipam-port", stop);
+    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     if !config.kubernetes.pods {
         return service
-            .idle("pods", config.health_server.port, config.prometheus_exporter.controller_exporter_port)
+            .idle(
+                dir,
+                "enabled_handlers has no handler for pods",
+                config.health_server.port,
+                config.prometheus_exporter.controller_exporter_port,
+            )
             .await;
     }
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let metrics = Metrics::new(&mut service.registry);
     let (nodes, pods) = (Queue::new("node", &mut service.registry), Queue::new("pod", &mut service.registry));
@@ -118,6 +124,7 @@ pub async fn run(
     let optional = [
         config.kubernetes.services.then_some(Kind::KuryrLoadBalancer),
         config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
+        (config.kubernetes.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
         config.kubernetes.extra_interfaces.then_some(Kind::AttachmentDefinition),
     ];
     let kinds = Vec::from_iter(KINDS.into_iter().chain(optional.into_iter().flatten()));

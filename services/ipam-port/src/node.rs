@@ -1,6 +1,6 @@
 //! Reconciles one node: plan, store the ledger, then start the calls that it permits.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -31,10 +31,15 @@ use crate::{
 };
 
 const PARALLEL_READS: usize = 8;
+/// For the view to get a policy that the API server has.
+const CATCH_UP: Duration = Duration::from_millis(100);
 
 impl Ipam {
     pub(crate) async fn reconcile_node(self: Arc<Self>, name: String) -> Outcome {
         let Some(tenure) = self.shards.tenure(&name) else { return Ok(None) };
+        let mut cleared = self.with_work_of(&name, tenure, |work| work.cleared.clone()).unwrap_or_default();
+        let all_cleared = self.clear_pods(&name, &mut cleared).await?;
+        self.with_work_of(&name, tenure, |work| work.cleared = cleared);
         let (view, around) = {
             let view = self.view.lock();
             (view.node(&name).clone(), view.surroundings(&name))
@@ -88,7 +93,8 @@ impl Ipam {
         if confirmed.node_gone && quiet && plan.ledger.ports.is_empty() && plan.wake.is_none() {
             self.work.lock().remove(&name);
         }
-        Ok(plan.wake.map(|at| at.duration_since(now()).try_into().unwrap_or_default()))
+        let wake = plan.wake.map(|at| at.duration_since(now()).try_into().unwrap_or_default());
+        Ok(wake.into_iter().chain((!all_cleared).then_some(CATCH_UP)).min())
     }
 
     fn check_inputs(&self, view: &NodeView) -> Result<()> {

@@ -30,6 +30,8 @@ use crate::{Ipam, now, view::View};
 
 /// How long the mirror waits for the pod to start, which saves a write and leaves the API server to kubelet.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// While so many of its node's pods are starting, it waits for them too.
+const BURST: usize = 3;
 /// How long a write is given to show in the view, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
 
@@ -85,6 +87,13 @@ fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Opt
     let started = port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()));
     if !started && now < port.since + PATIENCE {
         return Some(Step::Wait(port.since + PATIENCE));
+    }
+    let is_starting = |other: &Pod| other.life() == Life::Live && other.addresses.is_empty();
+    if record.is_none()
+        && now < port.since + PATIENCE
+        && node.pods.values().filter(|it| is_starting(it)).count() >= BURST
+    {
+        return Some(Step::Wait(now + ECHO));
     }
     // kubelet could not replace a mirror pod that a finalizer held.
     if !pod.has_finalizer && !pod.is_static() {

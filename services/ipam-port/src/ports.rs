@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use kuryr_cloud::{
-    Cloud, Error, ErrorKind, Priority,
-    neutron::{self, Label, NewPort, Port, PortChange},
+    Cloud, Error, ErrorKind, Marks, Priority,
+    neutron::{self, NewPort, Port, PortChange},
 };
 use kuryr_config::Config;
 use kuryr_records::ledger::{Address, Binding, Route, Subnet};
@@ -19,15 +19,12 @@ use crate::{
 pub const DEVICE_OWNER: &str = "compute:kuryr";
 /// Keeps a chosen address or MAC out of stock, even if its pod is gone by the time that the port is found.
 const BESPOKE_TAG: &str = "kuryr-bespoke";
-const DESCRIPTION_PREFIX: &str = "kuryr cluster=";
 /// Never a UUID, which would make Neutron tell Nova of every change.
 const DEVICE_PREFIX: &str = "node:";
 
 pub struct Ports {
     pub cloud: Cloud,
-    /// The proof of ownership. Unlike a tag, every Neutron takes it in the create call.
-    pub description: String,
-    tags: Vec<String>,
+    pub marks: Marks,
     pools: Vec<String>,
     subnets: Mutex<Arc<BTreeMap<String, Subnet>>>,
 }
@@ -36,21 +33,10 @@ impl Ports {
     pub fn new(cloud: Cloud, cluster_id: &str, config: &Config) -> Self {
         Self {
             cloud,
-            description: format!("{DESCRIPTION_PREFIX}{cluster_id}"),
-            tags: config.neutron_defaults.tags(cluster_id),
+            marks: Marks::new(cluster_id, config.neutron_defaults.tags(cluster_id)),
             pools: config.namespace_subnet.pools.clone(),
             subnets: Mutex::default(),
         }
-    }
-
-    pub fn label<'a>(&'a self, project_id: &'a str, name: &'a str) -> Label<'a> {
-        Label { project_id, name, description: &self.description }
-    }
-
-    /// `None` if the resource has all our tags; else those, and its own.
-    pub fn completed_tags(&self, present: &[String]) -> Option<Vec<String>> {
-        let lacking = self.tags.iter().any(|tag| !present.contains(tag));
-        lacking.then(|| sorted([present, &self.tags].concat()))
     }
 
     pub fn subnets(&self) -> Arc<BTreeMap<String, Subnet>> {
@@ -104,7 +90,8 @@ impl Ports {
     /// The marked ports of one node, or of all.
     pub async fn list(&self, node: Option<&str>, priority: Priority) -> Result<Vec<Port>, Error> {
         let device = node.map(device_id);
-        let mut filters = vec![("device_owner", DEVICE_OWNER), ("description", self.description.as_str())];
+        let mut filters =
+            vec![("device_owner", DEVICE_OWNER), ("description", self.marks.description.as_str())];
         filters.extend(device.as_deref().map(|device| ("device_id", device)));
         let mut ports = self.cloud.neutron(priority).ports(&filters).await?;
         // The database compares without case, and a Neutron may ignore a filter.
@@ -114,16 +101,14 @@ impl Ports {
 
     /// The node whose port this provably is.
     pub fn node_of<'a>(&self, port: &'a Port) -> Option<&'a str> {
-        let marked = port.device_owner == DEVICE_OWNER && port.description == self.description;
+        let marked = port.device_owner == DEVICE_OWNER && port.description == self.marks.description;
         port.device_id.strip_prefix(DEVICE_PREFIX).filter(|node| marked && !node.is_empty())
     }
 
     /// Whether a port that one of our records names can be ours, marked or not. It cannot once another
     /// cluster has marked it, or someone has attached it elsewhere.
     pub fn may_claim(&self, port: &Port) -> bool {
-        let foreign =
-            port.description.starts_with(DESCRIPTION_PREFIX) && port.description != self.description;
-        port.device_owner == DEVICE_OWNER && !foreign
+        port.device_owner == DEVICE_OWNER && !self.marks.is_another_cluster_s(&port.description)
     }
 
     pub async fn create(
@@ -148,12 +133,12 @@ impl Ports {
             mac_address: mac.clone().unwrap_or_default(),
             qos_policy_id: class.qos_policy.clone(),
             name: name.to_owned(),
-            description: self.description.clone(),
+            description: self.marks.description.clone(),
             device_owner: DEVICE_OWNER.to_owned(),
             device_id: device_id(node),
             host: node.to_owned(),
             security_groups: class.groups.clone(),
-            tags: self.tags.iter().cloned().chain(bespoke.clone()).collect(),
+            tags: self.marks.tags.iter().cloned().chain(bespoke.clone()).collect(),
         };
         let mut ports = self.cloud.neutron(priority).create_ports(&port, count as usize).await?;
         // Not every Neutron takes tags in the create call.
@@ -194,7 +179,7 @@ impl Ports {
         let unless_is = |present: &str, wanted: &str| (present != wanted).then(|| wanted.to_owned());
         let change = PortChange {
             name: unless_is(&port.name, name),
-            description: unless_is(&port.description, &self.description),
+            description: unless_is(&port.description, &self.marks.description),
             device_id: unless_is(&port.device_id, &device_id(node)),
             // Naming the host again makes Neutron try a failed binding again.
             host: binding(&port, node).is_none().then(|| node.to_owned()),
@@ -210,7 +195,7 @@ impl Ports {
             let Some(updated) = neutron.port(id).await? else { return Ok(None) };
             port = updated;
         }
-        if let Some(tags) = self.completed_tags(&port.tags) {
+        if let Some(tags) = self.marks.completed_tags(&port.tags) {
             port.tags = tags;
             neutron.set_port_tags(id, &port.tags).await?;
         }
@@ -245,18 +230,13 @@ impl Ports {
             bespoke: port.tags.iter().any(|tag| tag == BESPOKE_TAG),
             intact: port.admin_state_up
                 && self.node_of(port) == Some(node)
-                && self.completed_tags(&port.tags).is_none(),
+                && self.marks.completed_tags(&port.tags).is_none(),
         }
     }
 }
 
 fn device_id(node: &str) -> String {
     format!("{DEVICE_PREFIX}{node}")
-}
-
-/// Whether some Kuryr, of this cluster or another, or the original, made a resource.
-pub fn is_managed(description: &str) -> bool {
-    [DESCRIPTION_PREFIX, "kuryr_lb", "Kuryr-Kubernetes "].iter().any(|start| description.starts_with(start))
 }
 
 fn binding(port: &Port, node: &str) -> Option<Binding> {

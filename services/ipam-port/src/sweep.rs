@@ -1,7 +1,10 @@
 //! Compares all of the cluster's ports with the ledgers, on a timer. The listing is out of date as soon as it
 //! is made, so a difference only earns the node an audit; nothing is changed on its word.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
@@ -14,6 +17,9 @@ use crate::{
     plan::drifted,
     work::{Sighting, Work},
 };
+
+/// How long a sweep waits for work in the cloud. Readiness follows the sweep, and one call can hang.
+pub const PATIENCE: Duration = Duration::from_secs(3);
 
 impl Ipam {
     pub(crate) async fn sweep(&self) -> Result<SweepResponse> {

@@ -14,8 +14,11 @@ use std::{
 };
 
 use kuryr_config::Config;
-use kuryr_proto::{Key, KuryrNetwork, KuryrPort, ObjectName, Pod, pod::Life};
-use kuryr_records::ledger::{Address, Subnet};
+use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, ObjectName, Pod, pod::Life};
+use kuryr_records::{
+    group_set::Owner,
+    ledger::{Address, Subnet},
+};
 use kuryr_runtime::subscription::Change;
 
 use self::index::Index;
@@ -63,7 +66,10 @@ pub struct View {
     answers: HashMap<Question, Answer>,
     askers: Index<Question, Asker>,
     asked: BTreeMap<Asker, BTreeSet<Question>>,
-    /// The addresses that each Service's record lists, and the other way round.
+    pub group_sets: HashMap<Owner, KuryrGroupSet>,
+    /// The groups in those that pods can carry.
+    current_groups: Index<String, Owner>,
+    /// The addresses that each record of lb or policy lists, and the other way round.
     references: HashMap<Key, Vec<IpAddr>>,
     referrers: Index<IpAddr, Key>,
     /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
@@ -94,6 +100,8 @@ impl View {
             answers: HashMap::new(),
             askers: Index::default(),
             asked: BTreeMap::new(),
+            group_sets: HashMap::new(),
+            current_groups: Index::default(),
             references: HashMap::new(),
             referrers: Index::default(),
             homes: Index::default(),

@@ -1,6 +1,7 @@
 //! What a pod is to get, from its annotations, its namespace and the settings. No I/O.
 
 mod annotations;
+mod groups;
 pub mod guard;
 mod interfaces;
 #[cfg(test)]
@@ -10,13 +11,13 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use kuryr_proto::Pod;
 use kuryr_records::{
-    annotations::{EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, SECURITY_GROUPS, STICKY_IP},
+    annotations::{EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, STICKY_IP},
     ledger::{Address, Keep, Port},
 };
 
 use self::{annotations::Parsed, guard::Guard};
 use crate::{
-    class::{Class, Order, is_on, sorted},
+    class::{Class, Order, is_on},
     facts::{Bandwidth, Question},
     view::View,
 };
@@ -30,6 +31,8 @@ pub struct Wants {
     pub interfaces: Option<Vec<Interface>>,
     /// Sorted.
     pub groups: Option<Vec<String>>,
+    /// Some of its groups are not complete yet, and are left out.
+    pub groups_to_come: bool,
     /// Empty for no limit.
     pub qos_policy: Option<String>,
     pub floating_ip: Option<FloatingIp>,
@@ -122,7 +125,13 @@ impl Wants {
 
     /// The classes that the main port can come from stock in.
     pub fn stock_classes(&self) -> Vec<Class> {
-        let main = self.orders().into_iter().flatten().take(1).flat_map(|(_, orders)| orders);
+        let main = self
+            .orders()
+            .filter(|_| !self.groups_to_come)
+            .into_iter()
+            .flatten()
+            .take(1)
+            .flat_map(|(_, orders)| orders);
         main.filter(|order| !order.is_particular()).map(|order| order.class).collect()
     }
 
@@ -170,7 +179,8 @@ impl Interface {
 }
 
 pub fn resolve(view: &View, pod: &Pod) -> Wants {
-    let mut resolver = Resolver { guard: Guard::new(view, &pod.namespace), pod, notes: Vec::new() };
+    let mut resolver =
+        Resolver { guard: Guard::new(view, &pod.namespace), pod, notes: Vec::new(), groups_to_come: false };
     Wants {
         project: resolver.part(|each| each.guard.project(view.config.kubernetes.pod_project_driver)),
         interfaces: resolver.part(Resolver::interfaces),
@@ -178,6 +188,7 @@ pub fn resolve(view: &View, pod: &Pod) -> Wants {
         qos_policy: resolver.part(Resolver::qos_policy),
         floating_ip: resolver.part(Resolver::floating_ip),
         keep: resolver.part(Resolver::keep),
+        groups_to_come: resolver.groups_to_come,
         notes: resolver.notes,
         asked: resolver.guard.asked,
     }
@@ -186,6 +197,7 @@ pub fn resolve(view: &View, pod: &Pod) -> Wants {
 struct Resolver<'a> {
     guard: Guard<'a>,
     pod: &'a Pod,
+    groups_to_come: bool,
     notes: Vec<(Reason, String)>,
 }
 
@@ -216,26 +228,6 @@ impl<'a> Resolver<'a> {
 
     fn main_port(&self) -> Option<&'a Port> {
         self.guard.view.node(&self.pod.node).held_by(self.pod).first().copied()
-    }
-
-    fn groups(&mut self) -> Wanted<Vec<String>> {
-        let usual = sorted(self.guard.config.neutron_defaults.pod_security_groups.clone());
-        let mut policies = self.guard.view.namespace(&self.pod.namespace).policies.values();
-        if self.pod.annotations.contains_key(SECURITY_GROUPS)
-            && let Some(policy) = policies.find(|policy| policy.selects(self.pod))
-        {
-            let why =
-                format!("{SECURITY_GROUPS} is not for a pod that the NetworkPolicy {} selects", policy.name);
-            // A live pod must not keep the groups that it chose before the policy came.
-            if self.main_port().is_none() {
-                return refuse(Reason::NotAllowed, why);
-            }
-            self.notes.push((Reason::NotAllowed, why));
-            return Ok(usual);
-        }
-        let Some(names) = self.annotation(SECURITY_GROUPS, annotations::names)? else { return Ok(usual) };
-        let groups: Vec<_> = names.into_iter().map(|name| self.guard.group(name)).collect();
-        groups.into_iter().collect::<Wanted<_>>().map(sorted)
     }
 
     fn qos_policy(&mut self) -> Wanted<String> {

@@ -197,6 +197,10 @@ pub struct Work {
     /// Not yet in the ledger.
     pub findings: Vec<Finding>,
     pub lines: BTreeMap<Order, Line>,
+    /// Waiting pods whose policies the view is known to have.
+    pub cleared: BTreeSet<String>,
+    /// Since when each held port has been waiting for groups to be completed.
+    pub awaiting_groups: BTreeMap<String, Timestamp>,
     /// Pods that found no port in stock.
     pub kept_waiting: BTreeSet<String>,
     pub refilling: bool,

@@ -24,6 +24,8 @@ pub enum Command {
     IpamPort(ConfigArgs),
     /// Give Services their load balancers and floating IPs
     Lb(ConfigArgs),
+    /// Turn NetworkPolicies into security groups
+    Policy(ConfigArgs),
     /// Wire this node's ports and serve its CNI plugin (also run as kuryr-daemon)
     Agent(ConfigArgs),
     /// Run all the control services in one process (also run as kuryr-k8s-controller)
@@ -36,6 +38,24 @@ pub enum Command {
     InstallCni(InstallArgs),
     /// List, fill and drain the nodes' stocks of idle ports
     Pool(PoolArgs),
+    /// Say whether policy allows a connection, and whether Neutron agrees; run it beside the policy service
+    Explain(ExplainArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct ExplainArgs {
+    /// The pod that connects
+    #[arg(value_name = "[NAMESPACE/]POD")]
+    pub source: String,
+    /// The pod that it connects to
+    #[arg(value_name = "[NAMESPACE/]POD")]
+    pub destination: String,
+    /// Such as 80, or 53/UDP
+    #[arg(value_name = "PORT[/PROTOCOL]")]
+    pub port: String,
+    /// The policy service's [DEFAULT] runtime_dir
+    #[arg(long, value_name = "DIR", default_value = "/run/kuryr")]
+    pub runtime_dir: PathBuf,
 }
 
 #[derive(Debug, Args)]
@@ -142,6 +162,7 @@ pub fn parse(args: impl IntoIterator<Item = OsString>) -> Command {
     if let Command::Watcher(args)
     | Command::IpamPort(args)
     | Command::Lb(args)
+    | Command::Policy(args)
     | Command::Agent(args)
     | Command::Controller(args)
     | Command::CheckConfig(args) = &mut command

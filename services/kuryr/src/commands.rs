@@ -1,5 +1,6 @@
 //! One module for each group of commands.
 
+mod explain;
 mod install;
 mod pool;
 mod serve;
@@ -19,6 +20,8 @@ pub fn run(command: Command) -> Result<()> {
         Command::Watcher(args) => block_on(serve::run(Role::Watcher, args.sources)),
         Command::IpamPort(args) => block_on(serve::run(Role::IpamPort, args.sources)),
         Command::Lb(args) => block_on(serve::run(Role::Lb, args.sources)),
+        Command::Policy(args) => block_on(serve::run(Role::Policy, args.sources)),
+        Command::Explain(args) => block_on(explain::run(args)),
         Command::Agent(args) => block_on(serve::run(Role::Agent, args.sources)),
         Command::Controller(args) => block_on(serve::run(Role::Controller, args.sources)),
         Command::CheckConfig(args) => check_config(&args.sources),

@@ -12,6 +12,7 @@ mod api;
 mod balancer;
 mod desired;
 mod floating;
+mod guard;
 mod marks;
 mod memory;
 mod plan;
@@ -25,7 +26,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use kuryr_cloud::{Cloud, Priority, neutron::Neutron, octavia::Octavia};
-use kuryr_config::{Config, Sources};
+use kuryr_config::{Config, GroupsDriver, Sources};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
@@ -71,10 +72,17 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("lb", stop);
-    if !config.kubernetes.services {
-        return service.idle("Services", config.lb.health_port, config.lb.metrics_port).await;
-    }
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    if !config.kubernetes.services {
+        return service
+            .idle(
+                dir,
+                "enabled_handlers has no handler for Services",
+                config.lb.health_port,
+                config.lb.metrics_port,
+            )
+            .await;
+    }
     let defaults = &config.neutron_defaults;
     let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let (queue, timeouts) = (Queue::new("service", &mut service.registry), Counter::default());
@@ -83,7 +91,9 @@ pub async fn run(
         "Load balancers that stayed pending too long",
         timeouts.clone(),
     );
-    let mut subscription = Subscription::new(&service, source, &KINDS, "");
+    let guarded = config.kubernetes.groups_driver == GroupsDriver::Policy;
+    let kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
+    let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
     let Some((cluster_id, snapshot)) =
         service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await

@@ -32,6 +32,8 @@ pub enum Turn<'a> {
 
 #[derive(Default)]
 pub struct Memory {
+    /// The load balancer's time stamp when its amphorae were last looked up. A failover changes it.
+    pub guarded: Option<String>,
     /// Members for which a new survey has found no subnet.
     pub unplaced: std::collections::BTreeSet<std::net::IpAddr>,
     /// The tenure, and the Service's UID, for which all of this holds.

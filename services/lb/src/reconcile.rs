@@ -1,6 +1,6 @@
 //! Reconciles one Service. Each run makes at most one write to Octavia, and waits by asking to run again.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::{ErrorKind, octavia::Collection};
@@ -13,6 +13,7 @@ use crate::{
     Lb,
     balancer::{Address, Claim},
     desired::{Desired, Exposure, Vip, cluster_ip, desire, parse_ip},
+    guard::limit_sources,
     memory::{Memory, Turn},
     plan::{self, Tree, Write, bodies::Bodies, provider_name},
     record::{self, Record},
@@ -130,6 +131,12 @@ impl Lb {
             desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
             desired.exposure = Exposure::None;
         }
+        let guarded = !borrowed && limit_sources(&mut desired, service, view.guard.as_ref());
+        // Before any listener opens.
+        if !guarded || tree.is_none() {
+            memory.guarded = None;
+            record.set_guarded(&BTreeSet::new()).await?;
+        }
         let bodies = self.bodies(provider, &project, &survey, service);
         let spec =
             || record::spec(service, &desired, &bodies, &self.config.neutron_defaults.pod_security_groups);
@@ -170,6 +177,13 @@ impl Lb {
             && !tree.has_failed()
         {
             record.describe(spec(), &desired, tree).await?;
+            if guarded
+                && !writes.iter().any(Write::limits_sources)
+                && memory.guarded.as_ref() != Some(&tree.balancer.updated_at)
+            {
+                record.set_guarded(&self.amphora_addresses(tree).await?).await?;
+                memory.guarded = Some(tree.balancer.updated_at.clone());
+            }
             // A listener whose sources could not be limited must not be reachable from outside.
             let exposure =
                 if writes.iter().any(Write::limits_sources) { Exposure::None } else { desired.exposure };
@@ -350,7 +364,7 @@ impl Lb {
             .iter()
             .map(|stored| &stored.ip)
             .chain(service.iter().flat_map(|it| &it.cluster_ips));
-        let addresses = std::collections::BTreeSet::from_iter(addresses.filter_map(|text| parse_ip(text)));
+        let addresses = BTreeSet::from_iter(addresses.filter_map(|text| parse_ip(text)));
         let vips: Vec<Vip> = addresses.into_iter().filter_map(|address| survey.vip(address)).collect();
         let (vip, recorded, uid) = (vips.first(), record.balancer_id(), record.service_uid.clone());
         let claim =

@@ -12,6 +12,7 @@ use kuryr_proto::{self as proto, ObjectName, Service};
 use kuryr_records::{
     KuryrLoadBalancer, SERVICE_FINALIZER,
     load_balancer::{self as klb, Allocation, FloatingIp},
+    prefixes,
 };
 use kuryr_runtime::{
     finalizers,
@@ -106,7 +107,9 @@ impl<'a> Record<'a> {
     /// Records the load balancer as it is, with nothing pending. Addresses that left it are free from now on.
     pub async fn describe(&mut self, spec: klb::Spec, desired: &Desired, tree: &Tree) -> Result<()> {
         let members = tree.pools.iter().flat_map(|(_, members)| members).map(|member| member.address.clone());
-        let addresses: BTreeSet<_> = members.chain(addresses(desired)).collect();
+        let admitted =
+            tree.listeners.iter().flat_map(|it| &it.allowed_cidrs).filter_map(|text| prefixes::parse(text));
+        let addresses: BTreeSet<_> = members.chain(hosts(admitted)).chain(addresses(desired)).collect();
         let status = klb::Status { service_pub_ip_info: self.floating_ip(), ..status(desired, tree) };
         let (spec, status) = (json!(spec), json!(status));
         let same = |stored: &proto::KuryrLoadBalancer| {
@@ -119,6 +122,15 @@ impl<'a> Record<'a> {
         let (spec, status) =
             (replacing(spec, &klb::Spec::OPTIONAL), replacing(status, &klb::Status::OPTIONAL));
         self.patch(json!({"metadata": {"annotations": annotations}, "spec": spec, "status": status})).await
+    }
+
+    pub async fn set_guarded(&mut self, addresses: &BTreeSet<std::net::IpAddr>) -> Result<()> {
+        let addresses: BTreeSet<_> = addresses.iter().map(ToString::to_string).collect();
+        if self.stored.as_ref().is_some_and(|stored| !stored.guarded_addresses.iter().eq(&addresses)) {
+            self.patch(json!({"metadata": {"annotations": {klb::GUARDED_ADDRESSES: join(&addresses)}}}))
+                .await?;
+        }
+        Ok(())
     }
 
     pub async fn set_floating_ip(&mut self, ip: Option<FloatingIp>) -> Result<()> {
@@ -194,12 +206,15 @@ fn join(addresses: &BTreeSet<String>) -> String {
     addresses.iter().map(String::as_str).collect::<Vec<_>>().join(",")
 }
 
+/// Its members, and the single addresses that its listeners admit.
 fn addresses(desired: &Desired) -> impl Iterator<Item = String> {
-    desired
-        .listeners
-        .iter()
-        .flat_map(|listener| listener.members.keys())
-        .map(|(address, _)| address.to_string())
+    let members = desired.listeners.iter().flat_map(|listener| listener.members.keys());
+    let admitted = desired.listeners.iter().flat_map(|listener| listener.allowed.iter().copied());
+    members.map(|(address, _)| address.to_string()).chain(hosts(admitted))
+}
+
+fn hosts(all: impl Iterator<Item = ipnet::IpNet>) -> impl Iterator<Item = String> {
+    all.filter(prefixes::is_host).map(|prefix| prefix.addr().to_string())
 }
 
 fn is_small(desired: &Desired) -> bool {

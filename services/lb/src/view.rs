@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kuryr_proto::{
-    EndpointSlice, Key, Kind, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
+    EndpointSlice, Key, Kind, KuryrGroupSet, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
 };
 use kuryr_runtime::subscription::Change;
 
@@ -13,12 +13,15 @@ pub struct ServiceView {
     /// By name.
     pub slices: BTreeMap<String, EndpointSlice>,
     pub record: Option<KuryrLoadBalancer>,
+    /// What policy lets reach its backends.
+    pub guard: Option<KuryrGroupSet>,
 }
 
 #[derive(Default)]
 pub struct View {
     services: BTreeMap<ObjectName, ServiceView>,
     slice_owners: HashMap<ObjectName, ObjectName>,
+    guard_owners: HashMap<String, ObjectName>,
     pub namespaces: HashMap<String, Namespace>,
 }
 
@@ -71,7 +74,18 @@ impl View {
         {
             self.edit(owner, touched).slices.remove(&key.name);
         }
+        if key.kind == Kind::KuryrGroupSet
+            && let Some(owner) = self.guard_owners.remove(&key.name)
+        {
+            self.edit(owner, touched).guard.take_if(|guard| guard.name == key.name);
+        }
         match (key.kind, body) {
+            (_, Some(Body::KuryrGroupSet(guard))) if !guard.sources.is_empty() => {
+                let (namespace, service) = guard.subject.split_once('/').unwrap_or_default();
+                let owner = ObjectName::new(namespace, service);
+                self.guard_owners.insert(key.name, owner.clone());
+                self.edit(owner, touched).guard = Some(guard);
+            }
             (_, Some(Body::Service(service))) => self.edit(name, touched).service = Some(service),
             (_, Some(Body::KuryrLoadBalancer(record))) => {
                 let present = &mut self.edit(name, touched).record;

@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use kuryr_config::Config;
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_runtime::{
     Service, Stop,
     directory::{Directory, Listing, fingerprint},
@@ -43,6 +43,9 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     mirrors.add::<n::NetworkPolicy>(&mut service, None);
     if config.kubernetes.namespace_subnets {
         mirrors.add::<n::KuryrNetwork>(&mut service, None);
+    }
+    if config.kubernetes.groups_driver != GroupsDriver::Default {
+        mirrors.add::<n::KuryrGroupSet>(&mut service, None);
     }
     if config.kubernetes.extra_interfaces {
         mirrors.add::<n::AttachmentDefinition>(&mut service, None);

@@ -4,6 +4,7 @@ mod networks;
 mod policies;
 mod services;
 
+use k8s_openapi::api::core::v1::ContainerPort;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
 use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, annotations, vif};
@@ -12,7 +13,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
-pub use policies::NetworkPolicy;
+pub use policies::{KuryrGroupSet, NetworkPolicy};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
 /// The API group and the plural name of a kind.
@@ -30,6 +31,7 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
         Kind::AttachmentDefinition => Some(("k8s.cni.cncf.io", "network-attachment-definitions")),
         Kind::StatefulSet => Some(("apps", "statefulsets")),
         Kind::NetworkPolicy => Some(("networking.k8s.io", "networkpolicies")),
+        Kind::KuryrGroupSet => Some(("openstack.org", "kuryrgroupsets")),
         Kind::Unspecified => None,
     }
 }
@@ -63,6 +65,15 @@ pub struct Unused {}
 pub struct PodSpec {
     node_name: String,
     host_network: bool,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    ports: Vec<ContainerPort>,
+    restart_policy: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -136,7 +147,21 @@ impl Watched for Pod {
         annotations.retain(|key, _| annotations::OF_PODS.contains(&key.as_str()));
         let mut owners = metadata.owner_references.into_iter().flatten();
         let set = owners.find(|owner| owner.kind == "StatefulSet" && owner.api_version == "apps/v1");
+        let sidecars =
+            spec.init_containers.into_iter().filter(|container| container.restart_policy == "Always");
+        let named_ports =
+            spec.containers.into_iter().chain(sidecars).flat_map(|it| it.ports).filter_map(|port| {
+                let (name, number) =
+                    (port.name.filter(|name| !name.is_empty())?, port.container_port.unsigned_abs());
+                Some(proto::ServicePort {
+                    name,
+                    protocol: protocol(port.protocol),
+                    port: number,
+                    target: String::new(),
+                })
+            });
         Body::Pod(proto::Pod {
+            named_ports: named_ports.collect(),
             annotations,
             labels: metadata.labels.unwrap_or_default(),
             stateful_set: set.map(|owner| owner.name).unwrap_or_default(),
@@ -164,6 +189,7 @@ impl Watched for Node {
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
         Body::Node(proto::Node {
+            more_addresses: annotation(&metadata, annotations::NODE_ADDRESSES),
             pool_size: annotation(&metadata, POOL_SIZE_ANNOTATION),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),

@@ -15,6 +15,7 @@ replicas:
   - {name: kuryr-watcher, count: 1}
   - {name: kuryr-ipam-port, count: 1}
   - {name: kuryr-lb, count: 1}
+  - {name: kuryr-policy, count: 1}
 # The name ends in a hash of the content, so a change restarts the services.
 configMapGenerator:
   - name: kuryr-config

@@ -25,7 +25,7 @@ impl Ipam {
         let name = name.to_string();
         let mut networks = self.ports.cloud.neutron(Priority::Urgent).networks(&[("name", &name)]).await?;
         networks.retain(|each| {
-            each.name == name && (each.description == self.ports.description || each.id == recorded)
+            each.name == name && (each.description == self.ports.marks.description || each.id == recorded)
         });
         networks.sort_by_key(|each| (each.id != recorded, each.subnets.is_empty(), each.created_at.clone()));
         Ok(networks)
@@ -63,13 +63,13 @@ impl Ipam {
             Some(network) => network.clone(),
             None => {
                 let made = neutron.create_network(
-                    self.ports.label(&project, &text),
+                    self.ports.marks.label(&project, &text),
                     self.config.neutron_defaults.network_device_mtu,
                 );
                 made.await.map_err(hitch("CreateNetworkFailed"))?
             }
         };
-        let label = self.ports.label(&network.project_id, &text);
+        let label = self.ports.marks.label(&network.project_id, &text);
         let mut present = Vec::new();
         if !network.subnets.is_empty() {
             present =
@@ -153,11 +153,11 @@ impl Ipam {
         others: &[Network],
     ) -> Result<()> {
         let neutron = self.ports.cloud.neutron(Priority::Background);
-        if let Some(tags) = self.ports.completed_tags(&network.tags) {
+        if let Some(tags) = self.ports.marks.completed_tags(&network.tags) {
             neutron.set_network_tags(&network.id, &tags).await?;
         }
         for (subnet, tags) in
-            subnets.iter().filter_map(|each| Some((each, self.ports.completed_tags(&each.tags)?)))
+            subnets.iter().filter_map(|each| Some((each, self.ports.marks.completed_tags(&each.tags)?)))
         {
             neutron.set_subnet_tags(&subnet.id, &tags).await?;
         }

@@ -74,7 +74,7 @@ impl Ipam {
                         network_id: network.id.clone(),
                         addresses: vec![(subnet.id.clone(), None)],
                         name: SIDE_PORT.to_owned(),
-                        description: self.ports.description.clone(),
+                        description: self.ports.marks.description.clone(),
                         ..NewPort::default()
                     };
                     let made = neutron.create_ports(&port, 1).await?;
@@ -97,7 +97,7 @@ impl Ipam {
 
     async fn side_ports(&self, neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
         let mut ports = ports_on(neutron, network, &[("name", SIDE_PORT)]).await?;
-        ports.retain(|port| port.name == SIDE_PORT && port.description == self.ports.description);
+        ports.retain(|port| port.name == SIDE_PORT && port.description == self.ports.marks.description);
         ports.sort_by_key(|port| (!port.is_router_interface(), port.created_at.clone()));
         Ok(ports)
     }
@@ -138,10 +138,11 @@ impl Ipam {
     }
 
     pub(super) async fn project_routers(&self, filters: &[(&str, &str)]) -> Result<Vec<Router>, Error> {
-        let filters = [filters, &[("description", &self.ports.description)]].concat();
+        let filters = [filters, &[("description", &self.ports.marks.description)]].concat();
         let mut routers = self.ports.cloud.neutron(Priority::Urgent).routers(&filters).await?;
-        routers
-            .retain(|router| router.description == self.ports.description && router.id != self.pod_router());
+        routers.retain(|router| {
+            router.description == self.ports.marks.description && router.id != self.pod_router()
+        });
         Ok(routers)
     }
 
@@ -153,10 +154,12 @@ impl Ipam {
             Some(router) => router,
             None => {
                 let gateway = neutron.router(self.pod_router()).await?.external_gateway_info;
-                neutron.create_router(self.ports.label(project, &format!("kuryr/{project}")), gateway).await?
+                neutron
+                    .create_router(self.ports.marks.label(project, &format!("kuryr/{project}")), gateway)
+                    .await?
             }
         };
-        if let Some(tags) = self.ports.completed_tags(&router.tags) {
+        if let Some(tags) = self.ports.marks.completed_tags(&router.tags) {
             neutron.set_router_tags(&router.id, &tags).await?;
         }
         Ok(router.id)

@@ -13,8 +13,10 @@ use kuryr_cloud::{
 use kuryr_proto::{KuryrNetwork, ObjectName};
 use kuryr_runtime::kubernetes::failed;
 
+use tokio::time::timeout;
+
 use super::NetworkName;
-use crate::Ipam;
+use crate::{Ipam, sweep::PATIENCE};
 
 impl Ipam {
     /// A few listings cover all namespaces. A difference only earns a record another look.
@@ -22,10 +24,12 @@ impl Ipam {
         if !self.config.kubernetes.namespace_subnets {
             return Ok(());
         }
-        let (neutron, marked) =
-            (self.ports.cloud.neutron(Priority::Background), [("description", &*self.ports.description)]);
+        let (neutron, marked) = (
+            self.ports.cloud.neutron(Priority::Background),
+            [("description", &*self.ports.marks.description)],
+        );
         let (mut networks, subnets) = (neutron.networks(&marked).await?, neutron.subnets(&marked).await?);
-        networks.retain(|network| network.description == self.ports.description);
+        networks.retain(|network| network.description == self.ports.marks.description);
         let routed = neutron.ports(&[("device_id", self.pod_router())]).await?;
         let subnets: HashMap<_, _> = subnets.iter().map(|subnet| (&subnet.id, subnet)).collect();
         let mut by_record = HashMap::<_, Vec<_>>::new();
@@ -40,12 +44,12 @@ impl Ipam {
         let is_whole = |record: &KuryrNetwork, network: &Network| {
             let own: Vec<_> = network.subnets.iter().filter_map(|id| subnets.get(id)).collect();
             let in_order = |subnet: &Subnet| {
-                let tagged = self.ports.completed_tags(&subnet.tags).is_none();
+                let tagged = self.ports.marks.completed_tags(&subnet.tags).is_none();
                 tagged
                     && record.subnets.contains(&subnet.id)
                     && routed.iter().any(|it| it.address_on(&subnet.id).is_some())
             };
-            let tagged = self.ports.completed_tags(&network.tags).is_none();
+            let tagged = self.ports.marks.completed_tags(&network.tags).is_none();
             tagged && own.len() == record.subnets.len() && own.iter().all(|subnet| in_order(subnet))
         };
         let mut keys = Vec::new();
@@ -82,7 +86,9 @@ impl Ipam {
         {
             self.delete_router_if_unused(router).await?;
         }
-        join_all(keys.into_iter().map(|key| self.networks.records.push_and_wait(key))).await;
+        let _ =
+            timeout(PATIENCE, join_all(keys.into_iter().map(|key| self.networks.records.push_and_wait(key))))
+                .await;
         Ok(())
     }
 

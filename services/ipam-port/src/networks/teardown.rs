@@ -94,7 +94,7 @@ impl Ipam {
             |id: &String| id == self.pod_router() || routers.iter().any(|router| router.id == *id);
         // Neutron clears the owner of a port that it detaches from a trunk; the original's have no other mark.
         let detached =
-            |port: &Port| port.description == self.ports.description && port.device_owner.is_empty();
+            |port: &Port| port.description == self.ports.marks.description && port.device_owner.is_empty();
         let original_s = |port: &Port| {
             port.device_owner == DEVICE_OWNER && port.status != "ACTIVE" && self.ports.may_claim(port)
         };

@@ -17,12 +17,15 @@ use crate::{
 
 /// Updates and deletes under way for one node.
 const PARALLEL_CHORES: usize = 4;
+/// How long a running pod keeps its groups while those that replace them are being made.
+const GRACE: Duration = Duration::from_secs(30);
 /// How long work that no pod needs gives way to pods that are starting.
 pub const COURTESY: Duration = Duration::from_secs(30);
 
 impl Planner<'_> {
     pub(super) fn plan_calls(&mut self, needs: &[Need], shelves: &Shelves) {
         self.poll();
+        self.time_graces();
         self.review_lines(needs, shelves);
         let pods_wait = needs.iter().any(|need| self.is_hopeful(need));
         let calm = !pods_wait && self.none_is_starting();
@@ -68,6 +71,22 @@ impl Planner<'_> {
         }
     }
 
+    fn time_graces(&mut self) {
+        let (view, now) = (self.input.view, self.input.now);
+        let earlier = std::mem::take(&mut self.work.awaiting_groups);
+        let awaiting = self
+            .plan
+            .ledger
+            .ports
+            .iter()
+            .filter(|port| view.wants_of_holder(port).is_some_and(|it| it.groups_to_come));
+        self.work.awaiting_groups =
+            awaiting.map(|port| (port.id.clone(), earlier.get(&port.id).copied().unwrap_or(now))).collect();
+        for since in self.work.awaiting_groups.clone().into_values() {
+            self.due(since + GRACE);
+        }
+    }
+
     fn chores(&mut self, shelves: &Shelves, calm: bool) {
         let ports = self.plan.ledger.ports.iter();
         let mut chores: Vec<_> =
@@ -101,7 +120,10 @@ impl Planner<'_> {
             return None;
         }
         let wants = self.input.view.wants_of_holder(port);
-        let class = wants.map_or_else(|| Class::of(port), |wants| wants.class_of(port));
+        let mut class = wants.map_or_else(|| Class::of(port), |wants| wants.class_of(port));
+        if self.work.awaiting_groups.get(&id).is_some_and(|since| self.input.now < *since + GRACE) {
+            class.groups.clone_from(&port.groups);
+        }
         let unwanted = |present: &Floating| match wants.and_then(|wants| wants.floating_ip) {
             Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
             None => port.state != State::Held,

@@ -38,6 +38,7 @@ impl<'a> Planner<'a> {
         waiting.retain(|pod| pod.life() == Life::Live && view.node.is_some() && !stranger(pod));
         self.work.kept_waiting.retain(|uid| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
+        waiting.retain(|pod| self.work.cleared.contains(&pod.uid));
         let mut waiting: Vec<_> =
             waiting.into_iter().map(|pod| (pod, view.wants_of(pod).and_then(|it| it.orders()))).collect();
         // Those that can use only one port choose before those that can use any.

@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use kuryr_proto::{Key, Kind, KuryrNetwork, KuryrPort, ObjectName, Pod, StatefulSet, object::Body};
-use kuryr_records::{Ledger, annotations::ATTACHMENTS};
+use kuryr_proto::{
+    Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, ObjectName, Pod, StatefulSet, object::Body,
+};
+use kuryr_records::{Ledger, annotations::ATTACHMENTS, group_set::Owner};
 
 use super::{Asker, NodeView, Stored, Touched, View, put};
 
@@ -14,7 +16,13 @@ impl View {
         match body {
             Body::Pod(pod) => self.set_pod(key, Some(pod).filter(|pod| !pod.host_network), touched),
             Body::KuryrPort(record) => self.set_record(key, Some(record), touched),
-            Body::Node(node) => self.edit(name, touched).node = Some(node),
+            Body::Node(node) => {
+                let uid = node.uid.clone();
+                if self.edit(name, touched).node.replace(node).is_none_or(|before| before.uid != uid) {
+                    self.stale.extend(self.nodes[name].pods.keys().cloned());
+                }
+            }
+            Body::KuryrGroupSet(ref record) => self.set_groups(body.key(), Some(record.clone()), touched),
             // In both, our own later write may be here already.
             Body::KuryrNode(record) => {
                 let version = record.resource_version;
@@ -54,6 +62,7 @@ impl View {
             Kind::Node => self.edit(name, touched).node = None,
             Kind::KuryrNode => self.store(name, None, touched),
             Kind::KuryrNetwork => self.set_network(key, None, touched),
+            Kind::KuryrGroupSet => self.set_groups(whole, None, touched),
             Kind::KuryrLoadBalancer => self.set_references(whole, &[], touched),
             Kind::Namespace => self.edit_namespace(name, touched, |view| view.object = None),
             Kind::AttachmentDefinition => self.set_attachment(key, None, touched),
@@ -136,6 +145,31 @@ impl View {
         let members =
             members.take_while(|(pod, _)| pod.namespace == key.namespace && pod.name.starts_with(&key.name));
         touched.nodes.extend(members.flat_map(|(_, nodes)| nodes).cloned());
+    }
+
+    fn set_groups(&mut self, key: Key, record: Option<KuryrGroupSet>, touched: &mut Touched) {
+        let Some(owner) = Owner::parse(&key.name) else { return };
+        self.set_references(key, record.as_ref().map_or(&[], |record| &record.addresses), touched);
+        let before = self.group_sets.remove(&owner).unwrap_or_default();
+        let after = record.clone().unwrap_or_default();
+        self.group_sets.extend(record.map(|record| (owner.clone(), record)));
+        if (before.generation, &before.groups) == (after.generation, &after.groups) {
+            return;
+        }
+        before.groups.values().for_each(|id| self.current_groups.set(id, &owner, false));
+        after.groups.values().for_each(|id| self.current_groups.set(id, &owner, true));
+        let retired =
+            |id: &String| before.groups.values().any(|old| old == id) && !self.current_groups.has(id);
+        let carriers =
+            self.nodes().filter(|(_, node)| node.ports().iter().flat_map(|port| &port.groups).any(retired));
+        touched.nodes.extend(carriers.map(|(name, _)| name.clone()));
+        let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
+        let pods: Vec<_> = match owner {
+            Owner::Defaults => self.pod_nodes.keys().cloned().collect(),
+            Owner::Node(_) => self.node(subject).pods.keys().cloned().collect(),
+            _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
+        };
+        self.stale.extend(pods);
     }
 
     fn set_references(&mut self, referrer: Key, addresses: &[String], touched: &mut Touched) {

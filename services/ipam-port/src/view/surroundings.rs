@@ -93,10 +93,16 @@ impl View {
     }
 
     fn is_lasting(&self, group: &String) -> bool {
-        self.config.neutron_defaults.pod_security_groups.contains(group)
+        let legacy = [
+            &self.config.namespace_sg.sg_allow_from_default,
+            &self.config.namespace_sg.sg_allow_from_namespaces,
+        ];
+        let mut configured =
+            self.config.neutron_defaults.pod_security_groups.iter().chain(legacy.into_iter().flatten());
+        configured.any(|id| id == group) || self.current_groups.has(group)
     }
 
-    /// The freed ports of a node that a load balancer still sends traffic to.
+    /// The freed ports of a node whose addresses a load balancer or a rule still names.
     pub fn referred(&self, node: &NodeView) -> BTreeSet<String> {
         let in_use = |port: &&Port| {
             port.state == State::Cooling

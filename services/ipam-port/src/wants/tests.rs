@@ -5,7 +5,7 @@ use kuryr_proto::{
     AttachmentDefinition, KuryrNetwork, Namespace, NetworkPolicy, Node, object::Body, pod::Life,
 };
 use kuryr_records::{
-    annotations::{ATTACHMENTS, FIXED_IP, NETWORK},
+    annotations::{ATTACHMENTS, FIXED_IP, NETWORK, SECURITY_GROUPS},
     ledger::Subnet,
 };
 use kuryr_runtime::subscription::Change;

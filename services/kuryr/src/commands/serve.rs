@@ -15,6 +15,7 @@ pub enum Role {
     Watcher,
     IpamPort,
     Lb,
+    Policy,
     Agent,
     Controller,
 }
@@ -22,7 +23,7 @@ pub enum Role {
 pub async fn run(role: Role, sources: Sources) -> Result<()> {
     let config = Arc::new(sources.load()?);
     let mut warnings = config.warnings.clone();
-    if matches!(role, Role::IpamPort | Role::Lb | Role::Controller) {
+    if matches!(role, Role::IpamPort | Role::Lb | Role::Policy | Role::Controller) {
         config.require_controller()?;
         warnings.extend(config.controller_warnings());
     }
@@ -30,6 +31,7 @@ pub async fn run(role: Role, sources: Sources) -> Result<()> {
         Role::Watcher => "kuryr-watcher",
         Role::IpamPort => "kuryr-ipam-port",
         Role::Lb => "kuryr-lb",
+        Role::Policy => "kuryr-policy",
         Role::Agent => "kuryr-agent",
         Role::Controller => "kuryr-controller",
     };
@@ -59,6 +61,10 @@ async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) ->
     let lb = |source| {
         kuryr_lb::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone()).boxed_local()
     };
+    let policy = |source| {
+        kuryr_policy::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone())
+            .boxed_local()
+    };
     let agent = |source| {
         kuryr_agent::run(config.clone(), cluster.clone(), node.clone(), source, stop.clone()).boxed_local()
     };
@@ -66,7 +72,10 @@ async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) ->
         Role::Watcher => vec![watcher()],
         Role::IpamPort => vec![ipam_port(shared()?)],
         Role::Lb => vec![lb(shared()?)],
-        Role::Controller => vec![watcher(), ipam_port(local(runtime_dir)), lb(local(runtime_dir))],
+        Role::Policy => vec![policy(shared()?)],
+        Role::Controller => {
+            vec![watcher(), ipam_port(local(runtime_dir)), lb(local(runtime_dir)), policy(local(runtime_dir))]
+        }
         Role::Agent => match shared() {
             Ok(source) => vec![agent(source)],
             Err(_) => {

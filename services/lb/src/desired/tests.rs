@@ -81,10 +81,14 @@ fn members_are_unique_of_the_vip_s_family_and_of_this_very_service() {
 
 #[test]
 fn each_provider_gets_the_algorithm_and_member_subnet_that_it_needs() {
-    for (provider, algorithm, subnet) in
-        [("ovn", "SOURCE_IP_PORT", "pods"), ("amphora", "ROUND_ROBIN", "services")]
-    {
-        let desired = desired(&service(), &[slice(80, &[("10.244.0.1", "r")])], provider);
+    for (provider, monitored, algorithm, subnet) in [
+        ("ovn", "false", "SOURCE_IP_PORT", "services"),
+        ("ovn", "true", "SOURCE_IP_PORT", "pods"),
+        ("amphora", "true", "ROUND_ROBIN", "services"),
+    ] {
+        let annotations = [("openstack.org/kuryr-health-monitor".into(), monitored.into())].into();
+        let desired =
+            desired(&Service { annotations, ..service() }, &[slice(80, &[("10.244.0.1", "r")])], provider);
         let listener = &desired.listeners[0];
         assert_eq!((listener.name.as_str(), listener.algorithm.as_str()), ("ns/web:TCP:80", algorithm));
         assert_eq!(

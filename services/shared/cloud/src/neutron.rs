@@ -15,12 +15,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::floating::{FloatingIp, NewFloatingIp};
-pub use self::groups::SecurityGroup;
+pub use self::groups::{AddressGroup, Rule, SecurityGroup};
 pub use self::networks::{
     AllocationPool, Gateway, HostRoute, Interface, Label, Network, Router, Subnet, SubnetPool,
 };
 pub use self::qos::{QosPolicy, QosRule};
-pub use self::types::{AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails};
+pub use self::types::{AddressPair, AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails};
 use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;

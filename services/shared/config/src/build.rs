@@ -13,7 +13,7 @@ use crate::{
 
 pub(crate) const SERVICE_HANDLERS: [&str; 3] = ["service", "endpoints", "kuryrloadbalancer"];
 
-const LISTENERS: [Key; 9] = [
+const LISTENERS: [Key; 11] = [
     Key::new("health_server", "port"),
     Key::new("cni_health_server", "port"),
     Key::new("prometheus_exporter", "controller_exporter_port"),
@@ -23,6 +23,8 @@ const LISTENERS: [Key; 9] = [
     Key::new("watcher", "metrics_port"),
     Key::new("lb", "health_port"),
     Key::new("lb", "metrics_port"),
+    Key::new("policy", "health_port"),
+    Key::new("policy", "metrics_port"),
 ];
 
 pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Config {
@@ -70,6 +72,15 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
         },
         watcher: watcher(section("watcher"), &kubernetes),
         lb: lb(section("lb")),
+        policy: Policy {
+            health_port: section("policy").int("health_port"),
+            metrics_port: section("policy").int("metrics_port"),
+            address_groups: section("policy").required("peers") == "address_groups",
+        },
+        namespace_sg: NamespaceSg {
+            sg_allow_from_namespaces: section("namespace_sg").text("sg_allow_from_namespaces"),
+            sg_allow_from_default: section("namespace_sg").text("sg_allow_from_default"),
+        },
         octavia_defaults: octavia_defaults(section("octavia_defaults")),
         pod_vif_nested: PodVifNested {
             worker_nodes_subnets: section("pod_vif_nested").list("worker_nodes_subnets"),
@@ -125,6 +136,12 @@ fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
         namespace_project_driver: project_driver("namespace_project_driver"),
         pod_project_driver: project_driver("pod_project_driver"),
         service_project_driver: project_driver("service_project_driver"),
+        network_policy_project_driver: project_driver("network_policy_project_driver"),
+        groups_driver: match s.required("pod_security_groups_driver").as_str() {
+            "policy" => GroupsDriver::Policy,
+            "namespace" => GroupsDriver::Namespace,
+            _ => GroupsDriver::Default,
+        },
     }
 }
 
@@ -182,6 +199,7 @@ fn octavia_defaults(s: Section) -> OctaviaDefaults {
         timeout_client_data: s.positive("timeout_client_data"),
         timeout_member_data: s.positive("timeout_member_data"),
         health_monitors: s.flag("health_monitors"),
+        enforce_sg_rules: s.flag("enforce_sg_rules"),
         max_concurrent_requests: s.int("max_concurrent_requests"),
         endpoint_override: s.text("endpoint_override"),
     }

@@ -1,7 +1,7 @@
 //! What the controller needs beyond a valid file. A node's file has none of it.
 
 use crate::{
-    Config, Errors, Neutron,
+    Config, Errors, GroupsDriver, Neutron,
     build::{SERVICE_HANDLERS, Section},
     options::Key,
     report::Report,
@@ -63,15 +63,22 @@ impl Config {
         let handlers = Section { values: &self.values, name: HANDLERS.section }.list(HANDLERS.name);
         let missing: Vec<_> =
             SERVICE_HANDLERS.into_iter().filter(|name| !handlers.iter().any(|given| given == name)).collect();
-        if !self.kubernetes.services || missing.is_empty() {
-            return Vec::new();
+        let mut warnings = Vec::new();
+        if self.kubernetes.services && !missing.is_empty() {
+            let missing = missing.join(",");
+            warnings.push(format!(
+                "only some of the handlers for Services are named, which turns on all; add {missing} to confirm that"
+            ));
         }
-        vec![format!(
-            "{}: {HANDLERS}: only some of the handlers for Services are named, which turns on all; \
-             add {} to confirm that",
-            self.values[&HANDLERS].origin,
-            missing.join(","),
-        )]
+        if handlers.iter().any(|name| name == "policy")
+            && self.kubernetes.groups_driver != GroupsDriver::Policy
+        {
+            warnings.push("no NetworkPolicy is enforced without pod_security_groups_driver = policy".into());
+        }
+        warnings
+            .iter()
+            .map(|warning| format!("{}: {HANDLERS}: {warning}", self.values[&HANDLERS].origin))
+            .collect()
     }
 }
 

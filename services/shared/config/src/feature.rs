@@ -9,6 +9,8 @@ const BUILT: &[Feature] = &[
     Feature::NamespaceSubnets,
     Feature::ProjectAnnotation,
     Feature::ExtraInterfaces,
+    Feature::NetworkPolicy,
+    Feature::NamespaceGroups,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

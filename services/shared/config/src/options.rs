@@ -21,6 +21,7 @@ pub(crate) const SECTIONS: &[(&str, &[Opt])] = &[
     ("vif_pool", kubernetes::VIF_POOL),
     ("watcher", process::WATCHER),
     ("lb", process::LB),
+    ("policy", process::POLICY),
     ("cni_daemon", process::CNI_DAEMON),
     ("os_vif_ovs", process::OS_VIF_OVS),
     ("health_server", process::HEALTH_SERVER),

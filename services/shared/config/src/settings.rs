@@ -23,6 +23,8 @@ pub struct Config {
     pub prometheus_exporter: PrometheusExporter,
     pub watcher: Watcher,
     pub lb: Lb,
+    pub policy: Policy,
+    pub namespace_sg: NamespaceSg,
     pub octavia_defaults: OctaviaDefaults,
     pub pod_vif_nested: PodVifNested,
     pub tracing: Tracing,
@@ -77,6 +79,30 @@ pub struct Kubernetes {
     pub namespace_project_driver: ProjectDriver,
     pub pod_project_driver: ProjectDriver,
     pub service_project_driver: ProjectDriver,
+    pub network_policy_project_driver: ProjectDriver,
+    /// `pod_security_groups_driver`.
+    pub groups_driver: GroupsDriver,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupsDriver {
+    Default,
+    Policy,
+    Namespace,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub health_port: u16,
+    pub metrics_port: u16,
+    /// `peers` is `address_groups`.
+    pub address_groups: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamespaceSg {
+    pub sg_allow_from_namespaces: Option<String>,
+    pub sg_allow_from_default: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +157,7 @@ pub struct OctaviaDefaults {
     /// In milliseconds; `None` for Octavia's own.
     pub timeout_member_data: Option<u32>,
     pub health_monitors: bool,
+    pub enforce_sg_rules: bool,
     pub max_concurrent_requests: u32,
     /// Octavia's URL, in place of the catalog's.
     pub endpoint_override: Option<String>,

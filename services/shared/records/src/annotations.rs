@@ -12,6 +12,8 @@ pub const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 pub const ATTACHMENTS: &str = "k8s.v1.cni.cncf.io/networks";
 pub const ATTACHMENT_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 pub const ATTACHMENT_CONFIG: &str = "openstack.org/kuryr-config";
+/// On a Node: further addresses from which it reaches its pods.
+pub const NODE_ADDRESSES: &str = "openstack.org/kuryr-node-addresses";
 /// On the mirror of a static pod: the UID under which kubelet runs it.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
 

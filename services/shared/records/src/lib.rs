@@ -4,23 +4,29 @@
 //! Node ── KuryrNode (the ledger: the truth about ports) ── mirrored per pod in ──> KuryrPort ── Pod
 //! Service ── KuryrLoadBalancer
 //! Namespace ── KuryrNetworks
+//! NetworkPolicy ── KuryrGroupSet (the truth about groups) ── mirrored in ──> KuryrNetworkPolicy
 //! ```
 
 pub mod annotations;
+pub mod group_set;
 pub mod kuryr_port;
 pub mod ledger;
 pub mod load_balancer;
 pub mod network;
+pub mod network_policy;
+pub mod prefixes;
 pub mod vif;
 mod wire;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
+pub use group_set::KuryrGroupSet;
 pub use kuryr_port::KuryrPort;
 pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
 pub use network::KuryrNetwork;
+pub use network_policy::KuryrNetworkPolicy;
 
 /// Keeps a pod until its port is released.
 pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
@@ -40,7 +46,14 @@ pub const LARGEST_POOL: u32 = 1000;
 pub struct Unreadable(pub String);
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![KuryrLoadBalancer::crd(), KuryrNetwork::crd(), KuryrNode::crd(), KuryrPort::crd()];
+    let mut crds = vec![
+        KuryrGroupSet::crd(),
+        KuryrLoadBalancer::crd(),
+        KuryrNetwork::crd(),
+        KuryrNetworkPolicy::crd(),
+        KuryrNode::crd(),
+        KuryrPort::crd(),
+    ];
     for version in crds.iter_mut().flat_map(|crd| &mut crd.spec.versions) {
         // The original writes status with the object, and a ledger changes in one compare-and-swap.
         version.subresources = None;

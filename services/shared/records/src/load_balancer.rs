@@ -12,6 +12,8 @@ pub const FINALIZER: &str = "kuryr.openstack.org/kuryrloadbalancer-finalizers";
 
 /// The addresses that are members or about to be, with commas between. ipam-port reuses none of them.
 pub const MEMBER_ADDRESSES: &str = "openstack.org/kuryr-member-addresses";
+/// An annotation: the addresses from which the load balancer calls its members, once its listeners enforce policy.
+pub const GUARDED_ADDRESSES: &str = "openstack.org/kuryr-guarded-addresses";
 
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrLoadBalancer", namespaced, shortname = "klb")]
@@ -226,6 +228,11 @@ pub fn summarize(record: &Value) -> proto::KuryrLoadBalancer {
         load_balancer_id: text(&status["loadbalancer"]["id"]),
         vip_port_id: text(&status["loadbalancer"]["port_id"]),
         floating_ip,
+        provider: text(&record["spec"]["provider"]),
+        guarded_addresses: text(&metadata["annotations"][GUARDED_ADDRESSES])
+            .split_terminator(',')
+            .map(str::to_owned)
+            .collect(),
         member_addresses: addresses.into_iter().collect(),
         digest: digest(&record["spec"], status),
     }

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use kuryr_config::Kubernetes;
 use tokio::time::sleep;
+use tonic::service::Routes;
 
 use crate::{
     Service,
     backoff::Backoff,
+    grpc::RuntimeDir,
     health::Probe,
     kubernetes::Cluster,
     shards::Shards,
@@ -52,9 +54,16 @@ impl Service {
     }
 
     /// For a service that the configuration turns off: it is ready, so that one set of manifests serves all.
-    pub async fn idle(mut self, objects: &str, health_port: u16, metrics_port: u16) -> Result<()> {
-        tracing::info!("enabled_handlers has no handler for {objects}, so {} has nothing to do", self.name);
+    pub async fn idle(
+        mut self,
+        dir: RuntimeDir,
+        why: &str,
+        health_port: u16,
+        metrics_port: u16,
+    ) -> Result<()> {
+        tracing::info!("{why}, so {} has nothing to do", self.name);
         self.serve_http(health_port, metrics_port).await?;
+        self.serve_locally(dir, Routes::default())?;
         self.wait().await
     }
 

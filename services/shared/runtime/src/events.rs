@@ -52,7 +52,16 @@ impl Subject {
     }
 
     fn api_version(&self) -> &'static str {
-        if self.kind.starts_with("Kuryr") { "openstack.org/v1" } else { "v1" }
+        match self.kind {
+            "KuryrNetwork" => "openstack.org/v1",
+            "NetworkPolicy" => "networking.k8s.io/v1",
+            _ => "v1",
+        }
+    }
+
+    pub fn policy(policy: &kuryr_proto::NetworkPolicy) -> Self {
+        let (namespace, name) = (Some(policy.namespace.clone()), policy.name.clone());
+        Self { kind: "NetworkPolicy", namespace, name, uid: policy.uid.clone() }
     }
 
     pub fn node(node: &kuryr_proto::Node) -> Self {

@@ -1,4 +1,4 @@
-//! NetworkPolicies.
+//! NetworkPolicies and their records.
 
 pub use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::{
@@ -14,6 +14,8 @@ use kuryr_proto::{
     object::Body,
     selector::Term,
 };
+
+pub use kuryr_records::KuryrGroupSet;
 
 use super::{Watched, protocol};
 
@@ -39,6 +41,18 @@ impl Watched for NetworkPolicy {
             ingress: covers("Ingress").then(|| Rules { rules: ingress.collect() }),
             egress: covers("Egress").then(|| Rules { rules: egress.collect() }),
         })
+    }
+}
+
+impl Watched for KuryrGroupSet {
+    const KIND: Kind = Kind::KuryrGroupSet;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn normalize(self) -> Body {
+        Body::KuryrGroupSet(self.into())
     }
 }
 

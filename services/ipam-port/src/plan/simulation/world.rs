@@ -165,6 +165,7 @@ impl World {
     fn reconcile_node(&mut self, node: &'static str) {
         let (view, around) = (self.view.node(node), &self.view.surroundings(node));
         let work = self.work.get_mut(node).unwrap();
+        work.cleared = view.waiting().iter().map(|pod| pod.uid.clone()).collect();
         let confirmed = &Confirmed {
             node_gone: view.node.is_none(),
             pods_gone: missing_holders(view, work, self.now).into_iter().map(|holder| holder.uid).collect(),

@@ -51,6 +51,14 @@ pub struct Port {
     pub created_at: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub qos_policy_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub allowed_address_pairs: Vec<AddressPair>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct AddressPair {
+    /// Or a prefix.
+    pub ip_address: String,
 }
 
 impl Port {
@@ -70,7 +78,7 @@ impl Port {
     }
 
     /// What a listing asks for: every field above.
-    pub(super) const FIELDS: [&str; 19] = [
+    pub(super) const FIELDS: [&str; 20] = [
         "id",
         "name",
         "description",
@@ -90,6 +98,7 @@ impl Port {
         "revision_number",
         "created_at",
         "qos_policy_id",
+        "allowed_address_pairs",
     ];
 }
 

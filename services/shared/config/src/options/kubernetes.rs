@@ -91,7 +91,8 @@ pub const KUBERNETES: &[Opt] = &[
         "Chooses a pod's subnet. default takes [neutron_defaults] pod_subnet; namespace gives each \
          namespace its own, whatever the handlers."),
     opt("pod_security_groups_driver", GROUPS_DRIVER, "default",
-        "Chooses a pod's security groups. default takes [neutron_defaults] pod_security_groups."),
+        "Chooses a pod's security groups. default takes [neutron_defaults] pod_security_groups; policy \
+         enforces NetworkPolicies, whatever the handlers; namespace isolates namespaces without them."),
     opt("port_debug", Bool, "false", "Name each port after its pod, at the cost of more calls to Neutron."),
     opt("use_events", Bool, "true", "Report progress and failures as Kubernetes Events."),
     opt("watch_connection_timeout", SECONDS, "30", "Seconds to wait for a connection to the API server."),
@@ -107,7 +108,8 @@ pub const KUBERNETES: &[Opt] = &[
     opt("service_project_driver", PROJECT_DRIVER, "default", "Chooses a Service's project.").of(Services),
     opt("service_subnets_driver", OneOf(&[plain("default")]), "default", "Chooses a Service's subnet.")
         .of(Services),
-    opt("service_security_groups_driver", GROUPS_DRIVER, "default", "Chooses a Service's security groups.")
+    opt("service_security_groups_driver", GROUPS_DRIVER, "default", 
+        "Read for the original's sake: pod_security_groups_driver decides.")
         .of(Services),
     opt("endpoints_lbaas_driver", OneOf(&[plain("lbaasv2")]), "lbaasv2", "Makes load balancers.").of(Services),
     opt("endpoints_driver_octavia_provider", PROVIDER, "default",

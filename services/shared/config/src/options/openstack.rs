@@ -116,7 +116,8 @@ pub const OCTAVIA_DEFAULTS: &[Opt] = &[
         "The most requests to Octavia in flight. They do not count towards the limits in [neutron].")
         .added().of(Services),
     opt("endpoint_override", Url, "", "Octavia's URL, in place of the catalog's.").added().of(Services),
-    opt("enforce_sg_rules", Bool, "true", "Mirror policies onto load balancers.").of(NetworkPolicy),
+    opt("enforce_sg_rules", Bool, "true", 
+        "Let an amphora's listeners enforce policy. If false, no amphora reaches an isolated pod.").of(NetworkPolicy),
     obsolete("sg_mode", OneOf(&[plain("update"), plain("create")]),
         "Octavia itself keeps the security group of a load balancer."),
 ];

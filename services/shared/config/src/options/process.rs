@@ -46,6 +46,15 @@ pub const LB: &[Opt] = &[
 ];
 
 #[rustfmt::skip]
+pub const POLICY: &[Opt] = &[
+    opt("health_port", PORT, "8085", "The port of the policy service's /ready and /alive.").added(),
+    opt("metrics_port", PORT, "9658", "The port of the policy service's /metrics.").added(),
+    opt("peers", OneOf(&[super::plain("prefixes"), super::plain("address_groups")]), "prefixes",
+        "How rules name pods: one rule for each address, or address groups, which some older Neutron drivers \
+         ignore, admitting everyone.").added(),
+];
+
+#[rustfmt::skip]
 pub const CNI_DAEMON: &[Opt] = &[
     opt("vif_annotation_timeout", SECONDS, "60", "Seconds that a CNI ADD waits for the pod's port."),
     opt("docker_mode", Bool, "false", "The agent runs in a container, with the host's /proc at netns_proc_dir."),

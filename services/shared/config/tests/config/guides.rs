@@ -71,12 +71,14 @@ fn guides_for_features_that_are_not_built_are_refused_by_name() {
         assert_has(&routes, &format!("kuryr.conf:2: [kubernetes] enabled_handlers: {name} asks for"));
     }
     assert_eq!(routes.lines().filter(|line| !line.ends_with("(warning)")).count(), 2, "{routes}");
+}
 
-    let tenants = refusal(&filled(TENANTS));
-    assert!(tenants.lines().all(|line| line.ends_with("which is not built yet")), "{tenants}");
-    for line in [2, 8] {
-        assert_has(&tenants, &format!("kuryr.conf:{line}: "));
-    }
+#[test]
+fn the_guide_for_tenants_turns_on_all_that_it_names() {
+    let settings = load(&filled(TENANTS)).kubernetes;
+    assert!(settings.namespace_subnets && settings.extra_interfaces && settings.services);
+    assert_eq!(settings.groups_driver, kuryr_config::GroupsDriver::Policy);
+    assert_eq!(settings.network_policy_project_driver, kuryr_config::ProjectDriver::Annotation);
 }
 
 #[test]

@@ -37,6 +37,7 @@ fn a_controller_for_services_alone_needs_their_subnet_and_nothing_for_pods() {
 fn what_follows_from_the_provider_is_unset_until_it_is_written() {
     let config = load("");
     let unset = OctaviaDefaults {
+        enforce_sg_rules: true,
         member_mode: None,
         lb_algorithm: None,
         timeout_client_data: None,

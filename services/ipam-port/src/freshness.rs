@@ -1,0 +1,47 @@
+//! Watches of two kinds have no order, so the view can have a pod and lack a policy that was there before it.
+//! One list of the namespace's policies shows whether it does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::{Api, api::ListParams};
+use kuryr_config::GroupsDriver;
+use kuryr_runtime::kubernetes::failed;
+
+use crate::Ipam;
+
+impl Ipam {
+    /// Adds to `cleared` the UIDs of the node's waiting pods for which the view is new enough. False if any is left.
+    pub(crate) async fn clear_pods(&self, node: &str, cleared: &mut BTreeSet<String>) -> Result<bool> {
+        let mut waiting = BTreeMap::<_, Vec<_>>::new();
+        for pod in self.view.lock().node(node).waiting() {
+            waiting.entry(pod.namespace.clone()).or_default().push(pod.uid.clone());
+        }
+        cleared.retain(|uid| waiting.values().any(|uids| uids.contains(uid)));
+        waiting.retain(|_, uids| uids.iter().any(|uid| !cleared.contains(uid)));
+        let checks = waiting.keys().map(async |namespace| {
+            if self.config.kubernetes.groups_driver != GroupsDriver::Policy {
+                return Ok(true);
+            }
+            let api = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
+            let live = api
+                .list_metadata(&ListParams::default())
+                .await
+                .map_err(failed("list the NetworkPolicies"))?;
+            let live = live
+                .items
+                .into_iter()
+                .map(|it| (it.metadata.uid.unwrap_or_default(), it.metadata.generation.unwrap_or(0)));
+            let view = self.view.lock();
+            let known = view.namespace(namespace).policies.values().map(|it| (it.uid.clone(), it.generation));
+            anyhow::Ok(BTreeSet::from_iter(live) == BTreeSet::from_iter(known))
+        });
+        let current = try_join_all(checks.collect::<Vec<_>>()).await?;
+        cleared.extend(
+            waiting.into_values().zip(&current).filter(|(_, current)| **current).flat_map(|(uids, _)| uids),
+        );
+        Ok(current.into_iter().all(|current| current))
+    }
+}

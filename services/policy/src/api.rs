@@ -1,0 +1,132 @@
+//! The Policy gRPC service.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kuryr_cloud::{Error, neutron::Port};
+use kuryr_proto::{
+    ExplainRequest, ExplainResponse, ObjectName, SweepGroupsRequest, SweepGroupsResponse,
+    explain_response::Side, policy_server::PolicyServer,
+};
+use tonic::{Request, Response, Status, service::Routes};
+
+use crate::{
+    Policy,
+    cluster::Cluster,
+    rule::{Direction, Packet, Remote, Rule},
+    verdict::{Connection, End},
+};
+
+pub fn routes(policy: Arc<Policy>) -> Routes {
+    Routes::new(PolicyServer::from_arc(policy))
+}
+
+/// The verdict of the policies, and the IDs of the two ports.
+fn judge(cluster: &Cluster, request: &ExplainRequest) -> Result<(ExplainResponse, [String; 2]), Status> {
+    let find = |text: &str| {
+        let (namespace, name) = text.split_once('/').unwrap_or(("default", text));
+        let pod = cluster.pod(&ObjectName::new(namespace, name));
+        let held = pod.and_then(|pod| Some((pod, cluster.holding(pod)?)));
+        held.ok_or_else(|| Status::not_found(format!("{namespace}/{name} is not a pod that has a port")))
+    };
+    let ((source, from), (destination, to)) = (find(&request.source)?, find(&request.destination)?);
+    let mut pairs = from.addresses.iter().flat_map(|a| to.addresses.iter().map(move |b| (*a, *b)));
+    let (a, b) = pairs
+        .find(|(a, b)| a.is_ipv4() == b.is_ipv4())
+        .ok_or_else(|| Status::not_found("the pods share no IP family"))?;
+    let connection = Connection {
+        source: End { address: a, pod: Some(source) },
+        destination: End { address: b, pod: Some(destination) },
+        protocol: &request.protocol,
+        port: request.port,
+    };
+    let side = |direction| {
+        let verdict = connection.judge(cluster, direction);
+        let name = |policy: &kuryr_proto::NetworkPolicy| format!("{}/{}", policy.namespace, policy.name);
+        let (policy, policy_rule) =
+            verdict.allowed_by.map(|(policy, at)| (name(policy), at as u32 + 1)).unwrap_or_default();
+        let isolated_by = verdict.isolated_by.iter().map(|policy| name(policy)).collect();
+        Some(Side { allowed: verdict.is_allowed(), isolated_by, policy, policy_rule, ..Side::default() })
+    };
+    let (egress, ingress) = (side(Direction::Egress), side(Direction::Ingress));
+    let response = ExplainResponse {
+        source_address: a.to_string(),
+        destination_address: b.to_string(),
+        egress,
+        ingress,
+    };
+    Ok((response, [from.port_id.clone(), to.port_id.clone()]))
+}
+
+impl Policy {
+    /// The IDs of the first group and rule of `own` that let the packet through.
+    async fn admitting(
+        &self,
+        own: &Port,
+        other: &Port,
+        packet: Packet<'_>,
+    ) -> Result<Option<(String, String)>, Error> {
+        for id in &own.security_groups {
+            for group in
+                self.neutron.security_groups(&[("id", id)]).await?.iter().filter(|group| group.id == *id)
+            {
+                let mut holding =
+                    BTreeSet::from_iter(other.security_groups.iter().cloned().map(Remote::Group));
+                for id in BTreeSet::from_iter(
+                    group.rules.iter().filter_map(|rule| rule.remote_address_group_id.as_ref()),
+                ) {
+                    let found = self.neutron.address_groups(&[("id", id)]).await?;
+                    let mut addresses = found.iter().filter(|it| it.id == *id).flat_map(|it| &it.addresses);
+                    holding.extend(
+                        addresses
+                            .any(|it| it.contains(&packet.remote))
+                            .then(|| Remote::AddressGroup(id.clone())),
+                    );
+                }
+                if let Some(rule) = group
+                    .rules
+                    .iter()
+                    .find(|rule| Rule::from(*rule).admits(packet, |it| holding.contains(it)))
+                {
+                    return Ok(Some((group.id.clone(), rule.id.clone())));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[tonic::async_trait]
+impl kuryr_proto::policy_server::Policy for Policy {
+    async fn explain(&self, request: Request<ExplainRequest>) -> Result<Response<ExplainResponse>, Status> {
+        let request = request.into_inner();
+        if !["TCP", "UDP", "SCTP"].contains(&request.protocol.as_str())
+            || !(1..=65_535).contains(&request.port)
+        {
+            return Err(Status::invalid_argument("expected a port from 1 to 65535, and TCP, UDP or SCTP"));
+        }
+        let (mut response, [from, to]) = judge(&self.cluster.lock(), &request)?;
+        let unavailable = |error: Error| Status::unavailable(error.to_string());
+        let (from, to) =
+            tokio::try_join!(self.neutron.port(&from), self.neutron.port(&to)).map_err(unavailable)?;
+        let (from, to) =
+            from.zip(to).ok_or_else(|| Status::not_found("one of the pods' ports is gone from Neutron"))?;
+        let sides = [
+            (Direction::Egress, &mut response.egress, &from, &to, &response.destination_address),
+            (Direction::Ingress, &mut response.ingress, &to, &from, &response.source_address),
+        ];
+        for (direction, side, own, other, remote) in sides {
+            let (Some(side), Ok(remote)) = (side, remote.parse()) else { continue };
+            let packet = Packet { direction, remote, protocol: &request.protocol, port: request.port };
+            (side.group_id, side.rule_id) =
+                self.admitting(own, other, packet).await.map_err(unavailable)?.unwrap_or_default();
+        }
+        Ok(Response::new(response))
+    }
+
+    async fn sweep(&self, _: Request<SweepGroupsRequest>) -> Result<Response<SweepGroupsResponse>, Status> {
+        Policy::sweep(self)
+            .await
+            .map(Response::new)
+            .map_err(|error| Status::unavailable(format!("{error:#}")))
+    }
+}

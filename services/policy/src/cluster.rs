@@ -1,0 +1,139 @@
+//! The cluster as the watcher shows it.
+
+mod changes;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+};
+
+use kuryr_proto::{
+    EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, Namespace, NetworkPolicy, Node, ObjectName, Pod,
+    Service, ServicePort, pod::Life,
+};
+use kuryr_records::group_set::Owner;
+
+/// A pod's main port.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holding {
+    pub port_id: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct NodePorts {
+    /// By the pod's name and runtime UID.
+    holdings: BTreeMap<(ObjectName, String), Holding>,
+    cooling: BTreeSet<IpAddr>,
+    /// The groups of all its ports.
+    carried: BTreeSet<String>,
+}
+
+/// Where one port of a Service leads.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend<'a> {
+    pub address: IpAddr,
+    pub port: u32,
+    pub pod: Option<&'a Pod>,
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    pub namespaces: BTreeMap<String, Namespace>,
+    pub nodes: BTreeMap<String, Node>,
+    /// Without those on the host's network, and those that have finished.
+    pods: BTreeMap<ObjectName, Pod>,
+    pub policies: BTreeMap<ObjectName, NetworkPolicy>,
+    pub services: BTreeMap<ObjectName, Service>,
+    /// By Service, then by name.
+    slices: BTreeMap<ObjectName, BTreeMap<String, EndpointSlice>>,
+    slice_owners: HashMap<ObjectName, ObjectName>,
+    pub balancers: HashMap<ObjectName, KuryrLoadBalancer>,
+    ledgers: HashMap<String, NodePorts>,
+    pub records: BTreeMap<Owner, KuryrGroupSet>,
+    /// The name of each object that can own groups.
+    pub names: HashMap<Owner, ObjectName>,
+}
+
+pub fn within<'a, T>(
+    all: &'a BTreeMap<ObjectName, T>,
+    namespace: &str,
+) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    let namespace = namespace.to_owned();
+    all.range(ObjectName::new(&namespace, "")..)
+        .take_while(move |(key, _)| key.namespace == namespace)
+        .map(|it| it.1)
+}
+
+impl Cluster {
+    pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
+        self.pods.get(key)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        within(&self.pods, namespace)
+    }
+
+    /// From the ledger, which has it before kubelet does, and gives it up before it is anyone else's.
+    pub fn holding(&self, pod: &Pod) -> Option<&Holding> {
+        self.ledgers.get(&pod.node)?.holdings.get(&(pod.object_name(), pod.runtime_uid().to_owned()))
+    }
+
+    pub fn addresses(&self, pod: &Pod) -> &[IpAddr] {
+        self.holding(pod).map_or(&[], |holding| &holding.addresses)
+    }
+
+    pub fn is_carried(&self, group: &str) -> bool {
+        self.ledgers.values().any(|ledger| ledger.carried.contains(group))
+    }
+
+    pub fn is_isolated(&self, pod: &Pod) -> bool {
+        within(&self.policies, &pod.namespace).any(|policy| policy.selects(pod))
+    }
+
+    /// Ready or not, so that rules are in place before traffic comes.
+    pub fn backends(&self, service: &Service, port: &ServicePort) -> Vec<Backend<'_>> {
+        let mut backends = Vec::new();
+        let slices = self.slices.get(&ObjectName::new(&service.namespace, &service.name));
+        for slice in slices.into_iter().flat_map(BTreeMap::values) {
+            let target = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
+            let Some(target) = target.filter(|target| target.port > 0) else { continue };
+            for endpoint in &slice.endpoints {
+                let Ok(address) = endpoint.address.parse() else { continue };
+                let name =
+                    endpoint.pod.split_once('/').map(|(namespace, name)| ObjectName::new(namespace, name));
+                // A slice is its namespace's to write, so only the ledger says whose an address is.
+                let pod = name
+                    .as_ref()
+                    .and_then(|name| self.pod(name))
+                    .filter(|pod| self.addresses(pod).contains(&address));
+                // A pod that has just gone must not close its Service while the slice catches up.
+                if pod.is_some() || !self.is_vacant(address) {
+                    backends.push(Backend { address, port: target.port, pod });
+                }
+            }
+        }
+        backends
+    }
+
+    /// Whether it is the address of one of our ports that no running pod has.
+    fn is_vacant(&self, address: IpAddr) -> bool {
+        self.ledgers.values().any(|ledger| {
+            let mut holdings =
+                ledger.holdings.iter().filter(|(_, holding)| holding.addresses.contains(&address));
+            ledger.cooling.contains(&address) || holdings.any(|((pod, _), _)| !self.pods.contains_key(pod))
+        })
+    }
+
+    pub fn owners(&self) -> BTreeSet<Owner> {
+        self.names.keys().chain(self.records.keys()).cloned().chain([Owner::Defaults]).collect()
+    }
+}
+
+fn takes_part(pod: &Pod) -> bool {
+    !pod.host_network && pod.life() != Life::Finished
+}

@@ -1,0 +1,196 @@
+//! Takes in the watcher's changes, and says whose groups each may bear on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kuryr_proto::{Key, Kind, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
+use kuryr_records::{Ledger, group_set::Owner, ledger::State};
+use kuryr_runtime::subscription::Change;
+
+use super::{Cluster, Holding, NodePorts, takes_part, within};
+use crate::peers::Peers;
+
+type Touched = BTreeSet<Owner>;
+
+impl Cluster {
+    pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
+        let mut touched = Touched::new();
+        for change in changes {
+            match change {
+                Change::Upsert(body) => self.set(body.key(), Some(body), &mut touched),
+                Change::Remove(key) => self.set(key, None, &mut touched),
+            }
+        }
+        touched
+    }
+
+    fn set(&mut self, Key { kind, namespace, name }: Key, body: Option<Body>, touched: &mut Touched) {
+        let key = ObjectName::new(&namespace, &name);
+        match (kind, body) {
+            (_, Some(Body::Pod(pod))) => self.set_pod(key, Some(pod).filter(takes_part), touched),
+            (Kind::Pod, _) => self.set_pod(key, None, touched),
+            (_, Some(Body::KuryrNode(record))) => self.set_ledger(name, ports_of(record), touched),
+            (Kind::KuryrNode, _) => self.set_ledger(name, NodePorts::default(), touched),
+            (Kind::Node, body) => {
+                let node = if let Some(Body::Node(node)) = body { Some(node) } else { None };
+                let owners = replace(&mut self.nodes, name, node, |node| Owner::Node(node.uid.clone()));
+                self.rename(key, owners, touched);
+            }
+            (Kind::Namespace, body) => {
+                let object = if let Some(Body::Namespace(object)) = body { Some(object) } else { None };
+                let owners =
+                    replace(&mut self.namespaces, name, object, |it| Owner::Namespace(it.uid.clone()));
+                self.rename(key, owners, touched);
+                self.touch_policies(touched, |_| true);
+            }
+            (Kind::NetworkPolicy, body) => {
+                let policy = if let Some(Body::NetworkPolicy(policy)) = body { Some(policy) } else { None };
+                let owners =
+                    replace(&mut self.policies, key.clone(), policy, |it| Owner::Policy(it.uid.clone()));
+                self.rename(key, owners, touched);
+                self.pods_in(&namespace).for_each(|pod| self.touch_node_of(pod, touched));
+                self.touch_services(&namespace, touched);
+            }
+            (Kind::Service, body) => {
+                let service = if let Some(Body::Service(service)) = body { Some(service) } else { None };
+                let owners =
+                    replace(&mut self.services, key.clone(), service, |it| Owner::Service(it.uid.clone()));
+                self.rename(key.clone(), owners, touched);
+                self.touch_users_of(&key, touched);
+            }
+            (Kind::EndpointSlice, body) => {
+                if let Some(service) = self.slice_owners.remove(&key) {
+                    if self
+                        .slices
+                        .get_mut(&service)
+                        .is_some_and(|all| all.remove(&name).is_some() && all.is_empty())
+                    {
+                        self.slices.remove(&service);
+                    }
+                    self.touch_users_of(&service, touched);
+                }
+                if let Some(Body::EndpointSlice(slice)) = body {
+                    let service = ObjectName::new(&namespace, &slice.service);
+                    self.slices.entry(service.clone()).or_default().insert(name, slice);
+                    self.touch_users_of(&service, touched);
+                    self.slice_owners.insert(key, service);
+                }
+            }
+            (Kind::KuryrLoadBalancer, body) => {
+                _ = match body {
+                    Some(Body::KuryrLoadBalancer(record)) => self.balancers.insert(key.clone(), record),
+                    _ => self.balancers.remove(&key),
+                };
+                self.touch_users_of(&key, touched);
+            }
+            (Kind::KuryrGroupSet, body) => {
+                let Some(owner) = Owner::parse(&name) else { return };
+                match body {
+                    Some(Body::KuryrGroupSet(record)) => self.wrote(&owner, record),
+                    _ => drop(self.records.remove(&owner)),
+                }
+                touched.insert(owner);
+            }
+            _ => {}
+        }
+    }
+
+    /// Our own later write may be here already.
+    pub fn wrote(&mut self, owner: &Owner, record: kuryr_proto::KuryrGroupSet) {
+        if self.records.get(owner).is_none_or(|known| known.resource_version < record.resource_version) {
+            self.records.insert(owner.clone(), record);
+        }
+    }
+
+    fn rename(&mut self, key: ObjectName, [before, after]: [Option<Owner>; 2], touched: &mut Touched) {
+        before.iter().for_each(|owner| drop(self.names.remove(owner)));
+        self.names.extend(after.clone().map(|owner| (owner, key)));
+        touched.extend(before.into_iter().chain(after));
+    }
+
+    fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
+        pod.iter().chain(self.pods.get(&key)).for_each(|pod| self.touch_pod(pod, touched));
+        _ = match pod {
+            Some(pod) => self.pods.insert(key, pod),
+            None => self.pods.remove(&key),
+        };
+    }
+
+    fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {
+        let before = self.ledgers.remove(&node).unwrap_or_default();
+        let keys = before.holdings.keys().chain(after.holdings.keys());
+        let changed = keys.filter(|key| before.holdings.get(key) != after.holdings.get(key));
+        changed.filter_map(|(name, _)| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
+        if !before.carried.is_subset(&after.carried) {
+            let retired = |id: &String| before.carried.contains(id) && !after.carried.contains(id);
+            let waiting = self.records.iter().filter(|(_, record)| record.others.iter().any(retired));
+            touched.extend(waiting.map(|(owner, _)| owner.clone()));
+        }
+        if after != NodePorts::default() {
+            self.ledgers.insert(node, after);
+        }
+    }
+
+    fn touch_pod(&self, pod: &Pod, touched: &mut Touched) {
+        self.touch_policies(touched, |policy| {
+            let mut rules = policy.ingress.iter().chain(&policy.egress).flat_map(|all| &all.rules);
+            policy.selects(pod) || rules.any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
+        });
+        self.touch_node_of(pod, touched);
+        touched.extend(self.namespaces.get(&pod.namespace).map(|it| Owner::Namespace(it.uid.clone())));
+    }
+
+    fn touch_node_of(&self, pod: &Pod, touched: &mut Touched) {
+        let owner = self.nodes.get(&pod.node).map(|node| Owner::Node(node.uid.clone()));
+        touched.extend(owner.filter(|owner| !self.records.contains_key(owner)));
+    }
+
+    fn touch_policies(&self, touched: &mut Touched, concerned: impl Fn(&NetworkPolicy) -> bool) {
+        for policy in self.policies.values().filter(|policy| concerned(policy)) {
+            touched.insert(Owner::Policy(policy.uid.clone()));
+            self.touch_services(&policy.namespace, touched);
+        }
+    }
+
+    fn touch_services(&self, namespace: &str, touched: &mut Touched) {
+        touched.extend(within(&self.services, namespace).map(|service| Owner::Service(service.uid.clone())));
+    }
+
+    fn touch_users_of(&self, service: &ObjectName, touched: &mut Touched) {
+        let concerned = |policy: &&NetworkPolicy| {
+            policy.namespace == service.namespace
+                || policy.egress.as_ref().is_some_and(|all| !all.rules.is_empty())
+        };
+        touched
+            .extend(self.policies.values().filter(concerned).map(|policy| Owner::Policy(policy.uid.clone())));
+        touched.extend(self.services.get(service).map(|service| Owner::Service(service.uid.clone())));
+        touched.extend(self.namespaces.get(&service.namespace).map(|it| Owner::Namespace(it.uid.clone())));
+    }
+}
+
+/// Returns the owners that the object was and is.
+fn replace<K: Ord, T>(
+    all: &mut BTreeMap<K, T>,
+    key: K,
+    new: Option<T>,
+    owner: impl Fn(&T) -> Owner,
+) -> [Option<Owner>; 2] {
+    let owners = [all.remove(&key).as_ref().map(&owner), new.as_ref().map(&owner)];
+    all.extend(new.map(|new| (key, new)));
+    owners
+}
+
+/// The pods of a ledger that cannot be read are nobody's peers.
+fn ports_of(record: KuryrNode) -> NodePorts {
+    let ports = Ledger::from_wire(record).map(|ledger| ledger.ports).unwrap_or_default();
+    let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
+        let (holder, addresses) =
+            (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
+        Some(((holder.pod(), holder.uid.clone()), Holding { port_id: port.id.clone(), addresses }))
+    });
+    let cooling = ports.iter().filter(|port| port.state == State::Cooling).flat_map(|port| &port.addresses);
+    NodePorts {
+        cooling: cooling.map(|address| address.ip).collect(),
+        holdings: holdings.collect(),
+        carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),
+    }
+}

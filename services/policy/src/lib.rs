@@ -1,0 +1,134 @@
+//! policy: keeps the security groups that NetworkPolicies come to. ipam-port puts them on the ports.
+//!
+//! ```text
+//! watcher ─> cluster ─┬─> translate ─> reconcile ─┬─> groups ─> Neutron
+//!                     │                           └─> record ─> KuryrGroupSet, KuryrNetworkPolicy
+//!                     └─> verdict ─> api
+//! ```
+//!
+//! `cluster`, `peers`, `rule`, `translate` and `verdict` are pure.
+
+mod api;
+mod cluster;
+mod groups;
+mod peers;
+mod reconcile;
+mod record;
+mod rule;
+mod sweep;
+mod translate;
+mod verdict;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use kuryr_cloud::{Cloud, Marks, Priority, neutron::Neutron};
+use kuryr_config::{Config, GroupsDriver, Sources};
+use kuryr_proto::Kind;
+use kuryr_records::group_set::Owner;
+use kuryr_runtime::{
+    Service, Stop,
+    control::News,
+    events::Events,
+    grpc::RuntimeDir,
+    kubernetes,
+    lease::Leases,
+    queue::Queue,
+    shards::Shards,
+    subscription::{Source, Subscription, Versions},
+};
+use parking_lot::Mutex;
+
+use crate::{cluster::Cluster, reconcile::Memory, rule::Rule};
+
+const KINDS: [Kind; 6] =
+    [Kind::Namespace, Kind::Node, Kind::Pod, Kind::KuryrNode, Kind::NetworkPolicy, Kind::KuryrGroupSet];
+const SERVICE_KINDS: [Kind; 3] = [Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
+/// Long enough for a policy with thousands of rules.
+const DEADLINE: Duration = Duration::from_secs(900);
+const WORKERS: usize = 16;
+
+struct Policy {
+    config: Arc<Config>,
+    marks: Marks,
+    client: kube::Client,
+    neutron: Neutron,
+    shards: Shards,
+    events: Events,
+    versions: Versions,
+    cluster: Mutex<Cluster>,
+    /// The rules of `pod_security_groups`, once they have been read.
+    defaults: Mutex<Option<Arc<BTreeSet<Rule>>>>,
+    memories: Mutex<HashMap<Owner, Arc<tokio::sync::Mutex<Memory>>>>,
+    queue: Arc<Queue<Owner>>,
+}
+
+/// `sources` is read again for new credentials.
+pub async fn run(
+    config: Arc<Config>,
+    sources: Sources,
+    kubernetes: kubernetes::Cluster,
+    source: Source,
+    stop: Stop,
+) -> Result<()> {
+    let (mut service, ports) = (Service::new("policy", stop), &config.policy);
+    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    if config.kubernetes.groups_driver == GroupsDriver::Default {
+        return service
+            .idle(dir, "pod_security_groups_driver is default", ports.health_port, ports.metrics_port)
+            .await;
+    }
+    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
+    let queue = Queue::new("groups", &mut service.registry);
+    let kinds = Vec::from_iter(
+        KINDS.into_iter().chain(SERVICE_KINDS.into_iter().filter(|_| config.kubernetes.services)),
+    );
+    let mut subscription = Subscription::new(&service, source, &kinds, "");
+    service.serve_http(ports.health_port, ports.metrics_port).await?;
+    let Some((cluster_id, snapshot)) =
+        service.learn_cluster(&kubernetes, &config.kubernetes, &mut subscription).await
+    else {
+        return service.wait().await;
+    };
+    let mut cluster = Cluster::default();
+    cluster.apply(snapshot);
+
+    let client = kubernetes.client;
+    let leases = Leases::new(client.clone(), &config.kubernetes.lease_namespace, "policy");
+    let policy = Arc::new(Policy {
+        marks: Marks::new(&cluster_id, config.neutron_defaults.tags(&cluster_id)),
+        neutron: cloud.neutron(Priority::Urgent),
+        shards: Shards::start(&mut service, leases),
+        events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
+        versions: subscription.versions.clone(),
+        cluster: Mutex::new(cluster),
+        defaults: Mutex::default(),
+        memories: Mutex::default(),
+        queue: queue.clone(),
+        config: config.clone(),
+        client,
+    });
+    let (worker, follower, sweeper, stop) =
+        (policy.clone(), policy.clone(), policy.clone(), service.stop.clone());
+    service.spawn_draining(async move {
+        queue.run(WORKERS, DEADLINE, stop, |owner| worker.clone().reconcile(owner)).await;
+        Ok(())
+    });
+    service.follow(subscription, &policy.shards, move |news| {
+        let touched = match news {
+            News::Cluster(changes) => follower.cluster.lock().apply(changes),
+            News::Shards => follower.cluster.lock().owners(),
+        };
+        touched.into_iter().for_each(|owner| follower.queue.push(owner));
+    });
+    service.sweep_regularly("neutron", &policy.shards, config.kubernetes.watch_reconcile_period, move || {
+        let policy = sweeper.clone();
+        async move { policy.sweep().await.map(drop) }
+    });
+    service.serve_locally(dir, api::routes(policy))?;
+    service.wait().await
+}

@@ -1,0 +1,253 @@
+//! The groups that each owner is to have. No I/O.
+
+mod services;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use ipnet::IpNet;
+use kuryr_config::{Config, GroupsDriver};
+use kuryr_proto::{NetworkPolicy, Node, ObjectName, Pod, network_policy};
+use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
+use serde_json::json;
+
+use crate::{
+    cluster::Cluster,
+    peers::Peers,
+    rule::{Direction, Remote, Rule, Service},
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub subject: String,
+    /// The start of its resources' names, for people.
+    pub title: String,
+    pub project: String,
+    pub generation: i64,
+    /// By key.
+    pub groups: BTreeMap<String, BTreeSet<Rule>>,
+    pub address_groups: BTreeMap<String, BTreeSet<IpAddr>>,
+    /// The pods' addresses among all these.
+    pub addresses: BTreeSet<IpAddr>,
+    pub sources: BTreeMap<String, BTreeSet<IpNet>>,
+    /// Reasons and messages for Events.
+    pub notes: BTreeSet<(&'static str, String)>,
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty() && self.sources.is_empty()
+    }
+
+    fn allow(&mut self, group: &str, rules: impl IntoIterator<Item = Rule>) {
+        self.groups.entry(group.to_owned()).or_default().extend(rules);
+    }
+}
+
+pub struct Translator<'a> {
+    pub cluster: &'a Cluster,
+    pub config: &'a Config,
+    /// The rules of `pod_security_groups`.
+    pub defaults: &'a BTreeSet<Rule>,
+}
+
+impl Translator<'_> {
+    /// `None` if the owner is not in the view. An error names what keeps it from having groups.
+    pub fn plan(&self, owner: &Owner) -> Result<Option<Plan>, String> {
+        let (cluster, driver) = (self.cluster, self.config.kubernetes.groups_driver);
+        let unnamed = ObjectName::new("", "");
+        let Some(name) = cluster.names.get(owner).or((*owner == Owner::Defaults).then_some(&unnamed)) else {
+            return Ok(None);
+        };
+        let mut plan =
+            Plan { subject: name.to_string().trim_start_matches('/').to_owned(), ..Plan::default() };
+        let mut tenant = None;
+        match (owner, driver) {
+            (Owner::Defaults, GroupsDriver::Policy) => self.halves(&mut plan),
+            (Owner::Node(_), GroupsDriver::Policy) => {
+                // Quotas of groups are small, so a node gets one when it first needs it.
+                let mut pods = cluster.pods().filter(|pod| pod.node == name.name);
+                if cluster.records.contains_key(owner) || pods.any(|pod| cluster.is_isolated(pod)) {
+                    node(&cluster.nodes[&name.name], &mut plan);
+                }
+            }
+            (Owner::Policy(_), GroupsDriver::Policy) => {
+                self.policy(&cluster.policies[name], &mut plan);
+                tenant = Some((&name.namespace, self.config.kubernetes.network_policy_project_driver));
+            }
+            (Owner::Service(_), GroupsDriver::Policy) => {
+                self.guard_listeners(&cluster.services[name], &mut plan)
+            }
+            (Owner::Namespace(_), GroupsDriver::Namespace)
+                if cluster.records.contains_key(owner) || cluster.pods_in(&name.name).next().is_some() =>
+            {
+                self.namespace(&name.name, &mut plan);
+                tenant = Some((&name.name, self.config.kubernetes.namespace_project_driver));
+            }
+            _ => {}
+        }
+        let (defaults, usual) = (&self.config.neutron_defaults, kuryr_config::ProjectDriver::Default);
+        plan.project = match tenant.filter(|(_, driver)| *driver != usual) {
+            None => defaults.project_of(usual, None)?,
+            Some((namespace, driver)) => {
+                let namespace =
+                    cluster.namespaces.get(namespace).ok_or("its namespace has not been seen yet")?;
+                defaults.project_of(driver, namespace.project.as_deref())?
+            }
+        };
+        Ok(Some(plan))
+    }
+
+    fn halves(&self, plan: &mut Plan) {
+        plan.title = "kuryr/pod_security_groups".into();
+        for (key, direction) in [(INGRESS, Direction::Ingress), (EGRESS, Direction::Egress)] {
+            plan.allow(key, self.defaults.iter().filter(|rule| rule.direction == direction).cloned());
+        }
+    }
+
+    fn namespace(&self, name: &str, plan: &mut Plan) {
+        plan.title = format!("ns/{name}-sg");
+        plan.allow(
+            SOLE,
+            Rule::in_both_families(Direction::Ingress, &Service::default(), &Remote::Group(SOLE.into())),
+        );
+        plan.allow(SOLE, Rule::in_both_families(Direction::Egress, &Service::default(), &Remote::Any));
+        self.admit_balancers(name, |_| true, SOLE, plan);
+    }
+
+    fn policy(&self, policy: &NetworkPolicy, plan: &mut Plan) {
+        let main = policy_key(policy);
+        (plan.title, plan.generation) =
+            (format!("sg/{}-{}", policy.namespace, policy.name), policy.generation);
+        plan.allow(&main, []);
+        let selected: Vec<_> =
+            self.cluster.pods_in(&policy.namespace).filter(|pod| policy.selects(pod)).collect();
+        for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
+            let peers = Peers::new(self.cluster, policy, rule);
+            self.open(&main, Direction::Ingress, &numbered(rule), &peers, plan);
+            for ports in &rule.ports {
+                for number in BTreeSet::from_iter(selected.iter().flat_map(|pod| pod.numbers_of(ports))) {
+                    let service = Service::new(&ports.protocol, number, number);
+                    self.open(
+                        &named_port_key(&main, ports, number),
+                        Direction::Ingress,
+                        &[service],
+                        &peers,
+                        plan,
+                    );
+                }
+            }
+        }
+        for rule in policy.egress.iter().flat_map(|all| &all.rules) {
+            let peers = Peers::new(self.cluster, policy, rule);
+            self.open(&main, Direction::Egress, &numbered(rule), &peers, plan);
+            rule.ports.iter().for_each(|ports| self.open_named(&main, ports, &peers, plan));
+        }
+        if policy.ingress.is_some() {
+            self.admit_balancers(&policy.namespace, |pod| policy.selects(pod), &main, plan);
+        }
+        self.open_services(policy, &main, plan);
+    }
+
+    fn open(&self, group: &str, direction: Direction, services: &[Service], peers: &Peers, plan: &mut Plan) {
+        for service in services {
+            plan.allow(group, peers.blocks.iter().map(|block| Rule::for_prefix(direction, service, *block)));
+        }
+        if let Some(key) = peers.key().filter(|_| !services.is_empty()) {
+            let addresses = peers.pods().into_iter().flat_map(|pod| self.cluster.addresses(pod));
+            self.open_to_pods(group, direction, services, key, addresses.copied().collect(), plan);
+        }
+    }
+
+    /// On egress, a name means a number of its own on each peer.
+    fn open_named(&self, group: &str, ports: &network_policy::Ports, peers: &Peers, plan: &mut Plan) {
+        let candidates: Vec<&Pod> = match (ports.name.is_empty(), peers.blocks.is_empty()) {
+            (true, _) => return,
+            (false, true) => peers.pods(),
+            (false, false) => self.cluster.pods().collect(),
+        };
+        let mut by_number = BTreeMap::<_, BTreeSet<_>>::new();
+        for (pod, number) in
+            candidates.into_iter().flat_map(|pod| pod.numbers_of(ports).map(move |it| (pod, it)))
+        {
+            let named =
+                self.cluster.addresses(pod).iter().filter(|ip| peers.selects(pod) || peers.in_blocks(**ip));
+            for address in named {
+                by_number.entry(number).or_default().insert(*address);
+            }
+        }
+        for (number, addresses) in by_number {
+            let key = digest(&json!([peers.key(), peers.blocks, ports.name, ports.protocol, number]));
+            self.open_to_pods(
+                group,
+                Direction::Egress,
+                &[Service::new(&ports.protocol, number, number)],
+                key,
+                addresses,
+                plan,
+            );
+        }
+    }
+
+    fn open_to_pods(
+        &self,
+        group: &str,
+        direction: Direction,
+        services: &[Service],
+        key: String,
+        addresses: BTreeSet<IpAddr>,
+        plan: &mut Plan,
+    ) {
+        plan.addresses.extend(&addresses);
+        for service in services {
+            match self.config.policy.address_groups {
+                true => plan.allow(
+                    group,
+                    Rule::in_both_families(direction, service, &Remote::AddressGroup(key.clone())),
+                ),
+                false => plan.allow(
+                    group,
+                    addresses.iter().map(|ip| Rule::for_prefix(direction, service, (*ip).into())),
+                ),
+            }
+        }
+        plan.address_groups.extend(self.config.policy.address_groups.then_some((key, addresses)));
+    }
+}
+
+fn node(node: &Node, plan: &mut Plan) {
+    plan.title = format!("node/{}", node.name);
+    plan.allow(SOLE, []);
+    for text in node.addresses.iter().map(String::as_str).chain(node.more_addresses.split_terminator(',')) {
+        // A prefix would let a node open its pods to others.
+        let Ok(address) = text.trim().parse::<IpAddr>() else {
+            plan.notes.insert(("KuryrInvalidAnnotation", format!("{text:?} is not an address of a node")));
+            continue;
+        };
+        let both = [Direction::Ingress, Direction::Egress];
+        plan.allow(
+            SOLE,
+            both.map(|direction| Rule::for_prefix(direction, &Service::default(), address.into())),
+        );
+    }
+}
+
+/// What a rule opens by number, or whole.
+fn numbered(rule: &network_policy::Rule) -> Vec<Service> {
+    let ports = rule.ports.iter().filter(|ports| ports.name.is_empty());
+    let ports = ports.map(|ports| Service::new(&ports.protocol, ports.first, ports.last));
+    ports.chain(rule.ports.is_empty().then(Service::default)).collect()
+}
+
+/// Whether a rule's ports take in this port of the pod that is called.
+pub fn covers(rule: &network_policy::Rule, protocol: &str, port: u32, called: Option<&Pod>) -> bool {
+    let by_name = |ports: &network_policy::Ports| {
+        ports.protocol == protocol
+            && called.is_some_and(|pod| pod.numbers_of(ports).any(|number| number == port))
+    };
+    numbered(rule).iter().any(|service| service.covers(protocol, port)) || rule.ports.iter().any(by_name)
+}

@@ -1,0 +1,37 @@
+//! What shows that a Neutron resource is this cluster's.
+
+use crate::neutron::Label;
+
+const PREFIX: &str = "kuryr cluster=";
+
+#[derive(Clone, Debug)]
+pub struct Marks {
+    /// The proof of ownership. Unlike a tag, every Neutron takes it in the create call.
+    pub description: String,
+    pub tags: Vec<String>,
+}
+
+impl Marks {
+    pub fn new(cluster_id: &str, tags: Vec<String>) -> Self {
+        Self { description: format!("{PREFIX}{cluster_id}"), tags }
+    }
+
+    pub fn label<'a>(&'a self, project_id: &'a str, name: &'a str) -> Label<'a> {
+        Label { project_id, name, description: &self.description }
+    }
+
+    /// `None` if the resource has all our tags; else those, and its own.
+    pub fn completed_tags(&self, present: &[String]) -> Option<Vec<String>> {
+        let lacking: Vec<_> = self.tags.iter().filter(|tag| !present.contains(tag)).cloned().collect();
+        (!lacking.is_empty()).then(|| [present, &lacking].concat())
+    }
+
+    pub fn is_another_cluster_s(&self, description: &str) -> bool {
+        description.starts_with(PREFIX) && description != self.description
+    }
+
+    /// Whether some Kuryr, of this cluster or another, or the original, made a resource.
+    pub fn is_managed(description: &str) -> bool {
+        [PREFIX, "kuryr_lb", "Kuryr-Kubernetes "].iter().any(|start| description.starts_with(start))
+    }
+}

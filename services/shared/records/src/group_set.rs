@@ -1,0 +1,165 @@
+//! KuryrGroupSet: the security groups that policy keeps for one owner, and which of them a pod carries.
+
+use std::collections::BTreeMap;
+
+use kube::CustomResource;
+use kuryr_proto::{self as proto, NetworkPolicy, Pod, network_policy::Ports};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The key of a set's only group.
+pub const SOLE: &str = "all";
+/// The keys of the two halves of `pod_security_groups`.
+pub const INGRESS: &str = "ingress";
+pub const EGRESS: &str = "egress";
+
+/// Only the policy service writes it. It is not namespaced, so that no tenant can.
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "openstack.org", version = "v1", kind = "KuryrGroupSet", shortname = "kgs")]
+#[kube(doc = "The security groups of one NetworkPolicy, node or namespace.")]
+#[kube(printcolumn = r#"{"name": "Subject", "type": "string", "jsonPath": ".spec.subject"}"#)]
+#[kube(printcolumn = r#"{"name": "Groups", "type": "string", "jsonPath": ".spec.groups"}"#)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    /// The owner's name, with its namespace if it has one.
+    pub subject: String,
+    /// That of the policy, when its rules were last complete.
+    pub generation: i64,
+    /// The IDs of the groups that pods can carry, by key.
+    pub groups: BTreeMap<String, String>,
+    /// The IDs of address groups, and of groups that go once no port has them.
+    pub others: Vec<String>,
+    /// Each pod address that a rule names, or is about to. None of these is given to another pod.
+    pub addresses: Vec<String>,
+    /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit everyone.
+    pub sources: BTreeMap<String, Vec<String>>,
+}
+
+impl From<KuryrGroupSet> for proto::KuryrGroupSet {
+    fn from(KuryrGroupSet { metadata, spec }: KuryrGroupSet) -> Self {
+        let Spec { subject, generation, groups, others, addresses, sources } = spec;
+        Self {
+            name: metadata.name.unwrap_or_default(),
+            resource_version: metadata.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
+            sources: sources
+                .into_iter()
+                .map(|(port, prefixes)| (port, proto::Prefixes { prefixes }))
+                .collect(),
+            subject,
+            generation,
+            groups,
+            others,
+            addresses,
+        }
+    }
+}
+
+impl From<proto::KuryrGroupSet> for Spec {
+    fn from(record: proto::KuryrGroupSet) -> Self {
+        let proto::KuryrGroupSet { subject, generation, groups, others, addresses, sources, .. } = record;
+        let sources = sources.into_iter().map(|(port, sources)| (port, sources.prefixes)).collect();
+        Self { subject, generation, groups, others, addresses, sources }
+    }
+}
+
+/// Whose set it is, by UID. Written out, it is the record's name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Owner {
+    Defaults,
+    Node(String),
+    Namespace(String),
+    Policy(String),
+    Service(String),
+}
+
+impl Owner {
+    pub fn parse(name: &str) -> Option<Self> {
+        match name.split_once('.').map(|(kind, uid)| (kind, uid.to_owned())) {
+            Some(("node", uid)) => Some(Self::Node(uid)),
+            Some(("namespace", uid)) => Some(Self::Namespace(uid)),
+            Some(("policy", uid)) => Some(Self::Policy(uid)),
+            Some(("service", uid)) => Some(Self::Service(uid)),
+            _ => (name == "defaults").then_some(Self::Defaults),
+        }
+    }
+}
+
+impl std::fmt::Display for Owner {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Defaults => f.write_str("defaults"),
+            Self::Node(uid) => write!(f, "node.{uid}"),
+            Self::Namespace(uid) => write!(f, "namespace.{uid}"),
+            Self::Policy(uid) => write!(f, "policy.{uid}"),
+            Self::Service(uid) => write!(f, "service.{uid}"),
+        }
+    }
+}
+
+/// One group that a pod is to carry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Membership {
+    pub owner: Owner,
+    pub key: String,
+    pub generation: i64,
+}
+
+/// Short, and the same in every release.
+pub fn digest(content: &serde_json::Value) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, content.to_string().as_bytes());
+    hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn terms(selector: Option<&proto::Selector>) -> serde_json::Value {
+    let term = |term: &proto::selector::Term| serde_json::json!([term.key, term.values, term.negated]);
+    selector.map(|selector| selector.terms.iter().map(term).collect()).unwrap_or_default()
+}
+
+fn named_ingress_ports(policy: &NetworkPolicy) -> impl Iterator<Item = &Ports> {
+    let rules = policy.ingress.iter().flat_map(|ingress| &ingress.rules);
+    rules.flat_map(|rule| &rule.ports).filter(|ports| !ports.name.is_empty())
+}
+
+/// The key of a policy's main group. It changes with whatever changes the groups that pods carry, so that such an
+/// edit is one swap on each port, and never a moment with new rules on old members.
+pub fn policy_key(policy: &NetworkPolicy) -> String {
+    let names =
+        std::collections::BTreeSet::from_iter(named_ingress_ports(policy).map(|it| (&it.name, &it.protocol)));
+    digest(&serde_json::json!([
+        terms(policy.pods.as_ref()),
+        policy.ingress.is_some(),
+        policy.egress.is_some(),
+        names
+    ]))
+}
+
+pub fn named_port_key(policy_key: &str, ports: &Ports, number: u32) -> String {
+    format!("{policy_key}-{}-{}-{number}", ports.name, ports.protocol)
+}
+
+/// `None` for a pod that none of the policies selects.
+pub fn memberships<'a>(
+    pod: &Pod,
+    node_uid: &str,
+    policies: impl Iterator<Item = &'a NetworkPolicy>,
+) -> Option<Vec<Membership>> {
+    let (mut all, mut open) = (Vec::new(), [Some(INGRESS), Some(EGRESS)]);
+    for policy in policies.filter(|policy| policy.selects(pod)) {
+        let main = policy_key(policy);
+        let named =
+            named_ingress_ports(policy).flat_map(|ports| pod.numbers_of(ports).map(move |it| (ports, it)));
+        let keys: Vec<_> = named.map(|(ports, number)| named_port_key(&main, ports, number)).collect();
+        let (owner, generation) = (Owner::Policy(policy.uid.clone()), policy.generation);
+        all.extend(keys.into_iter().chain([main]).map(|key| Membership {
+            owner: owner.clone(),
+            key,
+            generation,
+        }));
+        open = [open[0].filter(|_| policy.ingress.is_none()), open[1].filter(|_| policy.egress.is_none())];
+    }
+    all.first()?;
+    let shared = open.into_iter().flatten().map(|half| (Owner::Defaults, half));
+    let shared = shared.chain([(Owner::Node(node_uid.to_owned()), SOLE)]);
+    all.extend(shared.map(|(owner, key)| Membership { owner, key: key.to_owned(), generation: 0 }));
+    Some(all)
+}

@@ -1,0 +1,41 @@
+//! Sets of addresses, as lists of prefixes.
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+
+pub fn subtract(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
+    if holes.iter().any(|hole| hole.contains(&whole)) {
+        Vec::new()
+    } else if holes.iter().any(|hole| whole.contains(hole)) {
+        whole
+            .subnets(whole.prefix_len() + 1)
+            .into_iter()
+            .flatten()
+            .flat_map(|half| subtract(half, holes))
+            .collect()
+    } else {
+        vec![whole]
+    }
+}
+
+/// Two prefixes are either apart, or one within the other.
+pub fn intersect(a: &BTreeSet<IpNet>, b: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
+    let within = |one: &IpNet, all: &BTreeSet<IpNet>| {
+        std::iter::successors(Some(*one), IpNet::supernet).any(|wider| all.contains(&wider))
+    };
+    a.iter().filter(|it| within(it, b)).chain(b.iter().filter(|it| within(it, a))).copied().collect()
+}
+
+/// Without host bits.
+pub fn parse(text: &str) -> Option<IpNet> {
+    text.parse()
+        .ok()
+        .as_ref()
+        .map(IpNet::trunc)
+        .or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
+}
+
+pub fn is_host(prefix: &IpNet) -> bool {
+    prefix.prefix_len() == prefix.max_prefix_len()
+}
