@@ -21,10 +21,13 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "idle": {"ours": "idle"},
     "service-flood": {"ours": "service-flood"},
     "namespace": {"floor": "pods", "original": "namespace", "ours": "namespace"},
+    "policy-pods": {"ours": "policy-pods"},
+    "policy": dict.fromkeys(("original", "ours"), "policy"),
     "namespace-100": {"ours": "namespace-100"},
 }
 ON_REQUEST = ("service-flood", "namespace-100")
-PROFILES = {"namespace": "namespaces", "namespace-100": "namespaces"}  # by step; the others need "flat"
+# By step; the others need "flat".
+PROFILES = dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces")
 
 Figures = dict[str, float]
 

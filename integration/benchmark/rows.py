@@ -9,6 +9,7 @@ from .results import PEERS, Result, Results
 
 SLACK = 1.25
 COLD_ALLOWANCE_S = 0.3
+ADMISSION_S = 0.5
 OCTAVIA_CONCURRENCY = 4  # the default of [octavia_defaults] max_concurrent_requests
 IDLE_BUDGET = 100  # what namespace-100 sets
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -151,6 +152,22 @@ def many_namespaces(result: Result) -> Iterator[Row]:
         yield Row(f"↳ warm starts, in % of {which} pods", "", result, summarize(result, f"{which}_warm_percent", min))
 
 
+def policy(result: Result) -> Iterator[Row]:
+    for change, words in (("close", "A policy closes ten pods"), ("reopen", "Its removal reopens them")):
+        yield against_cloud(result, words, f"{change}_s", "Neutron", [f"neutron_{change}_s"])
+        yield seconds(result, "↳ Neutron alone, the same calls", f"neutron_{change}_s")
+
+
+def pods_under_policy(result: Result) -> Iterator[Row]:
+    name, without = "without one", medians(result, "without_policy_s")["ours"]
+    under, target = medians(result, "under_policy_s"), f"≤ {SLACK} {TIMES} {name}"
+    yield Row("Warm pod start under a policy", "s", result, under, target, SLACK * without, (name, without))
+    yield seconds(result, f"↳ {name}", "without_policy_s")
+    admitted = medians(result, "admitted_s")
+    yield Row("New pod, until an isolated peer admits it", "s", result, admitted, f"≤ {ADMISSION_S} s", ADMISSION_S)
+    yield seconds(result, "↳ the slowest", "admitted_max_s")
+
+
 ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "pods": pods,
     "churn": churn,
@@ -159,6 +176,8 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "burst": burst,
     "namespace": namespace,
     "namespace-100": many_namespaces,
+    "policy": policy,
+    "policy-pods": pods_under_policy,
     "memory": memory,
     "idle": idle,
     "service": service,

@@ -17,7 +17,7 @@ RUNS = Path("dist/bench")
 INSTALL = {
     ("floor", "flat"): ["exec", "/lab/peer", "floor"],
     ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
-    ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "namespace"],
+    ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
     ("ours", "flat"): ["deploy", "flat"],
     ("ours", "namespaces"): ["deploy", "namespaces"],
 }

@@ -12,7 +12,8 @@ def origin(result: Result) -> str:
 def cells(row: Row) -> list[str]:
     values = [quantity(row.values[peer], row.unit) if peer in row.values else "" for peer in PEERS]
     ratios = ", ".join(f"{ratio:.{2 if ratio >= 0.1 else 3}f} {TIMES} {name}" for name, ratio in row.ratios.items())
-    bound = f" = {quantity(row.limit, row.unit)}" if row.unit and row.limit is not None else ""
+    is_fixed = row.target == f"≤ {row.limit} {row.unit}"
+    bound = f" = {quantity(row.limit, row.unit)}" if row.unit and row.limit is not None and not is_fixed else ""
     return [row.figure, *values, ratios, row.target + bound, {True: "yes", False: "**no**", None: ""}[row.met]]
 
 

@@ -27,7 +27,7 @@ SCENARIOS: dict[str, Callable[[], Figures]] = {
     "service-500": services.large_pool,
     "service-rolling": services.rolling_update,
     "namespace": namespaces.first_and_later_pods,
-    "policy": policy.deny_all,
+    "policy-pods": policy.pods_under_policy,
 }
 # These redeploy ours with settings of their own.
 REDEPLOYING: dict[str, Callable[[], Figures]] = {
@@ -35,6 +35,7 @@ REDEPLOYING: dict[str, Callable[[], Figures]] = {
     "churn": pods.churn,
     "idle": pods.idle,
     "service-flood": services.flood,
+    "policy": policy.deny_all,
     "namespace-100": namespaces.many,
 }
 

@@ -10,7 +10,7 @@ from .cloud import neutron, settle_balancers
 from .kube import KURYR, api
 from .machine import Failure, on_control, run, until
 
-NODE = os.environ.get("NODE", "node1")  # where the pods run; `policy` needs node1
+NODE = os.environ.get("NODE", "node1")  # where the pods run; those about policy need node1
 NEAR, FAR = "10.250.0.11", "10.250.0.12"  # the Neutron ports of node1 and node2
 OVERLAY = Path("/data/kustomize/overlays/lab")
 
@@ -32,6 +32,12 @@ def profile() -> str:
 def has_namespace_subnets() -> bool:
     if name() == "original":
         return "pod_subnets_driver = namespace" in Path("/data/kuryr.conf").read_text()
+    return name() == "ours" and profile() == "namespaces"
+
+
+def has_policy() -> bool:
+    if name() == "original":
+        return "pod_security_groups_driver = policy" in Path("/data/kuryr.conf").read_text()
     return name() == "ours" and profile() == "namespaces"
 
 

@@ -1,29 +1,153 @@
-"""The scenario about NetworkPolicy."""
+"""Scenarios about NetworkPolicy."""
 
-import subprocess
+import os
+import statistics
 import time
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
-from . import workload
-from .kube import NAMESPACE, api
-from .machine import Figures, run, until
-from .workload import BACKENDS, HTTP_PORT, RESIDENTS
+from . import peer, workload
+from .cloud import neutron, settle
+from .kube import KURYR, NAMESPACE, api
+from .machine import Failure, Figures, until
+from .peer import NEAR, NODE
+from .pods import CALLS_AT_ONCE
+from .probe import Client
+from .workload import BACKENDS, SPARE, arrivals
+
+POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{NAMESPACE}/networkpolicies"
+CYCLES, STARTS = 3, 5
+NO_SWEEP_S = 3600
+
+Action = Callable[[], object]
+
+
+def prepare(*own_pods: str) -> None:
+    if not peer.has_policy():
+        raise Failure("this scenario needs 'lab deploy namespaces' or '/lab/peer kuryr pool policy'")
+    api("DELETE", POLICIES)
+    workload.remove(own_pods)
+
+
+def isolate(app: str, *ingress: object) -> None:
+    spec = {"podSelector": {"matchLabels": {"app": app}}, "ingress": ingress}
+    api("POST", POLICIES, {"metadata": {"name": app}, "spec": spec})
+
+
+def node_ports() -> list[Any]:
+    return list(api("GET", f"{KURYR}/kuryrnodes/{NODE}")["spec"]["ports"])
+
+
+def port_of(pod: str) -> Any:
+    holders = ((port, port.get("holder") or {}) for port in node_ports())
+    return next(port for port, holder in holders if (holder.get("namespace"), holder.get("name")) == (NAMESPACE, pod))
+
+
+class NeutronAlone:
+    """The calls that ours needs, on the same ports. A policy must have made the node's group and the halves."""
+
+    def __init__(self) -> None:
+        node = api("GET", f"/api/v1/nodes/{NODE}")["metadata"]["uid"]
+        shared = {f"node.{node}": "all", "defaults": "egress"}
+        self.shared = [api("GET", f"{KURYR}/kuryrgroupsets/{it}")["spec"]["groups"][key] for it, key in shared.items()]
+        self.ports = [port_of(name)["id"] for name in BACKENDS]
+        self.made: list[str] = []
+        neutron("GET", f"ports/{self.ports[0]}")  # logs in
+
+    def carry(self, groups: list[str]) -> None:
+        def update(port: str) -> None:
+            neutron("GET", f"ports/{port}")
+            neutron("PUT", f"ports/{port}", {"port": {"security_groups": groups}})
+
+        with ThreadPoolExecutor(CALLS_AT_ONCE) as calls:
+            list(calls.map(update, self.ports))
+
+    def close(self) -> None:
+        group = neutron("POST", "security-groups", {"security_group": {"name": "bench"}})["security_group"]
+        self.made.append(group["id"])
+        rules = [f"security-group-rules/{rule['id']}" for rule in group["security_group_rules"]]
+        with ThreadPoolExecutor(CALLS_AT_ONCE) as calls:
+            list(calls.map(lambda rule: neutron("DELETE", rule), rules))
+        self.carry([group["id"], *self.shared])
+
+    def reopen(self) -> None:
+        self.carry([os.environ["LAB_POD_SECURITY_GROUP"]])
+
+    def clean_up(self) -> None:
+        for group in self.made:
+            neutron("DELETE", f"security-groups/{group}")
 
 
 def deny_all() -> Figures:
     """Time for a deny-all policy to close ten pods to a pod of the same namespace, and to reopen them."""
-    spare, *targets = workload.addresses(RESIDENTS)
-    client = next(s.name for s in Path("/run/netns").iterdir() if f" {spare}/" in run("ip", "-n", s.name, "-o", "addr"))
-    probe = "".join(f"(timeout 0.3 socat -u /dev/null TCP:{ip}:{HTTP_PORT} 2>/dev/null && echo) & " for ip in targets)
+    prepare(SPARE)
+    if peer.name() == "ours":  # a sweep would undo what Neutron alone does to the ports
+        peer.configure(f"kubernetes.watch_reconcile_period={NO_SWEEP_S}")
+    targets, client = workload.addresses(BACKENDS), Client(SPARE)
+    client.sees(targets, is_open=True)
 
-    def time_until_reachable(count: int) -> float:
-        start, command = time.time(), ["ip", "netns", "exec", client, "sh", "-c", f"{probe}wait"]
-        until(f"{count} pods answer", lambda: subprocess.check_output(command).count(b"\n") == count)
-        return time.time() - start
+    def seconds(change: Action, is_open: bool) -> float:
+        settle()
+        start = time.time()
+        return client.sees(targets, is_open=is_open, after=change) - start
 
-    time_until_reachable(len(BACKENDS))
-    path = f"/apis/networking.k8s.io/v1/namespaces/{NAMESPACE}/networkpolicies"
-    api("POST", path, {"metadata": {"name": "deny"}, "spec": {"podSelector": {"matchLabels": {"app": "web"}}}})
-    closed = time_until_reachable(0)
-    api("DELETE", f"{path}/deny")
-    return {"close_s": closed, "reopen_s": time_until_reachable(len(BACKENDS))}
+    def cycles(count: int, close: Action, reopen: Action) -> list[float]:
+        times = [(seconds(close, False), seconds(reopen, True)) for _ in range(count)]
+        return [statistics.median(each) for each in zip(*times, strict=True)]
+
+    by_policy = partial(isolate, "web"), partial(api, "DELETE", f"{POLICIES}/web")
+    cycles(1, *by_policy)  # makes the groups that all policies share
+    figures: Figures = {}
+    figures["close_s"], figures["reopen_s"] = cycles(CYCLES, *by_policy)
+    if peer.name() == "ours":
+        alone = NeutronAlone()
+        figures["neutron_close_s"], figures["neutron_reopen_s"] = cycles(CYCLES, alone.close, alone.reopen)
+        alone.clean_up()
+    return figures
+
+
+def await_stock_like(pod: str) -> None:
+    def kind(port: Any) -> object:
+        return port["groups"], port["addresses"][0]["subnet"]
+
+    def stocked() -> bool:
+        wanted = kind(port_of(pod))
+        idle = {port["id"] for port in node_ports() if port["state"] == "Idle" and kind(port) == wanted}
+        return bool(idle) and idle <= peer.plugged_ports()
+
+    until(f"the node has plugged idle ports like that of {pod}", stocked, 60, pause=0.2)
+    settle()
+
+
+def warm_start(name: str, like: str) -> float:
+    await_stock_like(like)
+    created = workload.start([name])
+    return arrivals[NEAR][name] - created[name]
+
+
+def pods_under_policy() -> Figures:
+    """A policy lets only the visitors reach the guarded pods. No policy selects the visitors or the plain pods."""
+    guarded, plain, visitors = ([f"{app}-{n}" for n in range(STARTS + 1)] for app in ("guarded", "plain", "visitor"))
+    prepare(*guarded, *plain, *visitors)
+    stranger = Client(plain[0])
+    isolate("guarded", {"from": [{"podSelector": {"matchLabels": {"app": "visitor"}}}]})
+    settle()
+    server = workload.addresses(guarded[:1])
+
+    def admission(name: str) -> float:
+        await_stock_like(plain[0])
+        return Client(name).sees(server, is_open=True) - arrivals[NEAR][name]
+
+    admission(visitors[0])  # shows that the server has all its groups
+    pairs = zip(guarded[1:], plain[1:], strict=True)
+    under, without = zip(*((warm_start(a, guarded[0]), warm_start(b, plain[0])) for a, b in pairs), strict=True)
+    admissions = [admission(name) for name in visitors[1:]]
+    stranger.sees(workload.addresses(guarded), is_open=False)  # or the figures would be those of no policy
+    return {
+        "under_policy_s": statistics.median(under),
+        "without_policy_s": statistics.median(without),
+        "admitted_s": statistics.median(admissions),
+        "admitted_max_s": max(admissions),
+    }

@@ -29,11 +29,15 @@ CROWD = [f"burst-{n}" for n in range(50)]
 arrivals: dict[str, dict[str, float]] = {NEAR: {}, FAR: {}}  # listener -> pod -> time
 
 
-def open_listener(node: str, address: str) -> socket.socket:
-    """Moves the calling thread into the node's network for good."""
-    with open(f"/proc/{Path(f'/log/{node}.pid').read_text().strip()}/ns/net") as network:
+def enter_network(path: Path) -> None:
+    """Moves the calling thread there for good."""
+    with path.open() as network:
         if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), CLONE_NEWNET):
-            raise OSError(f"cannot enter the network of {node}: {os.strerror(ctypes.get_errno())}")
+            raise OSError(f"cannot enter the network {path}: {os.strerror(ctypes.get_errno())}")
+
+
+def open_listener(node: str, address: str) -> socket.socket:
+    enter_network(Path(f"/proc/{Path(f'/log/{node}.pid').read_text().strip()}/ns/net"))
     return socket.create_server((address, LISTENER_PORT), backlog=256)
 
 
