@@ -1,5 +1,7 @@
 //! Holds the planned groups, read as Neutron reads them, to the specification's verdict.
 
+mod export;
+
 use kuryr_proto::{
     EndpointSlice, Namespace, Selector, Service as KubeService, ServicePort,
     endpoint_slice::Endpoint,
