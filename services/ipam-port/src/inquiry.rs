@@ -19,7 +19,7 @@ use crate::{
 /// While somebody is refused, since its cause may be put right at any time.
 const ASK_AGAIN: Duration = Duration::from_secs(5);
 
-fn is_uuid(text: &str) -> bool {
+pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 

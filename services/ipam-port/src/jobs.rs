@@ -12,6 +12,7 @@ use tracing::Instrument;
 use crate::{
     Ipam,
     class::Order,
+    inquiry::is_uuid,
     now,
     work::{Cause, Failure, Finding, Job, Report},
 };
@@ -167,7 +168,8 @@ impl Ipam {
     async fn audit(&self, node: &str, ids: &[String]) -> Result<Vec<Finding>, Error> {
         let (priority, mut report) = (Priority::Urgent, Report::default());
         let mut ports = self.ports.list(Some(node), priority).await?;
-        for id in ids {
+        // One that a record names can be any text.
+        for id in ids.iter().filter(|id| is_uuid(id)) {
             if ports.iter().all(|port| port.id != *id) {
                 match self
                     .ports

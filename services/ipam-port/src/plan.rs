@@ -296,7 +296,15 @@ impl<'a> Planner<'a> {
             let available = |port: &Port| {
                 let newly_found = view.ports().iter().all(|known| known.id != port.id);
                 let passing = port.keep.as_ref().is_some_and(|keep| !keep.moving_to.is_empty());
-                port.state != State::Held && (port.state != State::Deleting || newly_found) && !passing
+                // A KuryrPort is its namespace's to write, and must not lead to what is another's.
+                let in_project =
+                    view.wants_of(pod).is_some_and(|wants| wants.project.as_ref() == Some(&port.project));
+                let its_own = match newly_found {
+                    true => in_project || wanted.iter().any(|each| each.can_use(port)),
+                    false => wanted.iter().any(|each| each.can_use(port)) && port.state != State::Deleting,
+                };
+                let anothers = port.keep.as_ref().is_some_and(|keep| keep.pod() != pod.object_name());
+                port.state != State::Held && its_own && !anothers && !passing
             };
             let own = |port: &&mut Port| {
                 // Two tenants' networks can have the same address.

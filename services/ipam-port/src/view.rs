@@ -251,7 +251,9 @@ impl View {
         }
         let before = put(&mut self.edit(&node, touched).wants, key, wants.clone());
         for (wants, present) in [(before, false), (wants, true)] {
-            for address in wants.iter().flat_map(|wants| wants.addresses()) {
+            // A pod that cannot start must not take addresses from those that can.
+            let able = wants.iter().filter(|wants| !node.is_empty() && wants.orders().is_some());
+            for address in able.flat_map(|wants| wants.addresses()) {
                 self.coveters.set(address, key, present);
                 touched.nodes.extend(self.homes.get(&address.ip).cloned());
             }

@@ -27,6 +27,8 @@ pub struct Desired {
     /// Members on a namespace's subnet that the survey lacks, and that needs to be named.
     pub unplaced: BTreeSet<IpAddr>,
     pub listeners: Vec<Listener>,
+    /// The addresses of the pods that policy has its listeners admit.
+    pub admitted_pods: Vec<String>,
     pub exposure: Exposure,
     /// Event reasons, each with its causes.
     pub notes: BTreeMap<&'static str, Vec<String>>,
@@ -154,6 +156,7 @@ pub fn desire<'a>(
         vip: wish.vip,
         second_vip: wish.second_vip,
         unplaced: wish.unplaced,
+        admitted_pods: Vec::new(),
         listeners,
         exposure,
         notes: wish.notes,

@@ -17,10 +17,10 @@ pub fn limit_sources(desired: &mut Desired, service: &Service, guard: Option<&Ku
     };
     let vips: Vec<_> = desired.vips().map(|vip| vip.address).collect();
     for listener in &mut desired.listeners {
-        let Some(sources) = guard.sources.get(&format!("{}/{}", listener.protocol, listener.port)) else {
-            continue;
-        };
-        let sources = sources.prefixes.iter().filter_map(|text| prefixes::parse(text));
+        // A port that policy has not seen yet admits nobody.
+        let sources = guard.sources.get(&format!("{}/{}", listener.protocol, listener.port));
+        let sources =
+            sources.iter().flat_map(|sources| &sources.prefixes).filter_map(|text| prefixes::parse(text));
         let sources =
             sources.filter(|it| vips.iter().any(|vip| vip.is_ipv4() == it.addr().is_ipv4())).collect();
         listener.allowed = if listener.allowed.is_empty() {
@@ -33,6 +33,7 @@ pub fn limit_sources(desired: &mut Desired, service: &Service, guard: Option<&Ku
             listener.allowed.insert(vips[0].into());
         }
     }
+    desired.admitted_pods.clone_from(&guard.addresses);
     true
 }
 

@@ -170,8 +170,14 @@ impl Lb {
         }
         let writes = if borrowed { plan::writes_to_borrowed } else { plan::writes }(&desired, tree, &bodies);
         let turn = memory.choose(&writes);
+        // A listener that Octavia will not tighten admits too many, so the backends must stop trusting it.
+        if memory.refused.iter().any(|(write, _)| write.limits_sources() && writes.contains(write)) {
+            memory.guarded = None;
+            record.set_guarded(&BTreeSet::new()).await?;
+        }
         // Members may never stand still, and the record and the floating IP cannot wait for that.
-        let only_members = writes.iter().all(|write| write.pool().is_some());
+        let only_members =
+            writes.iter().all(|write| write.pool().is_some() || (guarded && write.limits_sources()));
         let mut published = Ok(());
         if (!matches!(turn, Turn::Make(_)) || (only_members && memory.publishing_is_overdue()))
             && !tree.has_failed()
@@ -185,8 +191,11 @@ impl Lb {
                 memory.guarded = Some(tree.balancer.updated_at.clone());
             }
             // A listener whose sources could not be limited must not be reachable from outside.
-            let exposure =
-                if writes.iter().any(Write::limits_sources) { Exposure::None } else { desired.exposure };
+            let exposure = if writes.iter().any(Write::limits_sources) && !service.source_ranges.is_empty() {
+                Exposure::None
+            } else {
+                desired.exposure
+            };
             published = self.settle_floating_ip(record, exposure, &project, tree, memory).await;
             memory.published = Some(Instant::now());
             if let Err(error) = &published {

@@ -109,7 +109,11 @@ impl<'a> Record<'a> {
         let members = tree.pools.iter().flat_map(|(_, members)| members).map(|member| member.address.clone());
         let admitted =
             tree.listeners.iter().flat_map(|it| &it.allowed_cidrs).filter_map(|text| prefixes::parse(text));
-        let addresses: BTreeSet<_> = members.chain(hosts(admitted)).chain(addresses(desired)).collect();
+        let is_leaving =
+            |prefix: &_| desired.listeners.iter().all(|listener| !listener.allowed.contains(prefix));
+        let leaving =
+            admitted.filter(prefixes::is_host).filter(is_leaving).map(|prefix| prefix.addr().to_string());
+        let addresses: BTreeSet<_> = members.chain(leaving).chain(addresses(desired)).collect();
         let status = klb::Status { service_pub_ip_info: self.floating_ip(), ..status(desired, tree) };
         let (spec, status) = (json!(spec), json!(status));
         let same = |stored: &proto::KuryrLoadBalancer| {
@@ -206,15 +210,9 @@ fn join(addresses: &BTreeSet<String>) -> String {
     addresses.iter().map(String::as_str).collect::<Vec<_>>().join(",")
 }
 
-/// Its members, and the single addresses that its listeners admit.
 fn addresses(desired: &Desired) -> impl Iterator<Item = String> {
     let members = desired.listeners.iter().flat_map(|listener| listener.members.keys());
-    let admitted = desired.listeners.iter().flat_map(|listener| listener.allowed.iter().copied());
-    members.map(|(address, _)| address.to_string()).chain(hosts(admitted))
-}
-
-fn hosts(all: impl Iterator<Item = ipnet::IpNet>) -> impl Iterator<Item = String> {
-    all.filter(prefixes::is_host).map(|prefix| prefix.addr().to_string())
+    members.map(|(address, _)| address.to_string()).chain(desired.admitted_pods.iter().cloned())
 }
 
 fn is_small(desired: &Desired) -> bool {

@@ -24,7 +24,8 @@ pub struct Holding {
 struct NodePorts {
     /// By the pod's name and runtime UID.
     holdings: BTreeMap<(ObjectName, String), Holding>,
-    cooling: BTreeSet<IpAddr>,
+    /// The pods at each address of its ports: none for a free port, and several where tenants' networks overlap.
+    holders: HashMap<IpAddr, Vec<ObjectName>>,
     /// The groups of all its ports.
     carried: BTreeSet<String>,
 }
@@ -104,13 +105,11 @@ impl Cluster {
             let Some(target) = target.filter(|target| target.port > 0) else { continue };
             for endpoint in &slice.endpoints {
                 let Ok(address) = endpoint.address.parse() else { continue };
-                let name =
-                    endpoint.pod.split_once('/').map(|(namespace, name)| ObjectName::new(namespace, name));
-                // A slice is its namespace's to write, so only the ledger says whose an address is.
-                let pod = name
-                    .as_ref()
-                    .and_then(|name| self.pod(name))
-                    .filter(|pod| self.addresses(pod).contains(&address));
+                // A slice is its namespace's to write, so only the ledgers say whose an address is.
+                let holders = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address));
+                let mut pods = holders.flatten().filter_map(|name| self.pod(name));
+                let pod = pods
+                    .find(|pod| pod.namespace == service.namespace && self.addresses(pod).contains(&address));
                 // A pod that has just gone must not close its Service while the slice catches up.
                 if pod.is_some() || !self.is_vacant(address) {
                     backends.push(Backend { address, port: target.port, pod });
@@ -122,11 +121,8 @@ impl Cluster {
 
     /// Whether it is the address of one of our ports that no running pod has.
     fn is_vacant(&self, address: IpAddr) -> bool {
-        self.ledgers.values().any(|ledger| {
-            let mut holdings =
-                ledger.holdings.iter().filter(|(_, holding)| holding.addresses.contains(&address));
-            ledger.cooling.contains(&address) || holdings.any(|((pod, _), _)| !self.pods.contains_key(pod))
-        })
+        let mut ports = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address)).peekable();
+        ports.peek().is_some() && ports.flatten().all(|pod| !self.pods.contains_key(pod))
     }
 
     pub fn owners(&self) -> BTreeSet<Owner> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use ipnet::IpNet;
 use kuryr_cloud::{
     Error, ErrorKind,
@@ -94,15 +94,17 @@ impl Policy {
         Ok(observed)
     }
 
-    /// Makes the groups that are missing. `recorded` are those that pods carry now.
+    /// Makes the groups that are missing. `recorded` are those that pods carry now. After a failure, `chosen`
+    /// has those that exist.
     pub(crate) async fn choose(
         &self,
         owner: &Owner,
         plan: &Plan,
         recorded: &BTreeMap<String, String>,
         observed: &mut Observed,
-    ) -> Result<Chosen, Error> {
-        let mut chosen = Chosen::default();
+        chosen: &mut Chosen,
+    ) -> Result<(), Error> {
+        let mut failure = None;
         // Anyone can make a namesake in a project of their own.
         let fits = |key: &str, name: &str, project: &str| {
             name == name_of(owner, plan, key) && project == plan.project
@@ -121,7 +123,8 @@ impl Policy {
             };
             Ok((key.clone(), group.id.clone(), Some(group)))
         });
-        for (key, id, made) in try_join_all(groups.collect::<Vec<_>>()).await? {
+        for outcome in join_all(groups.collect::<Vec<_>>()).await {
+            let Ok((key, id, made)) = outcome.map_err(|error| failure = Some(error)) else { continue };
             observed.groups.extend(made.map(|group| (id.clone(), group)));
             chosen.groups.insert(key, id);
         }
@@ -130,18 +133,21 @@ impl Policy {
             {
                 Some(group) => group.clone(),
                 None => {
-                    self.neutron
+                    let made = self
+                        .neutron
                         .create_address_group(
                             self.marks.label(&plan.project, &name_of(owner, plan, key)),
                             &[],
                         )
-                        .await?
+                        .await;
+                    let Ok(group) = made.map_err(|error| failure = Some(error)) else { continue };
+                    group
                 }
             };
             chosen.address_groups.insert(key.clone(), group.id.clone());
             observed.address_groups.insert(group.id.clone(), group);
         }
-        Ok(chosen)
+        failure.map_or(Ok(()), Err)
     }
 
     pub(crate) async fn add_what_is_missing(
@@ -175,7 +181,8 @@ impl Policy {
         Ok(())
     }
 
-    /// Goes on past a failure, since each of these leaves something open.
+    /// Goes on past a failure, since each of these leaves something open. A rule stays while the wider one that
+    /// replaces it is missing.
     pub(crate) async fn remove_what_is_surplus(
         &self,
         plan: &Plan,
@@ -186,8 +193,12 @@ impl Policy {
         for (key, id) in &chosen.groups {
             let Some(group) = observed.groups.get_mut(id) else { continue };
             let wanted: BTreeSet<_> = plan.groups[key].iter().map(|rule| chosen.resolve(rule)).collect();
+            let present: BTreeSet<_> = group.rules.iter().map(Rule::from).collect();
+            let is_needed = |rule: &Rule| {
+                wanted.contains(rule) || wanted.difference(&present).any(|it| it.contains(rule))
+            };
             let surplus: Vec<_> =
-                group.rules.extract_if(.., |rule| !wanted.contains(&Rule::from(&*rule))).collect();
+                group.rules.extract_if(.., |rule| !is_needed(&Rule::from(&*rule))).collect();
             outcomes.extend(join_all(surplus.iter().map(|rule| self.neutron.delete_rule(&rule.id))).await);
         }
         for (key, id) in &chosen.address_groups {

@@ -31,8 +31,7 @@ impl<'a> Peers<'a> {
             let holes = peer.except.iter().map(|text| prefixes::parse(text)).collect::<Option<Vec<_>>>()?;
             Some(prefixes::subtract(prefixes::parse(&peer.cidr)?, &holes))
         };
-        let everyone =
-            ["0.0.0.0/0", "::/0"].into_iter().filter(|_| rule.peers.is_empty()).filter_map(prefixes::parse);
+        let everyone = prefixes::everyone().into_iter().filter(|_| rule.peers.is_empty());
         let blocks = blocks.into_iter().filter_map(remains).flatten().chain(everyone).collect();
         Self { cluster, namespace: &policy.namespace, selectors, blocks }
     }

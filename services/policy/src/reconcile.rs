@@ -101,13 +101,18 @@ impl Policy {
                 self.observe(owner, plan, &ids).await?
             }
         };
-        let chosen =
-            self.choose(owner, plan, &before.groups, &mut observed).await.context("cannot make a group")?;
+        let mut chosen = Chosen::default();
+        let made = self.choose(owner, plan, &before.groups, &mut observed, &mut chosen).await;
         // In this order, no connection breaks that both the old rules and the new allow. What is no longer
         // allowed goes even if the new cannot be added.
-        let added = self.add_what_is_missing(plan, &chosen, &mut observed).await;
+        let added = match made.context("cannot make a group") {
+            Ok(()) => {
+                self.add_what_is_missing(plan, &chosen, &mut observed).await.context("cannot add a rule")
+            }
+            failed => failed,
+        };
         self.remove_what_is_surplus(plan, &chosen, &mut observed).await.context("cannot remove a rule")?;
-        added.context("cannot add a rule")?;
+        added?;
         record.write(published(plan, &chosen, &observed)).await?;
 
         let unhindered =

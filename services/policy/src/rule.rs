@@ -91,6 +91,21 @@ impl Rule {
             && remote()
     }
 
+    /// Whether it plainly allows all that the other does.
+    pub fn contains(&self, other: &Self) -> bool {
+        let remote = match (&self.remote, &other.remote) {
+            (Remote::Prefix(own), Remote::Prefix(other)) => own.contains(other),
+            (own, other) => *own == Remote::Any || own == other,
+        };
+        let (own, ports) = (self.service.range(), other.service.range());
+        let protocol = self.service.protocol.is_none() || self.service.protocol == other.service.protocol;
+        (self.direction, self.ipv6) == (other.direction, other.ipv6)
+            && remote
+            && protocol
+            && own.contains(ports.start())
+            && own.contains(ports.end())
+    }
+
     pub fn host(&self) -> Option<IpAddr> {
         match self.remote {
             Remote::Prefix(prefix) if prefixes::is_host(&prefix) => Some(prefix.addr()),

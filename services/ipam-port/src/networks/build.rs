@@ -22,8 +22,21 @@ impl Ipam {
         name: &NetworkName,
         recorded: &str,
     ) -> Result<Vec<Network>, Error> {
-        let name = name.to_string();
-        let mut networks = self.ports.cloud.neutron(Priority::Urgent).networks(&[("name", &name)]).await?;
+        let project = Guard::new(&self.view.lock(), &name.record.namespace)
+            .project(self.config.kubernetes.namespace_project_driver);
+        let (neutron, name) = (self.ports.cloud.neutron(Priority::Urgent), name.to_string());
+        let mut networks = neutron.networks(&[("name", &name)]).await?;
+        // Its project's members can rename it, and it would then be lost for good.
+        if !recorded.is_empty() && networks.iter().all(|each| each.id != recorded) {
+            let renamed = neutron.networks(&[("id", recorded)]).await?.into_iter().find(|each| {
+                let ours = each.description == self.ports.marks.description
+                    && project.as_ref() == Ok(&each.project_id);
+                each.id == recorded && ours && NetworkName::parse(&each.name).is_none()
+            });
+            if let Some(renamed) = renamed {
+                networks.push(neutron.rename_network(&renamed.id, &name).await?);
+            }
+        }
         networks.retain(|each| {
             each.name == name && (each.description == self.ports.marks.description || each.id == recorded)
         });
@@ -36,7 +49,7 @@ impl Ipam {
         name: &NetworkName,
         record: &mut KuryrNetwork,
     ) -> Result<(), Hitch> {
-        let project = self.admit(record)?;
+        let project = self.admit(name, record)?;
         if !record.has_finalizer {
             self.add_finalizer(record).await?;
         }
@@ -74,7 +87,7 @@ impl Ipam {
         if !network.subnets.is_empty() {
             present =
                 neutron.subnets(&[("network_id", &network.id)]).await.map_err(hitch("CreateSubnetFailed"))?;
-            present.retain(|each| each.network_id == network.id && each.name == text);
+            present.retain(|each| each.network_id == network.id);
             present.sort_by_key(|each| (!record.subnets.contains(&each.id), each.created_at.clone()));
         }
         let mut subnets = Vec::<Subnet>::new();
@@ -117,14 +130,17 @@ impl Ipam {
     }
 
     /// The project in which to build, if the namespace may have this network.
-    fn admit(&self, record: &KuryrNetwork) -> Result<String, Hitch> {
+    fn admit(&self, name: &NetworkName, record: &KuryrNetwork) -> Result<String, Hitch> {
         let (view, limit) = (self.view.lock(), self.config.namespace_subnet.max_networks);
         let refuse = |reason: Reason, why: String| Err(Hitch { reason: reason.event(), error: anyhow!(why) });
         let pooled = view.namespace(&record.namespace).pooled();
         // One that is built stays, if the limit is lowered or an older record appears.
-        let is_ours = |id| view.listed_subnet(id).is_some();
-        let within = record.subnets.iter().any(|id| is_ours(id))
-            || pooled.iter().take(limit).any(|it| it.uid == record.uid);
+        let is_its_own = |id: &String| {
+            let subnet = view.listed_subnet(id).filter(|subnet| subnet.namespace == name.namespace_uid);
+            subnet.is_some_and(|subnet| subnet.network_name == name.to_string())
+        };
+        let within =
+            record.subnets.iter().any(is_its_own) || pooled.iter().take(limit).any(|it| it.uid == record.uid);
         if !within {
             return refuse(
                 Reason::NotAllowed,

@@ -119,7 +119,7 @@ impl Planner<'_> {
         if self.work.busy.contains(&id) || self.input.around.shared.contains(&id) || arriving {
             return None;
         }
-        let wants = self.input.view.wants_of_holder(port);
+        let (wants, around) = (self.input.view.wants_of_holder(port), self.input.around);
         let mut class = wants.map_or_else(|| Class::of(port), |wants| wants.class_of(port));
         if self.work.awaiting_groups.get(&id).is_some_and(|since| self.input.now < *since + GRACE) {
             class.groups.clone_from(&port.groups);
@@ -142,6 +142,13 @@ impl Planner<'_> {
                 }
             }
             (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, urgent: true },
+            // A retired group waits for this port, and its rules may name the port's address, which keeps it cooling.
+            (State::Cooling, _)
+                if around.referred.contains(&id)
+                    && port.groups.iter().any(|it| around.passing_groups.contains(it)) =>
+            {
+                Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, urgent: false }
+            }
             (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
             (State::Held | State::Idle, _) if self.work.damaged.contains(&id) => {
                 Job::Repair { id, name, class, urgent: false }

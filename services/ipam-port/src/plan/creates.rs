@@ -28,10 +28,7 @@ impl Planner<'_> {
 
     fn unused(&self, order: &Order) -> u64 {
         let known = order.class.subnets.iter().filter_map(|id| self.input.around.unused.get(id));
-        match self.problem(order) {
-            Some(Failure { cause: Cause::SubnetFull, .. }) => 0,
-            _ => known.min().copied().unwrap_or(u64::MAX),
-        }
+        if self.problem(order).is_some() { 0 } else { known.min().copied().unwrap_or(u64::MAX) }
     }
 
     pub(super) fn has_room(&self, order: &Order) -> bool {

@@ -4,7 +4,7 @@ mod world;
 
 use std::collections::HashSet;
 
-use kuryr_proto::{Kind, KuryrLoadBalancer, object::Body};
+use kuryr_proto::{Kind, KuryrGroupSet, KuryrLoadBalancer, object::Body};
 use kuryr_records::annotations::{FIXED_IP, FLOATING_IP, STICKY_IP};
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -58,6 +58,25 @@ fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_
     world.remove(Kind::KuryrLoadBalancer, "web");
     world.run_for(1);
     assert_eq!(states(&world), [State::Idle; 2]);
+}
+
+#[test]
+fn a_freed_port_lets_go_of_a_retired_group_that_names_its_address() {
+    let mut world = stocked(false, 1);
+    let pod = world.add_pod();
+    world.run_for(1);
+    let port = world.port_of(&pod).unwrap().clone();
+    let addresses = vec![port.addresses[0].ip.to_string()];
+    world.put(Body::KuryrGroupSet(KuryrGroupSet {
+        name: "policy.1".into(),
+        addresses,
+        ..Default::default()
+    }));
+    world.remove_pods();
+    world.neutron.get_mut(&port.id).unwrap().1.groups = vec!["retired".into()];
+    world.sweep();
+    world.run_for(10);
+    assert_eq!(world.neutron[&port.id].1.groups, [""; 0]);
 }
 
 #[test]

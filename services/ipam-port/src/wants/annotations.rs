@@ -5,15 +5,15 @@ use std::{collections::BTreeSet, net::IpAddr};
 use kuryr_records::{ledger::is_link_name, vif};
 use serde::Deserialize;
 
-/// Each is a port that somebody's quota pays for, and an entry in a ledger.
-const MOST_ATTACHMENTS: usize = 16;
+/// Each costs a call to Neutron, or a port.
+const LONGEST_LIST: usize = 16;
 
 pub type Parsed<T> = Result<T, String>;
 
 pub fn names(text: &str) -> Parsed<Vec<String>> {
     let names: Vec<_> = text.split(',').map(|name| name.trim().to_owned()).collect();
-    match names.iter().any(|name| name.is_empty() || name.len() > 255) {
-        true => Err("names, separated by commas".into()),
+    match names.len() > LONGEST_LIST || names.iter().any(|name| name.is_empty() || name.len() > 255) {
+        true => Err(format!("up to {LONGEST_LIST} names, separated by commas")),
         false => Ok(names),
     }
 }
@@ -88,8 +88,8 @@ pub fn attachments(text: &str, own_namespace: &str, prefix: &str) -> Parsed<Vec<
         }
         list => names(list)?.iter().map(|item| short_entry(item)).collect(),
     };
-    if entries.len() > MOST_ATTACHMENTS {
-        return Err(format!("at most {MOST_ATTACHMENTS} attachments"));
+    if entries.len() > LONGEST_LIST {
+        return Err(format!("at most {LONGEST_LIST} attachments"));
     }
     let mut interfaces = BTreeSet::from([vif::MAIN.to_owned(), "lo".to_owned()]);
     let read = |(number, entry): (u32, Entry)| {

@@ -29,7 +29,15 @@ impl Resolver<'_> {
         if let Some(Err(refusal)) = all.iter().find(|each| matches!(each, Err(Stall::Refused(..)))) {
             return Err(refusal.clone());
         }
-        all.into_iter().filter_map(Result::transpose).collect()
+        let all = all.into_iter().filter_map(Result::transpose).collect::<Wanted<Vec<_>>>()?;
+        let clash = |a: &Interface, b: &Interface| {
+            (a.mac.is_some() && a.mac == b.mac)
+                || a.addresses.iter().any(|address| b.addresses.contains(address))
+        };
+        match all.iter().enumerate().any(|(at, one)| all[..at].iter().any(|other| clash(one, other))) {
+            true => refuse(Reason::Address, "two of its interfaces ask for the same address or MAC".into()),
+            false => Ok(all),
+        }
     }
 
     fn main_interface(&mut self) -> Wanted<Interface> {

@@ -33,6 +33,7 @@ fn desired(listeners: Vec<Listener>) -> Desired {
         vip: Vip { address: [10, 96, 0, 9].into(), subnet: "s".into() },
         second_vip: None,
         unplaced: BTreeSet::new(),
+        admitted_pods: Vec::new(),
         listeners,
         exposure: Exposure::None,
         notes: BTreeMap::new(),

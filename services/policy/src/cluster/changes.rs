@@ -1,9 +1,9 @@
 //! Takes in the watcher's changes, and says whose groups each may bear on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kuryr_proto::{Key, Kind, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
-use kuryr_records::{Ledger, group_set::Owner, ledger::State};
+use kuryr_records::{Ledger, group_set::Owner, ledger::Holder};
 use kuryr_runtime::subscription::Change;
 
 use super::{Cluster, Holding, NodePorts, takes_part, within};
@@ -187,9 +187,14 @@ fn ports_of(record: KuryrNode) -> NodePorts {
             (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
         Some(((holder.pod(), holder.uid.clone()), Holding { port_id: port.id.clone(), addresses }))
     });
-    let cooling = ports.iter().filter(|port| port.state == State::Cooling).flat_map(|port| &port.addresses);
+    let mut holders = HashMap::<_, Vec<_>>::new();
+    for (port, address) in
+        ports.iter().flat_map(|port| port.addresses.iter().map(move |address| (port, address)))
+    {
+        holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
+    }
     NodePorts {
-        cooling: cooling.map(|address| address.ip).collect(),
+        holders,
         holdings: holdings.collect(),
         carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),
     }

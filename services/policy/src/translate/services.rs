@@ -103,26 +103,39 @@ impl Translator<'_> {
     pub(super) fn guard_listeners(&self, service: &KubeService, plan: &mut Plan) {
         let record = self.cluster.balancers.get(&ObjectName::new(&service.namespace, &service.name));
         let hides = record.is_some_and(|record| !["", "ovn"].contains(&record.provider.as_str()));
+        let mut is_limited = false;
         for port in service.ports.iter().filter(|_| hides && self.config.octavia_defaults.enforce_sg_rules) {
-            let backends = self.cluster.backends(service, port);
-            let admitted = backends.iter().filter_map(|it| self.sources_of(it.pod?, &port.protocol, it.port));
-            if let Some(sources) = admitted.reduce(|a, b| prefixes::intersect(&a, &b)) {
-                plan.addresses.extend(sources.iter().filter(|it| prefixes::is_host(it)).map(IpNet::addr));
-                plan.sources.insert(format!("{}/{}", port.protocol, port.port), sources);
-            }
+            let admitted = |backend: &Backend| {
+                let sources =
+                    backend.pod.and_then(|pod| self.sources_of(pod, &port.protocol, backend.port, plan));
+                is_limited |= sources.is_some();
+                sources.unwrap_or_else(prefixes::everyone)
+            };
+            let sources = self
+                .cluster
+                .backends(service, port)
+                .iter()
+                .map(admitted)
+                .reduce(|a, b| prefixes::intersect(&a, &b));
+            plan.sources.insert(format!("{}/{}", port.protocol, port.port), sources.unwrap_or_default());
+        }
+        if !is_limited {
+            plan.sources.clear();
         }
     }
 
     /// `None` if no policy isolates the pod.
-    fn sources_of(&self, pod: &Pod, protocol: &str, port: u32) -> Option<BTreeSet<IpNet>> {
+    fn sources_of(&self, pod: &Pod, protocol: &str, port: u32, plan: &mut Plan) -> Option<BTreeSet<IpNet>> {
         let mut sources = None;
         for policy in within(&self.cluster.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
             let Some(ingress) = &policy.ingress else { continue };
             let sources = sources.get_or_insert_with(BTreeSet::new);
             for rule in ingress.rules.iter().filter(|rule| covers(rule, protocol, port, Some(pod))) {
                 let peers = Peers::new(self.cluster, policy, rule);
-                let pods = peers.pods().into_iter().flat_map(|peer| self.cluster.addresses(peer));
-                sources.extend(pods.map(|address| IpNet::from(*address)).chain(peers.blocks));
+                let pods: Vec<_> =
+                    peers.pods().into_iter().flat_map(|peer| self.cluster.addresses(peer)).collect();
+                plan.addresses.extend(pods.iter().copied());
+                sources.extend(pods.into_iter().map(|address| IpNet::from(*address)).chain(peers.blocks));
             }
         }
         sources

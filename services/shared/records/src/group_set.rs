@@ -31,7 +31,7 @@ pub struct Spec {
     pub others: Vec<String>,
     /// Each pod address that a rule names, or is about to. None of these is given to another pod.
     pub addresses: Vec<String>,
-    /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit everyone.
+    /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody.
     pub sources: BTreeMap<String, Vec<String>>,
 }
 

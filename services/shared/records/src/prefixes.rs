@@ -4,6 +4,10 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
+pub fn everyone() -> BTreeSet<IpNet> {
+    [IpNet::V4(Default::default()), IpNet::V6(Default::default())].into()
+}
+
 pub fn subtract(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
     if holes.iter().any(|hole| hole.contains(&whole)) {
         Vec::new()

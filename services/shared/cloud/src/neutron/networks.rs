@@ -168,6 +168,10 @@ impl Neutron {
         self.create(NETWORK, label.with(json!({ "mtu": mtu }))).await
     }
 
+    pub async fn rename_network(&self, id: &str, name: &str) -> Result<Network, Error> {
+        self.update(NETWORK, id, json!({ "name": name }), None).await
+    }
+
     pub async fn set_network_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
         self.set_tags(NETWORK, id, tags).await
     }

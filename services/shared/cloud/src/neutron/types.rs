@@ -159,6 +159,10 @@ impl NewPort {
         for (key, value) in optional.into_iter().filter(|(_, value)| !value.is_empty()) {
             body[key] = json!(value);
         }
+        // Neutron refuses groups on a network without port security. With none, the port would be wide open.
+        if self.security_groups.is_empty() {
+            body["port_security_enabled"] = json!(true);
+        }
         if !self.addresses.is_empty() {
             let address = |(subnet, ip): &(_, Option<_>)| match ip {
                 Some(ip) => json!({ "subnet_id": subnet, "ip_address": ip }),
