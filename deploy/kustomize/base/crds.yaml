@@ -60,7 +60,7 @@ spec:
                     type: string
                   type: array
                 default: {}
-                description: "For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit everyone."
+                description: "For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody."
                 type: object
               subject:
                 default: ""
