@@ -150,19 +150,27 @@ fn forecast(view: &View, market: &Market) -> BTreeMap<Class, Forecast> {
             .for_each(|class| totals.entry(class).or_default().expected += 1);
     }
     for (_, node) in view.nodes() {
-        let signs = node.ports().iter().filter_map(|port| market.sign_of(node, port));
-        signs
-            .filter(|(_, recent)| *recent)
-            .for_each(|(class, _)| totals.entry(class).or_default().trend += 1);
+        for (port, (class, recent)) in
+            node.ports().iter().filter_map(|port| Some((port, market.sign_of(node, port)?)))
+        {
+            let pod = port.holder.as_ref().and_then(|holder| node.pod_of(holder));
+            let unsettled = !class.has(port) || (recent && pod.is_some_and(|pod| pod.addresses.is_empty()));
+            let total = totals.entry(class).or_default();
+            (total.trend, total.unsettled) = (total.trend + u32::from(recent), total.unsettled || unsettled);
+        }
     }
     let nodes = view.nodes().filter_map(|(_, view)| view.node.as_ref());
     let open = nodes.filter(|node| node.ready && !node.cordoned).count().max(1) as u32;
     // Rounded up, one pod of a namespace would put a port on every node of a large cluster.
     let rounded = |total: u32| (2 * total + open) / (2 * open);
-    let share = |(class, Forecast { expected, trend }): (Class, Forecast)| {
+    let share = |(class, Forecast { expected, trend, unsettled }): (Class, Forecast)| {
         let share = match market.common == Some(&class) {
-            true => Forecast { expected: expected.div_ceil(open), trend: 0 },
-            false => Forecast { expected: rounded(expected), trend: rounded(trend) },
+            true => Forecast { expected: expected.div_ceil(open), ..Forecast::default() },
+            false => Forecast {
+                expected: rounded(expected),
+                trend: rounded(trend),
+                unsettled: unsettled && rounded(trend) > 0,
+            },
         };
         (share != Forecast::default()).then_some((class, share))
     };

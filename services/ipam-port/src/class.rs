@@ -68,7 +68,7 @@ impl From<Class> for Order {
     }
 }
 
-pub fn is_on(port: &Port, subnets: &BTreeSet<String>) -> bool {
+fn is_on(port: &Port, subnets: &BTreeSet<String>) -> bool {
     subnets.iter().all(|subnet| port.addresses.iter().any(|address| address.subnet == *subnet))
 }
 

@@ -190,9 +190,13 @@ impl Ports {
             admin_state_up: (!port.admin_state_up).then_some(true),
         };
         if change != PortChange::default() {
-            neutron.update_port(id, &change, Some(port.revision_number)).await?;
+            let updated = neutron.update_port(id, &change, Some(port.revision_number)).await?;
             // The reply to an update leaves out which driver has bound the port.
-            let Some(updated) = neutron.port(id).await? else { return Ok(None) };
+            let updated = match change.host {
+                None => Some(Port { vif_details: port.vif_details, ..updated }),
+                Some(_) => neutron.port(id).await?,
+            };
+            let Some(updated) = updated else { return Ok(None) };
             port = updated;
         }
         if let Some(tags) = self.marks.completed_tags(&port.tags) {

@@ -46,6 +46,8 @@ pub struct Forecast {
     pub expected: u32,
     /// Of those that have started lately, anywhere.
     pub trend: u32,
+    /// Some of those are still starting, or waiting for their groups, and refills would slow that down.
+    pub unsettled: bool,
 }
 
 /// What speaks for stocking a class on a node.
@@ -237,14 +239,15 @@ mod tests {
     const LIMITS: Limits = Limits { min: 5, max: 30, batch: 10, budget: 100, expiry: Duration::ZERO };
 
     fn common(expected: u32) -> Signs {
-        Signs { common: true, forecast: Forecast { expected, trend: 0 }, ..Signs::default() }
+        Signs { common: true, forecast: Forecast { expected, ..Forecast::default() }, ..Signs::default() }
     }
 
     #[test]
     fn any_other_class_earns_its_stock_by_use() {
         let node = Node { ready: true, ..Default::default() };
         let wish = |live, recent, trend| {
-            let signs = Signs { common: false, live, recent, forecast: Forecast { expected: 0, trend } };
+            let signs =
+                Signs { common: false, live, recent, forecast: Forecast { trend, ..Forecast::default() } };
             Demand::of(&LIMITS, &node, signs).wish(0)
         };
         assert_eq!(

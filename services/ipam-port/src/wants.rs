@@ -17,7 +17,7 @@ use kuryr_records::{
 
 use self::{annotations::Parsed, guard::Guard};
 use crate::{
-    class::{Class, Order, is_on},
+    class::{Class, Order},
     facts::{Bandwidth, Question},
     view::View,
 };
@@ -64,8 +64,6 @@ pub struct Interface {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     pub subnets: BTreeSet<String>,
-    /// Ports can be made while it is being routed, but no pod starts.
-    pub routed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,10 +169,6 @@ impl Interface {
         self.networks.iter().any(on)
             && self.addresses.iter().all(|address| port.addresses.contains(address))
             && self.mac.as_ref().is_none_or(|mac| *mac == port.mac)
-    }
-
-    pub fn is_routed(&self, port: &Port) -> bool {
-        self.networks.iter().all(|network| network.routed || !is_on(port, &network.subnets))
     }
 }
 

@@ -105,7 +105,6 @@ impl Ipam {
             .await
             .map_err(hitch("AddingSubnetToRouterFailed"))?;
 
-        // Ports can be made from here on, while the router is being joined.
         let described: Vec<_> =
             subnets.iter().map(|each| self.ports.remember(each.clone(), network.clone())).collect();
         if !record.subnets.iter().eq(subnets.iter().map(|each| &each.id)) || record.network_id != network.id {

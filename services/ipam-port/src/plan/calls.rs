@@ -28,7 +28,7 @@ impl Planner<'_> {
         self.time_graces();
         self.review_lines(needs, shelves);
         let pods_wait = needs.iter().any(|need| self.is_hopeful(need));
-        let calm = !pods_wait && self.none_is_starting();
+        let calm = !pods_wait && !self.is_regrouping_pods() && self.none_is_starting();
         let refill = self.refill(needs, shelves, calm);
         let needs_ports = !needs.is_empty() || refill.is_some();
         if !self.strangers.is_empty() || (self.work.audit == Audit::BeforeCreate && needs_ports) {
@@ -50,6 +50,13 @@ impl Planner<'_> {
         {
             self.chores(shelves, calm);
         }
+    }
+
+    /// Whether a running pod's groups are being changed, or are about to be.
+    fn is_regrouping_pods(&self) -> bool {
+        self.plan.ledger.ports.iter().filter(|port| !self.work.setbacks.contains_key(&port.id)).any(|port| {
+            self.input.view.wants_of_holder(port).is_some_and(|wants| !wants.class_of(port).has(port))
+        })
     }
 
     fn none_is_starting(&mut self) -> bool {
@@ -94,6 +101,9 @@ impl Planner<'_> {
         chores.sort_by_key(|(job, _)| {
             (!matches!(job, Job::Repair { urgent: true, .. }), matches!(job, Job::Rename { .. }))
         });
+        if self.is_regrouping_pods() {
+            chores.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
+        }
         let mut room = PARALLEL_CHORES.saturating_sub(self.work.busy.len());
         for (job, port) in chores {
             let setback = self.work.setbacks.get(&port.id).filter(|setback| setback.job == job);

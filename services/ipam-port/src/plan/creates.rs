@@ -132,6 +132,7 @@ impl Planner<'_> {
                 && !self.work.setbacks.contains_key(&port.id)
         });
         let free = self.work.creates() == 0 && !self.work.refilling && !regrouping;
+        let calm = calm && forecasts.get(class).is_none_or(|forecast| !forecast.unsettled);
         let burst_ahead = forecasts.get(class).is_some_and(|forecast| forecast.expected > spare);
         if !(free && (calm || burst_ahead || self.due(low_since + COURTESY)) && self.due(pause.until())) {
             return 0;

@@ -55,8 +55,7 @@ impl<'a> Planner<'a> {
             for (interface, orders) in interfaces.into_iter().flatten() {
                 match self.search(pod, interface, &orders) {
                     Search::Found(at, class) => {
-                        complete &=
-                            self.prepare(at, class) && interface.is_routed(&self.plan.ledger.ports[at]);
+                        complete &= self.prepare(at, class);
                         found.push((at, interface));
                         continue;
                     }

@@ -54,7 +54,7 @@ impl Resolver<'_> {
             );
         } else {
             let subnets = self.guard.config.neutron_defaults.pod_subnets().into_iter().collect();
-            interface.networks.push(Network { subnets, routed: true });
+            interface.networks.push(Network { subnets });
         }
         self.place(interface, &ips)
     }
@@ -106,11 +106,12 @@ impl Resolver<'_> {
             unavailable("is being deleted")
         } else if !routed && !record.problem.is_empty() {
             unavailable(&format!("has a problem: {}", record.problem))
-        } else if ids.is_empty() {
+        } else if ids.is_empty() || !routed {
+            // A port that is plugged before its router is there can count as ready, and not reach the gateway.
             Err(Stall::Pending)
         } else {
             self.guard.subnets(ids)?;
-            Ok(Network { subnets: ids.iter().cloned().collect(), routed })
+            Ok(Network { subnets: ids.iter().cloned().collect() })
         }
     }
 
@@ -141,7 +142,7 @@ impl Resolver<'_> {
             if subnets.is_empty() { Err("a subnetId".into()) } else { Ok(subnets) }
         })?;
         self.guard.subnets(&subnets)?;
-        let networks = vec![Network { subnets: subnets.into_iter().collect(), routed: true }];
+        let networks = vec![Network { subnets: subnets.into_iter().collect() }];
         let interface =
             Interface { name: interface, attachment: path, networks, mac, ..Interface::default() };
         self.place(interface, &ips).map(Some)
