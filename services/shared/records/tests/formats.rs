@@ -1,6 +1,9 @@
 //! What every release must go on reading. The `original-*` fixtures were written by Kuryr-Kubernetes 10.0.0.
 
-use kuryr_records::{KuryrLoadBalancer, KuryrPort, Ledger, load_balancer::summarize, vif};
+use kuryr_proto::{NetworkPolicy, Selector, selector::Term};
+use kuryr_records::{
+    KuryrGroupSet, KuryrLoadBalancer, KuryrPort, Ledger, group_set, load_balancer::summarize, vif,
+};
 use serde_json::{Value, json};
 
 fn fixture(name: &str) -> Value {
@@ -10,8 +13,24 @@ fn fixture(name: &str) -> Value {
 
 #[test]
 fn a_ledger_of_format_1_opens_and_crosses_the_watcher_with_nothing_lost() {
-    let ledger = Ledger::read(&fixture("ledger-1")).unwrap();
-    assert_eq!(json!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap()), fixture("ledger-1"));
+    for spec in ["ledger-1", "ledger-1-choices"].map(fixture) {
+        let ledger = Ledger::read(&spec).unwrap();
+        assert_eq!(json!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap()), spec);
+    }
+}
+
+#[test]
+fn a_group_set_crosses_the_watcher_whole_and_its_policy_still_has_the_same_key() {
+    let record = KuryrGroupSet::new("policy.1", serde_json::from_value(fixture("group-set")).unwrap());
+    let spec = group_set::Spec::from(kuryr_proto::KuryrGroupSet::from(record));
+    assert_eq!(json!(spec), fixture("group-set"));
+    let terms = vec![Term { key: "app".into(), values: vec!["db".into()], negated: false }];
+    let policy = NetworkPolicy {
+        pods: Some(Selector { terms }),
+        ingress: Some(Default::default()),
+        ..Default::default()
+    };
+    assert!(spec.groups.contains_key(&group_set::policy_key(&policy)));
 }
 
 #[test]
