@@ -4,11 +4,14 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=kuryr");
+    println!("cargo::rerun-if-changed=kubelet");
     let files =
         ["agent", "ipam_port", "lb", "policy", "watcher"].map(|name| format!("kuryr/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     // Without the transport, the shim links no TLS.
-    tonic_prost_build::configure().build_transport(false).btree_map(".").compile_fds(descriptors)?;
+    let generator = tonic_prost_build::configure().build_transport(false).btree_map(".");
+    generator.clone().compile_fds(descriptors)?;
+    generator.compile_fds(protox::compile(["kubelet/pod_resources.proto"], ["."])?)?;
     Ok(())
 }

@@ -2,6 +2,10 @@
 
 tonic::include_proto!("kuryr.v1");
 
+pub mod kubelet {
+    tonic::include_proto!("v1");
+}
+
 /// The encoded descriptors, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
@@ -102,6 +106,7 @@ impl object::Body {
                 (Kind::AttachmentDefinition, each.namespace.as_str(), &each.name)
             }
             Self::StatefulSet(set) => (Kind::StatefulSet, set.namespace.as_str(), &set.name),
+            Self::Machine(machine) => (Kind::Machine, machine.namespace.as_str(), &machine.name),
             Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
         };

@@ -13,6 +13,10 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes/stream]
     verbs: [get]
+  # For node ports, as every kubelet may. They come from the watcher, which checks this right.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

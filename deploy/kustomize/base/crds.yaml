@@ -587,19 +587,113 @@ spec:
           spec:
             description: The Neutron ports of one node. Only ipam-port writes it.
             properties:
+              driver:
+                description: The node's VIF driver, if a label chooses it.
+                type: string
               format:
                 description: A release leaves alone a ledger whose format is newer than its own.
                 format: uint32
                 minimum: 0.0
                 type: integer
+              host:
+                description: The port through which a node reaches pods and Services.
+                nullable: true
+                properties:
+                  addresses:
+                    items:
+                      properties:
+                        address:
+                          type: string
+                        gateway:
+                          nullable: true
+                          type: string
+                      required:
+                      - address
+                      type: object
+                    type: array
+                  adopted:
+                    description: The operator made it, so it is never changed or deleted.
+                    type: boolean
+                  binding:
+                    properties:
+                      bridge:
+                        default: ""
+                        description: Empty for the node's ovs_bridge.
+                        type: string
+                      carrier:
+                        description: The ID of the trunk, of the VM's port or of the server that it hangs on.
+                        type: string
+                      hybrid:
+                        default: false
+                        description: A Linux bridge stands between the pod and the switch.
+                        type: boolean
+                      kind:
+                        description: Absent for a veth on the node's Open vSwitch.
+                        enum:
+                        - Veth
+                        - VhostUser
+                        - Vlan
+                        - Macvlan
+                        - Dpdk
+                        - Sriov
+                        type: string
+                      ovn:
+                        default: false
+                        description: OVN serves the port, and tells the node when its flows are in place.
+                        type: boolean
+                      parentMac:
+                        description: That of the VM's own port.
+                        type: string
+                      physnet:
+                        type: string
+                      portFilter:
+                        default: false
+                        type: boolean
+                      vhostClient:
+                        description: The switch listens on the vhost-user socket, and the pod connects.
+                        type: boolean
+                      vlan:
+                        description: Of a subport or a virtual function.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                  forwarding:
+                    description: >-
+                      The sources of what the node forwards for others. Policy does not take them for
+                      the node's.
+                    items:
+                      type: string
+                    type: array
+                  mac:
+                    type: string
+                  mtu:
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  portId:
+                    type: string
+                  routes:
+                    items:
+                      type: string
+                    type: array
+                required:
+                - addresses
+                - binding
+                - mac
+                - mtu
+                - portId
+                - routes
+                type: object
               ports:
                 default: []
                 items:
                   properties:
                     active:
-                      description: >-
-                        Neutron has reported ACTIVE since the port was last plugged. Not tracked under
-                        OVN.
+                      description: |-
+                        Neutron has reported ACTIVE since the port was last plugged; not tracked on a node that runs OVN.
+                        For MACVLAN: the VM's port has its address pair.
                       type: boolean
                     addresses:
                       items:
@@ -622,17 +716,44 @@ spec:
                           default: ""
                           description: Empty for the node's ovs_bridge.
                           type: string
+                        carrier:
+                          description: The ID of the trunk, of the VM's port or of the server that it hangs on.
+                          type: string
                         hybrid:
                           default: false
                           description: A Linux bridge stands between the pod and the switch.
                           type: boolean
+                        kind:
+                          description: Absent for a veth on the node's Open vSwitch.
+                          enum:
+                          - Veth
+                          - VhostUser
+                          - Vlan
+                          - Macvlan
+                          - Dpdk
+                          - Sriov
+                          type: string
                         ovn:
                           default: false
                           description: OVN serves the port, and tells the node when its flows are in place.
                           type: boolean
+                        parentMac:
+                          description: That of the VM's own port.
+                          type: string
+                        physnet:
+                          type: string
                         portFilter:
                           default: false
                           type: boolean
+                        vhostClient:
+                          description: The switch listens on the vhost-user socket, and the pod connects.
+                          type: boolean
+                        vlan:
+                          description: Of a subport or a virtual function.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
                       type: object
                     floating:
                       description: Written before it is attached, and removed after it is detached.

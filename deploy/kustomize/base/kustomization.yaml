@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - crds.yaml
   - namespace.yaml
+  - guard.yaml
   - watcher-rbac.yaml
   - watcher.yaml
   - ipam-port-rbac.yaml

@@ -69,6 +69,10 @@ fn checked(id: Option<AttachmentId>) -> Result<AttachmentId, Error> {
     let id = id
         .filter(|id| !id.container_id.is_empty())
         .ok_or_else(|| Error::Invalid("CNI_CONTAINERID is empty".into()))?;
+    // It becomes part of file names.
+    if id.container_id.contains('/') {
+        return Err(Error::Invalid(format!("CNI_CONTAINERID {:?} has a slash", id.container_id)));
+    }
     if !is_link_name(&id.ifname) {
         return Err(Error::Invalid(format!("CNI_IFNAME {:?} is not a name that a link can have", id.ifname)));
     }
@@ -136,8 +140,8 @@ impl proto::agent_server::Agent for Api {
 
     async fn gc(&self, request: Request<proto::GcRequest>) -> Reply<proto::GcResponse> {
         let proto::GcRequest { network, valid } = request.into_inner();
-        let mut stale = self.agent.attachments.all();
-        stale.retain(|attachment| attachment.network == network && !valid.contains(&attachment.id()));
+        let mut stale = self.agent.plumbing.attachments.all();
+        stale.retain(|it| it.network == network && !it.is_hosts() && !valid.contains(&it.id()));
         let results = join_all(stale.iter().map(|attachment| self.remove(attachment.id()))).await;
         let failures: Vec<_> =
             results.into_iter().filter_map(|result| Some(result.err()?.to_string())).collect();
@@ -154,22 +158,22 @@ impl proto::agent_server::Agent for Api {
     }
 
     async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {
-        let Agent { view, plumbing, attachments, defaults, .. } = &*self.agent;
+        let Agent { view, plumbing, defaults, .. } = &*self.agent;
         let (view, switch) = (view.borrow(), plumbing.switch.state.borrow());
         let mut ports = BTreeMap::<Tag, WiredPort>::new();
         for (ledger, entry) in
             view.ledger().into_iter().flat_map(|ledger| ledger.ports.iter().map(move |port| (ledger, port)))
         {
-            let programmed = switch.is_programmed(&Wiring::new(ledger, entry, defaults), entry.active);
+            let programmed = switch.hindrance(&Wiring::new(ledger, entry, defaults), entry.active).is_none();
             let state = port::State::from(entry.state).into();
             ports.insert(
                 Tag::of(&entry.id),
                 WiredPort { id: entry.id.clone(), state, programmed, ..Default::default() },
             );
         }
-        for attachment in attachments.all() {
+        for attachment in plumbing.attachments.all() {
             let port = ports.entry(attachment.wiring.tag()).or_default();
-            port.programmed = switch.is_programmed(&attachment.wiring, true);
+            port.programmed = switch.hindrance(&attachment.wiring, true).is_none();
             (port.attachment, port.id, port.pod) =
                 (Some(attachment.id()), attachment.wiring.port_id, attachment.pod);
         }
@@ -177,7 +181,7 @@ impl proto::agent_server::Agent for Api {
     }
 }
 
-fn added((attachment, host): (Attachment, Link)) -> AddResponse {
+fn added((attachment, host): (Attachment, Option<Link>)) -> AddResponse {
     let (ifname, wiring) = (attachment.link_name().to_owned(), attachment.wiring);
     let addresses = wiring.addresses.iter().map(|each| add_response::InterfaceAddress {
         address: each.address.to_string(),
@@ -187,7 +191,7 @@ fn added((attachment, host): (Attachment, Link)) -> AddResponse {
         addresses: addresses.collect(),
         routes: wiring.routes.iter().map(Into::into).collect(),
         nameservers: wiring.nameservers.iter().map(ToString::to_string).collect(),
-        host: Some(add_response::Link { name: host.name, mac: host.mac, mtu: host.mtu }),
+        host: host.map(|host| add_response::Link { name: host.name, mac: host.mac, mtu: host.mtu }),
         pod: Some(add_response::Link { name: ifname, mac: wiring.mac, mtu: wiring.mtu }),
         extra: Vec::new(),
     }

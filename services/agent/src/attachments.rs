@@ -9,12 +9,16 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use kuryr_proto::AttachmentId;
+use kuryr_records::binding::Kind;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::wiring::{Tag, Wiring};
 
-pub const FORMAT: u32 = 1;
+/// The newest that this release reads. It writes the oldest that can hold an attachment.
+const FORMAT: u32 = 2;
+/// In place of a sandbox's ID, for the node's own port. No runtime's IDs have a slash.
+pub const HOST: &str = "host/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +38,31 @@ pub struct Attachment {
     /// The version of the ledger that gave the pod this port.
     pub ledger_version: u64,
     pub wiring: Wiring,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<Device>,
+}
+
+/// A PCI device that a pod has, as it was before.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub address: String,
+    /// Empty for none.
+    pub driver: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub function: Option<Function>,
+}
+
+/// What a card keeps for one of its virtual functions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Function {
+    pub mac: String,
+    pub vlan: u32,
+    pub spoof_check: Option<bool>,
+}
+
+pub fn least_format(container_id: &str, wiring: &Wiring) -> u32 {
+    if wiring.kind == Kind::Veth && container_id != HOST { 1 } else { 2 }
 }
 
 impl Attachment {
@@ -43,6 +72,31 @@ impl Attachment {
 
     pub fn link_name(&self) -> &str {
         self.extra.as_ref().unwrap_or(&self.ifname)
+    }
+
+    pub fn is_hosts(&self) -> bool {
+        self.container_id == HOST
+    }
+
+    /// Of the file that tells a pod about a port without a link.
+    pub fn file_name(&self) -> String {
+        format!("{}-{}", self.container_id, self.link_name())
+    }
+
+    pub fn device(&self) -> Result<&Device> {
+        self.device
+            .as_ref()
+            .with_context(|| format!("no device is recorded for the port {}", self.wiring.port_id))
+    }
+
+    /// Whether two ports need something that only one can have.
+    pub fn contends_with(&self, other: &Self) -> bool {
+        let vlan = |it: &Self| (it.wiring.kind == Kind::Vlan).then_some(it.wiring.vlan);
+        let device = |it: &Self| it.device.as_ref().map(|device| device.address.clone());
+        self.wiring.port_id != other.wiring.port_id
+            && ((vlan(self).is_some() && vlan(self) == vlan(other))
+                || (device(self).is_some() && device(self) == device(other))
+                || (self.is_hosts() && other.is_hosts()))
     }
 }
 
@@ -134,17 +188,36 @@ mod tests {
     use super::*;
 
     const FORMAT_1: &str = include_str!("../tests/fixtures/attachment-1.json");
+    const FORMAT_2: &str = include_str!("../tests/fixtures/attachment-2.json");
 
     #[test]
-    fn format_1_opens_whole_and_survives_a_restart_until_it_is_removed() {
-        let dir = tempfile::tempdir().unwrap();
-        let open = || Attachments::open(dir.path().into()).unwrap();
-        let attachment: Attachment = serde_json::from_str(FORMAT_1).unwrap();
-        assert_eq!(serde_json::to_string_pretty(&attachment).unwrap(), FORMAT_1.trim_end());
-        open().save(attachment.clone()).unwrap();
-        assert_eq!(open().find(&attachment.id()), std::slice::from_ref(&attachment));
-        open().remove(&attachment.wiring.tag()).unwrap();
-        assert_eq!(open().all(), []);
+    fn each_format_opens_whole_and_survives_a_restart_until_it_is_removed() {
+        for text in [FORMAT_1, FORMAT_2] {
+            let dir = tempfile::tempdir().unwrap();
+            let open = || Attachments::open(dir.path().into()).unwrap();
+            let attachment: Attachment = serde_json::from_str(text).unwrap();
+            assert_eq!(serde_json::to_string_pretty(&attachment).unwrap(), text.trim_end());
+            assert_eq!(least_format(&attachment.container_id, &attachment.wiring), attachment.format);
+            open().save(attachment.clone()).unwrap();
+            assert_eq!(open().find(&attachment.id()), std::slice::from_ref(&attachment));
+            open().remove(&attachment.wiring.tag()).unwrap();
+            assert_eq!(open().all(), []);
+        }
+    }
+
+    #[test]
+    fn ports_contend_for_a_subport_s_vlan_or_a_device_but_share_a_provider_s_vlan() {
+        let port = |id: &str, kind, device: Option<&str>| {
+            let mut port: Attachment = serde_json::from_str(FORMAT_2).unwrap();
+            (port.wiring.port_id, port.wiring.kind) = (id.into(), kind);
+            port.device =
+                port.device.zip(device).map(|(old, address)| Device { address: address.into(), ..old });
+            port
+        };
+        let (subport, function) = (port("a", Kind::Vlan, None), port("a", Kind::Sriov, Some("x")));
+        assert!(subport.contends_with(&port("b", Kind::Vlan, None)) && !subport.contends_with(&subport));
+        assert!(function.contends_with(&port("b", Kind::Sriov, Some("x"))));
+        assert!(![subport, function].iter().any(|it| it.contends_with(&port("b", Kind::Sriov, Some("y")))));
     }
 
     #[test]
@@ -153,7 +226,7 @@ mod tests {
         fs::write(dir.path().join("torn.json"), &FORMAT_1[..40]).unwrap();
         assert_eq!(Attachments::open(dir.path().into()).unwrap().all(), []);
         assert!(dir.path().join("torn.damaged").exists());
-        fs::write(dir.path().join("new.json"), r#"{"format": 2}"#).unwrap();
-        assert!(format!("{:#}", Attachments::open(dir.path().into()).err().unwrap()).contains("format 2"));
+        fs::write(dir.path().join("new.json"), r#"{"format": 3}"#).unwrap();
+        assert!(format!("{:#}", Attachments::open(dir.path().into()).err().unwrap()).contains("format 3"));
     }
 }

@@ -14,7 +14,8 @@ use tracing::{Instrument, info_span};
 use crate::{
     Agent,
     attachments::{self, Attachment},
-    links::{self, Link},
+    binding,
+    links::Link,
     netns::Netns,
     plumbing::Locked,
     view::{Caller, View},
@@ -65,7 +66,7 @@ impl Agent {
         id: AttachmentId,
         request: AddRequest,
         abandoned: Stop,
-    ) -> Result<Vec<(Attachment, Link)>, Error> {
+    ) -> Result<Vec<(Attachment, Option<Link>)>, Error> {
         let caller =
             Caller { namespace: request.pod_namespace, name: request.pod_name, uid: request.pod_uid };
         if caller.namespace.is_empty() || caller.name.is_empty() {
@@ -78,28 +79,38 @@ impl Agent {
             self.await_ports(&caller, &id, request.network).instrument(info_span!("wait for port"));
         let attachments = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
 
+        let added = self.add_ports(&attachments, &caller, &sandbox, &abandoned).await;
+        if let Err(Error::Failed(error)) = &added {
+            self.warn(&self.view.borrow(), &caller, "KuryrBindingFailed", format!("{error:#}"));
+        }
+        added
+    }
+
+    /// All of them, or none.
+    async fn add_ports(
+        &self,
+        attachments: &[Attachment],
+        caller: &Caller,
+        sandbox: &Netns,
+        abandoned: &Stop,
+    ) -> Result<Vec<(Attachment, Option<Link>)>, Error> {
         // Every ADD takes a pod's locks in the same order.
         let mut ports = Vec::new();
-        for attachment in &attachments {
+        for attachment in attachments {
             let locked = abandoned.run_until_cancelled(self.plumbing.lock(attachment.wiring.tag()));
             ports.push(locked.await.ok_or_else(gave_way)?);
         }
-        let prepare = |(port, attachment)| self.prepare(port, attachment, &caller, &sandbox, &abandoned);
-        let prepared = join_all(ports.iter().zip(&attachments).map(prepare)).await;
+        let prepare = |(port, attachment)| self.prepare(port, attachment, caller, sandbox, abandoned);
+        let prepared = join_all(ports.iter().zip(attachments).map(prepare)).await;
         let prepared = prepared.into_iter().collect::<Result<Vec<_>, _>>()?;
         let mut links = Vec::new();
-        for ((port, attachment), earlier) in ports.iter().zip(&attachments).zip(prepared) {
-            let link = async {
-                // Recorded first, so that a crash halfway leaves something for DEL to find.
-                self.attachments.save(attachment.clone())?;
-                let moved = port.attach(&attachment.wiring, &sandbox, attachment.link_name());
-                anyhow::Ok((attachment.clone(), moved.instrument(info_span!("move link")).await?))
-            };
+        for ((port, attachment), earlier) in ports.iter().zip(attachments).zip(prepared) {
+            let link = port.attach(attachment.clone(), sandbox).instrument(info_span!("move link"));
             match if let Some(earlier) = earlier { Ok(earlier) } else { link.await } {
                 Ok(link) => links.push(link),
                 Err(error) => {
-                    for (port, attachment) in ports.iter().zip(&attachments).take(links.len() + 1) {
-                        self.detach(port, attachment).await?;
+                    for port in ports.iter().take(links.len() + 1) {
+                        port.detach().await.with_context(|| format!("{error:#}; and then"))?;
                     }
                     return Err(error.into());
                 }
@@ -108,7 +119,7 @@ impl Agent {
         Ok(links)
     }
 
-    /// Leaves the port parked and passing traffic, unless this very ADD has put it into the sandbox before.
+    /// Leaves the port plugged and passing traffic, unless this very ADD has put it into the sandbox before.
     async fn prepare(
         &self,
         port: &Locked<'_>,
@@ -116,13 +127,13 @@ impl Agent {
         caller: &Caller,
         sandbox: &Netns,
         abandoned: &Stop,
-    ) -> Result<Option<(Attachment, Link)>, Error> {
+    ) -> Result<Option<(Attachment, Option<Link>)>, Error> {
         let wiring = &attachment.wiring;
         // The port may have passed on while we waited for its lock, and be another pod's by now.
         if !self.still_holds(&self.view.borrow(), caller, wiring) {
             return Err(ended(caller));
         }
-        match self.attachments.of_port(&wiring.tag()) {
+        match self.plumbing.attachments.of_port(&wiring.tag()) {
             Some(old) if old.container_id == attachment.container_id && old.ifname != attachment.ifname => {
                 return Err(Error::Invalid(format!(
                     "the sandbox has the pod's one port already, as {}",
@@ -132,26 +143,26 @@ impl Agent {
             Some(old) => {
                 let repeated = old.id() == attachment.id()
                     && old.pod_uid == attachment.pod_uid
-                    && self.verify(&old, sandbox).await.is_ok();
-                if let Some(link) = port.host_link().await?.filter(|_| repeated) {
-                    return Ok(Some((old, link)));
+                    && self.verify(port, &old, sandbox).await.is_ok();
+                if repeated {
+                    return Ok(Some((old, port.host_link().await?)));
                 }
-                self.detach(port, &old).await?;
+                port.detach().await?;
             }
             None => {}
         }
-        port.park(wiring).instrument(info_span!("plug")).await?;
+        binding::of(wiring).plug(port, wiring).instrument(info_span!("plug")).await?;
         let programmed = self.await_traffic(caller, wiring).instrument(info_span!("wait for switch"));
         abandoned.run_until_cancelled(programmed).await.ok_or_else(gave_way)?.map(|()| None)
     }
 
     /// An attachment that we do not have is done with: it never was, or a newer sandbox has the port.
     pub(crate) async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
-        for attachment in self.attachments.find(id) {
+        for attachment in self.plumbing.attachments.find(id) {
             let tag = attachment.wiring.tag();
             let port = self.plumbing.lock(tag.clone()).await;
-            if self.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
-                self.detach(&port, &attachment).await?;
+            if self.plumbing.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
+                port.detach().await?;
                 tracing::info!("pod {}: unplugged {}", attachment.pod, attachment.link_name());
             }
         }
@@ -159,7 +170,7 @@ impl Agent {
     }
 
     pub(crate) async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
-        let attachments = self.attachments.find(id);
+        let attachments = self.plumbing.attachments.find(id);
         if attachments.is_empty() {
             return Err(Error::Gone(format!(
                 "the sandbox {:?} has no port as {:?}",
@@ -168,21 +179,22 @@ impl Agent {
         }
         let sandbox = self.sandbox(netns).await?;
         for attachment in &attachments {
-            self.verify(attachment, &sandbox).await?;
+            self.verify(&self.plumbing.lock(attachment.wiring.tag()).await, attachment, &sandbox).await?;
         }
         Ok(())
     }
 
-    async fn detach(&self, port: &Locked<'_>, attachment: &Attachment) -> anyhow::Result<()> {
-        port.remove().await?;
-        self.attachments.remove(&attachment.wiring.tag())
-    }
-
-    async fn verify(&self, attachment: &Attachment, sandbox: &Netns) -> anyhow::Result<()> {
-        let (ifname, wiring) = (attachment.link_name().to_owned(), attachment.wiring.clone());
-        let programmed = self.plumbing.switch.state.borrow().is_programmed(&wiring, true);
-        anyhow::ensure!(programmed, "the switch does not serve {}", wiring.link_on_switch());
-        sandbox.run(async move |handle| links::verify(handle, &ifname, &wiring).await).await
+    pub(crate) async fn verify(
+        &self,
+        port: &Locked<'_>,
+        attachment: &Attachment,
+        sandbox: &Netns,
+    ) -> anyhow::Result<()> {
+        let wiring = &attachment.wiring;
+        if let Some(cause) = self.plumbing.switch.state.borrow().hindrance(wiring, true) {
+            anyhow::bail!("the switch does not serve {}: {cause}", wiring.link_on_switch());
+        }
+        binding::of(wiring).check(port, attachment, sandbox).await
     }
 
     async fn sandbox(&self, path: &str) -> Result<Netns, Error> {
@@ -234,22 +246,27 @@ impl Agent {
                 format!("no port after {limit:?}: {cause}"),
             ));
         };
-        let attachment = |port: &Port| Attachment {
-            extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
-            format: attachments::FORMAT,
-            container_id: id.container_id.clone(),
-            ifname: id.ifname.clone(),
-            network: network.clone(),
-            pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
-            pod: format!("{}/{}", caller.namespace, caller.name),
-            ledger_version: view.ledger_version,
-            wiring: Wiring::new(ledger, port, &self.defaults),
+        let attachment = |port: &Port| {
+            let wiring = Wiring::new(ledger, port, &self.defaults);
+            Attachment {
+                extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
+                format: attachments::least_format(&id.container_id, &wiring),
+                container_id: id.container_id.clone(),
+                ifname: id.ifname.clone(),
+                network: network.clone(),
+                pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
+                pod: format!("{}/{}", caller.namespace, caller.name),
+                ledger_version: view.ledger_version,
+                wiring,
+                device: None,
+            }
         };
         Ok(ports.into_iter().map(attachment).collect())
     }
 
     async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<(), Error> {
         let (mut views, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
+        let mut cause = String::new();
         let wait = async {
             loop {
                 let active = {
@@ -259,9 +276,10 @@ impl Agent {
                     }
                     view.port(&wiring.tag()).is_some_and(|port| port.active)
                 };
-                if switch.borrow_and_update().is_programmed(wiring, active) {
+                let Some(hindrance) = switch.borrow_and_update().hindrance(wiring, active) else {
                     return Ok(());
-                }
+                };
+                cause = hindrance;
                 let changed = tokio::select! {
                     changed = views.changed() => changed,
                     changed = switch.changed() => changed,
@@ -270,24 +288,21 @@ impl Agent {
             }
         };
         let limit = self.config.cni_daemon.vif_annotation_timeout;
-        timeout(limit, wait).await.unwrap_or_else(|_| {
-            let cause = match self.plumbing.switch.state.borrow().interface(wiring) {
-                None => "the switch has lost it".to_owned(),
-                Some(interface) if !interface.open => {
-                    format!("ovs-vswitchd has not opened it: {:?}", interface.error)
-                }
-                Some(_) if wiring.ovn => "ovn-controller has not installed its flows".to_owned(),
-                Some(_) => "Neutron does not report it ACTIVE".to_owned(),
-            };
+        let waited = timeout(limit, wait).await;
+        waited.unwrap_or_else(|_| {
             let message = format!("the port {} passes no traffic after {limit:?}: {cause}", wiring.port_id);
             Err(self.timed_out(&self.view.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
         })
     }
 
     fn timed_out(&self, view: &View, caller: &Caller, reason: &'static str, message: String) -> Error {
-        if let Some(pod) = view.pod(caller) {
-            self.events.warning(Subject::pod(pod), reason, message.clone());
-        }
+        self.warn(view, caller, reason, message.clone());
         Error::TryLater(message)
+    }
+
+    fn warn(&self, view: &View, caller: &Caller, reason: &'static str, message: String) {
+        if let Some(pod) = view.pod(caller) {
+            self.events.warning(Subject::pod(pod), reason, message);
+        }
     }
 }

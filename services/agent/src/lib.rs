@@ -1,18 +1,24 @@
 //! The node agent: wires the ports that its node's ledger lists, and moves them into sandboxes.
 //!
 //! ```text
-//! watcher ─> view ─> upkeep ──┐             ┌─> links ─> rtnetlink
-//!                             ├─> plumbing ─┤
-//! kuryr-cni ─> api ─> cni ────┘             └─> switch ─> OVSDB
+//! watcher ─> view ─> upkeep, host ─┐                        ┌─> links, addressing ─> rtnetlink
+//!                                  ├─> plumbing ─> binding ─┤
+//! kuryr-cni ─> api ─> cni ─────────┘                        └─> switch ─> OVSDB
 //! ```
 //!
 //! It holds no cloud credentials, and all that it must remember is in the kernel, OVSDB and `attachments`.
 
+mod addressing;
 mod api;
 mod attachments;
+mod binding;
 mod cni;
+mod files;
+mod host;
+mod leftovers;
 mod links;
 mod netns;
+mod node_ports;
 mod ovsdb;
 mod plumbing;
 mod probes;
@@ -37,15 +43,15 @@ use kuryr_runtime::{
 };
 use tokio::sync::watch;
 
+pub use crate::leftovers::Leftovers;
 use crate::{
-    attachments::Attachments,
     cni::Arrivals,
     plumbing::Plumbing,
-    switch::Switch,
     view::View,
     wiring::{Defaults, Tag},
 };
 
+const NAME: &str = "agent";
 const WORKERS: usize = 2;
 const DEADLINE: Duration = Duration::from_secs(300);
 
@@ -53,7 +59,6 @@ struct Agent {
     config: Arc<Config>,
     defaults: Defaults,
     view: watch::Sender<View>,
-    attachments: Attachments,
     plumbing: Plumbing,
     arrivals: Arrivals,
     upkeep: Arc<Queue<Tag>>,
@@ -69,14 +74,12 @@ pub async fn run(
     source: Source,
     stop: Stop,
 ) -> Result<()> {
-    let mut service = Service::new("agent", stop);
+    let mut service = Service::new(NAME, stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
-    let switch = Switch::start(&mut service, &config.os_vif_ovs, &node);
     let agent = Arc::new(Agent {
         defaults: Defaults::new(&config),
         view: watch::Sender::default(),
-        attachments: Attachments::open(config.default.state_dir.join("attachments"))?,
-        plumbing: Plumbing::new(switch, dir.path.join("parking"))?,
+        plumbing: Plumbing::new(&mut service, config.clone(), &node, &dir.path)?,
         arrivals: Arrivals::default(),
         upkeep: Queue::new("port", &mut service.registry),
         events: Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events),
@@ -86,9 +89,10 @@ pub async fn run(
     });
     tracing::info!("serving the node {node}");
 
+    node_ports::start(&mut service, agent.clone(), source.clone(), &node);
     let subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
     // A ledger from before an attachment would show its port as idle, and have the pod unplugged.
-    for attachment in agent.attachments.all() {
+    for attachment in agent.plumbing.attachments.all() {
         subscription.versions.advance(Kind::KuryrNode, attachment.ledger_version);
     }
     service.spawn(agent.clone().follow(subscription));

@@ -20,6 +20,8 @@ use nix::{
 use rtnetlink::Handle;
 use tokio::sync::oneshot;
 
+use crate::files;
+
 const OWN: &str = "/proc/thread-self/ns/net";
 
 #[derive(Clone)]
@@ -58,6 +60,11 @@ impl Netns {
         });
         made.await.with_context(|| format!("cannot make a network namespace at {path:?}"))?;
         Self::open(path)
+    }
+
+    /// Keeps it alive, and within reach at `path`, until that is removed.
+    pub fn pin(&self, path: &Path) -> Result<()> {
+        files::bind(Path::new(&format!("/proc/self/fd/{}", self.fd())), path)
     }
 
     pub fn fd(&self) -> RawFd {

@@ -1,62 +1,68 @@
-//! What can be done to a port on this node. Every step can run twice, and needs the port's lock.
+//! The node as the bindings see it: its namespaces, its switch, its attachments, and a lock for each port.
 
 use std::{
-    collections::HashMap,
-    path::PathBuf,
-    sync::{Arc, Weak},
+    path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
-use parking_lot::Mutex;
-use tokio::{
-    sync::{OnceCell, OwnedMutexGuard},
-    time::{Instant, sleep, timeout},
+use anyhow::{Context, Result};
+use kuryr_config::Config;
+use kuryr_runtime::{
+    Service,
+    locks::{Guard, Locks},
 };
+use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
+    attachments::{Attachment, Attachments},
+    binding,
     links::{self, Link},
     netns::Netns,
     switch::Switch,
-    wiring::{Tag, Wiring},
+    wiring::Tag,
 };
 
-/// How long OVN gets to forget the connections of a port's last holder.
-const FORGET_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a removal waits for the switch. Its row is cleared later if need be.
 const UNPLUG_DEADLINE: Duration = Duration::from_secs(2);
 
 pub struct Plumbing {
+    pub config: Arc<Config>,
     pub switch: Switch,
     pub host: Netns,
+    pub attachments: Attachments,
     parking: OnceCell<Netns>,
-    parking_path: PathBuf,
-    locks: Mutex<HashMap<Tag, Weak<tokio::sync::Mutex<()>>>>,
+    /// The agent's runtime directory. What is mounted there outlives the agent.
+    dir: PathBuf,
+    locks: Locks<Tag>,
 }
 
 /// The right to change one port.
 pub struct Locked<'a> {
-    plumbing: &'a Plumbing,
-    tag: Tag,
-    _guard: OwnedMutexGuard<()>,
+    pub plumbing: &'a Plumbing,
+    pub tag: Tag,
+    _guard: Guard,
 }
 
 impl Plumbing {
-    pub fn new(switch: Switch, parking_path: PathBuf) -> Result<Self> {
+    pub fn new(service: &mut Service, config: Arc<Config>, node: &str, dir: &Path) -> Result<Self> {
         Ok(Self {
-            switch,
+            switch: Switch::start(service, &config.os_vif_ovs, node),
             host: Netns::own()?,
+            attachments: Attachments::open(config.default.state_dir.join("attachments"))?,
             parking: OnceCell::new(),
-            parking_path,
-            locks: Mutex::default(),
+            dir: dir.to_owned(),
+            locks: Locks::default(),
+            config,
         })
     }
 
     /// Where the pods' ends of idle ports wait. It is mounted, so they stay plugged while the agent restarts.
     pub async fn parking(&self) -> Result<&Netns> {
-        let open = async || match Netns::open(&self.parking_path) {
+        let path = self.dir.join("parking");
+        let open = async || match Netns::open(&path) {
             Ok(parking) => Ok(parking),
-            Err(_) => Netns::create(&self.parking_path).await,
+            Err(_) => Netns::create(&path).await,
         };
         self.parking.get_or_try_init(open).await
     }
@@ -72,20 +78,12 @@ impl Plumbing {
         Ok(parked.iter().filter_map(|link| Tag::of_parked_link(&link.name)).chain(plugged).collect())
     }
 
-    fn mutex(&self, tag: &Tag) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.locks.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(tag).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(tag.clone(), Arc::downgrade(&lock));
-        lock
-    }
-
     pub async fn lock(&self, tag: Tag) -> Locked<'_> {
-        Locked { plumbing: self, _guard: self.mutex(&tag).lock_owned().await, tag }
+        Locked { plumbing: self, _guard: self.locks.lock(&tag).await, tag }
     }
 
     pub fn try_lock(&self, tag: Tag) -> Option<Locked<'_>> {
-        Some(Locked { plumbing: self, _guard: self.mutex(&tag).try_lock_owned().ok()?, tag })
+        Some(Locked { plumbing: self, _guard: self.locks.try_lock(&tag)?, tag })
     }
 }
 
@@ -102,66 +100,51 @@ impl Locked<'_> {
         self.link(self.plumbing.parking().await?, self.tag.parked()).await
     }
 
+    /// Where the port's sandbox is mounted, if its binding must get back in.
+    pub fn pin(&self) -> PathBuf {
+        self.plumbing.dir.join(format!("sandbox-{}", self.tag))
+    }
+
     /// Whether the switch has an interface that this agent made for the port.
     pub fn is_plugged(&self) -> bool {
         let state = self.plumbing.switch.state.borrow();
         state.interfaces().any(|interface| interface.ours && Tag::of(&interface.port_id) == self.tag)
     }
 
-    /// Leaves the port on the switch with a link that no pod has ever had.
-    pub async fn park(&self, wiring: &Wiring) -> Result<()> {
-        let Plumbing { switch, host, .. } = self.plumbing;
-        // The interface is made last, so it vouches for all the links.
-        let plugged = {
-            let state = switch.state.borrow();
-            state.connected()?;
-            state.interface(wiring).is_some_and(|interface| interface.ours)
-        };
-        if plugged
-            && self.parked_link().await?.is_some_and(|link| link.mac == wiring.mac && link.mtu == wiring.mtu)
-        {
-            return Ok(());
+    /// Gives a plugged port to a sandbox, and returns the host's end. What a failure leaves is for `detach`.
+    pub async fn attach(
+        &self,
+        mut attachment: Attachment,
+        sandbox: &Netns,
+    ) -> Result<(Attachment, Option<Link>)> {
+        let (binding, attachments) = (binding::of(&attachment.wiring), &self.plumbing.attachments);
+        attachment.device = binding.choose_device(self, &attachment).await?;
+        // Neutron or kubelet has passed on what it has, so its pod has ended, although no DEL has come.
+        while let Some(rival) = attachments.all().into_iter().find(|other| other.contends_with(&attachment)) {
+            let port = self.plumbing.try_lock(rival.wiring.tag());
+            port.with_context(|| format!("the pod {} is still being unplugged", rival.pod))?.detach().await?;
+            attachment.device = binding.choose_device(self, &attachment).await?;
         }
-        switch.unplug(&self.tag).await?;
-        let (parking, wanted) = (self.plumbing.parking().await?.clone(), wiring.clone());
-        host.run(async move |handle| {
-            links::destroy(handle, &wanted.tag()).await?;
-            links::create(handle, &wanted, &parking).await
-        })
-        .await?;
-        // Plugged again before OVN has seen it go, the port would keep its last holder's connections.
-        let deadline = Instant::now() + FORGET_DEADLINE;
-        while wiring.ovn && switch.tracks(wiring).await? {
-            ensure!(
-                Instant::now() < deadline,
-                "OVN still tracks the port's old connections; is ovn-controller running?"
-            );
-            sleep(Duration::from_millis(20)).await;
-        }
-        switch.plug(wiring).await
+        // Recorded first, so that a crash halfway leaves something for DEL to find.
+        attachments.save(attachment.clone())?;
+        let host_end = binding.add(self, &attachment, sandbox).await?;
+        Ok((attachment, host_end))
     }
 
-    /// Moves a parked port into a sandbox. Returns the host's end.
-    pub async fn attach(&self, wiring: &Wiring, sandbox: &Netns, ifname: &str) -> Result<Link> {
-        let (tag, target, name) = (self.tag.clone(), sandbox.clone(), ifname.to_owned());
-        self.plumbing
-            .parking()
-            .await?
-            .run(async move |handle| links::hand_over(handle, &tag, &target, &name).await)
-            .await?;
-        let (wanted, name) = (wiring.clone(), ifname.to_owned());
-        sandbox.run(async move |handle| links::configure(handle, &name, &wanted).await).await?;
-        let tap = self.tag.tap();
-        self.plumbing.host.run(async move |handle| links::await_carrier(handle, &tap).await).await
+    /// Takes the port out of whichever sandbox has it.
+    pub async fn detach(&self) -> Result<()> {
+        let Some(attachment) = self.plumbing.attachments.of_port(&self.tag) else { return Ok(()) };
+        binding::of(&attachment.wiring).del(self, &attachment).await?;
+        self.plumbing.attachments.remove(&self.tag)
     }
 
-    /// Cuts the port off, even if the switch is down. Only links on the host are named, so whatever else
-    /// a sandbox holds is safe.
-    pub async fn remove(&self) -> Result<()> {
+    /// Takes the port off the switch, and cuts its links even if the switch is down. Only links on the host
+    /// are named, so whatever else a sandbox holds is safe.
+    pub async fn cut_off(&self) -> Result<()> {
         if !matches!(timeout(UNPLUG_DEADLINE, self.plumbing.switch.unplug(&self.tag)).await, Ok(Ok(()))) {
             tracing::debug!("port {}: its interface stays until the switch is back", self.tag);
         }
         let tag = self.tag.clone();
-        self.plumbing.host.run(async move |handle| links::destroy(handle, &tag).await).await
+        self.plumbing.host.run(async move |handle| binding::destroy_veth(handle, &tag).await).await
     }
 }

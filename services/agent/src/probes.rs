@@ -3,6 +3,7 @@
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use kuryr_config::VifDriver;
 use kuryr_runtime::health::Probe;
 use tokio::time::sleep;
 
@@ -34,7 +35,19 @@ impl Agent {
         }
     }
 
+    /// Until the ledger has named the node's driver, its running pods show whether it is a VM.
+    pub(crate) fn needs_switch(&self) -> bool {
+        let named = self.view.borrow().ledger().map(|ledger| VifDriver::parse(&ledger.driver).ok());
+        let has_nested_pods =
+            || self.plumbing.attachments.all().iter().any(|it| !it.wiring.parent_mac.is_empty());
+        (named.is_some() || !has_nested_pods())
+            && named.flatten().unwrap_or(self.config.kubernetes.pod_vif_driver) == VifDriver::NeutronVif
+    }
+
     fn has_switch(&self) -> Result<()> {
+        if !self.needs_switch() {
+            return Ok(());
+        }
         let (state, bridge) = (self.plumbing.switch.state.borrow(), &self.defaults.bridge);
         state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
         ensure!(

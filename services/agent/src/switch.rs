@@ -2,16 +2,18 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    path::Path,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kuryr_config::{OsVifOvs, Ovsdb};
+use kuryr_records::binding::Kind;
 use kuryr_runtime::{Service, backoff::Backoff};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
@@ -23,6 +25,8 @@ use crate::{
 const OWNER: &str = "kuryr-node";
 /// Where Neutron's agent keeps a port that it has not wired.
 const DEAD_VLAN: u64 = 4095;
+/// How long OVN gets to forget the connections of a port's last holder.
+const FORGET_DEADLINE: Duration = Duration::from_secs(30);
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
 #[derive(Clone, Debug, Default)]
@@ -72,12 +76,23 @@ impl State {
         self.interfaces().find(|interface| interface.name == name && interface.port_id == wiring.port_id)
     }
 
-    /// Whether the port passes traffic. `active` is Neutron's word for it, which counts only without OVN,
-    /// and may date from an earlier plug: the VLAN shows that its agent has seen this one.
-    pub fn is_programmed(&self, wiring: &Wiring, active: bool) -> bool {
-        self.interface(wiring).is_some_and(|each| {
-            each.open && (each.ovn_installed || (active && !wiring.ovn && self.tagged.contains(&each.name)))
-        })
+    /// Why the port passes no traffic. `active` is the ledger's word for it, which counts only where this node
+    /// runs no OVN, and may date from an earlier plug: the VLAN shows that Neutron's agent has seen this one.
+    pub fn hindrance(&self, wiring: &Wiring, active: bool) -> Option<String> {
+        let inactive = || match wiring.kind {
+            Kind::Macvlan => "the VM's port has no address pair for it".into(),
+            _ => "Neutron does not report it ACTIVE".into(),
+        };
+        if !wiring.kind.is_on_switch() {
+            return (!active).then(inactive);
+        }
+        match self.interface(wiring) {
+            None => Some("the switch has lost it".into()),
+            Some(it) if !it.open => Some(format!("ovs-vswitchd has not opened it: {:?}", it.error)),
+            Some(it) if it.ovn_installed => None,
+            Some(_) if wiring.ovn => Some("ovn-controller has not installed its flows".into()),
+            Some(it) => (!active || !self.tagged.contains(&it.name)).then(inactive),
+        }
     }
 
     fn update(&mut self, tables: &Value, node: &str) {
@@ -144,7 +159,22 @@ impl Switch {
         ovsdb::results(answer.context("the connection to the switch broke")??)
     }
 
-    pub async fn plug(&self, wiring: &Wiring) -> Result<()> {
+    /// For a port that has been unplugged. Plugged again before OVN has seen it go, it would keep its last
+    /// holder's connections.
+    pub async fn plug_afresh(&self, wiring: &Wiring, socket: Option<&Path>) -> Result<()> {
+        let deadline = Instant::now() + FORGET_DEADLINE;
+        while wiring.ovn && self.tracks(wiring).await? {
+            ensure!(
+                Instant::now() < deadline,
+                "OVN still tracks the port's old connections; is ovn-controller running?"
+            );
+            sleep(Duration::from_millis(20)).await;
+        }
+        self.plug(wiring, socket).await
+    }
+
+    /// `socket` is where the pod has that of a vhost-user port.
+    pub async fn plug(&self, wiring: &Wiring, socket: Option<&Path>) -> Result<()> {
         let name = wiring.link_on_switch();
         let ids = [
             ("iface-id", wiring.port_id.as_str()),
@@ -153,7 +183,15 @@ impl Switch {
             ("vm-uuid", "kuryr"),
             (OWNER, &self.node),
         ];
-        let interface = json!({"name": name, "external_ids": ["map", ids]});
+        let mut interface = json!({"name": name, "external_ids": ["map", ids]});
+        match socket {
+            None => {}
+            Some(_) if wiring.vhost_client => interface["type"] = json!("dpdkvhostuser"),
+            Some(path) => {
+                interface["type"] = json!("dpdkvhostuserclient");
+                interface["options"] = json!(["map", [["vhost-server-path", path]]]);
+            }
+        }
         let port = json!({"name": name, "interfaces": ["named-uuid", "interface"]});
         let results = self.transact(vec![
             json!({"op": "insert", "table": "Interface", "uuid-name": "interface", "row": interface}),
@@ -192,7 +230,7 @@ impl Switch {
     }
 
     /// Whether OVN still keeps a connection tracking zone for the port. It flushes a zone when it lets go of it.
-    pub async fn tracks(&self, wiring: &Wiring) -> Result<bool> {
+    async fn tracks(&self, wiring: &Wiring) -> Result<bool> {
         let select = json!({"op": "select", "table": "Bridge", "where": [["name", "==", wiring.bridge]], "columns": ["external_ids"]});
         let (results, zone) = (self.transact(vec![select]).await?, format!("ct-zone-{}", wiring.port_id));
         Ok(results.iter().any(|result| pairs(&result["rows"][0]["external_ids"]).any(|(key, _)| key == zone)))

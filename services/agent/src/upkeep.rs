@@ -3,12 +3,13 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::TryFutureExt;
 use kuryr_records::ledger::{Port, State};
 use kuryr_runtime::{queue::Outcome, subscription::Subscription};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Agent,
+    Agent, binding,
     wiring::{Tag, Wiring},
 };
 
@@ -60,13 +61,23 @@ impl Agent {
         let (mut view, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
         loop {
             view.wait_for(|view| view.ledger().is_some()).await?;
-            let upsets = switch.wait_for(|state| state.connected().is_ok()).await?.upsets;
+            let needed = self.needs_switch();
+            let upsets =
+                switch.wait_for(|state| !needed || state.connected().is_ok()).map_ok(|state| state.upsets);
+            // The node may turn out to need no switch.
+            let Ok(upsets) = timeout(INSPECTION, upsets).await else { continue };
+            let upsets = upsets?;
             // The probes report it if the namespaces are out of reach.
             let mut tags = self.plumbing.traces().await.unwrap_or_default();
-            tags.extend(
-                view.borrow().ledger().iter().flat_map(|ledger| &ledger.ports).map(|port| Tag::of(&port.id)),
-            );
-            tags.extend(self.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
+            if let Some(ledger) = view.borrow().ledger() {
+                let ids = ledger
+                    .ports
+                    .iter()
+                    .map(|port| &port.id)
+                    .chain(ledger.host.iter().map(|host| &host.port_id));
+                tags.extend(ids.map(|id| Tag::of(id)));
+            }
+            tags.extend(self.plumbing.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
             BTreeSet::from_iter(tags).into_iter().for_each(|tag| self.upkeep.push(tag));
             sleep(INSPECTION_PAUSE).await;
             let _ = timeout(INSPECTION, switch.wait_for(|state| state.upsets != upsets)).await.map(drop);
@@ -76,7 +87,10 @@ impl Agent {
     pub(crate) async fn reconcile(self: Arc<Self>, tag: Tag) -> Outcome {
         // An ADD can hold a port for a minute, and must not hold up the other ports.
         let Some(port) = self.plumbing.try_lock(tag.clone()) else { return Ok(Some(BUSY)) };
-        let attachment = self.attachments.of_port(&tag);
+        if self.tend_host(&port).await? {
+            return Ok(None);
+        }
+        let attachment = self.plumbing.attachments.of_port(&tag);
         let (goal, wiring) = {
             let view = self.view.borrow();
             let Some(ledger) = view.ledger() else { return Ok(None) };
@@ -86,10 +100,7 @@ impl Agent {
         };
         match (goal, attachment, wiring) {
             (Goal::Attached, Some(attachment), _) => {
-                let switch = &self.plumbing.switch;
-                let missing = switch.state.borrow().interface(&attachment.wiring).is_none();
-                if missing && port.host_link().await?.is_some() {
-                    switch.plug(&attachment.wiring).await?;
+                if binding::of(&attachment.wiring).mend(&port, &attachment).await? {
                     tracing::warn!(
                         "pod {}: its port was missing from the switch, and is back",
                         attachment.pod
@@ -97,15 +108,14 @@ impl Agent {
                 }
             }
             (Goal::Evicted, Some(attachment), _) => {
-                port.remove().await?;
-                self.attachments.remove(&tag)?;
+                port.detach().await?;
                 tracing::info!("pod {}: unplugged, as its port was released", attachment.pod);
                 self.upkeep.push(tag);
             }
-            (Goal::Parked, _, Some(wiring)) => port.park(&wiring).await?,
-            (Goal::Absent, ..) => port.remove().await?,
+            (Goal::Parked, _, Some(wiring)) => binding::of(&wiring).park(&port, &wiring).await?,
+            (Goal::Absent, _, Some(wiring)) if wiring.kind.is_on_switch() => port.cut_off().await?,
             (Goal::AbsentIfOurs, ..) if port.is_plugged() || port.parked_link().await?.is_some() => {
-                port.remove().await?
+                port.cut_off().await?
             }
             _ => {}
         }

@@ -25,6 +25,8 @@ pub struct View {
     /// `None` before the first snapshot. A node with no KuryrNode has an empty ledger.
     ledger: Option<Result<Ledger, Unreadable>>,
     pub ledger_version: u64,
+    /// The node has a KuryrNode.
+    pub is_stored: bool,
     pods: HashMap<(String, String), Pod>,
     departed: VecDeque<String>,
 }
@@ -78,11 +80,11 @@ impl View {
         for change in changes {
             match change {
                 Change::Upsert(Body::KuryrNode(record)) => {
-                    self.ledger_version = record.resource_version;
+                    (self.ledger_version, self.is_stored) = (record.resource_version, true);
                     self.ledger = Some(Ledger::from_wire(record));
                 }
                 Change::Remove(key) if key.kind == Kind::KuryrNode => {
-                    self.ledger = Some(Ok(Ledger::default()))
+                    (self.ledger, self.is_stored) = (Some(Ok(Ledger::default())), false);
                 }
                 Change::Upsert(Body::Pod(pod)) => {
                     let uid = pod.uid.clone();
@@ -99,7 +101,9 @@ impl View {
         let Some(after) = self.ledger() else { return BTreeSet::new() };
         let changed =
             |port: &&Port| before.subnets != after.subnets || before.port(&port.id) != after.port(&port.id);
-        before.ports.iter().chain(&after.ports).filter(changed).map(|port| Tag::of(&port.id)).collect()
+        let ports = before.ports.iter().chain(&after.ports).filter(changed).map(|port| &port.id);
+        let hosts = before.host.iter().chain(&after.host).filter(|_| before.host != after.host);
+        ports.chain(hosts.map(|host| &host.port_id)).map(|id| Tag::of(id)).collect()
     }
 
     fn remember(&mut self, pod: Option<Pod>) {

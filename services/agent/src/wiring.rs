@@ -6,6 +6,8 @@ use ipnet::IpNet;
 use kuryr_config::Config;
 use kuryr_records::{
     Ledger,
+    binding::{Binding, Host, Kind, LinkAddress},
+    is_default,
     ledger::{Port, Route, link_name},
 };
 use serde::{Deserialize, Serialize};
@@ -38,10 +40,14 @@ impl Tag {
         ["qbr", "qvb", "qvo"].map(|prefix| format!("{prefix}{self}"))
     }
 
-    /// The link on the switch, under direct and under hybrid plug.
-    pub fn on_switch(&self) -> [String; 2] {
+    pub fn vhost(&self) -> String {
+        format!("vhu{self}")
+    }
+
+    /// The name on the switch: under direct plug, under hybrid plug, and for vhost-user.
+    pub fn on_switch(&self) -> [String; 3] {
         let [_, _, qvo] = self.hybrid();
-        [self.tap(), qvo]
+        [self.tap(), qvo, self.vhost()]
     }
 }
 
@@ -68,7 +74,7 @@ impl Defaults {
 }
 
 /// Part of the stored format of attachments.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Wiring {
     pub port_id: String,
@@ -77,23 +83,33 @@ pub struct Wiring {
     pub bridge: String,
     pub hybrid: bool,
     pub ovn: bool,
-    pub addresses: Vec<Address>,
+    pub addresses: Vec<LinkAddress>,
     /// In the order in which they can be added.
     pub routes: Vec<Route>,
     pub nameservers: Vec<IpAddr>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Address {
-    pub address: IpNet,
-    pub gateway: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kind: Kind,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vlan: u16,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent_mac: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vhost_client: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub physnet: String,
+    /// Further addresses, which the host must never take as its own source.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forwarding: Vec<IpAddr>,
 }
 
 impl Wiring {
     pub fn new(ledger: &Ledger, port: &Port, defaults: &Defaults) -> Self {
         let subnets = || ledger.addresses(port).map(|(_, subnet)| subnet);
         let addresses = ledger.addresses(port).filter_map(|(ip, subnet)| {
-            Some(Address { address: IpNet::new(ip, subnet.cidr.prefix_len()).ok()?, gateway: subnet.gateway })
+            Some(LinkAddress {
+                address: IpNet::new(ip, subnet.cidr.prefix_len()).ok()?,
+                gateway: subnet.gateway,
+            })
         });
         let default_routes = subnets().filter_map(|subnet| {
             Some(Route { destination: IpNet::new(subnet.gateway?, 0).ok()?.trunc(), gateway: subnet.gateway })
@@ -116,19 +132,48 @@ impl Wiring {
                 nameservers.push(*server);
             }
         }
-        let mtu = subnets().map(|subnet| subnet.mtu).find(|mtu| *mtu > 0).unwrap_or(defaults.mtu);
+        let mtu = subnets().map(|subnet| subnet.mtu).find(|mtu| *mtu > 0).unwrap_or_default();
+        let link = Self::of_link(&port.id, &port.mac, mtu, &port.binding, defaults);
+        Self { addresses: addresses.collect(), routes, nameservers, ..link }
+    }
+
+    pub fn of_host(host: &Host, defaults: &Defaults) -> Self {
+        let route = |destination: &IpNet| {
+            let own = host
+                .addresses
+                .iter()
+                .find(|own| own.address.addr().is_ipv4() == destination.addr().is_ipv4());
+            Some(Route { destination: *destination, gateway: Some(own?.gateway?) })
+        };
         Self {
-            port_id: port.id.clone(),
-            mac: port.mac.clone(),
-            mtu: mtu.min(defaults.mtu_cap),
-            bridge: if port.binding.bridge.is_empty() { &defaults.bridge } else { &port.binding.bridge }
-                .clone(),
-            hybrid: port.binding.hybrid,
-            ovn: port.binding.ovn,
-            addresses: addresses.collect(),
-            routes,
-            nameservers,
+            addresses: host.addresses.clone(),
+            routes: host.routes.iter().filter_map(route).collect(),
+            forwarding: host.forwarding.clone(),
+            ..Self::of_link(&host.port_id, &host.mac, host.mtu, &host.binding, defaults)
         }
+    }
+
+    fn of_link(id: &str, mac: &str, mtu: u32, binding: &Binding, defaults: &Defaults) -> Self {
+        let Binding { bridge, hybrid, ovn, kind, vlan, parent_mac, vhost_client, physnet, .. } =
+            binding.clone();
+        Self {
+            port_id: id.to_owned(),
+            mac: mac.to_owned(),
+            mtu: if mtu > 0 { mtu } else { defaults.mtu }.min(defaults.mtu_cap),
+            bridge: if bridge.is_empty() { defaults.bridge.clone() } else { bridge },
+            hybrid,
+            ovn,
+            kind,
+            vlan,
+            parent_mac,
+            vhost_client,
+            physnet,
+            ..Self::default()
+        }
+    }
+
+    pub fn all_addresses(&self) -> impl Iterator<Item = IpNet> {
+        self.addresses.iter().map(|each| each.address).chain(self.forwarding.iter().copied().map(IpNet::from))
     }
 
     pub fn tag(&self) -> Tag {
@@ -136,8 +181,12 @@ impl Wiring {
     }
 
     pub fn link_on_switch(&self) -> String {
-        let [direct, hybrid] = self.tag().on_switch();
-        if self.hybrid { hybrid } else { direct }
+        let [direct, hybrid, vhost] = self.tag().on_switch();
+        match self.kind {
+            Kind::VhostUser => vhost,
+            _ if self.hybrid => hybrid,
+            _ => direct,
+        }
     }
 }
 

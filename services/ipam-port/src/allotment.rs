@@ -61,7 +61,14 @@ pub fn allot(
     now: Timestamp,
 ) -> Allotment {
     let (limits, none) = (&policy.limits, BTreeMap::new());
-    let market = Market { limits, common: policy.common.as_ref(), open: &view.open, forecasts: &none, now };
+    let market = Market {
+        limits,
+        drivers: &policy.drivers,
+        common: policy.common.as_ref(),
+        open: &view.open,
+        forecasts: &none,
+        now,
+    };
     let forecasts = forecast(view, &market);
     let market = Market { forecasts: &forecasts, ..market };
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kuryr_config::Config;
+use kuryr_config::{Config, VifDriver};
 use kuryr_records::ledger::{Address, Port};
 
 /// What a port must be for a pod to take it. Stock is kept by class.
@@ -54,6 +54,8 @@ pub struct Order {
     pub class: Class,
     pub addresses: Vec<Address>,
     pub mac: Option<String>,
+    /// `None` for the node's own.
+    pub driver: Option<VifDriver>,
 }
 
 impl Order {

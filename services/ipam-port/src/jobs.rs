@@ -6,16 +6,32 @@ use kuryr_cloud::{
     Error, ErrorKind, Priority,
     neutron::{Port, VALUES_PER_FILTER},
 };
-use kuryr_runtime::shards::Tenure;
+use kuryr_config::VifDriver;
+use kuryr_records::{binding::Kind, ledger};
+use kuryr_runtime::{events::Subject, shards::Tenure};
 use tracing::Instrument;
 
 use crate::{
     Ipam,
-    class::Order,
+    class::{Class, Order},
+    driver,
     inquiry::is_uuid,
     now,
+    site::Site,
     work::{Cause, Failure, Finding, Job, Report},
 };
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let cause = match error.kind() {
+            ErrorKind::OverQuota => Cause::Quota,
+            ErrorKind::NoAddressLeft => Cause::SubnetFull,
+            ErrorKind::AddressTaken => Cause::AddressTaken,
+            _ => Cause::Other,
+        };
+        Self { cause, message: error.to_string(), may_have_applied: error.may_have_applied() }
+    }
+}
 
 fn priority(urgent: bool) -> Priority {
     if urgent { Priority::Urgent } else { Priority::Background }
@@ -27,18 +43,8 @@ impl Ipam {
         let (ipam, node) = (self.clone(), node.to_owned());
         let run = async move {
             let mut report = Report::default();
-            if let Err(error) = ipam.run(&node, &job, &mut report).await {
-                let cause = match error.kind() {
-                    ErrorKind::OverQuota => Cause::Quota,
-                    ErrorKind::NoAddressLeft => Cause::SubnetFull,
-                    ErrorKind::AddressTaken => Cause::AddressTaken,
-                    _ => Cause::Other,
-                };
-                report.failure = Some(Failure {
-                    cause,
-                    message: error.to_string(),
-                    may_have_applied: error.may_have_applied(),
-                });
+            if let Err(failure) = ipam.run(&node, &job, &mut report).await {
+                report.failure = Some(failure);
             }
             if let Some(failure) = &report.failure {
                 tracing::warn!("node {node}: {}", failure.message);
@@ -61,35 +67,31 @@ impl Ipam {
         tokio::spawn(run.instrument(span));
     }
 
-    async fn run(&self, node: &str, job: &Job, report: &mut Report) -> Result<(), Error> {
+    async fn run(&self, node: &str, job: &Job, report: &mut Report) -> Result<(), Failure> {
         match job {
             Job::Create { order, count, urgent, name } => {
-                let priority = priority(*urgent);
-                let ports = self.ports.create(node, order, *count, name, priority).await?;
-                tracing::info!(
-                    "node {node}: created {count} port(s) for {}",
-                    if *urgent { "pods" } else { "stock" }
-                );
-                if let Err(error) = self.take_in(node, ports, priority, report).await {
-                    report.failure = Some(Failure {
-                        cause: Cause::Other,
-                        message: error.to_string(),
-                        may_have_applied: true,
-                    });
-                }
+                self.create(node, order, *count, *urgent, name, report).await?
             }
-            Job::Repair { id, name, class, urgent } => {
+            Job::Repair { id, name, class, driver, urgent } => {
                 tracing::info!("node {node}: updating the port {id}");
-                match self.ports.repair(node, id, name, class, priority(*urgent)).await? {
-                    Some(port) => {
-                        self.take(node, &port, priority(*urgent), report).await?;
-                        report
-                            .findings
-                            .extend(report.failure.is_none().then(|| Finding::Repaired(id.clone())));
+                self.repair((node, *driver), id, name, class, priority(*urgent), report).await?;
+            }
+            Job::Connect { id } => {
+                for port in self.entries(node, job.ports()) {
+                    if port.binding.kind == Kind::Vlan {
+                        self.report_reattachment(node, &port);
                     }
-                    None => report.findings.push(Finding::Gone(id.clone())),
+                    self.connect(node, &port).await?;
+                    report
+                        .findings
+                        .extend((port.binding.kind == Kind::Macvlan).then(|| Finding::Active(id.clone())));
                 }
             }
+            Job::Disconnect { ids } => {
+                self.disconnect(node, &self.entries(node, ids), Priority::Background).await?;
+                report.findings.extend(ids.iter().cloned().map(Finding::Disconnected));
+            }
+            Job::Host { wanted } => report.findings.push(Finding::Host(self.tend_host(node, *wanted).await?)),
             Job::Attach { id, project, floating } => {
                 self.attach_floating_ip(id, project, *floating, report).await?
             }
@@ -106,7 +108,7 @@ impl Ipam {
                 });
             }
             Job::Delete { id } => {
-                self.ports.cloud.neutron(Priority::Background).delete_port(id).await?;
+                self.delete(id).await?;
                 tracing::info!("node {node}: deleted the port {id}");
                 report.findings.push(Finding::Gone(id.clone()));
             }
@@ -123,26 +125,102 @@ impl Ipam {
         Ok(())
     }
 
-    async fn take_in(
+    fn entries(&self, node: &str, ids: &[String]) -> Vec<ledger::Port> {
+        self.view.lock().node(node).ports().iter().filter(|port| ids.contains(&port.id)).cloned().collect()
+    }
+
+    fn report_reattachment(&self, node: &str, port: &ledger::Port) {
+        let message =
+            format!("the subport {} has stayed DOWN, and is being attached to its trunk again", port.id);
+        tracing::warn!("node {node}: {message}");
+        let view = self.view.lock();
+        let pod = port.holder.as_ref().and_then(|holder| view.node(node).pod_of(holder)).map(Subject::pod);
+        if let Some(subject) = pod.or(view.node(node).node.as_ref().map(Subject::node)) {
+            self.events.warning(subject, "SubportReattached", message);
+        }
+    }
+
+    async fn create(
         &self,
         node: &str,
+        order: &Order,
+        count: u32,
+        urgent: bool,
+        name: &str,
+        report: &mut Report,
+    ) -> Result<(), Failure> {
+        let (mut site, priority) = (self.plain_site(node), priority(urgent));
+        let driver = order.driver.unwrap_or(site.driver);
+        if driver.is_nested() {
+            self.find_parents(&mut [&mut site], priority).await?;
+            site.admits(driver, &self.ports.network_of(&order.class, priority).await?)?;
+        }
+        let mut ports = self.ports.create((node, driver), order, count, name, priority).await?;
+        tracing::info!("node {node}: created {count} port(s) for {}", if urgent { "pods" } else { "stock" });
+        // Ports that cannot be attached go into the ledger too, which has them deleted.
+        let attached = self.attach(&mut site, driver, &mut ports, priority).await;
+        let taken = self.take_in(&site, ports, priority, report).await;
+        taken.map_err(|error| Failure { cause: Cause::Other, may_have_applied: true, ..error.into() })?;
+        attached.map_err(|failure| Failure { cause: Cause::Unbound, ..failure })
+    }
+
+    async fn repair(
+        &self,
+        (node, driver): (&str, VifDriver),
+        id: &String,
+        name: &str,
+        class: &Class,
+        priority: Priority,
+        report: &mut Report,
+    ) -> Result<(), Failure> {
+        let (mut site, mut former) = (self.plain_site(node), self.entries(node, std::slice::from_ref(id)));
+        if driver.is_nested() {
+            self.find_parents(&mut [&mut site], priority).await?;
+        }
+        // A port that has come from another node, or whose VM was replaced, still hangs where it was.
+        former.retain(|port| {
+            let moved = site.carrier(driver).is_ok_and(|carrier| carrier != port.binding.carrier);
+            !port.binding.carrier.is_empty() && (moved || driver::of_port(port) != driver)
+        });
+        self.disconnect(node, &former, priority).await?;
+        let Some(mut port) = self.ports.repair((node, driver), id, name, class, priority).await? else {
+            report.findings.push(Finding::Gone(id.clone()));
+            return Ok(());
+        };
+        let attached = self.attach(&mut site, driver, std::slice::from_mut(&mut port), priority).await;
+        self.take(&site, &port, priority, report).await?;
+        report.findings.extend(report.failure.is_none().then(|| Finding::Repaired(id.clone())));
+        attached
+    }
+
+    /// A lost reply can leave a port on a trunk that its ledger does not name.
+    async fn delete(&self, id: &String) -> Result<(), Error> {
+        let neutron = self.ports.cloud.neutron(Priority::Background);
+        let Err(error) = neutron.delete_port(id).await else { return Ok(()) };
+        neutron.remove_subports(&error.holding_trunk().ok_or(error)?, std::slice::from_ref(id)).await?;
+        neutron.delete_port(id).await
+    }
+
+    async fn take_in(
+        &self,
+        site: &Site,
         ports: Vec<Port>,
         priority: Priority,
         report: &mut Report,
     ) -> Result<(), Error> {
         for mut port in ports {
             // Some Neutrons answer a bulk create before they bind.
-            if port.vif_type == "unbound" {
+            if port.vif_type == "unbound" && !port.host.is_empty() {
                 port = self.ports.cloud.neutron(priority).port(&port.id).await?.unwrap_or(port);
             }
-            self.take(node, &port, priority, report).await?;
+            self.take(site, &port, priority, report).await?;
         }
         Ok(())
     }
 
     async fn take(
         &self,
-        node: &str,
+        site: &Site,
         port: &Port,
         priority: Priority,
         report: &mut Report,
@@ -151,14 +229,9 @@ impl Ipam {
         for address in &port.fixed_ips {
             self.ports.subnet(&address.subnet_id, priority).await?;
         }
-        let sighting = self.ports.sighting(port, node);
-        if sighting.binding.is_none() {
-            let message = format!(
-                "Neutron did not bind the port {} to Open vSwitch on {node} (binding:vif_type is {:?}); check that \
-                 `openstack network agent list` shows a live agent whose host is exactly {node:?}",
-                port.id, port.vif_type
-            );
-            report.failure = Some(Failure { cause: Cause::Unbound, message, may_have_applied: false });
+        let sighting = self.ports.sighting(port, site);
+        if let Err(why) = &sighting.binding {
+            report.failure = Some(Failure { cause: Cause::Unbound, ..why.clone().into() });
         }
         report.findings.push(Finding::Seen(sighting));
         Ok(())
@@ -186,8 +259,12 @@ impl Ipam {
         }
         // Whatever Neutron says of it, a port has one ledger.
         ports.retain(|port| !self.view.lock().is_listed_elsewhere(node, &port.id));
+        let mut site = self.plain_site(node);
+        if ports.iter().any(|port| self.ports.driver_of(port, &site).is_nested()) {
+            self.find_parents(&mut [&mut site], priority).await?;
+        }
         for port in &ports {
-            self.take(node, port, priority, &mut report).await?;
+            self.take(&site, port, priority, &mut report).await?;
         }
         Ok(report.findings)
     }

@@ -15,18 +15,22 @@
 mod allotment;
 mod api;
 mod class;
+mod driver;
 mod facts;
 mod floating;
 mod freshness;
+mod host;
 mod inquiry;
 mod jobs;
 mod keeper;
 mod metrics;
+mod nested;
 mod networks;
 mod node;
 mod plan;
 mod pod;
 mod ports;
+mod site;
 mod stock;
 mod sweep;
 mod view;
@@ -47,6 +51,7 @@ use kuryr_runtime::{
     grpc::RuntimeDir,
     kubernetes::Cluster,
     lease::Leases,
+    locks::Locks,
     queue::Queue,
     shards::{Shards, Tenure},
     subscription::{Source, Subscription, Versions},
@@ -90,6 +95,8 @@ struct Ipam {
     view_changed: Notify,
     work: Mutex<HashMap<String, (Tenure, Work)>>,
     keeper: Keeper,
+    /// By node: one change at a time to its trunk, its address pairs or its NICs.
+    carriers: Locks<String>,
     nodes: Arc<Queue<String>>,
     pods: Arc<Queue<ObjectName>>,
     questions: Arc<Queue<Question>>,
@@ -126,6 +133,7 @@ pub async fn run(
         config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
         (config.kubernetes.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
         config.kubernetes.extra_interfaces.then_some(Kind::AttachmentDefinition),
+        config.kubernetes.openshift_machines.then_some(Kind::Machine),
     ];
     let kinds = Vec::from_iter(KINDS.into_iter().chain(optional.into_iter().flatten()));
     let mut subscription = Subscription::new(&service, source, &kinds, "");
@@ -152,6 +160,7 @@ pub async fn run(
         view_changed: Notify::new(),
         work: Mutex::default(),
         keeper: Keeper::default(),
+        carriers: Locks::default(),
         policy: Policy::new(&config),
         config: config.clone(),
         client,
@@ -199,7 +208,7 @@ impl Ipam {
                 self.view.lock().everything()
             }
         };
-        for node in &touched.lost_ledgers {
+        for node in &touched.audits {
             self.with_work(node, Work::require_audit);
         }
         self.touch(touched);

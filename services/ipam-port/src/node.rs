@@ -23,7 +23,7 @@ use kuryr_runtime::{
 use tracing::{Span, info_span};
 
 use crate::{
-    Ipam, now,
+    Ipam, driver, now,
     plan::{Confirmed, Input, Plan, missing_holders, plan},
     stock::pinned_size,
     view::{NodeView, Stored},
@@ -76,9 +76,12 @@ impl Ipam {
         let begin = |work: &mut Work| {
             work.findings.drain(..recorded);
             jobs.iter().for_each(|job| work.begin(job));
-            (work.problem().cloned(), work.is_quiet() && work.findings.is_empty())
+            let quiet = work.is_quiet() && !work.host.busy && work.findings.is_empty();
+            (work.problem().cloned(), work.host.problem.clone(), quiet)
         };
-        let Some((problem, quiet)) = self.with_work_of(&name, tenure, begin) else { return Ok(None) };
+        let Some((problem, host_problem, quiet)) = self.with_work_of(&name, tenure, begin) else {
+            return Ok(None);
+        };
         let waiting = view.portless(&plan.ledger.ports);
         for job in jobs {
             let span = match (&job, waiting.first()) {
@@ -90,7 +93,10 @@ impl Ipam {
             self.start(&name, tenure, job, span);
         }
         self.report(&view, &plan, problem);
-        if confirmed.node_gone && quiet && plan.ledger.ports.is_empty() && plan.wake.is_none() {
+        if let Some((node, message)) = view.node.as_ref().zip(host_problem) {
+            self.events.warning(Subject::node(node), "HostPortFailed", message);
+        }
+        if confirmed.node_gone && quiet && plan.ledger.is_empty() && plan.wake.is_none() {
             self.work.lock().remove(&name);
         }
         let wake = plan.wake.map(|at| at.duration_since(now()).try_into().unwrap_or_default());
@@ -105,6 +111,11 @@ impl Ipam {
         };
         if let Some(Err(message)) = view.node.as_ref().map(pinned_size) {
             warn("InvalidPoolSize", &message);
+        }
+        if let Some(Err(message)) =
+            view.node.as_ref().map(|node| driver::of_node(node, self.policy.drivers.default))
+        {
+            warn("InvalidVifDriver", &message);
         }
         if let Some(Stored { ledger: Err(problem), .. }) = &view.stored {
             let message = format!(
@@ -143,11 +154,12 @@ impl Ipam {
                 .await
                 .map_err(failed("read a StatefulSet"))?
                 .and_then(|set| set.spec);
-            let ordinals = spec.map(|spec| {
-                let first = spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0);
-                i64::from(first)..i64::from(first) + i64::from(spec.replicas.unwrap_or(1))
+            let set = spec.map(|spec| kuryr_proto::StatefulSet {
+                first_ordinal: spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0).unsigned_abs(),
+                replicas: spec.replicas.unwrap_or(1).unsigned_abs(),
+                ..Default::default()
             });
-            if ordinals.is_none_or(|ordinals| !ordinals.contains(&keep.ordinal.into())) {
+            if set.is_none_or(|set| !set.has(keep.ordinal)) {
                 confirmed.scaled_away.insert(keep.pod());
             }
         }
@@ -164,9 +176,9 @@ impl Ipam {
         let stored =
             |record: KuryrNode| Some(Stored { version: version(&record.metadata), ledger: Ok(record.spec) });
         let written = match known {
-            None if ledger.ports.is_empty() => return Ok(true),
+            None if ledger.is_empty() => return Ok(true),
             None => api.create(&PostParams::default(), &record).await.map(stored),
-            Some(_) if ledger.ports.is_empty() && node_gone => {
+            Some(_) if ledger.is_empty() && node_gone => {
                 let params = DeleteParams::default()
                     .preconditions(Preconditions { resource_version: known, uid: None });
                 or_gone(api.delete(name, &params).await).map(|()| None)

@@ -2,7 +2,9 @@
 
 mod calls;
 mod creates;
+mod host;
 mod moves;
+mod readiness;
 mod serve;
 mod shelves;
 #[cfg(test)]
@@ -14,15 +16,17 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kuryr_config::Config;
+use kuryr_config::{Config, VifDriver};
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger,
+    binding::{Binding, Kind},
     ledger::{Floating, Holder, Port, State, Subnet},
 };
 
 use crate::{
-    class::Class,
+    class::{Class, Order},
+    driver::{self, Drivers},
     stock::{Forecast, Grant, Limits},
     view::{NodeView, Surroundings},
     wants::{FloatingIp, Interface},
@@ -44,6 +48,10 @@ pub struct Policy {
     pub common: Option<Class>,
     pub limits: Limits,
     pub name_ports: bool,
+    pub drivers: Drivers,
+    pub host_ports: bool,
+    /// How long a subport may stay DOWN.
+    pub activation: Duration,
 }
 
 impl Policy {
@@ -52,6 +60,9 @@ impl Policy {
             common: Class::common(config),
             limits: Limits::new(config),
             name_ports: config.kubernetes.port_debug,
+            drivers: Drivers::new(config),
+            host_ports: !config.host_port.subnets.is_empty(),
+            activation: config.pod_vif_nested.activation_timeout,
         }
     }
 
@@ -105,7 +116,9 @@ pub struct Plan {
 pub fn plan(input: &Input, work: &mut Work) -> Plan {
     let ledger = input.view.ledger().cloned().unwrap_or_default();
     let plan = Plan { ledger, ..Plan::default() };
-    let mut planner = Planner { input, work, plan, strangers: Vec::new(), earmarks: BTreeMap::new() };
+    let driver =
+        input.view.node.as_ref().and_then(|node| driver::of_node(node, input.policy.drivers.default).ok());
+    let mut planner = Planner { input, driver, work, plan, strangers: Vec::new(), earmarks: BTreeMap::new() };
     planner.record_findings();
     planner.release();
     planner.reunite();
@@ -116,6 +129,8 @@ pub fn plan(input: &Input, work: &mut Work) -> Plan {
     let shelves = planner.tend_shelves();
     planner.list_subnets();
     planner.plan_calls(&needs, &shelves);
+    planner.tend_host();
+    planner.plan.ledger.format = planner.plan.ledger.least_format();
     planner.plan
 }
 
@@ -141,7 +156,7 @@ pub fn drifted(port: &Port, seen: &Sighting) -> bool {
     let mut updated = port.clone();
     update(&mut updated, seen);
     // A kept port is put right when its pod comes back.
-    port.state != State::Kept && (updated != *port || !seen.intact || seen.binding.is_none())
+    port.state != State::Kept && (updated != *port || !seen.intact || seen.binding.is_err())
 }
 
 fn update(port: &mut Port, seen: &Sighting) {
@@ -149,14 +164,18 @@ fn update(port: &mut Port, seen: &Sighting) {
     (port.qos_policy, port.bespoke) = (qos_policy, port.bespoke || seen.bespoke);
     (port.mac, port.addresses, port.project, port.groups, port.name) =
         (mac, addresses, project, groups, name);
-    if let Some(binding) = binding {
-        port.binding = binding;
+    port.active = seen.active.unwrap_or(port.active);
+    match binding {
+        Ok(binding) => port.binding = binding,
+        // What it last hung on is where to take it off.
+        Err(_) if driver::of_port(port) == seen.driver => {}
+        Err(_) => port.binding = Binding { kind: driver::kind(seen.driver), ..Binding::default() },
     }
 }
 
 fn enter(port: &mut Port, state: State, now: Timestamp) {
-    // The agent unplugs a cooling port, so Neutron must report it ACTIVE anew.
-    port.active &= state != State::Cooling;
+    // The agent takes a cooling port off its switch, so Neutron must report it ACTIVE anew.
+    port.active &= state != State::Cooling || !port.binding.kind.is_on_switch();
     (port.state, port.since, port.holder) = (state, now, None);
 }
 
@@ -173,6 +192,11 @@ fn hold(port: &mut Port, pod: &Pod, interface: &Interface, now: Timestamp) {
     });
 }
 
+/// Whether the VM's port lets the port's address through.
+fn is_paired(port: &Port) -> bool {
+    port.binding.kind == Kind::Macvlan && port.active
+}
+
 /// The ledger's entry for a floating IP that is wanted and not attached yet.
 fn floating(wanted: FloatingIp) -> Option<Floating> {
     match wanted {
@@ -184,6 +208,8 @@ fn floating(wanted: FloatingIp) -> Option<Floating> {
 
 struct Planner<'a> {
     input: &'a Input<'a>,
+    /// The node's; `None` if it is gone, or its label is wrong.
+    driver: Option<VifDriver>,
     work: &'a mut Work,
     plan: Plan,
     /// Pods with signs of a port that the ledger lacks, and its ID if known. They wait for an audit.
@@ -201,19 +227,40 @@ impl<'a> Planner<'a> {
         at <= self.input.now
     }
 
+    fn has_driver_of(&self, order: &Order, port: &Port) -> bool {
+        order.driver.or(self.driver) == Some(driver::of_port(port))
+    }
+
     fn record_findings(&mut self) {
         let (ports, now) = (&mut self.plan.ledger.ports, self.input.now);
         let mut recovering = false;
         for finding in &self.work.findings {
             match finding {
-                Finding::Audited => recovering = self.input.view.stored.is_none(),
+                Finding::Audited => recovering = self.input.view.ports().is_empty(),
                 Finding::Gone(id) => {
-                    self.plan.lost.extend(
-                        ports.extract_if(.., |port| port.id == *id).filter(|port| port.holder.is_some()),
-                    );
+                    let Some(at) = ports.iter().position(|port| port.id == *id) else { continue };
+                    self.plan.lost.extend(ports[at].holder.is_some().then(|| ports[at].clone()));
+                    // Only this entry shows that the address pair is ours.
+                    if is_paired(&ports[at]) {
+                        ports[at].keep = None;
+                        enter(&mut ports[at], State::Deleting, now);
+                    } else {
+                        ports.remove(at);
+                    }
+                }
+                Finding::Host(host) => self.plan.ledger.host.clone_from(host),
+                Finding::Disconnected(id) => {
+                    for port in ports.iter_mut().filter(|port| port.id == *id) {
+                        port.active = false;
+                        if port.state == State::Deleting {
+                            port.binding.carrier.clear();
+                        }
+                    }
                 }
                 Finding::Active(id) => {
-                    let plugged = |port: &&mut Port| port.id == *id && port.state != State::Cooling;
+                    let plugged = |port: &&mut Port| {
+                        port.id == *id && (port.state != State::Cooling || !port.binding.kind.is_on_switch())
+                    };
                     ports.iter_mut().filter(plugged).for_each(|port| port.active = true);
                 }
                 Finding::Repaired(id) => {
@@ -245,14 +292,14 @@ impl<'a> Planner<'a> {
                     }
                     let altered = ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
                     update(&mut ports[at], seen);
-                    match seen.intact && seen.binding.is_some() {
+                    match seen.intact && seen.binding.is_ok() {
                         true => self.work.damaged.remove(&seen.id),
                         false => self.work.damaged.insert(seen.id.clone()),
                     };
                     match ports[at].state {
                         State::Held | State::Cooling | State::Deleting => {}
                         _ if ports[at].keep.is_some() => {}
-                        _ if seen.binding.is_none() => enter(&mut ports[at], State::Deleting, now),
+                        _ if seen.binding.is_err() => enter(&mut ports[at], State::Deleting, now),
                         State::Idle if altered || !seen.enabled => {
                             enter(&mut ports[at], State::Changing, now)
                         }
@@ -334,8 +381,9 @@ impl<'a> Planner<'a> {
         let Input { around, now, .. } = *self.input;
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
         for port in ports.iter_mut().filter(|port| port.state == State::Cooling) {
-            let forgotten = !around.referred.contains(&port.id) && port.floating.is_none();
-            if forgotten && !self.work.busy.contains(&port.id) && self.due(port.since + COOLING) {
+            let forgotten =
+                !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
+            if forgotten && !self.work.is_busy(&port.id) && self.due(port.since + COOLING) {
                 enter(port, if port.keep.is_some() { State::Kept } else { State::Idle }, now);
             }
         }

@@ -65,7 +65,7 @@ enum Step {
     },
 }
 
-fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Option<Step> {
+fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
     let (pod, record) = (view.pod(key), view.record(key));
     if let Some(record) = record.filter(|record| pod.is_none_or(|pod| pod.uid != record.pod_uid)) {
         return Some(Step::Remove { uid: record.uid.clone(), unless_alive: Some(record.pod_uid.clone()) });
@@ -100,7 +100,11 @@ fn next_step(view: &View, key: &ObjectName, bridge: &str, now: Timestamp) -> Opt
         return Some(Step::AddFinalizer { uid: pod.uid.clone() });
     }
     let active = started || port.active;
-    let vifs = || vif::vifs(ledger, &ports, active, bridge);
+    let places = vif::Places {
+        bridge: view.config.neutron_defaults.bridge(),
+        vhost_sockets: &view.config.vhostuser.mount_point,
+    };
+    let vifs = || vif::vifs(ledger, &ports, active, places);
     match record {
         None if view.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
         None => Some(Step::Create { pod: pod.clone().into(), port: port.id.clone(), vifs: vifs() }),
@@ -153,7 +157,7 @@ impl Ipam {
             let node =
                 view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
             self.shards.tenure(node)?;
-            next_step(&view, &key, self.config.neutron_defaults.bridge(), now())
+            next_step(&view, &key, now())
         };
         self.explain(&key);
         let step = match next() {

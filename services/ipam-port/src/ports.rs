@@ -1,18 +1,25 @@
 //! This cluster's ports in Neutron: how they are marked, made, found and put right.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use kuryr_cloud::{
     Cloud, Error, ErrorKind, Marks, Priority,
-    neutron::{self, NewPort, Port, PortChange},
+    neutron::{self, NewPort, Port, PortChange, Segment, WantedIp},
 };
-use kuryr_config::Config;
-use kuryr_records::ledger::{Address, Binding, Route, Subnet};
+use kuryr_config::{Config, VifDriver};
+use kuryr_records::{
+    binding::{Binding, Kind},
+    ledger::{Address, Route, Subnet},
+};
 use parking_lot::Mutex;
 
 use crate::{
     class::{Class, Order, sorted},
     networks::NetworkName,
+    site::Site,
     work::Sighting,
 };
 
@@ -22,11 +29,18 @@ const BESPOKE_TAG: &str = "kuryr-bespoke";
 /// Never a UUID, which would make Neutron tell Nova of every change.
 const DEVICE_PREFIX: &str = "node:";
 
+/// A subport can have no `device_id`, so a nested port's description names its node, and this tag lets one
+/// listing find them all.
+const NESTED_TAG: &str = "kuryr-nested";
+const DIRECT: &str = "direct";
+
 pub struct Ports {
     pub cloud: Cloud,
     pub marks: Marks,
     pools: Vec<String>,
     subnets: Mutex<Arc<BTreeMap<String, Subnet>>>,
+    /// Of the networks that a virtual function can be on.
+    segments: Mutex<HashMap<String, Segment>>,
 }
 
 impl Ports {
@@ -36,6 +50,7 @@ impl Ports {
             marks: Marks::new(cluster_id, config.neutron_defaults.tags(cluster_id)),
             pools: config.namespace_subnet.pools.clone(),
             subnets: Mutex::default(),
+            segments: Mutex::default(),
         }
     }
 
@@ -64,6 +79,9 @@ impl Ports {
     pub fn remember(&self, subnet: neutron::Subnet, network: neutron::Network) -> Subnet {
         // A name is anyone's to give; only the pool shows that the range is the operator's.
         let name = NetworkName::parse(&network.name).filter(|_| self.pools.contains(&subnet.subnetpool_id));
+        let mut segments = network.segments.into_iter().chain([network.segment]);
+        let physical = segments.find(|segment| ["flat", "vlan"].contains(&segment.kind.as_str()));
+        self.segments.lock().extend(physical.map(|segment| (network.id.clone(), segment)));
         let size = subnet.size();
         let routes = subnet.host_routes.iter().map(|route| Route {
             destination: route.destination,
@@ -89,57 +107,127 @@ impl Ports {
 
     /// The marked ports of one node, or of all.
     pub async fn list(&self, node: Option<&str>, priority: Priority) -> Result<Vec<Port>, Error> {
+        let drivers = VifDriver::ALL.into_iter().filter(|driver| driver.is_nested());
+        let filters: Vec<_> = match node {
+            Some(node) => drivers.map(|driver| ("description", self.description(driver, node))).collect(),
+            None => vec![("tags", [self.marks.tags.last().map_or("", |tag| tag), NESTED_TAG].join(","))],
+        };
+        let filters: Vec<_> = filters.iter().map(|(key, value)| (*key, value.as_str())).collect();
+        let mut nested = self.cloud.neutron(priority).ports(&filters).await?;
+        nested
+            .retain(|port| self.nested_mark(port).is_some_and(|(_, of)| node.is_none_or(|node| node == of)));
+        Ok([self.list_marked(DEVICE_OWNER, node, priority).await?, nested].concat())
+    }
+
+    /// Those with this owner whose `device_id` names the node, or any node.
+    pub async fn list_marked(
+        &self,
+        owner: &str,
+        node: Option<&str>,
+        priority: Priority,
+    ) -> Result<Vec<Port>, Error> {
         let device = node.map(device_id);
-        let mut filters =
-            vec![("device_owner", DEVICE_OWNER), ("description", self.marks.description.as_str())];
+        let mut filters = vec![("device_owner", owner), ("description", self.marks.description.as_str())];
         filters.extend(device.as_deref().map(|device| ("device_id", device)));
         let mut ports = self.cloud.neutron(priority).ports(&filters).await?;
         // The database compares without case, and a Neutron may ignore a filter.
-        ports.retain(|port| self.node_of(port).is_some_and(|of| node.is_none_or(|node| node == of)));
+        ports
+            .retain(|port| self.marked_for(port, owner).is_some_and(|of| node.is_none_or(|node| node == of)));
         Ok(ports)
     }
 
-    /// The node whose port this provably is.
+    /// The node whose pods' port this provably is.
     pub fn node_of<'a>(&self, port: &'a Port) -> Option<&'a str> {
-        let marked = port.device_owner == DEVICE_OWNER && port.description == self.marks.description;
-        port.device_id.strip_prefix(DEVICE_PREFIX).filter(|node| marked && !node.is_empty())
+        self.marked_for(port, DEVICE_OWNER).or_else(|| Some(self.nested_mark(port)?.1))
+    }
+
+    fn marked_for<'a>(&self, port: &'a Port, owner: &str) -> Option<&'a str> {
+        node_named(port).filter(|_| port.device_owner == owner && port.description == self.marks.description)
+    }
+
+    /// A trunk changes its subports' owner, and clears it when they leave; Nova does so for its NICs.
+    fn nested_mark<'a>(&self, port: &'a Port) -> Option<(VifDriver, &'a str)> {
+        let (driver, node) = self.marks.detail(&port.description)?;
+        let driver = VifDriver::parse(driver).ok().filter(|driver| driver.is_nested() && !node.is_empty())?;
+        let by_nova = driver == VifDriver::NestedDpdk && port.device_owner.starts_with("compute:");
+        (by_nova || [DEVICE_OWNER, "trunk:subport", ""].contains(&&*port.device_owner))
+            .then_some((driver, node))
+    }
+
+    fn description(&self, driver: VifDriver, node: &str) -> String {
+        if driver.is_nested() {
+            self.marks.detailed(driver.name(), node)
+        } else {
+            self.marks.description.clone()
+        }
+    }
+
+    /// One without marks is the original's, which made it for the node's driver.
+    pub fn driver_of(&self, port: &Port, site: &Site) -> VifDriver {
+        match self.nested_mark(port) {
+            Some((driver, _)) => driver,
+            None if port.vnic_type == DIRECT => VifDriver::Sriov,
+            None if site.driver.is_nested() && self.node_of(port).is_none() => site.driver,
+            None => VifDriver::NeutronVif,
+        }
     }
 
     /// Whether a port that one of our records names can be ours, marked or not. It cannot once another
     /// cluster has marked it, or someone has attached it elsewhere.
     pub fn may_claim(&self, port: &Port) -> bool {
-        port.device_owner == DEVICE_OWNER && !self.marks.is_another_cluster_s(&port.description)
+        (port.device_owner == DEVICE_OWNER && !self.marks.is_another_cluster_s(&port.description))
+            || self.nested_mark(port).is_some()
+    }
+
+    /// `None` if the port has all that it should.
+    fn completed_tags(&self, present: &[String], driver: VifDriver) -> Option<Vec<String>> {
+        let mut tags = self.marks.completed_tags(present);
+        if driver.is_nested() && !present.iter().any(|tag| tag == NESTED_TAG) {
+            tags.get_or_insert_with(|| present.to_vec()).push(NESTED_TAG.to_owned());
+        }
+        tags
+    }
+
+    pub async fn network_of(&self, class: &Class, priority: Priority) -> Result<String, Error> {
+        let mut network = String::new();
+        for id in &class.subnets {
+            network = self.subnet(id, priority).await?.network_id;
+        }
+        Ok(network)
     }
 
     pub async fn create(
         &self,
-        node: &str,
+        (node, driver): (&str, VifDriver),
         order: &Order,
         count: u32,
         name: &str,
         priority: Priority,
     ) -> Result<Vec<Port>, Error> {
-        let (Order { class, addresses, mac }, mut network_id) = (order, String::new());
-        for id in &class.subnets {
-            network_id = self.subnet(id, priority).await?.network_id;
-        }
-        let chosen =
-            |id: &String| addresses.iter().find(|address| address.subnet == *id).map(|address| address.ip);
+        let Order { class, addresses, mac, .. } = order;
+        let wanted = |id: &String| WantedIp {
+            subnet_id: id.clone(),
+            ip_address: addresses.iter().find(|address| address.subnet == *id).map(|address| address.ip),
+        };
         let bespoke = order.is_particular().then(|| BESPOKE_TAG.to_owned());
-        let port = NewPort {
+        let mut port = NewPort {
             project_id: class.project.clone(),
-            network_id,
-            addresses: class.subnets.iter().map(|id| (id.clone(), chosen(id))).collect(),
+            network_id: self.network_of(class, priority).await?,
+            addresses: class.subnets.iter().map(wanted).collect(),
             mac_address: mac.clone().unwrap_or_default(),
             qos_policy_id: class.qos_policy.clone(),
             name: name.to_owned(),
-            description: self.marks.description.clone(),
+            description: self.description(driver, node),
             device_owner: DEVICE_OWNER.to_owned(),
-            device_id: device_id(node),
-            host: node.to_owned(),
+            vnic_type: if driver == VifDriver::Sriov { DIRECT.to_owned() } else { String::new() },
+            disabled: !is_enabled(driver),
             security_groups: class.groups.clone(),
-            tags: self.marks.tags.iter().cloned().chain(bespoke.clone()).collect(),
+            tags: self.completed_tags(&[], driver).into_iter().flatten().chain(bespoke.clone()).collect(),
+            ..NewPort::default()
         };
+        if !driver.is_nested() {
+            (port.device_id, port.host) = (device_id(node), node.to_owned());
+        }
         let mut ports = self.cloud.neutron(priority).create_ports(&port, count as usize).await?;
         // Not every Neutron takes tags in the create call.
         ports.iter_mut().for_each(|port| port.tags.extend(bespoke.clone()));
@@ -149,16 +237,16 @@ impl Ports {
     /// Writes only what differs. `None` if the port is gone, or no longer ours.
     pub async fn repair(
         &self,
-        node: &str,
+        place: (&str, VifDriver),
         id: &str,
         name: &str,
         class: &Class,
         priority: Priority,
     ) -> Result<Option<Port>, Error> {
-        match self.try_repair(node, id, name, class, priority).await {
+        match self.try_repair(place, id, name, class, priority).await {
             // Neutron raises the revision when a port goes up or down.
             Err(error) if error.kind() == ErrorKind::Stale => {
-                self.try_repair(node, id, name, class, priority).await
+                self.try_repair(place, id, name, class, priority).await
             }
             result => result,
         }
@@ -166,7 +254,7 @@ impl Ports {
 
     async fn try_repair(
         &self,
-        node: &str,
+        (node, driver): (&str, VifDriver),
         id: &str,
         name: &str,
         class: &Class,
@@ -177,18 +265,25 @@ impl Ports {
             return Ok(None);
         };
         let unless_is = |present: &str, wanted: &str| (present != wanted).then(|| wanted.to_owned());
-        let change = PortChange {
+        let mut change = PortChange {
             name: unless_is(&port.name, name),
-            description: unless_is(&port.description, &self.marks.description),
-            device_id: unless_is(&port.device_id, &device_id(node)),
-            // Naming the host again makes Neutron try a failed binding again.
-            host: binding(&port, node).is_none().then(|| node.to_owned()),
+            description: unless_is(&port.description, &self.description(driver, node)),
             security_groups: (sorted(port.security_groups.clone()) != class.groups)
                 .then(|| class.groups.clone()),
             qos_policy_id: unless_is(&port.qos_policy_id, &class.qos_policy)
                 .map(|id| Some(id).filter(|id| !id.is_empty())),
-            admin_state_up: (!port.admin_state_up).then_some(true),
+            admin_state_up: Some(is_enabled(driver)).filter(|up| *up != port.admin_state_up),
+            ..PortChange::default()
         };
+        if !driver.is_nested() {
+            change.device_owner = unless_is(&port.device_owner, DEVICE_OWNER);
+            change.device_id = unless_is(&port.device_id, &device_id(node));
+            // Naming the host again makes Neutron try a failed binding again.
+            change.host = self.host_binding(&port, node).is_err().then(|| node.to_owned());
+        } else if node_named(&port).is_some() {
+            // It comes from a node that is no VM.
+            (change.device_id, change.host) = (Some(String::new()), Some(String::new()));
+        }
         if change != PortChange::default() {
             let updated = neutron.update_port(id, &change, Some(port.revision_number)).await?;
             // The reply to an update leaves out which driver has bound the port.
@@ -199,7 +294,7 @@ impl Ports {
             let Some(updated) = updated else { return Ok(None) };
             port = updated;
         }
-        if let Some(tags) = self.marks.completed_tags(&port.tags) {
+        if let Some(tags) = self.completed_tags(&port.tags, driver) {
             port.tags = tags;
             neutron.set_port_tags(id, &port.tags).await?;
         }
@@ -216,11 +311,19 @@ impl Ports {
         }
     }
 
-    pub fn sighting(&self, port: &Port, node: &str) -> Sighting {
+    pub fn sighting(&self, port: &Port, site: &Site) -> Sighting {
         let addresses =
             port.fixed_ips.iter().map(|ip| Address { subnet: ip.subnet_id.clone(), ip: ip.ip_address });
         let mut addresses: Vec<_> = addresses.collect();
         addresses.sort_by_key(|address| address.ip);
+        let driver = self.driver_of(port, site);
+        let (binding, active) = match driver.is_nested().then(|| site.nested_binding(driver, port)) {
+            Some(Ok((binding, active))) => (Ok(binding), Some(active)),
+            Some(Err(why)) => (Err(why), None),
+            // Nothing tells Neutron that a virtual function is ready.
+            None => (self.host_binding(port, &site.node), (driver == VifDriver::Sriov).then_some(true)),
+        };
+        let enabled = port.admin_state_up == is_enabled(driver);
         Sighting {
             id: port.id.clone(),
             mac: port.mac_address.clone(),
@@ -229,26 +332,68 @@ impl Ports {
             groups: sorted(port.security_groups.clone()),
             qos_policy: port.qos_policy_id.clone(),
             name: port.name.clone(),
-            binding: binding(port, node),
-            enabled: port.admin_state_up,
+            driver,
+            binding,
+            active,
+            enabled,
             bespoke: port.tags.iter().any(|tag| tag == BESPOKE_TAG),
-            intact: port.admin_state_up
-                && self.node_of(port) == Some(node)
-                && self.marks.completed_tags(&port.tags).is_none(),
+            intact: enabled
+                && self.node_of(port) == Some(&site.node)
+                && self.completed_tags(&port.tags, driver).is_none(),
         }
+    }
+
+    fn host_binding(&self, port: &Port, node: &str) -> Result<Binding, String> {
+        if port.vnic_type != DIRECT || port.host != node {
+            return switch_binding(port, node);
+        }
+        // The agent sets the function up itself, so it does not matter whether Neutron has bound the port.
+        let segment = self.segments.lock().get(&port.network_id).cloned();
+        let segment = segment.and_then(|segment| Some((segment.id.try_into().ok()?, segment.physnet)));
+        let (vlan, physnet) = segment.ok_or_else(|| {
+            format!(
+                "SR-IOV needs a flat or VLAN network, and the admin role to see that {} is one",
+                port.network_id
+            )
+        })?;
+        Ok(Binding { kind: Kind::Sriov, vlan, physnet, ..Binding::default() })
     }
 }
 
-fn device_id(node: &str) -> String {
+/// A MACVLAN port only reserves an address. If it were enabled, OVN would send it the pod's traffic.
+fn is_enabled(driver: VifDriver) -> bool {
+    driver != VifDriver::NestedMacvlan
+}
+
+pub fn device_id(node: &str) -> String {
     format!("{DEVICE_PREFIX}{node}")
 }
 
-fn binding(port: &Port, node: &str) -> Option<Binding> {
+/// By its `device_id` alone, which is no proof.
+pub fn node_named(port: &Port) -> Option<&str> {
+    port.device_id.strip_prefix(DEVICE_PREFIX).filter(|node| !node.is_empty())
+}
+
+pub fn switch_binding(port: &Port, node: &str) -> Result<Binding, String> {
+    let kind = match port.vif_type.as_str() {
+        "ovs" if port.host == node => Kind::Veth,
+        "vhostuser" if port.host == node => Kind::VhostUser,
+        other => {
+            return Err(format!(
+                "Neutron did not bind the port {} to Open vSwitch on {node} (binding:vif_type is {other:?}); check that \
+                 `openstack network agent list` shows a live agent whose host is exactly {node:?}",
+                port.id
+            ));
+        }
+    };
     let details = &port.vif_details;
-    (port.host == node && port.vif_type == "ovs").then(|| Binding {
+    Ok(Binding {
+        kind,
         bridge: details.bridge_name.clone().unwrap_or_default(),
-        hybrid: details.ovs_hybrid_plug,
+        hybrid: details.ovs_hybrid_plug && kind == Kind::Veth,
         ovn: details.bound_drivers.values().any(|driver| driver == "ovn"),
         port_filter: details.port_filter,
+        vhost_client: kind == Kind::VhostUser && details.vhostuser_mode.as_deref() == Some("client"),
+        ..Binding::default()
     })
 }

@@ -6,14 +6,18 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kuryr_config::Config;
+use kuryr_config::{Config, VifDriver};
 use kuryr_proto::{Node, pod::Life};
 use kuryr_records::{
     LARGEST_POOL, POOL_SIZE_ANNOTATION,
     ledger::{Port, State},
 };
 
-use crate::{class::Class, view::NodeView};
+use crate::{
+    class::Class,
+    driver::{self, Drivers},
+    view::NodeView,
+};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -31,7 +35,7 @@ impl Limits {
         let max = pool.ports_pool_max.unwrap_or(LARGEST_POOL).min(LARGEST_POOL);
         Self {
             min: pool.ports_pool_min,
-            max: if config.kubernetes.stocking { max } else { 0 },
+            max: if config.kubernetes.stocked_drivers.is_empty() { 0 } else { max },
             batch: pool.ports_pool_batch,
             budget: pool.ports_pool_idle_budget,
             expiry: pool.ports_pool_idle_expiry,
@@ -125,6 +129,7 @@ impl Shelf {
 #[derive(Clone, Copy)]
 pub struct Market<'a> {
     pub limits: &'a Limits,
+    pub drivers: &'a Drivers,
     pub common: Option<&'a Class>,
     pub open: &'a BTreeSet<String>,
     pub forecasts: &'a BTreeMap<Class, Forecast>,
@@ -159,13 +164,14 @@ impl Market<'_> {
             let signs = signs.entry(class).or_default();
             (signs.live, signs.recent) = (signs.live + 1, signs.recent + u32::from(recent));
         }
-        signs.retain(|class, _| class.subnets.is_subset(self.open));
+        let stocked = self.stocked_driver(node).is_some();
+        signs.retain(|class, _| stocked && class.subnets.is_subset(self.open));
         let shelf = |signs| Shelf { demand: Demand::of(self.limits, node, signs), ports: Vec::new() };
         let mut shelves: BTreeMap<_, _> =
             signs.into_iter().map(|(class, signs)| (class, shelf(signs))).collect();
         for (at, port) in ports.iter().enumerate() {
             let spare = matches!(port.state, State::Idle | State::Changing | State::Cooling);
-            if spare && self.can_stock(port) && !referred.contains(&port.id) {
+            if spare && self.can_stock(node, port) && !referred.contains(&port.id) {
                 let class =
                     shelves.keys().find(|class| class.has(port)).cloned().unwrap_or_else(|| Class::of(port));
                 shelves.entry(class).or_insert_with(|| shelf(Signs::default())).ports.push(at);
@@ -174,9 +180,17 @@ impl Market<'_> {
         shelves
     }
 
-    pub fn can_stock(&self, port: &Port) -> bool {
+    fn stocked_driver(&self, node: &Node) -> Option<VifDriver> {
+        driver::of_node(node, self.drivers.default)
+            .ok()
+            .filter(|driver| self.drivers.stocked.contains(driver))
+    }
+
+    pub fn can_stock(&self, node: &Node, port: &Port) -> bool {
         let open = port.addresses.iter().any(|address| self.open.contains(&address.subnet));
-        open && !port.bespoke && port.keep.is_none()
+        open && !port.bespoke
+            && port.keep.is_none()
+            && self.stocked_driver(node) == Some(driver::of_port(port))
     }
 }
 

@@ -8,13 +8,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
-use kuryr_cloud::Priority;
+use kuryr_cloud::{Priority, neutron::Port};
 use kuryr_proto::SweepResponse;
 use kuryr_records::ledger::State;
 
 use crate::{
     Ipam,
     plan::drifted,
+    site::Site,
     work::{Sighting, Work},
 };
 
@@ -26,14 +27,11 @@ impl Ipam {
         self.read_subnets().await?;
         self.read_all_rooms().await?;
         let ports = self.ports.list(None, Priority::Background).await?;
-        let mut by_node = BTreeMap::<_, BTreeMap<_, Sighting>>::new();
-        for (node, port) in ports.iter().filter_map(|port| Some((self.ports.node_of(port)?, port))) {
-            by_node.entry(node.to_owned()).or_default().insert(&port.id, self.ports.sighting(port, node));
-        }
+        let mut by_node = self.sightings(&ports).await?;
         let (mut differing, mut everything) = (BTreeSet::new(), self.view.lock().everything());
         for name in &everything.nodes {
             let (view, mut seen) = (self.view.lock(), by_node.remove(name).unwrap_or_default());
-            let listed = view.node(name).ports().iter().map(|port| (port, seen.remove(&port.id)));
+            let listed = view.node(name).ports().iter().map(|port| (port, seen.remove(&*port.id)));
             let mut kept = listed.filter(|(port, _)| port.state != State::Deleting);
             if kept.any(|(port, seen)| seen.is_none_or(|seen| drifted(port, &seen))) || !seen.is_empty() {
                 differing.insert(name.clone());
@@ -43,14 +41,47 @@ impl Ipam {
         differing.retain(|node| self.with_work(node, Work::want_audit).is_some());
 
         // None of these may keep the ports from being looked after.
-        let others = tokio::join!(self.sweep_networks(), self.sweep_floating_ips(), self.sweep_answers());
+        let others = tokio::join!(
+            self.sweep_networks(),
+            self.sweep_floating_ips(),
+            self.sweep_answers(),
+            self.sweep_hosts()
+        );
+        for node in others.3.iter().flatten() {
+            differing.extend(self.with_work(node, |work| work.host.doubted = true).map(|()| node.clone()));
+        }
 
         everything.nodes.extend(differing.iter().cloned());
         join_all(everything.nodes.into_iter().map(|node| self.nodes.push_and_wait(node))).await;
         join_all(everything.pods.into_iter().map(|pod| self.pods.push_and_wait(pod))).await;
         tracing::debug!("swept {} ports; nodes to audit: {differing:?}", ports.len());
         others.0.and(others.1).and(others.2)?;
+        others.3?;
         Ok(SweepResponse { ports: ports.len() as u32, drifted_nodes: differing.into_iter().collect() })
+    }
+
+    /// By node, then by ID.
+    async fn sightings<'a>(
+        &self,
+        ports: &'a [Port],
+    ) -> Result<BTreeMap<String, BTreeMap<&'a str, Sighting>>> {
+        let mut by_node = BTreeMap::<_, Vec<_>>::new();
+        for (node, port) in ports.iter().filter_map(|port| Some((self.ports.node_of(port)?, port))) {
+            by_node.entry(node).or_default().push(port);
+        }
+        let mut nodes: Vec<_> =
+            by_node.into_iter().map(|(node, ports)| (self.plain_site(node), ports)).collect();
+        let nested = nodes.iter_mut().filter(|(site, ports)| {
+            let is_nested = |port: &&Port| self.ports.driver_of(port, site).is_nested();
+            self.shards.tenure(&site.node).is_some() && ports.iter().any(is_nested)
+        });
+        let mut nested: Vec<_> = nested.map(|(site, _)| site).collect();
+        self.find_parents(&mut nested, Priority::Background).await?;
+        let seen = |(site, ports): (Site, Vec<&'a Port>)| {
+            let seen = ports.into_iter().map(|port| (&*port.id, self.ports.sighting(port, &site))).collect();
+            (site.node, seen)
+        };
+        Ok(nodes.into_iter().map(seen).collect())
     }
 
     /// For changes of routes, DNS servers and MTU. Those from the pool come with their networks' sweep.

@@ -14,7 +14,7 @@ use std::{
 };
 
 use kuryr_config::Config;
-use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, ObjectName, Pod, pod::Life};
+use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life};
 use kuryr_records::{
     group_set::Owner,
     ledger::{Address, Subnet},
@@ -43,7 +43,8 @@ pub struct Touched {
     pub networks: BTreeSet<ObjectName>,
     /// Those with no answer.
     pub questions: BTreeSet<Question>,
-    pub lost_ledgers: Vec<String>,
+    /// The nodes whose ledgers cannot be trusted.
+    pub audits: Vec<String>,
 }
 
 /// Whose choice hangs on an answer.
@@ -67,7 +68,8 @@ pub struct View {
     askers: Index<Question, Asker>,
     asked: BTreeMap<Asker, BTreeSet<Question>>,
     pub group_sets: HashMap<Owner, KuryrGroupSet>,
-    /// The groups in those that pods can carry.
+    pub machines: BTreeMap<ObjectName, Machine>,
+    /// The groups in `group_sets` that pods can carry.
     current_groups: Index<String, Owner>,
     /// The addresses that each record of lb or policy lists, and the other way round.
     references: HashMap<Key, Vec<IpAddr>>,
@@ -101,6 +103,7 @@ impl View {
             askers: Index::default(),
             asked: BTreeMap::new(),
             group_sets: HashMap::new(),
+            machines: BTreeMap::new(),
             current_groups: Index::default(),
             references: HashMap::new(),
             referrers: Index::default(),
@@ -176,7 +179,7 @@ impl View {
             namespaces: self.namespaces.keys().cloned().collect(),
             networks: self.networks().map(|each| ObjectName::new(&each.namespace, &each.name)).collect(),
             questions: self.questions().filter(|each| self.answer(each).is_none()).cloned().collect(),
-            lost_ledgers: Vec::new(),
+            audits: Vec::new(),
         }
     }
 
@@ -252,7 +255,7 @@ impl View {
         let before = put(&mut self.edit(&node, touched).wants, key, wants.clone());
         for (wants, present) in [(before, false), (wants, true)] {
             // A pod that cannot start must not take addresses from those that can.
-            let able = wants.iter().filter(|wants| !node.is_empty() && wants.orders().is_some());
+            let able = wants.iter().filter(|wants| !node.is_empty() && wants.is_complete());
             for address in able.flat_map(|wants| wants.addresses()) {
                 self.coveters.set(address, key, present);
                 touched.nodes.extend(self.homes.get(&address.ip).cloned());

@@ -1,6 +1,7 @@
 //! What a pod is to get, from its annotations, its namespace and the settings. No I/O.
 
 mod annotations;
+mod drivers;
 mod groups;
 pub mod guard;
 mod interfaces;
@@ -9,6 +10,7 @@ mod tests;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use kuryr_config::VifDriver;
 use kuryr_proto::Pod;
 use kuryr_records::{
     annotations::{EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, STICKY_IP},
@@ -53,17 +55,14 @@ pub struct Interface {
     /// Empty for the main one, as is `attachment`.
     pub name: String,
     pub attachment: String,
-    /// In the order of preference.
-    pub networks: Vec<Network>,
+    /// The subnets of each, in the order of preference.
+    pub networks: Vec<BTreeSet<String>>,
+    /// `None` for the node's own.
+    pub driver: Option<VifDriver>,
     pub addresses: Vec<Address>,
     pub mac: Option<String>,
     /// If all are full, the namespace gets another network.
     pub may_grow: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Network {
-    pub subnets: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,25 +99,32 @@ fn refuse<T>(reason: Reason, why: String) -> Wanted<T> {
 }
 
 impl Wants {
-    /// Each interface with the ports that would do for it, once all is known and allowed.
+    /// Whether all is known and allowed.
+    pub fn is_complete(&self) -> bool {
+        let chosen = self.project.is_some() && self.interfaces.is_some() && self.groups.is_some();
+        chosen && self.qos_policy.is_some() && self.floating_ip.is_some() && self.keep.is_some()
+    }
+
+    /// Each interface with the ports that would do for it, once it is complete.
     pub fn orders(&self) -> Option<Vec<(&Interface, Vec<Order>)>> {
         let (project, groups, qos) =
             (self.project.as_ref()?, self.groups.as_ref()?, self.qos_policy.as_ref()?);
-        self.floating_ip.and(self.keep.as_ref())?;
+        let interfaces = self.interfaces.as_ref().filter(|_| self.is_complete())?;
         let orders = |interface: &Interface| {
-            let order = |network: &Network| Order {
+            let order = |subnets: &BTreeSet<String>| Order {
                 class: Class {
                     project: project.clone(),
-                    subnets: network.subnets.clone(),
+                    subnets: subnets.clone(),
                     groups: groups.clone(),
                     qos_policy: if interface.name.is_empty() { qos.clone() } else { String::new() },
                 },
                 addresses: interface.addresses.clone(),
                 mac: interface.mac.clone(),
+                driver: interface.driver,
             };
             interface.networks.iter().map(order).collect()
         };
-        Some(self.interfaces.as_ref()?.iter().map(|interface| (interface, orders(interface))).collect())
+        Some(interfaces.iter().map(|interface| (interface, orders(interface))).collect())
     }
 
     /// The classes that the main port can come from stock in.
@@ -163,8 +169,8 @@ impl Wants {
 impl Interface {
     pub fn can_use(&self, port: &Port) -> bool {
         // A subnet may have been added to the network since, for dual stack.
-        let on = |network: &Network| {
-            port.addresses.iter().any(|address| network.subnets.contains(&address.subnet))
+        let on = |subnets: &BTreeSet<String>| {
+            port.addresses.iter().any(|address| subnets.contains(&address.subnet))
         };
         self.networks.iter().any(on)
             && self.addresses.iter().all(|address| port.addresses.contains(address))

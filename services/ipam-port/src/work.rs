@@ -7,7 +7,11 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kuryr_records::ledger::{Address, Binding, Floating};
+use kuryr_config::VifDriver;
+use kuryr_records::{
+    binding::{Binding, Host},
+    ledger::{Address, Floating},
+};
 use kuryr_runtime::backoff::Backoff;
 
 use crate::class::{Class, Order};
@@ -28,8 +32,12 @@ pub struct Sighting {
     pub groups: Vec<String>,
     pub qos_policy: String,
     pub name: String,
-    /// `None` if it is not bound to this node's Open vSwitch.
-    pub binding: Option<Binding>,
+    pub driver: VifDriver,
+    /// Or why it does not reach this node.
+    pub binding: Result<Binding, String>,
+    /// `None` where that depends on how the node has plugged it.
+    pub active: Option<bool>,
+    /// Its administrative state is what its driver needs.
     pub enabled: bool,
     /// It was made with a chosen address or MAC.
     pub bespoke: bool,
@@ -51,6 +59,8 @@ pub enum Finding {
     /// The port has lost its floating IP behind our back.
     Unfloated(String),
     Active(String),
+    Disconnected(String),
+    Host(Option<Host>),
     Named {
         id: String,
         name: String,
@@ -73,7 +83,20 @@ pub enum Job {
         id: String,
         name: String,
         class: Class,
+        driver: VifDriver,
         urgent: bool,
+    },
+    /// Gives a MACVLAN port its address pair, or attaches a subport anew.
+    Connect {
+        id: String,
+    },
+    /// Takes ports off the one trunk, VM port or server that they hang on.
+    Disconnect {
+        ids: Vec<String>,
+    },
+    /// Puts the node's own port as it should be, or removes it.
+    Host {
+        wanted: bool,
     },
     Attach {
         id: String,
@@ -104,15 +127,17 @@ pub enum Job {
 }
 
 impl Job {
-    /// The port that the job changes, if it is about one.
-    pub fn port(&self) -> Option<&String> {
+    /// The ledger's ports that the job changes.
+    pub fn ports(&self) -> &[String] {
         match self {
             Self::Repair { id, .. }
             | Self::Attach { id, .. }
             | Self::Detach { id, .. }
             | Self::Rename { id, .. }
-            | Self::Delete { id } => Some(id),
-            Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } => None,
+            | Self::Connect { id }
+            | Self::Delete { id } => std::slice::from_ref(id),
+            Self::Disconnect { ids } => ids,
+            Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } | Self::Host { .. } => &[],
         }
     }
 }
@@ -122,6 +147,12 @@ pub struct Failure {
     pub cause: Cause,
     pub message: String,
     pub may_have_applied: bool,
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self { cause: Cause::Other, message, may_have_applied: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,6 +223,16 @@ pub struct Setback {
     pub message: String,
 }
 
+/// The calls for the node's own port.
+#[derive(Clone, Debug, Default)]
+pub struct HostWork {
+    /// The sweep saw a difference, or the last call failed.
+    pub doubted: bool,
+    pub busy: bool,
+    pub pause: Pause,
+    pub problem: Option<String>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Work {
     /// Not yet in the ledger.
@@ -206,8 +247,11 @@ pub struct Work {
     pub refilling: bool,
     pub polling: bool,
     pub polled: Timestamp,
-    /// Ports with a call under way.
-    pub busy: BTreeSet<String>,
+    /// Since when each plugged port has been waiting for Neutron to report it ACTIVE.
+    pub down: BTreeMap<String, Timestamp>,
+    /// The calls under way that change ports.
+    pub chores: Vec<Job>,
+    pub host: HostWork,
     /// Ports that differ from what we made in a way that the ledger does not show.
     pub damaged: BTreeSet<String>,
     pub audit: Audit,
@@ -222,7 +266,11 @@ pub struct Work {
 
 impl Work {
     pub fn is_quiet(&self) -> bool {
-        self.creates() == 0 && !self.refilling && self.busy.is_empty() && self.audit != Audit::Running
+        self.creates() == 0 && !self.refilling && self.chores.is_empty() && self.audit != Audit::Running
+    }
+
+    pub fn is_busy(&self, port: &String) -> bool {
+        self.chores.iter().any(|job| job.ports().contains(port))
     }
 
     /// The calls under way for waiting pods.
@@ -259,7 +307,8 @@ impl Work {
             Job::Create { urgent: false, .. } => self.refilling = true,
             Job::Poll { .. } => self.polling = true,
             Job::Audit { .. } => self.audit = Audit::Running,
-            _ => self.busy.extend(job.port().cloned()),
+            Job::Host { .. } => (self.host.busy, self.host.doubted) = (true, false),
+            _ => self.chores.push(job.clone()),
         }
     }
 
@@ -279,16 +328,31 @@ impl Work {
                 (self.audit, self.audit_pause, self.audit_problem) = (Audit::Done, Pause::default(), None);
                 self.audited_pods.extend(pods);
             }
-            job => {
-                let id = job.port().cloned().unwrap_or_default();
-                self.busy.remove(&id);
-                let earlier = self.setbacks.remove(&id).filter(|setback| setback.job == job);
-                if let Some(Failure { message, .. }) = failure {
-                    let mut pause = earlier.map(|setback| setback.pause).unwrap_or_default();
-                    pause.extend(PATIENT, now);
-                    self.setbacks.insert(id, Setback { job, pause, message });
+            Job::Host { .. } => match failure {
+                None => self.host = HostWork { doubted: self.host.doubted, ..HostWork::default() },
+                Some(failure) => {
+                    (self.host.busy, self.host.doubted, self.host.problem) =
+                        (false, true, Some(failure.message));
+                    self.host.pause.extend(PATIENT, now);
                 }
-            }
+            },
+            job => self.finish_chore(job, failure, now),
+        }
+    }
+
+    fn finish_chore(&mut self, job: Job, failure: Option<Failure>, now: Timestamp) {
+        self.chores.retain(|other| *other != job);
+        // A port that was attached anew gets its full time again. Where that failed, the next try is soon.
+        if let (Job::Connect { id }, None) = (&job, &failure) {
+            self.down.remove(id);
+        }
+        let earlier = job.ports().iter().filter_map(|id| self.setbacks.remove(id));
+        let earlier = earlier.filter(|setback| setback.job == job).last();
+        if let Some(Failure { message, .. }) = failure {
+            let mut pause = earlier.map(|setback| setback.pause).unwrap_or_default();
+            pause.extend(PATIENT, now);
+            let setback = Setback { job: job.clone(), pause, message };
+            self.setbacks.extend(job.ports().iter().map(|id| (id.clone(), setback.clone())));
         }
     }
 

@@ -40,6 +40,32 @@ pub enum Command {
     Pool(PoolArgs),
     /// Say whether policy allows a connection, and whether Neutron agrees; run it beside the policy service
     Explain(ExplainArgs),
+    /// Remove what a stopped Kuryr has left; pods lose their network
+    Uninstall(UninstallArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct UninstallArgs {
+    pub part: Uninstall,
+    /// Without this, only list what would go
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    /// For `cluster`; by default $KUBECONFIG, then ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// For `node`: where the container runtime looks for plugins
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    pub bin_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Uninstall {
+    /// Finalizers, records and CRDs, and what bears the cluster's mark in the cloud
+    Cluster,
+    /// This node's CNI files, links, switch ports and nftables table
+    Node,
 }
 
 #[derive(Debug, Args)]
@@ -165,6 +191,7 @@ pub fn parse(args: impl IntoIterator<Item = OsString>) -> Command {
     | Command::Policy(args)
     | Command::Agent(args)
     | Command::Controller(args)
+    | Command::Uninstall(UninstallArgs { config: args, .. })
     | Command::CheckConfig(args) = &mut command
         && let Some((_, matches)) = matches.subcommand()
     {

@@ -4,10 +4,16 @@ mod explain;
 mod install;
 mod pool;
 mod serve;
+mod uninstall;
 
-use std::io::{ErrorKind, Write};
+use std::{
+    io::{ErrorKind, Write},
+    path::Path,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::cli::Command;
 use serve::Role;
@@ -28,6 +34,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Crds => print(&crds()?),
         Command::InstallCni(args) => install::run(&args),
         Command::Pool(args) => block_on(pool::run(args)),
+        Command::Uninstall(args) => block_on(uninstall::run(args)),
     }
 }
 
@@ -37,6 +44,19 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+/// As the operator, not as one of the services.
+async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Client> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+                .await?
+        }
+        None => kube::Config::infer().await.context("no kubeconfig; set KUBECONFIG, or pass --kubeconfig")?,
+    };
+    config.read_timeout = Some(Duration::from_secs(30));
+    Ok(config.try_into()?)
 }
 
 /// A reader that has seen enough, such as `head`, is no error.

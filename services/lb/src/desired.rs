@@ -340,10 +340,7 @@ impl Wish<'_> {
     /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.
     fn exposure(&mut self) -> (Exposure, BTreeSet<IpNet>) {
         let (service, none) = (self.service, (Exposure::None, BTreeSet::new()));
-        let class = &service.load_balancer_class;
-        if service.r#type != "LoadBalancer"
-            || !(class.is_empty() || *class == self.config.lb.load_balancer_class)
-        {
+        if service.r#type != "LoadBalancer" || !self.config.lb.exposes(&service.load_balancer_class) {
             return none;
         }
         let withheld = |wish: &mut Self, cause: String| {
@@ -388,10 +385,20 @@ impl Wish<'_> {
     }
 
     fn note_unsupported_fields(&mut self) {
-        let service = self.service;
+        let (service, forwarded) = (self.service, self.config.serves_node_ports());
+        // Another controller's load balancer calls the node ports.
+        let needs_node_ports = service.r#type == "NodePort"
+            || !(service.node_ports.is_empty() || self.config.lb.exposes(&service.load_balancer_class));
         let fields = [
             (!service.external_ips.is_empty(), "externalIPs are not served; use type LoadBalancer"),
-            (service.r#type == "NodePort", "nothing listens on the nodePort; the cluster IP works"),
+            (
+                needs_node_ports && !forwarded,
+                "nothing listens on the nodePort without [cni_daemon] node_ports; the cluster IP works",
+            ),
+            (
+                needs_node_ports && forwarded && service.external_local,
+                "externalTrafficPolicy Local: node ports hide the client's address, and no healthCheckNodePort answers",
+            ),
             (
                 service.internal_local,
                 "internalTrafficPolicy Local is not followed: every backend gets traffic",

@@ -15,6 +15,8 @@ use crate::{
 const REPEAT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
 const PUBLISHING: Duration = Duration::from_secs(10);
+/// Nothing tells when a quota has room again.
+const QUOTA_PAUSE: Duration = Duration::from_secs(15);
 
 struct Attempt {
     write: Write,
@@ -47,6 +49,8 @@ pub struct Memory {
     pub leftover: Option<(String, Instant)>,
     /// Writes that the provider refused, and why. They are left out until the next sweep.
     pub refused: Vec<(Write, String)>,
+    /// When a quota last caused one of them. They are then tried again sooner.
+    pub over_quota: Option<Instant>,
     /// The populated create was refused, so the parts are added one by one.
     pub build_in_steps: bool,
     /// The floating IP that answers this exposure, on this VIP port.
@@ -84,6 +88,10 @@ impl Memory {
 
     /// Picks the write to make now. One that is refused or does not help holds up no other, and pools take turns.
     pub fn choose<'a>(&mut self, writes: &'a [Write]) -> Turn<'a> {
+        if self.over_quota.take_if(|since| since.elapsed() >= QUOTA_PAUSE).is_some() {
+            // These keep the backends from trusting a listener that is too open.
+            self.refused.retain(|(refused, _)| refused.limits_sources());
+        }
         self.refused.retain(|(refused, _)| writes.contains(refused));
         if writes.is_empty() {
             (self.attempts, self.served_pools) = Default::default();

@@ -323,6 +323,9 @@ impl Lb {
                 ) =>
             {
                 memory.refused.push((write.clone(), error.to_string()));
+                if error.kind() == ErrorKind::OverQuota {
+                    memory.over_quota = Some(Instant::now());
+                }
             }
             Err(error) => return Err(error.into()),
         }

@@ -28,6 +28,8 @@ struct NodePorts {
     holders: HashMap<IpAddr, Vec<ObjectName>>,
     /// The groups of all its ports.
     carried: BTreeSet<String>,
+    /// Those of the node's own port.
+    host_addresses: Vec<IpAddr>,
 }
 
 /// Where one port of a Service leads.
@@ -86,6 +88,10 @@ impl Cluster {
 
     pub fn addresses(&self, pod: &Pod) -> &[IpAddr] {
         self.holding(pod).map_or(&[], |holding| &holding.addresses)
+    }
+
+    pub fn host_addresses(&self, node: &str) -> &[IpAddr] {
+        self.ledgers.get(node).map_or(&[], |ports| &ports.host_addresses)
     }
 
     pub fn is_carried(&self, group: &str) -> bool {

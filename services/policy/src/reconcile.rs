@@ -59,6 +59,9 @@ impl Policy {
                 Owner::Namespace(ref uid) => Some(Subject::namespace(&name.name, uid)),
                 Owner::Defaults => None,
             });
+            // These groups belong to no object, and every isolated pod waits for them.
+            let system = cluster.namespaces.get("kube-system").filter(|_| owner == Owner::Defaults);
+            let subject = subject.or(system.map(|it| Subject::namespace(&it.name, &it.uid)));
             (plan, cluster.records.get(&owner).cloned(), subject)
         };
         let warn = |reason, message: String| {

@@ -72,7 +72,7 @@ impl Translator<'_> {
                 // Quotas of groups are small, so a node gets one when it first needs it.
                 let mut pods = cluster.pods().filter(|pod| pod.node == name.name);
                 if cluster.records.contains_key(owner) || pods.any(|pod| cluster.is_isolated(pod)) {
-                    node(&cluster.nodes[&name.name], &mut plan);
+                    node(&cluster.nodes[&name.name], cluster.host_addresses(&name.name), &mut plan);
                 }
             }
             (Owner::Policy(_), GroupsDriver::Policy) => {
@@ -219,21 +219,24 @@ impl Translator<'_> {
     }
 }
 
-fn node(node: &Node, plan: &mut Plan) {
+fn node(node: &Node, host_addresses: &[IpAddr], plan: &mut Plan) {
     plan.title = format!("node/{}", node.name);
-    plan.allow(SOLE, []);
+    let mut addresses = host_addresses.to_vec();
     for text in node.addresses.iter().map(String::as_str).chain(node.more_addresses.split_terminator(',')) {
         // A prefix would let a node open its pods to others.
-        let Ok(address) = text.trim().parse::<IpAddr>() else {
-            plan.notes.insert(("KuryrInvalidAnnotation", format!("{text:?} is not an address of a node")));
-            continue;
-        };
-        let both = [Direction::Ingress, Direction::Egress];
-        plan.allow(
-            SOLE,
-            both.map(|direction| Rule::for_prefix(direction, &Service::default(), address.into())),
-        );
+        match text.trim().parse() {
+            Ok(address) => addresses.push(address),
+            Err(_) => drop(
+                plan.notes
+                    .insert(("KuryrInvalidAnnotation", format!("{text:?} is not an address of a node"))),
+            ),
+        }
     }
+    let both_ways = |address: IpAddr| {
+        [Direction::Ingress, Direction::Egress]
+            .map(|way| Rule::for_prefix(way, &Service::default(), address.into()))
+    };
+    plan.allow(SOLE, addresses.into_iter().flat_map(both_ways));
 }
 
 /// What a rule opens by number, or whole.

@@ -50,6 +50,9 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     if config.kubernetes.extra_interfaces {
         mirrors.add::<n::AttachmentDefinition>(&mut service, None);
     }
+    if config.kubernetes.openshift_machines {
+        mirrors.add::<n::Machine>(&mut service, None);
+    }
     if config.kubernetes.services {
         mirrors.add::<n::Service>(&mut service, None);
         mirrors.add::<n::EndpointSlice>(&mut service, None);

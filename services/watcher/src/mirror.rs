@@ -88,8 +88,11 @@ impl Mirrors {
 
     pub fn add<T: Watched>(&mut self, service: &mut Service, field_selector: Option<String>) {
         let (group, plural) = resource(T::KIND).unwrap_or_default();
-        let path =
-            if group.is_empty() { format!("/api/v1/{plural}") } else { format!("/apis/{group}/v1/{plural}") };
+        let path = if group.is_empty() {
+            format!("/api/v1/{plural}")
+        } else {
+            format!("/apis/{group}/{}/{plural}", T::VERSION)
+        };
         let mirror = Mirror {
             hub: self.hub.clone(),
             progress: self.kinds.entry(T::KIND).or_default().clone(),

@@ -1,5 +1,6 @@
 //! Reduces API objects to the fields in use. The rest is never even parsed.
 
+mod machines;
 mod networks;
 mod policies;
 mod services;
@@ -7,11 +8,12 @@ mod services;
 use k8s_openapi::api::core::v1::ContainerPort;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
-use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, annotations, vif};
+use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, VIF_DRIVER_LABEL, annotations, vif};
 use kuryr_runtime::kubernetes::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
+pub use machines::Machine;
 pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
 pub use policies::{KuryrGroupSet, NetworkPolicy};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
@@ -32,12 +34,14 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
         Kind::StatefulSet => Some(("apps", "statefulsets")),
         Kind::NetworkPolicy => Some(("networking.k8s.io", "networkpolicies")),
         Kind::KuryrGroupSet => Some(("openstack.org", "kuryrgroupsets")),
+        Kind::Machine => Some(("machine.openshift.io", "machines")),
         Kind::Unspecified => None,
     }
 }
 
 pub trait Watched: DeserializeOwned + Clone + Send + 'static {
     const KIND: Kind;
+    const VERSION: &str = "v1";
     fn metadata(&self) -> &ObjectMeta;
     /// Never fails: one bad record must not stop the stream of the others.
     fn normalize(self) -> Body;
@@ -94,6 +98,8 @@ struct PodIp {
 #[serde(default)]
 pub struct NodeSpec {
     unschedulable: bool,
+    #[serde(rename = "providerID")]
+    provider_id: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -188,7 +194,16 @@ impl Watched for Node {
 
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
+        // The region may stand between the slashes.
+        let server = spec.provider_id.strip_prefix("openstack://").and_then(|rest| rest.rsplit('/').next());
         Body::Node(proto::Node {
+            server: server.unwrap_or_default().to_owned(),
+            vif_driver: metadata
+                .labels
+                .as_ref()
+                .and_then(|all| all.get(VIF_DRIVER_LABEL))
+                .cloned()
+                .unwrap_or_default(),
             more_addresses: annotation(&metadata, annotations::NODE_ADDRESSES),
             pool_size: annotation(&metadata, POOL_SIZE_ANNOTATION),
             name: metadata.name.unwrap_or_default(),

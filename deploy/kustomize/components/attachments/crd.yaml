@@ -2,6 +2,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: network-attachment-definitions.k8s.cni.cncf.io
+  labels:
+    app.kubernetes.io/name: kuryr # for the guard against deletion
 spec:
   group: k8s.cni.cncf.io
   scope: Namespaced

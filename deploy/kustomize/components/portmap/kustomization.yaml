@@ -1,4 +1,5 @@
 # Serves hostPort. Each node needs the portmap plugin in /opt/cni/bin, and a route to its pods.
+# Clients outside the node also need [cni_daemon] node_ports.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

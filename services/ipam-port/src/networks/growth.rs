@@ -29,8 +29,7 @@ pub fn next_network(view: &View, name: &str) -> Option<String> {
     let waiting: Vec<_> = pods.filter_map(waiting).collect();
     let free = |id: &String| view.size_of(id).map_or(u64::MAX, |size| view.usage(id).free(size));
     let networks = waiting.first()?.networks.iter();
-    let free =
-        networks.filter_map(|network| network.subnets.iter().map(free).min()).fold(0, u64::saturating_add);
+    let free = networks.filter_map(|subnets| subnets.iter().map(free).min()).fold(0, u64::saturating_add);
     let unused =
         (2..).map(|number| format!("{name}-{number}")).find(|new| !namespace.networks.contains_key(new));
     unused.filter(|_| waiting.len() as u64 > free)

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use kuryr_cloud::{
     Error, ErrorKind, Priority,
-    neutron::{HostRoute, Interface, Network, Neutron, NewPort, Port, Router, Subnet, SubnetPool},
+    neutron::{HostRoute, Interface, Network, Neutron, NewPort, Port, Router, Subnet, SubnetPool, WantedIp},
 };
 
 use super::take_turn;
@@ -72,7 +72,7 @@ impl Ipam {
                     let port = NewPort {
                         project_id: network.project_id.clone(),
                         network_id: network.id.clone(),
-                        addresses: vec![(subnet.id.clone(), None)],
+                        addresses: vec![WantedIp { subnet_id: subnet.id.clone(), ip_address: None }],
                         name: SIDE_PORT.to_owned(),
                         description: self.ports.marks.description.clone(),
                         ..NewPort::default()

@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use kuryr_proto::pod::Life;
-use kuryr_records::ledger::{Floating, Holder, Port, State};
+use kuryr_records::{
+    binding::Kind,
+    ledger::{Floating, Holder, Port, State},
+};
 
 use super::{
-    Planner, floating,
+    Planner, floating, is_paired,
     serve::Need,
     shelves::{Shelves, best_class},
 };
 use crate::{
     class::Class,
+    driver,
     work::{Audit, Job},
 };
 
@@ -28,7 +32,8 @@ impl Planner<'_> {
         self.time_graces();
         self.review_lines(needs, shelves);
         let pods_wait = needs.iter().any(|need| self.is_hopeful(need));
-        let calm = !pods_wait && !self.is_regrouping_pods() && self.none_is_starting();
+        let regrouping = self.is_regrouping_pods();
+        let calm = !pods_wait && !regrouping && self.none_is_starting();
         let refill = self.refill(needs, shelves, calm);
         let needs_ports = !needs.is_empty() || refill.is_some();
         if !self.strangers.is_empty() || (self.work.audit == Audit::BeforeCreate && needs_ports) {
@@ -48,7 +53,7 @@ impl Planner<'_> {
         if matches!(self.work.audit, Audit::Done | Audit::BeforeCreate)
             || (self.work.audit == Audit::Wanted && pods_wait)
         {
-            self.chores(shelves, calm);
+            self.chores(shelves, calm, regrouping);
         }
     }
 
@@ -94,17 +99,23 @@ impl Planner<'_> {
         }
     }
 
-    fn chores(&mut self, shelves: &Shelves, calm: bool) {
+    fn chores(&mut self, shelves: &Shelves, calm: bool, regrouping: bool) {
+        let stuck = self.stuck_subports();
         let ports = self.plan.ledger.ports.iter();
-        let mut chores: Vec<_> =
-            ports.filter_map(|port| Some((self.chore(port, shelves)?, port.clone()))).collect();
+        let mut chores: Vec<_> = ports
+            .filter_map(|port| Some((self.chore(port, shelves, stuck.contains(&port.id))?, port.clone())))
+            .collect();
+        self.batch_disconnects(&mut chores);
         chores.sort_by_key(|(job, _)| {
-            (!matches!(job, Job::Repair { urgent: true, .. }), matches!(job, Job::Rename { .. }))
+            (
+                !matches!(job, Job::Repair { urgent: true, .. } | Job::Connect { .. }),
+                matches!(job, Job::Rename { .. }),
+            )
         });
-        if self.is_regrouping_pods() {
+        if regrouping {
             chores.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
         }
-        let mut room = PARALLEL_CHORES.saturating_sub(self.work.busy.len());
+        let mut room = PARALLEL_CHORES.saturating_sub(self.work.chores.len());
         for (job, port) in chores {
             let setback = self.work.setbacks.get(&port.id).filter(|setback| setback.job == job);
             let pod = port.holder.as_ref().and_then(|holder| self.input.view.pod_of(holder));
@@ -121,12 +132,28 @@ impl Planner<'_> {
         }
     }
 
-    fn chore(&self, port: &Port, shelves: &Shelves) -> Option<Job> {
+    /// One at a time, for many ports of one carrier. Those that come meanwhile form the next batch.
+    fn batch_disconnects(&self, chores: &mut Vec<(Job, Port)>) {
+        let is_disconnect = |job: &Job| matches!(job, Job::Disconnect { .. });
+        let ports: Vec<_> =
+            chores.extract_if(.., |(job, _)| is_disconnect(job)).map(|(_, port)| port).collect();
+        // A carrier that refuses holds up no other.
+        let first =
+            ports.iter().min_by_key(|port| self.work.setbacks.get(&port.id).map(|it| it.pause.until()));
+        let Some(first) = first.filter(|_| !self.work.chores.iter().any(is_disconnect)) else { return };
+        let batch = ports.iter().filter(|port| port.binding.carrier == first.binding.carrier);
+        let ids = batch.take(self.input.policy.limits.batch as usize).map(|port| port.id.clone());
+        let ids: Vec<_> = ids.collect();
+        let leader = ports.iter().find(|port| ids.contains(&port.id)).cloned();
+        chores.splice(..0, leader.map(|port| (Job::Disconnect { ids }, port)));
+    }
+
+    fn chore(&self, port: &Port, shelves: &Shelves, stuck: bool) -> Option<Job> {
         let (id, name) =
             (port.id.clone(), self.input.policy.port_name(port.holder.as_ref().map(Holder::pod)));
         // A port on its way in is not in the view's ledger, and so not known as shared yet.
         let arriving = self.input.around.arrivals.iter().any(|(other, _)| other.id == id);
-        if self.work.busy.contains(&id) || self.input.around.shared.contains(&id) || arriving {
+        if self.work.is_busy(&id) || self.input.around.shared.contains(&id) || arriving {
             return None;
         }
         let (wants, around) = (self.input.view.wants_of_holder(port), self.input.around);
@@ -138,8 +165,11 @@ impl Planner<'_> {
             Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
             None => port.state != State::Held,
         };
+        let driver = driver::of_port(port);
         Some(match (port.state, port.floating) {
+            (State::Deleting, _) if !port.binding.carrier.is_empty() => Job::Disconnect { ids: vec![id] },
             (State::Deleting, _) => Job::Delete { id },
+            (state, _) if state != State::Held && is_paired(port) => Job::Disconnect { ids: vec![id] },
             (State::Changing, _) => {
                 let earmark = self.earmarks.get(&id);
                 let stock = best_class(shelves, port).filter(|_| port.keep.is_none());
@@ -148,43 +178,29 @@ impl Planner<'_> {
                     id,
                     name,
                     class: earmark.or(stock).cloned().unwrap_or(class),
+                    driver: self.driver.filter(|_| port.keep.is_some()).unwrap_or(driver),
                     urgent: earmark.is_some(),
                 }
             }
-            (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, urgent: true },
+            (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, driver, urgent: true },
             // A retired group waits for this port, and its rules may name the port's address, which keeps it cooling.
             (State::Cooling, _)
                 if around.referred.contains(&id)
                     && port.groups.iter().any(|it| around.passing_groups.contains(it)) =>
             {
-                Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, urgent: false }
+                Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, driver, urgent: false }
             }
             (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
             (State::Held | State::Idle, _) if self.work.damaged.contains(&id) => {
-                Job::Repair { id, name, class, urgent: false }
+                Job::Repair { id, name, class, driver, urgent: false }
             }
+            (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },
+            _ if stuck => Job::Connect { id },
             (State::Held, Some(floating)) if floating.attached.is_none() && wants?.floating_ip.is_some() => {
                 Job::Attach { id, project: class.project, floating }
             }
             (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
             _ => return None,
         })
-    }
-
-    /// Without OVN, only Neutron knows when a plugged port works. Ask often at first, then ever less.
-    fn poll(&mut self) {
-        let plugged =
-            self.plan.ledger.ports.iter().filter(|port| matches!(port.state, State::Idle | State::Held));
-        let down: Vec<_> = plugged.filter(|port| !port.binding.ovn && !port.active).collect();
-        let Some(latest) = down.iter().map(|port| port.since).max().filter(|_| !self.work.polling) else {
-            return;
-        };
-        let ids = down.iter().map(|port| port.id.clone()).collect();
-        let last = self.work.polled.max(latest);
-        let interval = (last.duration_since(latest).unsigned_abs() / 4)
-            .clamp(Duration::from_millis(200), Duration::from_secs(60));
-        if self.due(last + interval) {
-            self.plan.jobs.push(Job::Poll { ids });
-        }
     }
 }

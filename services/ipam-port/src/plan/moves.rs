@@ -19,7 +19,7 @@ impl Planner<'_> {
             });
         }
         for port in ports.iter_mut().filter(|port| matches!(port.state, State::Kept | State::Changing)) {
-            let at_rest = !work.busy.contains(&port.id) && !around.shared.contains(&port.id);
+            let at_rest = !work.is_busy(&port.id) && !around.shared.contains(&port.id);
             let Some(keep) = port.keep.as_mut().filter(|keep| at_rest && keep.moving_to.is_empty()) else {
                 continue;
             };

@@ -55,7 +55,9 @@ impl<'a> Planner<'a> {
             for (interface, orders) in interfaces.into_iter().flatten() {
                 match self.search(pod, interface, &orders) {
                     Search::Found(at, class) => {
-                        complete &= self.prepare(at, class);
+                        let right_driver =
+                            orders.iter().all(|it| self.has_driver_of(it, &self.plan.ledger.ports[at]));
+                        complete &= self.prepare(at, class, right_driver);
                         found.push((at, interface));
                         continue;
                     }
@@ -86,7 +88,7 @@ impl<'a> Planner<'a> {
             let Some(pod) = view.pods.get(&keep.pod()).filter(|pod| pod.life() == Life::Live) else {
                 continue;
             };
-            let Some(wants) = view.wants_of(pod).filter(|wants| wants.orders().is_some()) else { continue };
+            let Some(wants) = view.wants_of(pod).filter(|wants| wants.is_complete()) else { continue };
             let usable = wants.interfaces.iter().flatten().take(1).all(|main| main.can_use(port));
             let has_other = !waiting.contains(&pod) && !view.held_by(pod).is_empty();
             if (wants.keep == Some(None) || !usable || has_other) && !around.shared.contains(&port.id) {
@@ -123,7 +125,7 @@ impl<'a> Planner<'a> {
         }
         let free = |port: &Port| {
             let spoken_for = self.earmarks.contains_key(&port.id) || around.coveted.contains(&port.id);
-            port.state == State::Idle && !port.bespoke && !spoken_for
+            port.state == State::Idle && !port.bespoke && !spoken_for && self.has_driver_of(first, port)
         };
         let best = |Order { class, .. }: &Order| {
             let fitting = ports.iter().enumerate().filter(|(_, port)| free(port) && class.has(port));
@@ -145,11 +147,12 @@ impl<'a> Planner<'a> {
         let here = self.plan.ledger.ports.iter().position(clashes);
         let state = match here {
             Some(at) => {
+                let right_driver = self.has_driver_of(order, &self.plan.ledger.ports[at]);
                 let port = &mut self.plan.ledger.ports[at];
                 let free = matches!(port.state, State::Idle | State::Changing | State::Cooling)
                     && port.keep.is_none();
                 match (free && !self.earmarks.contains_key(&port.id), port.state) {
-                    (true, _) if interface.can_use(port) && order.class.can_take(port) => {
+                    (true, _) if right_driver && interface.can_use(port) && order.class.can_take(port) => {
                         return Search::Found(at, order.class.clone());
                     }
                     (true, State::Idle) => enter(port, State::Deleting, now),
@@ -168,10 +171,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Sets the port aside, and says whether it can be used as it is.
-    fn prepare(&mut self, at: usize, class: Class) -> bool {
+    fn prepare(&mut self, at: usize, class: Class, right_driver: bool) -> bool {
         let port = &mut self.plan.ledger.ports[at];
         let damaged = port.state == State::Kept && self.work.damaged.contains(&port.id);
-        if matches!(port.state, State::Idle | State::Kept) && (!class.has(port) || damaged) {
+        if matches!(port.state, State::Idle | State::Kept) && (!class.has(port) || damaged || !right_driver) {
             enter(port, State::Changing, self.input.now);
         }
         self.earmarks.insert(port.id.clone(), class);

@@ -31,6 +31,7 @@ impl Planner<'_> {
         };
         let market = Market {
             limits: &policy.limits,
+            drivers: &policy.drivers,
             common: policy.common.as_ref(),
             open: &around.open,
             forecasts,
@@ -51,7 +52,7 @@ impl Planner<'_> {
         }
         for port in ports.iter_mut().filter(|port| self.is_loose(port)) {
             let aimless = port.state == State::Changing && best_class(&shelves, port).is_none();
-            if !market.can_stock(port) || around.coveted.contains(&port.id) || aimless {
+            if !market.can_stock(node, port) || around.coveted.contains(&port.id) || aimless {
                 enter(port, State::Deleting, now);
             }
         }

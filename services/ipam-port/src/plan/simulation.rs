@@ -200,8 +200,9 @@ proptest! {
         stocking in any::<bool>(),
         name_ports in any::<bool>(),
         ledgers_get_lost in any::<bool>(),
+        driver in prop::sample::select(&VifDriver::ALL[..3]),
     ) {
-        let mut world = World::new(Limits { max: if stocking { LIMITS.max } else { 0 }, ..LIMITS }, name_ports, 2);
+        let mut world = World::new(Limits { max: if stocking { LIMITS.max } else { 0 }, ..LIMITS }, name_ports, 2).with_driver(driver);
         world.scale(2);
         for (step, (action, pick)) in steps.into_iter().enumerate() {
             let (pods, node, name) = (world.pods(), NODES[pick % 2], format!("p{step}"));
@@ -209,7 +210,7 @@ proptest! {
             let port = world.neutron.keys().nth(pick % world.neutron.len().max(1)).cloned();
             match (action, pod, port) {
                 (0 | 1, ..) => drop(world.add_named(&name, node, &[])),
-                (2, ..) => drop(world.add_named(&name, node, &[(FLOATING_IP, "auto")])),
+                (2, ..) if driver.is_filtered() => drop(world.add_named(&name, node, &[(FLOATING_IP, "auto")])),
                 (3, Some(pod), _) => world.remove(Kind::Pod, &pod.name),
                 (4, Some(mut pod), _) => {
                     pod.set_life(if pod.life() == Life::Live { Life::Terminating } else { Life::Finished });
@@ -245,7 +246,12 @@ proptest! {
         let mut ids: Vec<_> = ports.iter().map(|port| &port.id).collect();
         ids.sort();
         prop_assert_eq!(ids, world.neutron.keys().collect::<Vec<_>>());
-        let in_order = |port: &&Port| !drifted(port, &world.neutron[&port.id].1) && port.groups == [GROUP];
+        let seen = |port: &Port| world.as_bound(world.neutron[&port.id].0, world.neutron[&port.id].1.clone());
+        let in_order = |port: &&Port| !drifted(port, &seen(port)) && port.groups == [GROUP];
+        if driver == VifDriver::NestedMacvlan {
+            let held = ports.iter().filter(|port| port.state == State::Held).map(|port| port.id.clone());
+            prop_assert_eq!(&BTreeSet::from_iter(held), &world.hanging);
+        }
         prop_assert!(ports.iter().all(|port| in_order(port) || port.state == State::Kept), "{ports:?}");
         for (_, node) in world.view.nodes() {
             let stock = if stocking { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
@@ -257,7 +263,7 @@ proptest! {
         world.scale(0);
         NODES.iter().for_each(|node| world.remove(Kind::Node, node));
         world.run_for(40);
-        prop_assert!(world.neutron.is_empty());
+        prop_assert!(world.neutron.is_empty() && world.hanging.is_empty(), "{:?}", world.hanging);
         prop_assert!(ledgers_get_lost || world.floating.is_empty());
     }
 }

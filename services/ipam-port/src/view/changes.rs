@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use kuryr_proto::{
-    Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, ObjectName, Pod, StatefulSet, object::Body,
+    Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet, object::Body,
 };
 use kuryr_records::{Ledger, annotations::ATTACHMENTS, group_set::Owner};
 
@@ -17,11 +17,16 @@ impl View {
             Body::Pod(pod) => self.set_pod(key, Some(pod).filter(|pod| !pod.host_network), touched),
             Body::KuryrPort(record) => self.set_record(key, Some(record), touched),
             Body::Node(node) => {
-                let uid = node.uid.clone();
-                if self.edit(name, touched).node.replace(node).is_none_or(|before| before.uid != uid) {
+                let identity = |node: &Node| (node.uid.clone(), node.vif_driver.clone());
+                let (after, before) = (identity(&node), self.edit(name, touched).node.replace(node));
+                if before.as_ref().map(identity).as_ref() != Some(&after) {
                     self.stale.extend(self.nodes[name].pods.keys().cloned());
+                    // Another machine may have taken the name, and the ports hang on the old one.
+                    let nested = self.node(name).ports().iter().any(|port| !port.binding.carrier.is_empty());
+                    touched.audits.extend(nested.then(|| name.clone()));
                 }
             }
+            Body::Machine(machine) => drop(self.machines.insert(key, machine)),
             Body::KuryrGroupSet(ref record) => self.set_groups(body.key(), Some(record.clone()), touched),
             // In both, our own later write may be here already.
             Body::KuryrNode(record) => {
@@ -60,6 +65,7 @@ impl View {
             Kind::Pod => self.set_pod(key, None, touched),
             Kind::KuryrPort => self.set_record(key, None, touched),
             Kind::Node => self.edit(name, touched).node = None,
+            Kind::Machine => drop(self.machines.remove(&key)),
             Kind::KuryrNode => self.store(name, None, touched),
             Kind::KuryrNetwork => self.set_network(key, None, touched),
             Kind::KuryrGroupSet => self.set_groups(whole, None, touched),

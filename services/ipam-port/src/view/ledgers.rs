@@ -62,7 +62,7 @@ impl View {
         let node = self.edit(name, touched);
         let before = std::mem::replace(&mut node.stored, stored);
         if before.is_some() && node.stored.is_none() {
-            touched.lost_ledgers.push(name.to_owned());
+            touched.audits.push(name.to_owned());
         }
         let (before, after) = (before.and_then(|stored| stored.ledger.ok()), node.ledger().cloned());
         if before.is_none() {

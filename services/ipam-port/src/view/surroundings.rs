@@ -83,7 +83,7 @@ impl View {
                     let port = ports.find(|port| port.addresses.contains(address));
                     around.elsewhere.extend(port.map(|port| (address.clone(), port.state)));
                 }
-                for id in interface.networks.iter().flat_map(|network| &network.subnets) {
+                for id in interface.networks.iter().flatten() {
                     let unused = self.size_of(id).map(|size| self.usage(id).unused(size));
                     around.unused.extend(unused.map(|unused| (id.clone(), unused)));
                 }

@@ -8,6 +8,7 @@ use kuryr_records::ledger::Subnet;
 
 use super::{Reason, Stall, Wanted, refuse};
 use crate::{
+    class::sorted,
     facts::{Answer, Question, Resource},
     view::View,
 };
@@ -86,8 +87,9 @@ impl<'a> Guard<'a> {
         let Config { neutron_defaults: defaults, tenants, pod_vif_nested: nodes, .. } = self.config;
         let (project, question) = (self.tenant()?, Question::Subnet(id.clone()));
         let Some(subnet) = self.find_subnet(id)? else { return not_owned(&question, &project) };
-        let configured =
-            defaults.pod_subnets().contains(id) || defaults.subnet_mapping.values().any(|at| at == id);
+        let mut mapped =
+            defaults.subnet_mapping.values().chain(self.config.sriov.default_physnet_subnets.values());
+        let configured = defaults.pod_subnets().contains(id) || mapped.any(|at| at == id);
         if configured || self.namespace.is_some_and(|namespace| namespace.uid == subnet.namespace) {
             return Ok(subnet);
         }
@@ -96,8 +98,12 @@ impl<'a> Guard<'a> {
             return not_owned(&question, &project);
         }
         let deny = |why: &str| refuse(Reason::NotAllowed, format!("{question} {why}"));
-        let reserved =
-            [("service", defaults.service_subnets()), ("nodes'", nodes.worker_nodes_subnets.clone())];
+        let of_machines =
+            self.view.machines.values().map(|machine| &machine.subnet_id).filter(|id| !id.is_empty());
+        let of_hosts = &self.config.host_port.subnets;
+        let of_nodes =
+            nodes.worker_nodes_subnets.iter().chain(of_machines).chain(of_hosts).cloned().collect();
+        let reserved = [("service", defaults.service_subnets()), ("nodes'", sorted(of_nodes))];
         for (whose, id) in reserved.iter().flat_map(|(whose, ids)| ids.iter().map(move |id| (whose, id))) {
             let clashes = |other: &Subnet| {
                 other.network_id == subnet.network_id

@@ -1,7 +1,8 @@
 //! The networks and addresses of a pod's interfaces.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
+use kuryr_config::VifDriver;
 use kuryr_proto::KuryrNetwork;
 use kuryr_records::{
     annotations::{ATTACHMENT_CONFIG, ATTACHMENTS, FIXED_IP, NETWORK},
@@ -9,7 +10,7 @@ use kuryr_records::{
 };
 
 use super::{
-    Interface, Network, Reason, Resolver, Stall, Wanted,
+    Interface, Reason, Resolver, Stall, Wanted,
     annotations::{self, Attachment, AttachmentConfig},
     parse, refuse,
 };
@@ -41,6 +42,7 @@ impl Resolver<'_> {
     }
 
     fn main_interface(&mut self) -> Wanted<Interface> {
+        self.check_driver(self.node_driver()?, true)?;
         let ordinal = self.ordinal();
         let ips =
             self.annotation(FIXED_IP, |text| annotations::fixed_ips(text, ordinal))?.unwrap_or_default();
@@ -54,7 +56,7 @@ impl Resolver<'_> {
             );
         } else {
             let subnets = self.guard.config.neutron_defaults.pod_subnets().into_iter().collect();
-            interface.networks.push(Network { subnets });
+            interface.networks.push(subnets);
         }
         self.place(interface, &ips)
     }
@@ -97,7 +99,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn network(&mut self, record: &KuryrNetwork) -> Wanted<Network> {
+    fn network(&mut self, record: &KuryrNetwork) -> Wanted<BTreeSet<String>> {
         let unavailable =
             |why: &str| refuse(Reason::Unavailable, format!("the KuryrNetwork {} {why}", record.name));
         let existing = !record.existing_subnets.is_empty();
@@ -111,7 +113,7 @@ impl Resolver<'_> {
             Err(Stall::Pending)
         } else {
             self.guard.subnets(ids)?;
-            Ok(Network { subnets: ids.iter().cloned().collect() })
+            Ok(ids.iter().cloned().collect())
         }
     }
 
@@ -129,22 +131,26 @@ impl Resolver<'_> {
             return Ok(None);
         };
         let key = format!("{ATTACHMENT_CONFIG} of {path}");
-        let defaults = &self.guard.config.neutron_defaults;
-        let subnets = parse(&key, config, |text| {
+        let (settings, own) = (self.guard.config, self.node_driver()?);
+        let (driver, subnets) = parse(&key, config, |text| {
             let config: AttachmentConfig =
                 serde_json::from_str(text).map_err(|error| format!("a JSON object ({error})"))?;
-            let driver = config.driver_type.as_deref().unwrap_or("neutron-vif");
-            if !["neutron-vif", "generic"].contains(&driver) {
-                return Err("the driverType neutron-vif".into());
-            }
-            let named = config.subnet_id.or_else(|| defaults.subnet_mapping.get(driver).cloned());
-            let subnets = named.map_or_else(|| defaults.pod_subnets(), |id| vec![id.to_lowercase()]);
-            if subnets.is_empty() { Err("a subnetId".into()) } else { Ok(subnets) }
+            let driver = config.driver_type.as_deref().map_or(Ok(own), VifDriver::parse);
+            let driver = driver.map_err(|expected| format!("a driverType that is {expected}"))?;
+            let mapped = |name: &str| settings.neutron_defaults.subnet_mapping.get(name).cloned();
+            let named = config
+                .subnet_id
+                .or_else(|| mapped(config.driver_type.as_deref()?))
+                .or_else(|| mapped(driver.name()));
+            let subnets =
+                named.map_or_else(|| settings.neutron_defaults.pod_subnets(), |id| vec![id.to_lowercase()]);
+            if subnets.is_empty() { Err("a subnetId".into()) } else { Ok((driver, subnets)) }
         })?;
+        self.check_driver(driver, false)?;
         self.guard.subnets(&subnets)?;
-        let networks = vec![Network { subnets: subnets.into_iter().collect() }];
+        let (networks, driver) = (vec![subnets.into_iter().collect()], Some(driver).filter(|it| *it != own));
         let interface =
-            Interface { name: interface, attachment: path, networks, mac, ..Interface::default() };
+            Interface { name: interface, attachment: path, networks, mac, driver, ..Interface::default() };
         self.place(interface, &ips).map(Some)
     }
 
@@ -156,7 +162,7 @@ impl Resolver<'_> {
         let mut ranges = Vec::new();
         for network in &interface.networks {
             let mut addresses = Vec::new();
-            for id in &network.subnets {
+            for id in network {
                 let Some(subnet) = self.guard.find_subnet(id)? else { continue };
                 let cidr = subnet.cidr;
                 ranges.push(cidr.to_string());

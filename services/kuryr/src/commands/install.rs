@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, Permissions},
     io::Write,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -27,6 +27,11 @@ pub fn run(args: &InstallArgs) -> Result<()> {
     // The plugin first: the runtime calls it as soon as it sees the configuration.
     install(&args.bin_dir, PLUGIN, &plugin, 0o755)?;
     install(&args.conf_dir, CONF_NAME, &conf, 0o644)
+}
+
+/// What `run` writes, the configuration first.
+pub fn files(bin_dir: &Path, conf_dir: &Path) -> [PathBuf; 2] {
+    [conf_dir.join(CONF_NAME), bin_dir.join(PLUGIN)]
 }
 
 fn plugin_list(path: &Path) -> Result<Vec<u8>> {

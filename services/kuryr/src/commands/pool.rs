@@ -6,12 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use kuryr_records::{KuryrNode, Ledger, POOL_SIZE_ANNOTATION, ledger::Counts};
 use kuryr_runtime::kubernetes::{describe, status};
@@ -35,15 +34,7 @@ struct Stock {
 }
 
 pub async fn run(args: PoolArgs) -> Result<()> {
-    let mut config = match &args.kubeconfig {
-        Some(path) => {
-            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?
-        }
-        None => kube::Config::infer().await.context("no kubeconfig; set KUBECONFIG, or pass --kubeconfig")?,
-    };
-    config.read_timeout = Some(Duration::from_secs(30));
-    let client = Client::try_from(config)?;
+    let client = super::connect(args.kubeconfig.as_deref()).await?;
     let (names, size, patience) = match args.action {
         PoolAction::List { nodes, output } => return show(&read(&client, &nodes.names).await?, output),
         PoolAction::Fill { nodes, size, wait } => (nodes.names, Some(size), wait.timeout),

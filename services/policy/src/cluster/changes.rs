@@ -125,6 +125,9 @@ impl Cluster {
             let waiting = self.records.iter().filter(|(_, record)| record.others.iter().any(retired));
             touched.extend(waiting.map(|(owner, _)| owner.clone()));
         }
+        if before.host_addresses != after.host_addresses {
+            touched.extend(self.nodes.get(&node).map(|node| Owner::Node(node.uid.clone())));
+        }
         if after != NodePorts::default() {
             self.ledgers.insert(node, after);
         }
@@ -181,7 +184,7 @@ fn replace<K: Ord, T>(
 
 /// The pods of a ledger that cannot be read are nobody's peers.
 fn ports_of(record: KuryrNode) -> NodePorts {
-    let ports = Ledger::from_wire(record).map(|ledger| ledger.ports).unwrap_or_default();
+    let Ledger { ports, host, .. } = Ledger::from_wire(record).unwrap_or_default();
     let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
         let (holder, addresses) =
             (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
@@ -194,6 +197,7 @@ fn ports_of(record: KuryrNode) -> NodePorts {
         holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
     }
     NodePorts {
+        host_addresses: host.iter().flat_map(|host| &host.addresses).map(|it| it.address.addr()).collect(),
         holders,
         holdings: holdings.collect(),
         carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),

@@ -100,8 +100,11 @@ impl Call {
         if self.path.iter().any(|segment| matches!(segment.as_str(), "" | "." | "..")) {
             return Err(self.error(ErrorKind::Invalid, "an ID is empty or malformed"));
         }
-        let last = endpoint.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let versioned = last.strip_prefix('v').is_some_and(|number| number.parse::<f32>().is_ok());
+        let is_version =
+            |segment: &str| segment.strip_prefix('v').is_some_and(|number| number.parse::<f32>().is_ok());
+        let mut tail = endpoint.path().trim_end_matches('/').rsplit('/').map(is_version);
+        // Older catalogs put the project's ID after Nova's version.
+        let (versioned, complete) = (tail.next() == Some(true), tail.next() == Some(true));
         {
             let unusable = |()| self.error(ErrorKind::Config, "the endpoint is not a web address");
             let mut path = endpoint.path_segments_mut().map_err(unusable)?;
@@ -109,7 +112,7 @@ impl Call {
             if versioned {
                 path.pop();
             }
-            path.push(self.service.version).extend(&self.path);
+            path.extend((versioned || !complete).then_some(self.service.version)).extend(&self.path);
         }
         if !self.query.is_empty() {
             endpoint.query_pairs_mut().extend_pairs(&self.query);

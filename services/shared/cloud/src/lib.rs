@@ -4,7 +4,7 @@
 //! Neutron, Octavia ─> retry ─> admission (priority, slots, rate) ─> transport (token, deadline, metrics) ─> cloud
 //! ```
 //!
-//! Only [`neutron`] and [`octavia`] know about a particular service. Each has its own slots.
+//! Only the public modules know about a particular service. Octavia has its own slots.
 
 mod access;
 mod admission;
@@ -17,6 +17,7 @@ mod keystone;
 mod marks;
 mod metrics;
 pub mod neutron;
+pub mod nova;
 pub mod octavia;
 mod options;
 mod profile;
@@ -34,6 +35,7 @@ pub use crate::error::{Error, ErrorKind};
 pub use crate::marks::Marks;
 use crate::metrics::Metrics;
 use crate::neutron::{Extensions, Neutron};
+use crate::nova::Nova;
 use crate::octavia::Octavia;
 
 /// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
@@ -81,6 +83,11 @@ impl Cloud {
 
     pub fn neutron(&self, priority: Priority) -> Neutron {
         Neutron::new(self.client.clone(), priority, self.extensions.clone())
+    }
+
+    /// It shares Neutron's limits.
+    pub fn nova(&self, priority: Priority) -> Nova {
+        Nova { client: self.client.clone(), priority }
     }
 
     /// Each call makes a new limit on concurrent requests, so call it once and clone the result.

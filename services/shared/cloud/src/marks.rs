@@ -27,7 +27,19 @@ impl Marks {
     }
 
     pub fn is_another_cluster_s(&self, description: &str) -> bool {
-        description.starts_with(PREFIX) && description != self.description
+        description.starts_with(PREFIX)
+            && description != self.description
+            && self.detail(description).is_none()
+    }
+
+    /// A description that also says whose, within the cluster, a resource is.
+    pub fn detailed(&self, key: &str, value: &str) -> String {
+        format!("{} {key}={value}", self.description)
+    }
+
+    /// The key and the value that [`Self::detailed`] was given.
+    pub fn detail<'a>(&self, description: &'a str) -> Option<(&'a str, &'a str)> {
+        description.strip_prefix(&self.description)?.strip_prefix(' ')?.split_once('=')
     }
 
     /// Whether some Kuryr, of this cluster or another, or the original, made a resource.

@@ -4,6 +4,7 @@ mod floating;
 mod groups;
 mod networks;
 mod qos;
+mod trunks;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,10 +18,13 @@ use serde_json::{Value, json};
 pub use self::floating::{FloatingIp, NewFloatingIp};
 pub use self::groups::{AddressGroup, Rule, SecurityGroup};
 pub use self::networks::{
-    AllocationPool, Gateway, HostRoute, Interface, Label, Network, Router, Subnet, SubnetPool,
+    AllocationPool, Gateway, HostRoute, Interface, Label, Network, Router, Segment, Subnet, SubnetPool,
 };
 pub use self::qos::{QosPolicy, QosRule};
-pub use self::types::{AddressPair, AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails};
+pub use self::trunks::{Subport, Trunk};
+pub use self::types::{
+    AddressPair, AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails, WantedIp,
+};
 use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
@@ -91,10 +95,13 @@ impl Neutron {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let body = port.body(!port.tags.is_empty() && self.takes_tags(count).await?);
+        let extensions = if port.tags.is_empty() { Arc::default() } else { self.extensions().await? };
+        let (always, in_bulk) =
+            (extensions.contains("tag-creation"), extensions.contains("tag-ports-during-bulk-creation"));
+        let body = port.body(always || in_bulk);
         let mut call = self.call(Method::POST, "port", &["ports"]);
         call.extra_time = TIME_PER_PORT.saturating_mul(u32::try_from(count - 1).unwrap_or(u32::MAX));
-        if count == 1 {
+        if count == 1 && (always || !in_bulk) {
             call.body = Some(json!({ "port": body }));
             Ok(vec![self.client.fetch(&call, "port").await?])
         } else {
@@ -137,12 +144,6 @@ impl Neutron {
             Err(error) if error.is_unknown_or_forbidden() => Ok(None),
             Err(error) => Err(error),
         }
-    }
-
-    async fn takes_tags(&self, count: usize) -> Result<bool, Error> {
-        let extensions = self.extensions().await?;
-        Ok(extensions.contains("tag-creation")
-            || (count > 1 && extensions.contains("tag-ports-during-bulk-creation")))
     }
 
     /// No lock is held across the call, or an urgent caller could wait for a background one.

@@ -233,7 +233,10 @@ async fn ports_are_made_listed_in_pages_changed_and_deleted() {
         let new = NewPort {
             project_id: var("LAB_PROJECT"),
             network_id: var("LAB_POD_NET"),
-            addresses: vec![(var("LAB_POD_SUBNET"), None)],
+            addresses: vec![kuryr_cloud::neutron::WantedIp {
+                subnet_id: var("LAB_POD_SUBNET"),
+                ip_address: None,
+            }],
             name: "ns/a b&c".into(),
             description: account.name.clone(),
             device_owner: "compute:kuryr".into(),
@@ -243,7 +246,7 @@ async fn ports_are_made_listed_in_pages_changed_and_deleted() {
             tags: vec!["a=b".into()],
             ..NewPort::default()
         };
-        let subnet = neutron.subnet(&new.addresses[0].0).await.unwrap();
+        let subnet = neutron.subnet(&new.addresses[0].subnet_id).await.unwrap();
         assert!(neutron.network(&new.network_id).await.unwrap().mtu.is_some());
 
         let mut made = neutron.create_ports(&new, 1).await.unwrap();
@@ -261,7 +264,8 @@ async fn ports_are_made_listed_in_pages_changed_and_deleted() {
         let port = neutron.port(&made[0].id).await.unwrap().unwrap();
         assert!(listed.contains(&port), "a listing lacks a field: {port:?} {listed:?}");
         assert!(neutron.quotas(&new.project_id).await.unwrap()["port"].used >= 3);
-        let addresses = neutron.address_use(&new.network_id, &new.addresses[0].0).await.unwrap().unwrap();
+        let addresses =
+            neutron.address_use(&new.network_id, &new.addresses[0].subnet_id).await.unwrap().unwrap();
         assert!((3..addresses.total).contains(&addresses.used));
 
         let groups =

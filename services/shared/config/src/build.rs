@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use crate::{
-    Secret,
+    Secret, VifDriver,
     options::{DEFAULT, Key},
     report::{Origin, Report},
     resolve::Values,
@@ -33,7 +33,8 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
     let section = |name| Section { values: &values, name };
     let (daemon, ovs, pool) = (section("cni_daemon"), section("os_vif_ovs"), section("vif_pool"));
     let (agent, exporter) = (section("cni_health_server"), section("prometheus_exporter"));
-    let kubernetes = kubernetes(section("kubernetes"), stocking(&values, &mut report));
+    let kubernetes = kubernetes(section("kubernetes"), stocked_drivers(&values, &mut report));
+    let (nested, vhost, dpdk) = (section("pod_vif_nested"), section("vhostuser"), section("nested_dpdk"));
     Config {
         default: default(section(DEFAULT), program),
         neutron_defaults: neutron_defaults(section("neutron_defaults")),
@@ -52,6 +53,7 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
             docker_mode: daemon.flag("docker_mode"),
             netns_proc_dir: daemon.path("netns_proc_dir"),
             cni_conf_dir: daemon.required("cni_conf_dir").into(),
+            node_ports: daemon.flag("node_ports"),
         },
         os_vif_ovs: OsVifOvs {
             ovsdb_connection: match ovs.value("ovsdb_connection") {
@@ -83,8 +85,21 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
         },
         octavia_defaults: octavia_defaults(section("octavia_defaults")),
         pod_vif_nested: PodVifNested {
-            worker_nodes_subnets: section("pod_vif_nested").list("worker_nodes_subnets"),
+            worker_nodes_subnets: nested.list("worker_nodes_subnets"),
+            rev_update_attempts: nested.int("rev_update_attempts"),
+            activation_timeout: nested.seconds("activation_timeout"),
         },
+        binding: Binding { link_iface: section("binding").text("link_iface") },
+        vhostuser: VhostUser {
+            mount_point: vhost.required("mount_point").into(),
+            ovs_vhu_path: vhost.required("ovs_vhu_path").into(),
+        },
+        nested_dpdk: NestedDpdk {
+            dpdk_driver: dpdk.required("dpdk_driver"),
+            pci_mount_point: dpdk.required("pci_mount_point").into(),
+        },
+        sriov: sriov(section("sriov")),
+        host_port: host_port(section("host_port"), section("neutron_defaults")),
         tracing: Tracing { otlp_endpoint: section("tracing").text("otlp_endpoint") },
         kubernetes,
         warnings: report.warnings(),
@@ -106,7 +121,7 @@ fn default(s: Section, program: &str) -> DefaultSection {
     }
 }
 
-fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
+fn kubernetes(s: Section, stocked_drivers: Vec<VifDriver>) -> Kubernetes {
     let handlers = s.list("enabled_handlers");
     let project_driver = |name| {
         if s.required(name) == "annotation" { ProjectDriver::Annotation } else { ProjectDriver::Default }
@@ -126,12 +141,15 @@ fn kubernetes(s: Section, stocking: bool) -> Kubernetes {
         watch_reconcile_period: s.positive("watch_reconcile_period").map(Duration::from_secs),
         cluster_id: s.text("cluster_id"),
         lease_namespace: s.required("lease_namespace"),
-        stocking,
+        pod_vif_driver: VifDriver::parse(&s.required("pod_vif_driver"))
+            .expect("the table has the same names"),
+        stocked_drivers,
+        openshift_machines: s.required("nodes_subnets_driver") == "openshift",
         pods: handlers.iter().any(|name| name == "vif"),
         services: handlers.iter().any(|name| SERVICE_HANDLERS.contains(&name.as_str())),
         octavia_provider: s.text("endpoints_driver_octavia_provider").filter(|name| name != "default"),
         namespace_subnets: s.required("pod_subnets_driver") == "namespace",
-        extra_interfaces: s.list("multi_vif_drivers").iter().any(|name| name == "npwg_multiple_interfaces"),
+        extra_interfaces: s.list("multi_vif_drivers").iter().any(|name| name != "noop"),
         additional_ifname_prefix: s.required("additional_ifname_prefix"),
         namespace_project_driver: project_driver("namespace_project_driver"),
         pod_project_driver: project_driver("pod_project_driver"),
@@ -155,6 +173,25 @@ fn namespace_subnet(s: Section) -> NamespaceSubnet {
     }
 }
 
+fn sriov(s: Section) -> Sriov {
+    Sriov {
+        default_physnet_subnets: s.dict("default_physnet_subnets"),
+        physnet_resource_mappings: s.dict("physnet_resource_mappings"),
+        resource_driver_mappings: s.dict("resource_driver_mappings"),
+        device_plugin_resource_prefix: s.required("device_plugin_resource_prefix"),
+        kubelet_root_dir: s.required("kubelet_root_dir").into(),
+    }
+}
+
+fn host_port(s: Section, defaults: Section) -> HostPort {
+    let groups = Some(s.list("security_groups")).filter(|groups| !groups.is_empty());
+    HostPort {
+        subnets: s.list("subnets"),
+        security_groups: groups.unwrap_or_else(|| defaults.list("pod_security_groups")),
+        routes: s.list("routes").iter().filter_map(|cidr| cidr.parse().ok()).collect(),
+    }
+}
+
 fn tenants(s: Section) -> Tenants {
     Tenants {
         allowed_subnets: s.list("allowed_subnets"),
@@ -172,12 +209,7 @@ fn neutron_defaults(s: Section) -> NeutronDefaults {
         project: s.text("project"),
         pod_subnet: s.text("pod_subnet"),
         pod_subnet_v6: s.text("pod_subnet_v6"),
-        subnet_mapping: match s.value("subnet_mapping") {
-            Value::Dict(pairs) => {
-                pairs.iter().map(|(driver, id)| (driver.to_string(), id.to_string())).collect()
-            }
-            _ => BTreeMap::new(),
-        },
+        subnet_mapping: s.dict("subnet_mapping"),
         service_subnet_v6: s.text("service_subnet_v6"),
         pod_security_groups: s.list("pod_security_groups"),
         ovs_bridge: s.text("ovs_bridge"),
@@ -210,6 +242,11 @@ fn lb(s: Section) -> Lb {
         health_port: s.int("health_port"),
         metrics_port: s.int("metrics_port"),
         load_balancer_class: s.required("load_balancer_class"),
+        serves: match s.required("serves").as_str() {
+            "class" => crate::Serves::Class,
+            "cluster_ips" => crate::Serves::ClusterIps,
+            _ => crate::Serves::All,
+        },
     }
 }
 
@@ -269,21 +306,19 @@ fn watcher(s: Section, kubernetes: &Kubernetes) -> Watcher {
     }
 }
 
-/// Whether neither `vif_pool_driver` nor a mapping gives the pods' VIF driver the `noop` pool.
-fn stocking(values: &Values, report: &mut Report) -> bool {
-    let value = |section, name| &values[&Key::new(section, name)].value;
-    let vif = value("kubernetes", "pod_vif_driver");
-    let old = Key::new("vif_pool", "pools_vif_drivers");
+/// Those that can have a pool, and get `noop` neither from `vif_pool_driver` nor from a mapping.
+fn stocked_drivers(values: &Values, report: &mut Report) -> Vec<VifDriver> {
+    let (pool, old) = (Section { values, name: "vif_pool" }, Key::new("vif_pool", "pools_vif_drivers"));
     if values[&old].value != Value::Unset {
         report.warn(&values[&old].origin, format!("{old}: deprecated; write vif_pool_mapping"));
     }
-    let mapped = match (value("vif_pool", "vif_pool_mapping"), &values[&old].value) {
-        (Value::Dict(pairs), _) => pairs.iter().find(|(driver, _)| driver == vif).map(|(_, pool)| pool),
-        (_, Value::Dict(pairs)) => pairs.iter().find(|(_, driver)| driver == vif).map(|(pool, _)| pool),
-        _ => None,
-    };
-    let noop = Value::Text("noop".into());
-    *value("kubernetes", "vif_pool_driver") != noop && mapped != Some(&noop)
+    let mut mapping = pool.dict("vif_pool_mapping");
+    if mapping.is_empty() {
+        mapping = pool.dict(old.name).into_iter().map(|(pool, driver)| (driver, pool)).collect();
+    }
+    let on = Section { values, name: "kubernetes" }.required("vif_pool_driver") != "noop";
+    let drivers = [VifDriver::NeutronVif, VifDriver::NestedVlan, VifDriver::NestedMacvlan].into_iter();
+    drivers.filter(|driver| on && mapping.get(driver.name()).is_none_or(|pool| pool != "noop")).collect()
 }
 
 fn cap_pool_min(values: &mut Values, report: &mut Report) {
@@ -356,6 +391,15 @@ impl<'a> Section<'a> {
         match self.value(name) {
             Value::List(items) => items.iter().map(Value::to_string).collect(),
             _ => Vec::new(),
+        }
+    }
+
+    fn dict(self, name: &'static str) -> BTreeMap<String, String> {
+        match self.value(name) {
+            Value::Dict(pairs) => {
+                pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+            }
+            _ => BTreeMap::new(),
         }
     }
 

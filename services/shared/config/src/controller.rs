@@ -1,7 +1,7 @@
 //! What the controller needs beyond a valid file. A node's file has none of it.
 
 use crate::{
-    Config, Errors, GroupsDriver, Neutron,
+    Config, Errors, GroupsDriver, Kubernetes, Neutron,
     build::{SERVICE_HANDLERS, Section},
     options::Key,
     report::Report,
@@ -43,9 +43,20 @@ impl Config {
         ];
         let work = [(pods || services, (HANDLERS.name, "the vif handler, the service handler or both"))];
 
+        let Kubernetes { pod_vif_driver, groups_driver, .. } = self.kubernetes;
+        let filtered = [(
+            pod_vif_driver.is_filtered() || groups_driver == GroupsDriver::Default,
+            (
+                "pod_security_groups_driver",
+                "`default` here, or another pod_vif_driver: a pod's own groups never see nested-macvlan or sriov \
+                 traffic, so no policy would hold",
+            ),
+        )];
+
         let mut report = Report::default();
         for (section, gaps) in [
             (HANDLERS.section, unmet(work)),
+            (HANDLERS.section, unmet(filtered)),
             ("neutron_defaults", unmet(ids)),
             ("namespace_subnet", unmet(pools)),
             ("neutron", credential_gaps(&self.neutron)),

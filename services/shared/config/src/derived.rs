@@ -1,6 +1,24 @@
 //! What several services work out from the settings, and must work out alike.
 
-use crate::{NeutronDefaults, ProjectDriver};
+use crate::{Config, Lb, NeutronDefaults, ProjectDriver, Serves};
+
+impl Config {
+    /// They lead to load balancers, so without those they are kube-proxy's.
+    pub fn serves_node_ports(&self) -> bool {
+        self.cni_daemon.node_ports && self.kubernetes.services
+    }
+}
+
+impl Lb {
+    /// Whether a LoadBalancer Service of this class, which may be empty, is ours to expose.
+    pub fn exposes(&self, class: &str) -> bool {
+        match self.serves {
+            Serves::All => class.is_empty() || class == self.load_balancer_class,
+            Serves::Class => class == self.load_balancer_class,
+            Serves::ClusterIps => false,
+        }
+    }
+}
 
 impl NeutronDefaults {
     /// For ports on which Neutron names none.

@@ -11,6 +11,12 @@ const BUILT: &[Feature] = &[
     Feature::ExtraInterfaces,
     Feature::NetworkPolicy,
     Feature::NamespaceGroups,
+    Feature::NestedVlan,
+    Feature::NestedMacvlan,
+    Feature::MixedNodes,
+    Feature::OpenshiftMachines,
+    Feature::Dpdk,
+    Feature::Sriov,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,6 +10,7 @@
 mod build;
 mod controller;
 mod derived;
+mod driver;
 mod expand;
 mod feature;
 mod ini;
@@ -23,6 +24,7 @@ mod settings;
 mod sources;
 mod value;
 
+pub use driver::VifDriver;
 pub use render::{reference, sample};
 pub use report::Errors;
 pub use secret::Secret;

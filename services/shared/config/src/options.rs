@@ -33,6 +33,7 @@ pub(crate) const SECTIONS: &[(&str, &[Opt])] = &[
     ("tenants", openstack::TENANTS),
     ("namespace_sg", openstack::NAMESPACE_SG),
     ("pod_vif_nested", openstack::POD_VIF_NESTED),
+    ("host_port", openstack::HOST_PORT),
     ("ingress", openstack::INGRESS),
     ("binding", process::BINDING),
     ("pool_manager", process::POOL_MANAGER),

@@ -3,7 +3,9 @@
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
-use crate::{Secret, resolve::Values};
+use ipnet::IpNet;
+
+use crate::{Secret, VifDriver, resolve::Values};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -27,6 +29,11 @@ pub struct Config {
     pub namespace_sg: NamespaceSg,
     pub octavia_defaults: OctaviaDefaults,
     pub pod_vif_nested: PodVifNested,
+    pub binding: Binding,
+    pub vhostuser: VhostUser,
+    pub nested_dpdk: NestedDpdk,
+    pub sriov: Sriov,
+    pub host_port: HostPort,
     pub tracing: Tracing,
     pub(crate) values: Values,
 }
@@ -63,8 +70,12 @@ pub struct Kubernetes {
     /// `None` stands for the UID of `kube-system`.
     pub cluster_id: Option<String>,
     pub lease_namespace: String,
-    /// True unless the pool driver is `noop`.
-    pub stocking: bool,
+    /// Of a node without the label `pod_vif`.
+    pub pod_vif_driver: VifDriver,
+    /// The drivers whose ports are kept in stock.
+    pub stocked_drivers: Vec<VifDriver>,
+    /// `nodes_subnets_driver` is `openshift`.
+    pub openshift_machines: bool,
     /// The `vif` handler is on.
     pub pods: bool,
     /// Any of the handlers for Services is on.
@@ -73,7 +84,7 @@ pub struct Kubernetes {
     pub octavia_provider: Option<String>,
     /// `pod_subnets_driver` is `namespace`.
     pub namespace_subnets: bool,
-    /// `multi_vif_drivers` has `npwg_multiple_interfaces`.
+    /// `multi_vif_drivers` has more than `noop`.
     pub extra_interfaces: bool,
     pub additional_ifname_prefix: String,
     pub namespace_project_driver: ProjectDriver,
@@ -175,6 +186,43 @@ pub enum MemberMode {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodVifNested {
     pub worker_nodes_subnets: Vec<String>,
+    pub rev_update_attempts: u32,
+    pub activation_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Binding {
+    pub link_iface: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VhostUser {
+    pub mount_point: PathBuf,
+    pub ovs_vhu_path: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NestedDpdk {
+    pub dpdk_driver: String,
+    pub pci_mount_point: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sriov {
+    pub default_physnet_subnets: BTreeMap<String, String>,
+    pub physnet_resource_mappings: BTreeMap<String, String>,
+    pub resource_driver_mappings: BTreeMap<String, String>,
+    pub device_plugin_resource_prefix: String,
+    pub kubelet_root_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostPort {
+    /// Empty if hosts get no port.
+    pub subnets: Vec<String>,
+    /// Already filled from `pod_security_groups` if not written.
+    pub security_groups: Vec<String>,
+    pub routes: Vec<IpNet>,
 }
 
 /// Access to OpenStack, with `auth_section` followed and `default_domain_*` filled into both domains.
@@ -235,6 +283,7 @@ pub struct CniDaemon {
     pub docker_mode: bool,
     pub netns_proc_dir: Option<PathBuf>,
     pub cni_conf_dir: PathBuf,
+    pub node_ports: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -295,8 +344,15 @@ pub struct Watcher {
 pub struct Lb {
     pub health_port: u16,
     pub metrics_port: u16,
-    /// Services with this class or with none are ours.
     pub load_balancer_class: String,
+    pub serves: Serves,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Serves {
+    All,
+    Class,
+    ClusterIps,
 }
 
 #[derive(Clone, Debug, PartialEq)]

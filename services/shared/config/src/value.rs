@@ -23,6 +23,7 @@ pub(crate) enum Kind {
     Uuid,
     Url,
     Ip,
+    Cidr,
     Ovsdb,
     ClusterId,
     Namespace,
@@ -115,6 +116,7 @@ impl Kind {
             Self::Uuid => is_uuid(word).then(|| Value::Text(word.to_ascii_lowercase())),
             Self::Url => word_if(is_url(word)),
             Self::Ip => word.parse().ok().map(Value::Ip),
+            Self::Cidr => word_if(word.parse::<ipnet::IpNet>().is_ok()),
             Self::Ovsdb => ovsdb(word).map(Value::Ovsdb),
             Self::ClusterId => word_if(made_of(40, |c| c.is_ascii_alphanumeric() || "._-".contains(c))),
             Self::Namespace => word_if(
@@ -231,6 +233,7 @@ impl fmt::Display for Kind {
             Self::Uuid => f.write_str("a UUID"),
             Self::Url => f.write_str("an http:// or https:// URL"),
             Self::Ip => f.write_str("an IP address"),
+            Self::Cidr => f.write_str("a range such as 10.0.0.0/16"),
             Self::Ovsdb => f.write_str("unix:/PATH or tcp:HOST:PORT"),
             Self::ClusterId => f.write_str("1 to 40 letters, digits, dots, dashes or underscores"),
             Self::Namespace => f.write_str("the name of a Kubernetes namespace"),

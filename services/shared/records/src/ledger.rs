@@ -9,10 +9,14 @@ use kuryr_proto::ObjectName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Unreadable;
+use crate::{
+    Unreadable,
+    binding::{Binding, Host, Kind},
+    is_default,
+};
 
-/// The newest format that this release reads, and the one that it writes.
-pub const FORMAT: u32 = 1;
+/// The newest format that this release reads.
+pub const FORMAT: u32 = 2;
 
 /// The Neutron ports of one node. Only ipam-port writes it.
 #[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -30,6 +34,11 @@ pub struct Ledger {
     pub subnets: Vec<Subnet>,
     #[serde(default)]
     pub ports: Vec<Port>,
+    /// The node's VIF driver, if a label chooses it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub driver: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub host: Option<Host>,
 }
 
 /// The ports by state.
@@ -71,12 +80,8 @@ pub struct Subnet {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external: bool,
     /// The addresses in its allocation pools.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub size: u64,
-}
-
-fn is_zero(number: &u64) -> bool {
-    *number == 0
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -104,7 +109,8 @@ pub struct Port {
     /// Present exactly while the port is held.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
-    /// Neutron has reported ACTIVE since the port was last plugged. Not tracked under OVN.
+    /// Neutron has reported ACTIVE since the port was last plugged; not tracked on a node that runs OVN.
+    /// For MACVLAN: the VM's port has its address pair.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub active: bool,
     /// When the state began.
@@ -155,18 +161,6 @@ pub struct Address {
     pub ip: IpAddr,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Binding {
-    /// Empty for the node's ovs_bridge.
-    pub bridge: String,
-    /// A Linux bridge stands between the pod and the switch.
-    pub hybrid: bool,
-    /// OVN serves the port, and tells the node when its flows are in place.
-    pub ovn: bool,
-    pub port_filter: bool,
-}
-
 // Idle or Kept → Held or Changing → Cooling → Idle or Kept, and any but Held → Deleting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum State {
@@ -196,7 +190,7 @@ pub struct Holder {
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { format: FORMAT, subnets: Vec::new(), ports: Vec::new() }
+        Self { format: 1, subnets: Vec::new(), ports: Vec::new(), driver: String::new(), host: None }
     }
 }
 
@@ -209,12 +203,26 @@ impl Ledger {
         Self::deserialize(spec).map_err(|error| Unreadable(error.to_string()))?.checked()
     }
 
+    /// The oldest format that can hold it, so that a release stays able to follow one that used nothing new.
+    pub fn least_format(&self) -> u32 {
+        let only_veths = self.ports.iter().all(|port| port.binding.kind == Kind::Veth);
+        if only_veths && self.host.is_none() && self.driver.is_empty() { 1 } else { 2 }
+    }
+
+    /// Whether there is nothing to store.
+    pub fn is_empty(&self) -> bool {
+        self.ports.is_empty() && self.host.is_none() && self.driver.is_empty()
+    }
+
     pub(crate) fn checked(self) -> Result<Self, Unreadable> {
+        // An ID becomes part of link names and URLs.
+        let is_id = |id: &str| id.len() >= 11 && id.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
+        if let Some(host) = self.host.as_ref().filter(|host| !is_id(&host.port_id)) {
+            return Err(Unreadable(format!("the host's port {:?} has an ID that is no UUID", host.port_id)));
+        }
         let mut ids = std::collections::HashSet::new();
         for port in &self.ports {
-            // The ID becomes part of link names and URLs.
-            let fault = if port.id.len() < 11 || !port.id.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')
-            {
+            let fault = if !is_id(&port.id) {
                 "has an ID that is no UUID"
             } else if !ids.insert(&port.id) {
                 "is listed twice"

@@ -8,6 +8,7 @@
 //! ```
 
 pub mod annotations;
+pub mod binding;
 pub mod group_set;
 pub mod kuryr_port;
 pub mod ledger;
@@ -37,6 +38,9 @@ pub const SERVICE_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
 /// On a Node: the number of idle ports that it keeps, whatever the configuration says.
 pub const POOL_SIZE_ANNOTATION: &str = "openstack.org/kuryr-pool-size";
 
+/// On a Node: the label that chooses its VIF driver.
+pub const VIF_DRIVER_LABEL: &str = "pod_vif";
+
 /// More than any node can run pods, and few enough for one ledger.
 pub const LARGEST_POOL: u32 = 1000;
 
@@ -59,6 +63,11 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         version.subresources = None;
     }
     crds
+}
+
+/// For fields that are stored only when they say something.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {

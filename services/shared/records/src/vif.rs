@@ -1,11 +1,12 @@
 //! The os-vif objects in a KuryrPort, at the versions that the original reads.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};
 
 use crate::{
     Unreadable,
+    binding::Kind,
     ledger::{Ledger, Port, Subnet, link_name},
 };
 
@@ -36,46 +37,91 @@ pub fn extra_ports(vifs: &Value) -> BTreeMap<String, String> {
         .collect()
 }
 
-/// `status.vifs` for a pod's ports. `default_bridge` stands in where Neutron names none.
-pub fn vifs(ledger: &Ledger, ports: &[&Port], active: bool, default_bridge: &str) -> Value {
+/// What the settings add to a port.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    /// Stands in where Neutron names none.
+    pub bridge: &'a str,
+    pub vhost_sockets: &'a Path,
+}
+
+/// `status.vifs` for a pod's ports.
+pub fn vifs(ledger: &Ledger, ports: &[&Port], active: bool, places: Places) -> Value {
     let entry = |port: &&Port| {
         let main = port.interface().is_empty();
-        let vif = vif(ledger, port, active, default_bridge);
+        let vif = vif(ledger, port, active, places);
         (if main { MAIN } else { port.interface() }.to_owned(), json!({"default": main, "vif": vif}))
     };
     ports.iter().map(entry).collect()
 }
 
-fn vif(ledger: &Ledger, port: &Port, active: bool, default_bridge: &str) -> Value {
-    let bridge = if port.binding.bridge.is_empty() { default_bridge } else { &port.binding.bridge };
-    let (kind, bridge_name) = match port.binding.hybrid {
-        true => ("VIFBridge", link_name("qbr", &port.id)),
-        false => ("VIFOpenVSwitch", bridge.to_owned()),
-    };
+fn vif(ledger: &Ledger, port: &Port, active: bool, places: Places) -> Value {
+    let binding = &port.binding;
+    let bridge = if binding.bridge.is_empty() { places.bridge } else { &binding.bridge };
     let first = ledger.addresses(port).next().map(|(_, subnet)| subnet);
-    let network = json!({
+    let mut network = json!({
         "id": first.map(|subnet| &subnet.network_id),
         "label": first.map(|subnet| &subnet.network_name),
         "mtu": first.map(|subnet| subnet.mtu).filter(|mtu| *mtu > 0),
-        "bridge": bridge,
+
         "multi_host": false,
         "should_provide_bridge": false,
         "should_provide_vlan": false,
         "subnets": list("SubnetList", ledger.addresses(port).map(|(ip, of)| subnet(ip, of))),
     });
-    let vif = json!({
+    if binding.kind.is_on_switch() {
+        network["bridge"] = json!(bridge);
+    }
+    let mut vif = json!({
         "id": port.id,
         "address": port.mac,
-        "plugin": "ovs",
+        "plugin": "noop",
         "active": active,
         "preserve_on_delete": false,
-        "has_traffic_filtering": port.binding.port_filter,
+        "has_traffic_filtering": binding.port_filter,
         "vif_name": link_name("tap", &port.id),
-        "bridge_name": bridge_name,
-        "port_profile": object("VIFPortProfileOpenVSwitch", "1.3", json!({"interface_id": port.id})),
         "network": object("Network", "1.1", network),
     });
-    object(kind, "1.0", vif)
+    let (name, version, own) = particulars(port, bridge, places);
+    for (key, value) in own.as_object().into_iter().flatten() {
+        vif[key] = value.clone();
+    }
+    object(name, version, vif)
+}
+
+/// The object's name and version, and the fields that only its kind has.
+fn particulars(port: &Port, bridge: &str, places: Places) -> (&'static str, &'static str, Value) {
+    let binding = &port.binding;
+    let profile = object("VIFPortProfileOpenVSwitch", "1.3", json!({"interface_id": port.id}));
+    let on_bridge = |name: &str| json!({"plugin": "ovs", "bridge_name": name, "port_profile": profile});
+    let (namespace, name) = port.holder.as_ref().map_or(("", ""), |pod| (&*pod.namespace, &*pod.name));
+    let pod_path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
+    match binding.kind {
+        Kind::Veth if binding.hybrid => ("VIFBridge", "1.0", on_bridge(&link_name("qbr", &port.id))),
+        Kind::Veth => ("VIFOpenVSwitch", "1.0", on_bridge(bridge)),
+        Kind::VhostUser => {
+            let (name, mode) =
+                (link_name("vhu", &port.id), if binding.vhost_client { "client" } else { "server" });
+            let path = places.vhost_sockets.join(&name).display().to_string();
+            let own = json!({"plugin": "ovs", "vif_name": name, "path": path, "mode": mode, "port_profile": profile});
+            ("VIFVHostUser", "1.1", own)
+        }
+        Kind::Vlan => ("VIFVlanNested", "1.0", json!({"vlan_id": binding.vlan})),
+        Kind::Macvlan => ("VIFMacvlanNested", "1.0", json!({})),
+        Kind::Dpdk => {
+            let profile =
+                object("VIFPortProfileK8sDPDK", "1.1", json!({"l3_setup": false, "selflink": pod_path}));
+            ("VIFDPDKNested", "1.0", json!({"pci_address": "", "dev_driver": "", "port_profile": profile}))
+        }
+        Kind::Sriov => {
+            let vlan = if binding.vlan == 0 { String::new() } else { binding.vlan.to_string() };
+            let own = json!({
+                "plugin": "sriov", "mode": "passthrough", "vlan_name": vlan, "physnet": binding.physnet,
+                "pod_name": name, "pod_link": pod_path,
+            });
+            ("VIFSriov", "1.1", own)
+        }
+    }
 }
 
 fn subnet(ip: std::net::IpAddr, subnet: &Subnet) -> Value {

@@ -3,11 +3,12 @@
 use std::{fmt::Display, str::FromStr};
 
 use jiff::Timestamp;
-use kuryr_proto::{self as proto, port};
+use kuryr_proto::{self as proto, kuryr_node, port};
 
 use crate::{
     Unreadable,
-    ledger::{Address, Binding, FORMAT, Floating, Holder, Keep, Ledger, Port, Route, State, Subnet},
+    binding::{Binding, Host, Kind, LinkAddress},
+    ledger::{Address, Floating, Holder, Keep, Ledger, Port, Route, State, Subnet},
 };
 
 impl Ledger {
@@ -18,6 +19,8 @@ impl Ledger {
             subnets: self.subnets.iter().map(Into::into).collect(),
             ports: self.ports.iter().map(Into::into).collect(),
             problem: String::new(),
+            driver: self.driver.clone(),
+            host: self.host.clone().map(Into::into),
         }
     }
 
@@ -25,7 +28,14 @@ impl Ledger {
         if !node.problem.is_empty() {
             return Err(Unreadable(node.problem));
         }
-        Self { format: FORMAT, subnets: all(node.subnets, subnet)?, ports: all(node.ports, port)? }.checked()
+        let ledger = Self {
+            subnets: all(node.subnets, subnet)?,
+            ports: all(node.ports, port)?,
+            driver: node.driver,
+            host: node.host.map(host).transpose()?,
+            ..Self::default()
+        };
+        Self { format: ledger.least_format(), ..ledger }.checked()
     }
 }
 
@@ -86,7 +96,7 @@ impl From<&Port> for proto::Port {
             keep,
             floating,
         } = port.clone();
-        let Binding { bridge, hybrid, ovn, port_filter } = binding;
+
         Self {
             id,
             mac,
@@ -96,7 +106,7 @@ impl From<&Port> for proto::Port {
                 .collect(),
             project,
             groups,
-            binding: Some(port::Binding { bridge, hybrid, ovn, port_filter }),
+            binding: Some(binding.into()),
             state: port::State::from(state).into(),
             holder: holder.map(|Holder { namespace, name, uid, is_static, interface, attachment }| {
                 port::Holder { namespace, name, uid, is_static, interface, attachment }
@@ -118,6 +128,82 @@ impl From<&Port> for proto::Port {
             }),
         }
     }
+}
+
+/// In the order of their numbers on the wire.
+const KINDS: [Kind; 6] = [Kind::Veth, Kind::VhostUser, Kind::Vlan, Kind::Macvlan, Kind::Dpdk, Kind::Sriov];
+
+impl From<Binding> for port::Binding {
+    fn from(binding: Binding) -> Self {
+        let Binding {
+            bridge,
+            hybrid,
+            ovn,
+            port_filter,
+            kind,
+            vlan,
+            carrier,
+            parent_mac,
+            vhost_client,
+            physnet,
+        } = binding;
+        let (kind, vlan) = (kind as i32, vlan.into());
+        Self { bridge, hybrid, ovn, port_filter, kind, vlan, carrier, parent_mac, vhost_client, physnet }
+    }
+}
+
+impl From<Host> for kuryr_node::Host {
+    fn from(Host { port_id, mac, mtu, binding, addresses, forwarding, routes, adopted }: Host) -> Self {
+        let address = |LinkAddress { address, gateway }| kuryr_node::Address {
+            address: address.to_string(),
+            gateway: text(gateway),
+        };
+        Self {
+            port_id,
+            mac,
+            mtu,
+            binding: Some(binding.into()),
+            addresses: addresses.into_iter().map(address).collect(),
+            forwarding: forwarding.iter().map(ToString::to_string).collect(),
+            routes: routes.iter().map(ToString::to_string).collect(),
+            adopted,
+        }
+    }
+}
+
+fn binding(binding: port::Binding) -> Result<Binding, Unreadable> {
+    let port::Binding {
+        bridge,
+        hybrid,
+        ovn,
+        port_filter,
+        kind,
+        vlan,
+        carrier,
+        parent_mac,
+        vhost_client,
+        physnet,
+    } = binding;
+    let known =
+        usize::try_from(kind).ok().and_then(|kind| KINDS.get(kind).copied()).zip(vlan.try_into().ok());
+    let (kind, vlan) =
+        known.ok_or_else(|| Unreadable(format!("a port has the unknown kind {kind}, or VLAN {vlan}")))?;
+    Ok(Binding { bridge, hybrid, ovn, port_filter, kind, vlan, carrier, parent_mac, vhost_client, physnet })
+}
+
+fn host(host: kuryr_node::Host) -> Result<Host, Unreadable> {
+    Ok(Host {
+        port_id: host.port_id,
+        mac: host.mac,
+        mtu: host.mtu,
+        binding: binding(host.binding.unwrap_or_default())?,
+        addresses: all(host.addresses, |each| {
+            Ok(LinkAddress { address: parse(&each.address)?, gateway: optional(&each.gateway)? })
+        })?,
+        forwarding: all(host.forwarding, |address| parse(&address))?,
+        routes: all(host.routes, |route| parse(&route))?,
+        adopted: host.adopted,
+    })
 }
 
 fn subnet(subnet: proto::Subnet) -> Result<Subnet, Unreadable> {
@@ -151,7 +237,7 @@ fn port(port: proto::Port) -> Result<Port, Unreadable> {
             return Err(Unreadable(format!("port {:?} has an unknown state", port.id)));
         }
     };
-    let port::Binding { bridge, hybrid, ovn, port_filter } = port.binding.unwrap_or_default();
+
     Ok(Port {
         id: port.id,
         mac: port.mac,
@@ -160,7 +246,7 @@ fn port(port: proto::Port) -> Result<Port, Unreadable> {
         })?,
         project: port.project,
         groups: port.groups,
-        binding: Binding { bridge, hybrid, ovn, port_filter },
+        binding: binding(port.binding.unwrap_or_default())?,
         state,
         holder: port.holder.map(|port::Holder { namespace, name, uid, is_static, interface, attachment }| {
             Holder { namespace, name, uid, is_static, interface, attachment }

@@ -12,8 +12,8 @@ fn fixture(name: &str) -> Value {
 }
 
 #[test]
-fn a_ledger_of_format_1_opens_and_crosses_the_watcher_with_nothing_lost() {
-    for spec in ["ledger-1", "ledger-1-choices"].map(fixture) {
+fn a_ledger_of_each_format_opens_and_crosses_the_watcher_with_nothing_lost() {
+    for spec in ["ledger-1", "ledger-1-choices", "ledger-2"].map(fixture) {
         let ledger = Ledger::read(&spec).unwrap();
         assert_eq!(json!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap()), spec);
     }
@@ -37,7 +37,7 @@ fn a_group_set_crosses_the_watcher_whole_and_its_policy_still_has_the_same_key()
 fn a_ledger_that_is_newer_or_contradicts_itself_is_refused_with_the_cause() {
     let first_id = fixture("ledger-1")["ports"][0]["id"].clone();
     for (place, value, cause) in [
-        ("/format", json!(2), "format 2"),
+        ("/format", json!(3), "format 3"),
         ("/ports/2/id", first_id, "listed twice"),
         ("/ports/2/id", json!("../../../etc"), "no UUID"),
         ("/ports/0/state", json!("Idle"), "holder"),
@@ -85,7 +85,8 @@ fn a_kuryr_port_of_the_original_opens_and_ours_for_the_same_port_is_equal() {
         }],
     }));
     let ledger = ledger.unwrap();
-    assert_eq!(vif::vifs(&ledger, &[&ledger.ports[0]], true, "br-int"), plain(&vifs));
+    let places = vif::Places { bridge: "br-int", vhost_sockets: "/".as_ref() };
+    assert_eq!(vif::vifs(&ledger, &[&ledger.ports[0]], true, places), plain(&vifs));
 }
 
 #[test]

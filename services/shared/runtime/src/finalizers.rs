@@ -11,12 +11,15 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::kubernetes::{failed, or_gone};
+use crate::kubernetes::{failed, or_gone, status};
 
 pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug> Object for K {}
 
 /// Adds or removes one finalizer of a built-in object, leaving the others as they are.
+///
+/// It writes through the status, as cloud controllers do for Services. A webhook on updates of the object itself
+/// may be down for want of this very write: its Service has no load balancer, or its old pod holds the name.
 pub async fn set<K: Object>(
     api: &Api<K>,
     name: &str,
@@ -26,7 +29,13 @@ pub async fn set<K: Object>(
 ) -> Result<()> {
     let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
     let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [finalizer]}}));
-    let patched = api.patch_metadata(name, &PatchParams::default(), &patch).await;
+    let patched = match api.patch_status(name, &PatchParams::default(), &patch).await {
+        // Roles from before this right was needed.
+        Err(error) if status(&error) == Some(403) => {
+            api.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop)
+        }
+        patched => patched.map(drop),
+    };
     or_gone(patched).map_err(failed(if present { "add the finalizer" } else { "remove the finalizer" }))
 }
 

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::kubernetes::{describe, status, version};
 
-const ROLE_LABEL: &str = "kuryr.openstack.org/role";
+pub const ROLE_LABEL: &str = "kuryr.openstack.org/role";
 
 /// A Lease that has not changed for this long is a dead replica's.
 pub const DURATION: Duration = Duration::from_secs(8);

@@ -10,6 +10,7 @@ pub mod grpc;
 pub mod health;
 pub mod kubernetes;
 pub mod lease;
+pub mod locks;
 pub mod queue;
 mod service;
 pub mod shards;

@@ -30,6 +30,7 @@ const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::fr
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
 
 /// Where the stream comes from.
+#[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "a service has one")]
 pub enum Source {
     /// Any replica that the directory lists.
@@ -86,12 +87,17 @@ pub struct Subscription {
 impl Subscription {
     /// An empty `node` asks for the objects of all nodes.
     pub fn new(service: &Service, source: Source, kinds: &[Kind], node: &str) -> Self {
+        Self::named("watcher", service, source, kinds, node)
+    }
+
+    /// For a service's second stream, which its readiness lists under `name`.
+    pub fn named(name: &str, service: &Service, source: Source, kinds: &[Kind], node: &str) -> Self {
         let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
         Self {
             source,
             request: SubscribeRequest { kinds, node: node.to_owned(), not_older_than: Vec::new() },
             versions: Versions::default(),
-            condition: service.health.condition("watcher", Probe::Ready),
+            condition: service.health.condition(name, Probe::Ready),
             backoff: RECONNECT,
             stream: None,
             assembler: Assembler::default(),

@@ -20,6 +20,13 @@ impl Watched for Service {
 
     fn normalize(self) -> Body {
         let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
+        let node_ports = Vec::from_iter(spec.ports.iter().flatten().filter_map(|port| {
+            Some(proto::service::NodePort {
+                protocol: protocol(port.protocol.clone()),
+                port: port.port.unsigned_abs(),
+                node_port: port.node_port.filter(|number| *number > 0)?.unsigned_abs(),
+            })
+        }));
         let ports = spec.ports.into_iter().flatten().map(|port| ServicePort {
             name: port.name.unwrap_or_default(),
             protocol: protocol(port.protocol),
@@ -49,6 +56,7 @@ impl Watched for Service {
             r#type: spec.type_.unwrap_or_default(),
             cluster_ips: spec.cluster_ips.into_iter().flatten().filter(|ip| ip != "None").collect(),
             ports: ports.collect(),
+            node_ports,
             load_balancer_ip: spec.load_balancer_ip.unwrap_or_default(),
             load_balancer_class: spec.load_balancer_class.unwrap_or_default(),
             source_ranges: spec

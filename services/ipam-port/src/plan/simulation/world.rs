@@ -3,7 +3,7 @@
 use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
 use kuryr_proto::{Key, Kind, KuryrPort, Node, StatefulSet, object::Body};
-use kuryr_records::ledger::{Address, Binding};
+use kuryr_records::{binding::Kind as Via, ledger::Address};
 use kuryr_runtime::subscription::Change;
 
 use super::super::{creates::PARALLEL_CREATES, *};
@@ -35,6 +35,8 @@ pub struct World {
     pub neutron: BTreeMap<String, (&'static str, Sighting)>,
     /// The ports that have a floating IP.
     pub floating: BTreeSet<String>,
+    /// The nested ports that hang on their VM: as subports, or by address pairs.
+    pub hanging: BTreeSet<String>,
     pub running: Vec<(&'static str, Job)>,
     /// Every job so far.
     pub log: Vec<Job>,
@@ -61,6 +63,7 @@ impl World {
             now: Timestamp::from_second(1_000_000).unwrap(),
             neutron: BTreeMap::new(),
             floating: BTreeSet::new(),
+            hanging: BTreeSet::new(),
             running: Vec::new(),
             log: Vec::new(),
             started: BTreeMap::new(),
@@ -69,6 +72,16 @@ impl World {
         };
         NODES[..nodes].iter().for_each(|node| world.set_ready(node, true));
         world
+    }
+
+    /// Before anything runs.
+    pub fn with_driver(mut self, driver: VifDriver) -> Self {
+        self.policy.drivers.default = driver;
+        let mut config = Config::clone(&self.view.config);
+        config.kubernetes.pod_vif_driver = driver;
+        self.view = View::new(Arc::new(config));
+        Vec::from_iter(self.work.keys().copied()).into_iter().for_each(|node| self.set_ready(node, true));
+        self
     }
 
     pub fn put(&mut self, body: Body) {
@@ -237,10 +250,20 @@ impl World {
         }
     }
 
+    pub fn as_bound(&self, node: &str, port: Sighting) -> Sighting {
+        let (kind, hangs) = (driver::kind(port.driver), self.hanging.contains(&port.id));
+        let nested = Binding { kind, carrier: node.into(), ..Binding::default() };
+        match kind {
+            Via::Vlan if !hangs => Sighting { binding: Err(String::new()), ..port },
+            Via::Vlan | Via::Macvlan => Sighting { binding: Ok(nested), active: Some(hangs), ..port },
+            _ => port,
+        }
+    }
+
     fn look(&self, node: &str, id: &String) -> Finding {
         match self.neutron.get(id).cloned() {
-            Some((host, port)) if host == node => Finding::Seen(port),
-            Some((_, port)) => Finding::Seen(Sighting { binding: None, intact: false, ..port }),
+            Some((host, port)) if host == node => Finding::Seen(self.as_bound(node, port)),
+            Some((_, port)) => Finding::Seen(Sighting { binding: Err(String::new()), intact: false, ..port }),
             None => Finding::Gone(id.clone()),
         }
     }
@@ -256,8 +279,20 @@ impl World {
                 if let Some((host, port)) = self.neutron.get_mut(id) {
                     (*host, port.name, port.groups) = (node, name.clone(), class.groups.clone());
                 }
+                if self.neutron.contains_key(id) && self.policy.drivers.default == VifDriver::NestedVlan {
+                    self.hanging.insert(id.clone());
+                }
                 vec![self.look(node, id), Finding::Repaired(id.clone())]
             }
+            Job::Connect { id } => {
+                self.hanging.insert(id.clone());
+                vec![Finding::Active(id.clone())]
+            }
+            Job::Disconnect { ids } => {
+                self.hanging.retain(|id| !ids.contains(id));
+                ids.iter().cloned().map(Finding::Disconnected).collect()
+            }
+            Job::Host { .. } => unreachable!("these nodes have no ports of their own"),
             Job::Rename { id, name } => {
                 self.neutron.get_mut(id).into_iter().for_each(|(_, port)| port.name.clone_from(name));
                 vec![Finding::Named { id: id.clone(), name: name.clone() }]
@@ -295,13 +330,16 @@ impl World {
             groups: order.class.groups.clone(),
             qos_policy: String::new(),
             name: name.to_owned(),
-            binding: Some(Binding { ovn: true, ..Default::default() }),
+            driver: self.policy.drivers.default,
+            binding: Ok(Binding { ovn: true, ..Default::default() }),
+            active: None,
             enabled: true,
             bespoke: order.is_particular(),
             intact: true,
         };
         self.neutron.insert(port.id.clone(), (node, port.clone()));
-        port
+        self.hanging.extend((port.driver == VifDriver::NestedVlan).then(|| port.id.clone()));
+        self.as_bound(node, port)
     }
 
     pub fn finish(&mut self, which: usize, fate: Fate) {

@@ -36,6 +36,21 @@ pub struct Network {
     pub tags: Vec<String>,
     #[serde(default, deserialize_with = "or_empty")]
     pub created_at: String,
+    /// Only admins see these two. A network has one segment of its own, or a list.
+    #[serde(flatten)]
+    pub segment: Segment,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Segment {
+    #[serde(default, deserialize_with = "or_empty", rename = "provider:network_type")]
+    pub kind: String,
+    #[serde(default, deserialize_with = "or_empty", rename = "provider:physical_network")]
+    pub physnet: String,
+    #[serde(default, deserialize_with = "or_empty", rename = "provider:segmentation_id")]
+    pub id: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

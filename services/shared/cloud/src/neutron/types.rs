@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Trunk;
 use crate::call::or_empty;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -53,12 +54,19 @@ pub struct Port {
     pub qos_policy_id: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub allowed_address_pairs: Vec<AddressPair>,
+    #[serde(default, deserialize_with = "or_empty", rename = "binding:vnic_type")]
+    pub vnic_type: String,
+    /// The trunk whose parent it is.
+    #[serde(default, rename = "trunk_details")]
+    pub trunk: Option<Trunk>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct AddressPair {
     /// Or a prefix.
     pub ip_address: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub mac_address: String,
 }
 
 impl Port {
@@ -78,7 +86,7 @@ impl Port {
     }
 
     /// What a listing asks for: every field above.
-    pub(super) const FIELDS: [&str; 20] = [
+    pub(super) const FIELDS: [&str; 22] = [
         "id",
         "name",
         "description",
@@ -99,6 +107,8 @@ impl Port {
         "created_at",
         "qos_policy_id",
         "allowed_address_pairs",
+        "binding:vnic_type",
+        "trunk_details",
     ];
 }
 
@@ -113,6 +123,8 @@ pub struct VifDetails {
     /// The mechanism driver at each binding level, such as `{"0": "ovn"}`.
     #[serde(deserialize_with = "or_empty")]
     pub bound_drivers: BTreeMap<String, String>,
+    /// The pod's role: `client` or `server`.
+    pub vhostuser_mode: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -121,13 +133,20 @@ pub struct FixedIp {
     pub ip_address: IpAddr,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WantedIp {
+    pub subnet_id: String,
+    /// `None` leaves the choice to Neutron.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ip_address: Option<IpAddr>,
+}
+
 /// What is empty, apart from the groups, leaves the choice to Neutron.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NewPort {
     pub project_id: String,
     pub network_id: String,
-    /// Each subnet, with the address if one is chosen.
-    pub addresses: Vec<(String, Option<IpAddr>)>,
+    pub addresses: Vec<WantedIp>,
     pub mac_address: String,
     pub qos_policy_id: String,
     pub name: String,
@@ -135,6 +154,8 @@ pub struct NewPort {
     pub device_owner: String,
     pub device_id: String,
     pub host: String,
+    pub vnic_type: String,
+    pub disabled: bool,
     /// Sent even if empty, or Neutron would add the project's default group.
     pub security_groups: Vec<String>,
     pub tags: Vec<String>,
@@ -155,20 +176,20 @@ impl NewPort {
             ("mac_address", &self.mac_address),
             ("qos_policy_id", &self.qos_policy_id),
             ("binding:host_id", &self.host),
+            ("binding:vnic_type", &self.vnic_type),
         ];
         for (key, value) in optional.into_iter().filter(|(_, value)| !value.is_empty()) {
             body[key] = json!(value);
+        }
+        if self.disabled {
+            body["admin_state_up"] = json!(false);
         }
         // Neutron refuses groups on a network without port security. With none, the port would be wide open.
         if self.security_groups.is_empty() {
             body["port_security_enabled"] = json!(true);
         }
         if !self.addresses.is_empty() {
-            let address = |(subnet, ip): &(_, Option<_>)| match ip {
-                Some(ip) => json!({ "subnet_id": subnet, "ip_address": ip }),
-                None => json!({ "subnet_id": subnet }),
-            };
-            body["fixed_ips"] = self.addresses.iter().map(address).collect();
+            body["fixed_ips"] = json!(self.addresses);
         }
         if with_tags {
             body["tags"] = json!(self.tags);
@@ -194,6 +215,12 @@ pub struct PortChange {
     pub admin_state_up: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub qos_policy_id: Option<Option<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_owner: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fixed_ips: Option<Vec<WantedIp>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_address_pairs: Option<Vec<AddressPair>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

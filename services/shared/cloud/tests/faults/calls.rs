@@ -143,9 +143,11 @@ async fn an_id_cannot_reach_another_path() {
 
 #[tokio::test]
 async fn tags_go_into_a_create_only_where_neutron_takes_them() {
-    for (alias, single, bulk) in
-        [("tag-creation", true, true), ("tag-ports-during-bulk-creation", false, true), ("qos", false, false)]
-    {
+    for (alias, single, tagged) in [
+        ("tag-creation", "/port", true),
+        ("tag-ports-during-bulk-creation", "/ports/0", true),
+        ("qos", "/port", false),
+    ] {
         let reply = json!({ "extensions": [{ "alias": alias }], "port": { "id": "p" }, "ports": [] });
         let fake = Fake::start(move |_, _| ok(reply.clone())).await;
         let (neutron, new) =
@@ -154,9 +156,10 @@ async fn tags_go_into_a_create_only_where_neutron_takes_them() {
         neutron.create_ports(&new, 2).await.unwrap();
         let requests = fake.requests.lock();
         assert_eq!(requests.len(), 3);
-        assert_eq!(requests[1].body["port"]["security_groups"], json!([]));
-        assert_eq!(requests[1].body["port"].get("tags").is_some(), single);
-        assert_eq!(requests[2].body["ports"][1].get("tags").is_some(), bulk);
+        let port = requests[1].body.pointer(single).unwrap();
+        assert_eq!(port["security_groups"], json!([]));
+        assert_eq!(port.get("tags").is_some(), tagged);
+        assert_eq!(requests[2].body["ports"][1].get("tags").is_some(), tagged);
     }
 }
 

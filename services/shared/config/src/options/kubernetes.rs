@@ -80,9 +80,10 @@ pub const KUBERNETES: &[Opt] = &[
         "What the controller handles. vif gives pods their ports, and implies kuryrport. Any of \
          service, endpoints and kuryrloadbalancer gives Services their load balancers."),
     opt("pod_vif_driver", VIF_DRIVER, "neutron-vif",
-        "How a pod is attached. neutron-vif binds a port to the node, which runs Open vSwitch."),
+        "How a pod is attached, unless its node's label pod_vif says otherwise. neutron-vif binds a port to \
+         the node, which runs Open vSwitch. The nested drivers are for nodes that are VMs."),
     opt("vif_pool_driver", POOL_DRIVER, "neutron",
-        "neutron keeps a stock of wired ports on each node; noop makes a port for each pod. The \
+        "noop makes a port for each pod; any other keeps a stock of wired ports on each node. The \
          original's default is noop."),
     opt("pod_project_driver", PROJECT_DRIVER, "default",
         "Chooses a pod's project. default takes [neutron_defaults] project; annotation prefers the \
@@ -123,10 +124,12 @@ pub const KUBERNETES: &[Opt] = &[
     opt("network_policy_driver", OneOf(&[plain("default")]), "default", "Translates policies.")
         .of(NetworkPolicy),
     opt("multi_vif_drivers", List(&MULTI_VIF_DRIVER), "noop", 
-        "npwg_multiple_interfaces gives pods the extra interfaces that they ask for.").of(ExtraInterfaces),
+        "npwg_multiple_interfaces, or sriov, gives pods the extra interfaces that they ask for.").of(ExtraInterfaces),
     opt("additional_ifname_prefix", Word, "eth", "Extra interfaces are this with 1, 2 and so on.")
         .of(ExtraInterfaces),
-    opt("nodes_subnets_driver", NODES_DRIVER, "config", "Finds the nodes' subnets.").of(NestedVlan),
+    opt("nodes_subnets_driver", NODES_DRIVER, "config", 
+        "Finds the nodes' subnets. config takes worker_nodes_subnets; openshift adds those of the Machines.")
+        .of(NestedVlan),
     opt("enable_manager", Switch(true, PoolManager), "false", "Serve the pool manager's socket.")
         .of(PoolManager),
 

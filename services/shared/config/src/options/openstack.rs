@@ -154,10 +154,21 @@ pub const NAMESPACE_SG: &[Opt] = &[
 #[rustfmt::skip]
 pub const POD_VIF_NESTED: &[Opt] = &[
     opt("worker_nodes_subnets", List(&Uuid), "",
-        "The IDs of the nodes' subnets. No pod may choose their networks, and a balancer in L2 mode reaches \
-         backends on the host network there.")
+        "The IDs of the nodes' subnets. A VM's port is sought there, no pod may choose their networks, and a \
+         balancer in L2 mode reaches backends on the host network there.")
         .formerly(&["worker_nodes_subnet"]).of(Services),
     opt("rev_update_attempts", POSITIVE, "3", "Attempts to update a node's address pairs.").of(NestedMacvlan),
+    opt("activation_timeout", SECONDS, "90", "Seconds after which a subport that stays DOWN is attached anew.")
+        .added().of(NestedVlan),
+];
+
+#[rustfmt::skip]
+pub const HOST_PORT: &[Opt] = &[
+    opt("subnets", List(&Uuid), "",
+        "Gives each neutron-vif node a port of its own, through which it reaches pods and Services: the ID of \
+         a subnet, and for dual stack that of another on its network.").added(),
+    opt("security_groups", List(&Uuid), "", "The IDs of its groups. If not set: pod_security_groups.").added(),
+    opt("routes", List(&Cidr), "", "What to route through it besides the pod and service ranges.").added(),
 ];
 
 pub const INGRESS: &[Opt] =

@@ -42,7 +42,10 @@ pub const LB: &[Opt] = &[
     opt("health_port", PORT, "8084", "The port of the lb service's /ready and /alive.").added().of(Services),
     opt("metrics_port", PORT, "9657", "The port of the lb service's /metrics.").added().of(Services),
     opt("load_balancer_class", Word, "openstack.org/kuryr",
-        "Kuryr handles Services with this loadBalancerClass or with none.").added().of(Services),
+        "The loadBalancerClass that names Kuryr.").added().of(Services),
+    opt("serves", OneOf(&[super::plain("all"), super::plain("class"), super::plain("cluster_ips")]), "all",
+        "Which LoadBalancer Services get a floating IP and a status: those with load_balancer_class or no class, \
+         only those with that class, or none. Every cluster IP is served.").added().of(Services),
 ];
 
 #[rustfmt::skip]
@@ -61,6 +64,7 @@ pub const CNI_DAEMON: &[Opt] = &[
     opt("netns_proc_dir", Path, "", "Replaces /proc in the paths of network namespaces; usually /host_proc."),
     opt("cni_conf_dir", Path, "/etc/cni/net.d",
         "The runtime's CNI directory, checked for another plugin's file that sorts first.").added(),
+    opt("node_ports", Bool, "false", "Forward node ports to cluster IPs, in place of kube-proxy.").added(),
     opt("daemon_enabled", Switch(false, Daemonless), "true", "Let the node daemon do the plumbing.")
         .of(Daemonless),
     obsolete("bind_address", Word, "kuryr-cni reaches the agent over a Unix socket in runtime_dir."),
@@ -100,7 +104,13 @@ pub const TRACING: &[Opt] =
     &[opt("otlp_endpoint", Url, "", "An OTLP/gRPC receiver for traces. If not set, none are sent.").added()];
 
 pub const BINDING: &[Opt] = &[
-    opt("link_iface", Word, "", "The parent of VLAN and MACVLAN links.").of(NestedVlan),
+    opt(
+        "link_iface",
+        Word,
+        "",
+        "The parent of VLAN and MACVLAN links. If not set, or not there: the link with the VM port's MAC.",
+    )
+    .of(NestedVlan),
     obsolete("default_driver", Word, "pod_vif_driver alone decides how a port is bound.")
         .formerly(&["driver"]),
     obsolete("enabled_drivers", List(&Word), UNREAD),
@@ -122,12 +132,13 @@ pub const NESTED_DPDK: &[Opt] = &[
 
 #[rustfmt::skip]
 pub const SRIOV: &[Opt] = &[
-    opt("default_physnet_subnets", Dict(&Word, &Uuid), "", "The subnet of each physical network.").of(Sriov),
+    opt("default_physnet_subnets", Dict(&Word, &Uuid), "", "Subnets that any pod may use, by physical network.").of(Sriov),
     opt("physnet_resource_mappings", Dict(&Word, &Word), "", "The resource of each physical network.").of(Sriov),
     opt("resource_driver_mappings", Dict(&Word, &Word), "", "The kernel driver of each resource.").of(Sriov),
-    opt("physical_device_mappings", List(&Word), "", "Physical networks and their devices.").of(Sriov),
+    
     opt("device_plugin_resource_prefix", Word, "intel.com", "The prefix of resource names.").of(Sriov),
     opt("kubelet_root_dir", Path, "/var/lib/kubelet", "Where kubelet's socket is.").of(Sriov),
-    opt("enable_pod_resource_service", Switch(true, Sriov), "false", "Ask kubelet for devices.").of(Sriov),
-    opt("enable_node_annotations", Switch(true, Sriov), "false", "Record devices on the Node.").of(Sriov),
+    obsolete("physical_device_mappings", List(&Word), "kubelet names each pod's functions."),
+    obsolete("enable_pod_resource_service", Bool, "The agent always asks kubelet for a pod's functions."),
+    obsolete("enable_node_annotations", Bool, "The agent itself sets a function's MAC and VLAN, and tells Neutron nothing."),
 ];

@@ -49,8 +49,8 @@ fn what_follows_from_the_provider_is_unset_until_it_is_written() {
     assert_eq!(config.octavia_defaults, unset);
     assert_eq!(config.kubernetes.octavia_provider, None);
     assert_eq!(config.neutron_defaults.lbaas_activation_timeout, Duration::from_secs(300));
-    let class = "openstack.org/kuryr".into();
-    assert_eq!(config.lb, Lb { health_port: 8084, metrics_port: 9657, load_balancer_class: class });
+    let Lb { health_port, metrics_port, load_balancer_class, .. } = &config.lb;
+    assert_eq!((*health_port, *metrics_port, &**load_balancer_class), (8084, 9657, "openstack.org/kuryr"));
 
     let config = load(&format!(
         "[kubernetes]\nendpoints_driver_octavia_provider = octavia\n\
@@ -67,4 +67,16 @@ fn what_follows_from_the_provider_is_unset_until_it_is_written() {
     assert_eq!(config.kubernetes.octavia_provider.as_deref(), Some("amphora"));
     assert_eq!(config.pod_vif_nested.worker_nodes_subnets, [ID]);
     assert_has(&refusal("[octavia_defaults]\nmax_concurrent_requests = 0"), "from 1 to");
+}
+
+#[test]
+fn serves_decides_which_classes_are_exposed() {
+    for (text, exposed) in [
+        ("", [true, true, false]),
+        ("[lb]\nserves = class", [false, true, false]),
+        ("[lb]\nserves = cluster_ips", [false, false, false]),
+    ] {
+        let lb = load(text).lb;
+        assert_eq!(["", "openstack.org/kuryr", "other"].map(|class| lb.exposes(class)), exposed, "{text}");
+    }
 }

@@ -2,13 +2,17 @@ use std::time::Duration;
 
 use kuryr_config::Ovsdb;
 
+use kuryr_config::VifDriver::{NestedMacvlan, NestedVlan, NeutronVif};
+
 use crate::{ID, assert_has, load, refusal};
 
 #[test]
 fn the_defaults_verify_tls_and_keep_stock() {
     let config = load("");
     assert!(
-        config.kubernetes.ssl_verify_server_crt && !config.neutron.insecure && config.kubernetes.stocking
+        config.kubernetes.ssl_verify_server_crt
+            && !config.neutron.insecure
+            && config.kubernetes.stocked_drivers == [NeutronVif, NestedVlan, NestedMacvlan]
     );
     assert_eq!(config.kubernetes.api_root, None);
     assert_eq!(config.kubernetes.watch_reconcile_period, Some(Duration::from_secs(120)));
@@ -55,11 +59,7 @@ fn a_bad_value_is_reported_with_what_was_expected() {
 #[test]
 fn what_is_not_built_is_refused_by_name() {
     for (section, line, name) in [
-        ("kubernetes", "pod_vif_driver = nested-vlan", "nested-vlan"),
-        ("kubernetes", "vif_pool_driver = nested", "nested"),
         ("kubernetes", "enable_manager = yes", "true"),
-        ("vif_pool", "vif_pool_mapping = neutron-vif:neutron,nested-macvlan:noop", "nested-macvlan"),
-        ("vif_pool", "pools_vif_drivers = noop:sriov", "sriov"),
         ("os_vif_ovs", "isolate_vif = true", "true"),
         ("cni_daemon", "daemon_enabled = false", "false"),
     ] {
@@ -78,8 +78,11 @@ fn only_noop_turns_stocking_off() {
         ("[vif_pool]\nvif_pool_mapping = neutron-vif:neutron", true),
         ("[vif_pool]\npools_vif_drivers = noop:generic", false),
     ] {
-        assert_eq!(load(text).kubernetes.stocking, stocking, "{text}");
+        assert_eq!(load(text).kubernetes.stocked_drivers.contains(&NeutronVif), stocking, "{text}");
     }
+    let mixed =
+        load("[vif_pool]\nvif_pool_mapping = nested-vlan:nested,neutron-vif:noop,nested-macvlan:noop");
+    assert_eq!(mixed.kubernetes.stocked_drivers, [NestedVlan]);
 }
 
 #[test]

@@ -1,0 +1,73 @@
+//! An allowed address pair of the VM's port: a MACVLAN link.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use kuryr_records::ledger::Route;
+use rtnetlink::{Handle, LinkMacVlan, packet_route::link::MacVlanMode};
+
+use super::{Binding, stacked};
+use crate::{
+    addressing, attachments::Attachment, links::Link, netns::Netns, plumbing::Locked, wiring::Wiring,
+};
+
+pub struct Macvlan;
+
+#[async_trait]
+impl Binding for Macvlan {
+    async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
+        let parent = stacked::parent(port, &attachment.wiring).await?.index;
+        let own =
+            port.plumbing.host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
+        let own = Vec::from_iter(own.iter().filter_map(addressing::address_of));
+        let mut detoured = attachment.clone();
+        detoured.wiring.routes.extend(detours(&attachment.wiring, &own));
+        if port.plumbing.config.kubernetes.octavia_provider.as_deref() == Some("ovn") {
+            detoured.wiring.routes.extend(subnets_by_router(&attachment.wiring));
+        }
+        stacked::add(port, LinkMacVlan::new("", parent, MacVlanMode::Bridge), &detoured, sandbox).await?;
+        let wiring = attachment.wiring.clone();
+        if !detours(&wiring, &own).is_empty() {
+            let add = async move |handle: &Handle| {
+                addressing::add_routes(handle, parent, &to_pod(&wiring), &wiring).await
+            };
+            port.plumbing.host.run(add).await?;
+        }
+        Ok(None)
+    }
+
+    async fn del(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<()> {
+        let wiring = attachment.wiring.clone();
+        stacked::del(port, &wiring).await?;
+        let Some(parent) = stacked::find_parent(port, &wiring).await? else { return Ok(()) };
+        let delete = async move |handle: &Handle| {
+            addressing::delete_routes(handle, parent.index, &to_pod(&wiring), &wiring).await
+        };
+        port.plumbing.host.run(delete).await
+    }
+}
+
+/// A MACVLAN link and its parent do not hear each other, so on one subnet kubelet and the pod talk by way of
+/// the router. These are the routes to those of `peers` that need it.
+fn detours(wiring: &Wiring, peers: &[IpAddr]) -> Vec<Route> {
+    let detour = |peer: &IpAddr| {
+        let subnet = wiring.addresses.iter().find(|each| each.address.contains(peer))?;
+        Some(Route { destination: (*peer).into(), gateway: Some(subnet.gateway?) })
+    };
+    peers.iter().filter_map(detour).collect()
+}
+
+fn to_pod(wiring: &Wiring) -> Vec<Route> {
+    detours(wiring, &Vec::from_iter(wiring.addresses.iter().map(|each| each.address.addr())))
+}
+
+/// OVN's load balancers keep the client's address. A backend that answered a client on the same VM directly
+/// would bypass them, so these routes, each more specific than the subnet's own, lead all through the router.
+fn subnets_by_router(wiring: &Wiring) -> impl Iterator<Item = Route> {
+    let routed = wiring.addresses.iter().filter(|each| each.gateway.is_some());
+    routed.flat_map(|each| {
+        let halves = each.address.trunc().subnets(each.address.prefix_len() + 1).into_iter().flatten();
+        halves.map(|destination| Route { destination, gateway: each.gateway })
+    })
+}

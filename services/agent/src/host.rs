@@ -1,0 +1,101 @@
+//! The port through which the node itself reaches pods and Services. Its sandbox is the host.
+
+use anyhow::{Context, Result};
+use kuryr_records::binding::HOST_LINK;
+use rtnetlink::Handle;
+
+use crate::{
+    Agent, addressing,
+    attachments::{self, Attachment},
+    binding, links,
+    plumbing::Locked,
+    wiring::{Tag, Wiring},
+};
+
+impl Agent {
+    /// False if the port is not the host's.
+    pub(crate) async fn tend_host(&self, port: &Locked<'_>) -> Result<bool> {
+        let present = self.plumbing.attachments.of_port(&port.tag).filter(Attachment::is_hosts);
+        let (wanted, given_up) = {
+            let view = self.view.borrow();
+            let host = view.ledger().and_then(|ledger| ledger.host.as_ref());
+            let wanted = host.filter(|host| Tag::of(&host.port_id) == port.tag);
+            // A ledger that is lost, or being rebuilt, must not cut the node off.
+            let unwanted =
+                self.config.host_port.subnets.is_empty() && view.is_stored && view.ledger().is_some();
+            (
+                wanted.map(|host| attachment(Wiring::of_host(host, &self.defaults), view.ledger_version)),
+                unwanted,
+            )
+        };
+        match (wanted, present) {
+            (None, None) => return Ok(false),
+            (None, Some(_)) if given_up => port.detach().await?,
+            (None, Some(present)) => self.plug_host(port, present.clone(), Some(present)).await?,
+            (Some(wanted), None) if self.is_plugged_by_another(&wanted.wiring) => {
+                self.route_through(wanted.wiring).await?
+            }
+            (Some(wanted), present) => self.plug_host(port, wanted, present).await?,
+        }
+        Ok(true)
+    }
+
+    async fn plug_host(
+        &self,
+        port: &Locked<'_>,
+        wanted: Attachment,
+        present: Option<Attachment>,
+    ) -> Result<()> {
+        let (host, binding, new) = (&self.plumbing.host, binding::of(&wanted.wiring), wanted.wiring.clone());
+        let link = host.run(async |handle| links::find(handle, HOST_LINK).await).await?;
+        let fits = link.is_some_and(|link| link.mac == new.mac && link.mtu == new.mtu);
+        let Some(present) = present.filter(|_| fits) else {
+            binding.plug(port, &new).await?;
+            port.attach(wanted, host).await?;
+            tracing::info!("plugged the host's port {} as {HOST_LINK}", new.port_id);
+            return Ok(());
+        };
+        // In place, so that no connection of the host's breaks.
+        binding.mend(port, &wanted).await?;
+        if present.wiring != new || binding.check(port, &wanted, host).await.is_err() {
+            let update = async move |handle: &Handle| {
+                addressing::retire(handle, HOST_LINK, &present.wiring, &new).await?;
+                addressing::configure(handle, HOST_LINK, &new).await
+            };
+            host.run(update).await?;
+            self.plumbing.attachments.save(wanted)?;
+        }
+        Ok(())
+    }
+
+    fn is_plugged_by_another(&self, wiring: &Wiring) -> bool {
+        self.plumbing.switch.state.borrow().interfaces().any(|it| it.port_id == wiring.port_id && !it.ours)
+    }
+
+    /// The operator's own link gets only the routes that it lacks.
+    async fn route_through(&self, wiring: Wiring) -> Result<()> {
+        let add = async move |handle: &Handle| {
+            let link = links::with_mac(handle, &wiring.mac).await?;
+            let link = link.with_context(|| {
+                format!("the host's port is on the switch, but no link has its MAC {}", wiring.mac)
+            })?;
+            addressing::add_routes(handle, link.index, &wiring.routes, &wiring).await
+        };
+        self.plumbing.host.run(add).await
+    }
+}
+
+fn attachment(wiring: Wiring, ledger_version: u64) -> Attachment {
+    Attachment {
+        format: attachments::least_format(attachments::HOST, &wiring),
+        container_id: attachments::HOST.to_owned(),
+        ifname: HOST_LINK.to_owned(),
+        extra: None,
+        network: String::new(),
+        pod_uid: String::new(),
+        pod: String::new(),
+        ledger_version,
+        wiring,
+        device: None,
+    }
+}

@@ -1,0 +1,64 @@
+//! What an agent that has stopped for good leaves on its node.
+
+use std::{collections::BTreeSet, fmt, fs, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use kuryr_config::Config;
+use kuryr_runtime::{Service, Stop, grpc::RuntimeDir};
+use tokio::time::timeout;
+
+use crate::{NAME, files, node_ports, plumbing::Plumbing, wiring::Tag};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct Leftovers {
+    plumbing: Plumbing,
+    ports: BTreeSet<Tag>,
+    /// Keeps an agent from starting meanwhile.
+    dir: RuntimeDir,
+    /// Keeps the connection to the switch.
+    _service: Service,
+}
+
+impl Leftovers {
+    pub async fn find(config: Arc<Config>, node: &str) -> Result<Self> {
+        let (dir, mut service) =
+            (RuntimeDir::claim(&config.default.runtime_dir, NAME)?, Service::new(NAME, Stop::new()));
+        let plumbing = Plumbing::new(&mut service, config, node, &dir.path)?;
+        // The first change is the connection, or its failure: a VM has no switch.
+        let _ = timeout(CONNECT_DEADLINE, plumbing.switch.state.clone().changed()).await;
+        let mut ports = BTreeSet::from_iter(plumbing.traces().await?);
+        ports.extend(plumbing.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
+        if plumbing.attachments.all().iter().any(|attachment| attachment.wiring.kind.is_on_switch()) {
+            plumbing
+                .switch
+                .state
+                .borrow()
+                .connected()
+                .context("start Open vSwitch, so that its ports can go too")?;
+        }
+        Ok(Self { plumbing, ports, dir, _service: service })
+    }
+
+    pub async fn remove(self) -> Result<()> {
+        for tag in self.ports {
+            let port = self.plumbing.lock(tag).await;
+            port.detach().await?;
+            port.cut_off().await?;
+        }
+        node_ports::remove().await?;
+        for dir in [self.plumbing.config.default.state_dir.join("attachments"), self.dir.path] {
+            for entry in fs::read_dir(&dir)? {
+                files::remove(&entry?.path())?;
+            }
+            fs::remove_dir(&dir).with_context(|| format!("cannot remove {}", dir.display()))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Leftovers {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "the links of {} ports, the node ports, and the agent's state", self.ports.len())
+    }
+}

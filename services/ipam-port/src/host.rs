@@ -1,0 +1,264 @@
+//! The port that a node has for itself, through which kubelet and the host's clients reach pods and Services.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use kuryr_cloud::{
+    Error, Marks, Priority,
+    neutron::{NewPort, Port, PortChange, VALUES_PER_FILTER, WantedIp},
+};
+use kuryr_records::{
+    binding::{Binding, Host, Kind, LinkAddress},
+    ledger::Subnet,
+};
+
+use crate::{
+    Ipam,
+    class::sorted,
+    ports::{device_id, node_named, switch_binding},
+    work::Failure,
+};
+
+const DEVICE_OWNER: &str = "compute:kuryr:host";
+
+/// What is the same for every node's port.
+struct Layout {
+    subnets: Vec<Subnet>,
+    routes: Vec<IpNet>,
+    groups: Vec<String>,
+    /// Two if one is for forwarding.
+    per_subnet: usize,
+}
+
+impl Layout {
+    fn fits(&self, port: &Port) -> bool {
+        self.subnets.first().is_some_and(|subnet| port.address_on(&subnet.id).is_some())
+    }
+
+    /// The node's own address comes first, and stays what it has been.
+    fn addresses_on(subnet: &Subnet, port: &Port, known: Option<&Host>) -> Vec<IpAddr> {
+        let on_subnet = port.fixed_ips.iter().filter(|ip| ip.subnet_id == subnet.id);
+        let mut ips: Vec<_> = on_subnet.map(|ip| ip.ip_address).collect();
+        ips.sort_by_key(|ip| {
+            (!known.is_some_and(|it| it.addresses.iter().any(|own| own.address.addr() == *ip)), *ip)
+        });
+        ips
+    }
+
+    fn wanted_ips(&self, port: &Port, known: Option<&Host>) -> Vec<WantedIp> {
+        let on = |subnet: &Subnet| {
+            let present = Self::addresses_on(subnet, port, known).into_iter().map(Some);
+            let (all, subnet_id) = (present.chain(std::iter::repeat(None)), subnet.id.clone());
+            all.take(self.per_subnet)
+                .map(move |ip_address| WantedIp { subnet_id: subnet_id.clone(), ip_address })
+        };
+        self.subnets.iter().flat_map(on).collect()
+    }
+
+    fn change(&self, port: &Port, node: &str, known: Option<&Host>) -> PortChange {
+        let is_complete = |subnet| Self::addresses_on(subnet, port, known).len() == self.per_subnet;
+        PortChange {
+            host: switch_binding(port, node).is_err().then(|| node.to_owned()),
+            security_groups: (sorted(port.security_groups.clone()) != self.groups)
+                .then(|| self.groups.clone()),
+            admin_state_up: (!port.admin_state_up).then_some(true),
+            fixed_ips: (!self.subnets.iter().all(is_complete)).then(|| self.wanted_ips(port, known)),
+            ..PortChange::default()
+        }
+    }
+
+    fn entry(&self, port: &Port, node: &str, known: Option<&Host>) -> Result<Host, String> {
+        let mut host = Host {
+            port_id: port.id.clone(),
+            mac: port.mac_address.clone(),
+            // The host's stack takes a veth, also from a switch that gives VMs sockets.
+            binding: Binding { kind: Kind::Veth, vhost_client: false, ..switch_binding(port, node)? },
+            adopted: port.device_owner != DEVICE_OWNER,
+            ..Host::default()
+        };
+        for subnet in &self.subnets {
+            let mut ips = Self::addresses_on(subnet, port, known).into_iter();
+            let Some(address) = ips.next().and_then(|ip| IpNet::new(ip, subnet.cidr.prefix_len()).ok())
+            else {
+                continue;
+            };
+            host.mtu = subnet.mtu;
+            host.addresses.push(LinkAddress { address, gateway: subnet.gateway });
+            host.forwarding.extend(ips.filter(|_| !host.adopted));
+            let beyond = |route: &&IpNet| {
+                route.addr().is_ipv4() == address.addr().is_ipv4() && !subnet.cidr.contains(*route)
+            };
+            host.routes.extend(self.routes.iter().filter(beyond).filter(|_| subnet.gateway.is_some()));
+        }
+        Ok(host)
+    }
+}
+
+impl Ipam {
+    /// Leaves the node with one port, or with none of ours.
+    pub(crate) async fn tend_host(&self, node: &str, wanted: bool) -> Result<Option<Host>, Failure> {
+        let (neutron, known) = (self.ports.cloud.neutron(Priority::Urgent), self.known_host(node));
+        let layout = if wanted { Some(self.host_layout(Priority::Urgent).await?) } else { None };
+        let mut ours = self.host_ports(Some(node), Priority::Urgent).await?;
+        ours.sort_by_key(|port| known.as_ref().is_none_or(|known| known.port_id != port.id));
+        let usable = ours.iter().position(|port| layout.as_ref().is_some_and(|layout| layout.fits(port)));
+        let usable = usable.map(|at| ours.remove(at));
+        for port in ours {
+            neutron.delete_port(&port.id).await?;
+            tracing::info!("node {node}: deleted the host's port {}", port.id);
+        }
+        let Some(layout) = layout else { return Ok(None) };
+        let port = match usable {
+            None => self.adopt_or_create(node, &layout).await?,
+            Some(port) => match layout.change(&port, node, known.as_ref()) {
+                change if change == PortChange::default() => port,
+                change => self.change_host_port(port, &change).await?,
+            },
+        };
+        Ok(Some(layout.entry(&port, node, known.as_ref())?))
+    }
+
+    async fn change_host_port(&self, port: Port, change: &PortChange) -> Result<Port, Error> {
+        let neutron = self.ports.cloud.neutron(Priority::Urgent);
+        neutron.update_port(&port.id, change, Some(port.revision_number)).await?;
+        // The reply leaves out which driver has bound it.
+        Ok(neutron.port(&port.id).await?.unwrap_or(port))
+    }
+
+    async fn adopt_or_create(&self, node: &str, layout: &Layout) -> Result<Port, Failure> {
+        let (neutron, marks) = (self.ports.cloud.neutron(Priority::Urgent), &self.ports.marks);
+        // The first is what the original's installers call it.
+        let names = [format!("kubelet-{node}"), node.to_owned()];
+        let named = neutron.ports(&[("name", &names[0]), ("name", &names[1])]).await?;
+        let is_its = |port: &Port| {
+            names.contains(&port.name)
+                && port.host == node
+                && layout.fits(port)
+                && !Marks::is_managed(&port.description)
+        };
+        if let Some(port) = named.into_iter().find(is_its) {
+            tracing::info!("node {node}: using the port {} as the host's", port.id);
+            if switch_binding(&port, node).is_ok() {
+                return Ok(port);
+            }
+            // It was made before its host was up. Naming the host again makes Neutron try again.
+            let again = PortChange { host: Some(node.to_owned()), ..PortChange::default() };
+            return Ok(self.change_host_port(port, &again).await?);
+        }
+        let new = NewPort {
+            project_id: self.config.neutron_defaults.project.clone().unwrap_or_default(),
+            network_id: layout.subnets.first().map(|subnet| subnet.network_id.clone()).unwrap_or_default(),
+            addresses: layout.wanted_ips(&Port::default(), None),
+            name: names[0].chars().take(255).collect(),
+            description: marks.description.clone(),
+            device_owner: DEVICE_OWNER.to_owned(),
+            device_id: device_id(node),
+            host: node.to_owned(),
+            security_groups: layout.groups.clone(),
+            tags: marks.tags.clone(),
+            ..NewPort::default()
+        };
+        let port = neutron.create_ports(&new, 1).await?.pop();
+        tracing::info!("node {node}: created the host's port");
+        Ok(port.ok_or_else(|| "Neutron has answered a create with no port".to_owned())?)
+    }
+
+    /// The nodes whose ports are not what their ledgers and the settings say.
+    pub(crate) async fn sweep_hosts(&self) -> Result<Vec<String>, Error> {
+        if !self.policy.host_ports {
+            return Ok(Vec::new());
+        }
+        let (priority, layout) = (Priority::Background, self.host_layout(Priority::Background).await?);
+        let known: Vec<_> = {
+            let view = self.view.lock();
+            view.nodes()
+                .filter_map(|(name, node)| Some((name.clone(), node.ledger()?.host.clone()?)))
+                .collect()
+        };
+        let mut ports = self.host_ports(None, priority).await?;
+        let adopted = known.iter().filter(|(_, host)| host.adopted).map(|(_, host)| ("id", &*host.port_id));
+        for ids in Vec::from_iter(adopted).chunks(VALUES_PER_FILTER) {
+            ports.extend(self.ports.cloud.neutron(priority).ports(ids).await?);
+        }
+        let mut ports: std::collections::HashMap<_, _> = ports.iter().map(|port| (&port.id, port)).collect();
+        let mut differing = Vec::new();
+        for (node, host) in &known {
+            let in_order = ports.remove(&host.port_id).is_some_and(|port| {
+                (host.adopted || layout.change(port, node, Some(host)) == PortChange::default())
+                    && layout.entry(port, node, Some(host)).as_ref() == Ok(host)
+            });
+            differing.extend((!in_order).then(|| node.clone()));
+        }
+        differing.extend(ports.into_values().filter_map(node_named).map(str::to_owned));
+        Ok(differing)
+    }
+
+    fn known_host(&self, node: &str) -> Option<Host> {
+        self.view.lock().node(node).ledger()?.host.clone()
+    }
+
+    async fn host_ports(&self, node: Option<&str>, priority: Priority) -> Result<Vec<Port>, Error> {
+        self.ports.list_marked(DEVICE_OWNER, node, priority).await
+    }
+
+    async fn host_layout(&self, priority: Priority) -> Result<Layout, Error> {
+        let (config, mut subnets) = (&self.config, Vec::new());
+        for id in &config.host_port.subnets {
+            subnets.push(self.ports.subnet(id, priority).await?);
+        }
+        let mut routes: Vec<_> = config.host_port.routes.iter().map(IpNet::trunc).collect();
+        let services =
+            config.neutron_defaults.service_subnets().into_iter().filter(|_| config.kubernetes.services);
+        for id in Vec::from_iter(config.neutron_defaults.pod_subnets().into_iter().chain(services)) {
+            routes.push(self.ports.subnet(&id, priority).await?.cidr);
+        }
+        if config.kubernetes.namespace_subnets {
+            for id in &config.namespace_subnet.pools {
+                routes.extend(self.ports.cloud.neutron(priority).subnet_pool(id).await?.prefixes);
+            }
+        }
+        routes.sort();
+        routes.dedup();
+        let groups = sorted(config.host_port.security_groups.clone());
+        Ok(Layout { subnets, routes, groups, per_subnet: 1 + usize::from(config.cni_daemon.node_ports) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_cloud::neutron::FixedIp;
+
+    use super::*;
+
+    #[test]
+    fn a_node_keeps_its_address_when_a_lower_one_is_added_for_forwarding() {
+        let net = |text: &str| text.parse::<IpNet>().unwrap();
+        let subnet = Subnet {
+            id: "s".into(),
+            cidr: net("10.0.0.0/24"),
+            gateway: Some([10, 0, 0, 1].into()),
+            ..Subnet::default()
+        };
+        let routes = ["10.0.0.0/24", "10.96.0.0/16", "fd00::/64"].map(net).into();
+        let layout = Layout { subnets: vec![subnet], routes, groups: Vec::new(), per_subnet: 2 };
+        let ip = |last| FixedIp { subnet_id: "s".into(), ip_address: [10, 0, 0, last].into() };
+        let (host, vif_type, device_owner) = ("n".into(), "ovs".into(), DEVICE_OWNER.into());
+        let mut port = Port {
+            host,
+            vif_type,
+            device_owner,
+            admin_state_up: true,
+            fixed_ips: vec![ip(9)],
+            ..Port::default()
+        };
+        let before = layout.entry(&port, "n", None).unwrap();
+        let wanted = layout.change(&port, "n", Some(&before)).fixed_ips.unwrap();
+        assert_eq!(Vec::from_iter(wanted.iter().map(|it| it.ip_address)), [Some(ip(9).ip_address), None]);
+
+        port.fixed_ips.insert(0, ip(5));
+        let after = layout.entry(&port, "n", Some(&before)).unwrap();
+        assert_eq!(after, Host { forwarding: vec![ip(5).ip_address], ..before });
+        assert_eq!(after.routes, [net("10.96.0.0/16")]);
+        assert_eq!(layout.change(&port, "n", Some(&after)), PortChange::default());
+    }
+}

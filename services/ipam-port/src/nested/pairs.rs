@@ -1,0 +1,71 @@
+//! The address pairs that let a VM's port carry MACVLAN pods. A pair is ours if it has one of our ports' MACs.
+
+use kuryr_cloud::{
+    ErrorKind, Priority,
+    neutron::{AddressPair, PortChange},
+};
+use kuryr_records::ledger::Port;
+
+use crate::{Ipam, work::Failure};
+
+impl Ipam {
+    /// Neutron replaces the list whole, so a write holds only for the revision that was read.
+    pub(super) async fn set_pairs(&self, node: &str, ports: &[Port], present: bool) -> Result<(), Failure> {
+        let Some(id) = ports.first().map(|port| &port.binding.carrier) else { return Ok(()) };
+        let (neutron, _turn) =
+            (self.ports.cloud.neutron(Priority::Urgent), self.carriers.lock(&node.to_owned()).await);
+        for attempt in 1.. {
+            let Some(parent) = neutron.port(id).await? else {
+                return if present {
+                    Err(format!("the port {id} of the node {node} is gone").into())
+                } else {
+                    Ok(())
+                };
+            };
+            let Some(pairs) = changed(&parent.allowed_address_pairs, ports, present) else { break };
+            let change = PortChange { allowed_address_pairs: Some(pairs), ..PortChange::default() };
+            match neutron.update_port(id, &change, Some(parent.revision_number)).await {
+                Err(error)
+                    if error.kind() == ErrorKind::Stale
+                        && attempt < self.config.pod_vif_nested.rev_update_attempts => {}
+                updated => return Ok(updated.map(drop)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `None` if the list is right as it is.
+fn changed(pairs: &[AddressPair], ports: &[Port], present: bool) -> Option<Vec<AddressPair>> {
+    let (ours, mut others): (Vec<_>, Vec<_>) =
+        pairs.iter().cloned().partition(|pair| ports.iter().any(|port| port.mac == pair.mac_address));
+    let addresses =
+        ports.iter().filter(|_| present).flat_map(|port| port.addresses.iter().map(move |it| (port, it.ip)));
+    let wanted: Vec<_> = addresses
+        .map(|(port, ip)| AddressPair { ip_address: ip.to_string(), mac_address: port.mac.clone() })
+        .collect();
+    (ours.len() != wanted.len() || !wanted.iter().all(|pair| ours.contains(pair))).then(|| {
+        others.extend(wanted);
+        others
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_records::ledger::Address;
+
+    use super::*;
+
+    #[test]
+    fn other_people_s_pairs_stay_even_with_our_address_and_a_repeat_writes_nothing() {
+        let pair = |mac: &str| AddressPair { ip_address: "10.0.0.5".into(), mac_address: mac.into() };
+        let addresses = vec![Address { subnet: String::new(), ip: [10, 0, 0, 5].into() }];
+        let ports = [Port { mac: "ours".into(), addresses, ..Port::idle(String::new(), Default::default()) }];
+        let (before, after) = (vec![pair("theirs")], vec![pair("theirs"), pair("ours")]);
+        assert_eq!(
+            [changed(&before, &ports, true), changed(&after, &ports, true)],
+            [Some(after.clone()), None]
+        );
+        assert_eq!([changed(&after, &ports, false), changed(&before, &ports, false)], [Some(before), None]);
+    }
+}

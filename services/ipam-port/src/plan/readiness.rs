@@ -1,0 +1,54 @@
+//! The part of a plan that waits for Neutron to report ports ACTIVE. Unless the node itself runs OVN, nothing
+//! else tells when a port works.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use kuryr_records::{
+    binding::Kind,
+    ledger::{Port, State},
+};
+
+use super::{Input, Planner};
+use crate::work::Job;
+
+fn is_down(port: &Port) -> bool {
+    let plugged = match port.binding.kind {
+        Kind::Veth | Kind::Vlan => matches!(port.state, State::Idle | State::Held),
+        Kind::VhostUser => port.state == State::Held,
+        Kind::Macvlan | Kind::Dpdk | Kind::Sriov => false,
+    };
+    plugged && !port.binding.ovn && !port.active
+}
+
+impl Planner<'_> {
+    /// Ask often at first, then ever less.
+    pub(super) fn poll(&mut self) {
+        let earlier = std::mem::take(&mut self.work.down);
+        let since = |port: &Port| earlier.get(&port.id).copied().unwrap_or(self.input.now);
+        let down: Vec<_> = self.plan.ledger.ports.iter().filter(|port| is_down(port)).collect();
+        self.work.down = down.iter().map(|port| (port.id.clone(), since(port))).collect();
+        let latest = down.iter().map(|port| port.since.max(since(port))).max();
+        let Some(latest) = latest.filter(|_| !self.work.polling) else { return };
+        let last = self.work.polled.max(latest);
+        let interval = (last.duration_since(latest).unsigned_abs() / 4)
+            .clamp(Duration::from_millis(200), Duration::from_secs(60));
+        if self.due(last + interval) {
+            self.plan.jobs.push(Job::Poll { ids: self.work.down.keys().cloned().collect() });
+        }
+    }
+
+    /// Under OVN a subport can stay DOWN for ever. That of a running pod is left alone, as it may well pass
+    /// traffic; so are those of a VM that is off.
+    pub(super) fn stuck_subports(&mut self) -> BTreeSet<String> {
+        let Input { view, policy, .. } = *self.input;
+        let candidates = self.plan.ledger.ports.iter().filter(|port| {
+            let pod = port.holder.as_ref().and_then(|holder| view.pod_of(holder));
+            port.binding.kind == Kind::Vlan
+                && pod.is_none_or(|pod| pod.addresses.is_empty())
+                && view.node.as_ref().is_some_and(|node| node.ready)
+        });
+        let down: Vec<_> =
+            candidates.filter_map(|port| Some((port.id.clone(), *self.work.down.get(&port.id)?))).collect();
+        down.into_iter().filter(|(_, since)| self.due(*since + policy.activation)).map(|(id, _)| id).collect()
+    }
+}
