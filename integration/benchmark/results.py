@@ -24,10 +24,11 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "policy-pods": {"ours": "policy-pods"},
     "policy": dict.fromkeys(("original", "ours"), "policy"),
     "namespace-100": {"ours": "namespace-100"},
+    "nested": dict.fromkeys(("floor", "ours"), "nested"),
 }
 ON_REQUEST = ("service-flood", "namespace-100")
 # By step; the others need "flat".
-PROFILES = dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces")
+PROFILES = dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces") | {"nested": "nested"}
 
 Figures = dict[str, float]
 

@@ -77,6 +77,11 @@ def pods(result: Result) -> Iterator[Row]:
     yield count(result, "Port calls while a warm pod starts", "port_calls_per_start", 0)
 
 
+def nested(result: Result) -> Iterator[Row]:
+    yield against(result, "Warm pod start on a nested node", "median_s", "floor", SLACK)
+    yield count(result, "↳ port calls meanwhile", "port_calls_per_start", 0)
+
+
 def churn(result: Result) -> Iterator[Row]:
     yield count(result, "Port calls in a pod's life, with `port_debug`", "port_calls_per_pod", 2)
 
@@ -170,6 +175,7 @@ def pods_under_policy(result: Result) -> Iterator[Row]:
 
 ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "pods": pods,
+    "nested": nested,
     "churn": churn,
     "cold": cold,
     "burst-stocked": stocked_burst,

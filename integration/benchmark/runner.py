@@ -16,10 +16,12 @@ LAB = "integration/lab/lab"
 RUNS = Path("dist/bench")
 INSTALL = {
     ("floor", "flat"): ["exec", "/lab/peer", "floor"],
+    ("floor", "nested"): ["exec", "sh", "-c", "/lab/vm 3 && /lab/peer floor"],
     ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
     ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
     ("ours", "flat"): ["deploy", "flat"],
     ("ours", "namespaces"): ["deploy", "namespaces"],
+    ("ours", "nested"): ["deploy", "nested"],
 }
 PACKAGES = {"Neutron": "python3-neutron", "Octavia": "python3-octavia", "OVN": "ovn-central"}
 
@@ -75,7 +77,8 @@ def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) 
             file = raw_file(folder, number, peer, profile)
             try:
                 lab(*INSTALL[peer, profile])
-                lab("on", "node1", "python3", "/lab/bench.py", "--keep-settings", f"--output=/src/{file}", *names)
+                bench = ["env", f"NODE={'node3' if profile == 'nested' else 'node1'}", "python3", "/lab/bench.py"]
+                lab("on", "node1", *bench, "--keep-settings", f"--output=/src/{file}", *names)
             except subprocess.CalledProcessError as error:  # the report lists what is missing
                 print(f"bench: {error}", file=sys.stderr)
             print(f"==> {peer} took {time.monotonic() - start:.0f} s", file=sys.stderr)

@@ -37,7 +37,8 @@ impl Client {
         let tasks = pod.node().cmd("ctr -n k8s.io tasks list").run();
         let pid = tasks.split_whitespace().skip_while(|word| *word != container).nth(1);
         let pid = pid.unwrap_or_else(|| panic!("{} has no task among {tasks}", pod.name));
-        Self(cmd("nsenter --net --target").arg(pid))
+        let enter = format!("nsenter --net --target {pid}");
+        Self(if pod.node().is_guest() { pod.node().cmd(&enter) } else { cmd(&enter) })
     }
 
     pub fn cmd(&self, line: &str) -> Cmd {

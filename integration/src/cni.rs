@@ -95,6 +95,32 @@ impl Sandbox {
         self.call_with(command, &self.netns(), &self.config("1.1.0"))
     }
 
+    /// ADD and CHECK, each twice. Gives the result.
+    #[track_caller]
+    pub fn add_and_check_twice(&self) -> Value {
+        let result = self.call("ADD").unwrap();
+        assert_eq!(self.call("ADD").unwrap(), result, "the second ADD");
+        for _ in 0..2 {
+            self.check(&result).unwrap();
+        }
+        result
+    }
+
+    pub fn check(&self, result: &Value) -> Result<Value, Value> {
+        let mut config = self.config("1.1.0");
+        config["prevResult"] = result.clone();
+        self.call_with("CHECK", &self.netns(), &config)
+    }
+
+    /// DEL twice, after which CHECK must fail.
+    #[track_caller]
+    pub fn delete_twice(&self, result: &Value) {
+        for _ in 0..2 {
+            self.call("DEL").unwrap();
+        }
+        self.check(result).unwrap_err();
+    }
+
     /// `cnitool VERB` with Kuryr and then the `chained` plugins. It names the container itself.
     pub fn cnitool(&self, verb: &str, chained: &[Value], capabilities: &Value) -> Cmd {
         let plugins = [&[json!({"type": "kuryr-cni"})], chained].concat();

@@ -8,6 +8,7 @@ pub mod annotation;
 pub mod client;
 pub mod cni;
 pub mod command;
+pub mod keystone;
 pub mod kube;
 mod lab;
 pub mod namespace;
@@ -25,11 +26,13 @@ pub mod stateful_set;
 pub mod stock;
 pub mod tenant;
 pub mod traces;
+pub mod vm;
 pub mod wait;
 pub mod web;
 pub mod workload;
 
 pub use lab::Lab;
+pub use rig::{NEUTRON_PORT, OCTAVIA_PORT};
 use serde_json::Value;
 
 /// A variable of `/lab/env`.

@@ -54,13 +54,17 @@ impl Namespace {
 
     /// Creates a NetworkAttachmentDefinition; one without a subnet is for another plugin.
     pub fn define_attachment(&self, name: &str, subnet: Option<&str>) {
+        self.define_attachment_with(name, subnet.map(|subnet| json!({"subnetId": subnet})));
+    }
+
+    pub fn define_attachment_with(&self, name: &str, config: Option<Value>) {
         let mut definition = json!({
             "apiVersion": "k8s.cni.cncf.io/v1",
             "kind": "NetworkAttachmentDefinition",
             "metadata": {"name": name},
         });
-        if let Some(subnet) = subnet {
-            let config = json!({"subnetId": subnet}).to_string();
+        if let Some(config) = config {
+            let config = config.to_string();
             definition["metadata"]["annotations"] = json!({ATTACHMENT_CONFIG: config});
         }
         let all = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", self.name);

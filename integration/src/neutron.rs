@@ -94,7 +94,10 @@ pub fn routed_subnets() -> Vec<String> {
 
 /// The IDs of the ports that carry this cluster's mark.
 pub fn our_port_ids() -> Vec<String> {
-    port_ids(&format!("description=kuryr%20cluster%3D{}", kube::cluster_id()))
+    let cluster = kube::cluster_id();
+    let mut ids = port_ids(&format!("description=kuryr%20cluster%3D{cluster}"));
+    ids.extend(port_ids(&format!("tags=kuryr-cluster%3D{cluster},kuryr-nested")));
+    ids
 }
 
 /// The fields of a port as Kuryr creates it for a node of some cluster.
@@ -130,6 +133,18 @@ pub fn route(subnet: &str, attached: bool) {
     let path =
         format!("routers/{}/{}_router_interface", env("LAB_ROUTER"), if attached { "add" } else { "remove" });
     api("PUT", &path).arg("-d").arg(json!({"subnet_id": subnet})).run();
+}
+
+#[track_caller]
+pub fn add_subport(trunk: &str, port: &str, vlan: u16) {
+    let subport = json!({"port_id": port, "segmentation_type": "vlan", "segmentation_id": vlan});
+    api("PUT", &format!("trunks/{trunk}/add_subports")).arg("-d").arg(json!({"sub_ports": [subport]})).run();
+}
+
+#[track_caller]
+pub fn remove_subport(trunk: &str, port: &str) {
+    let request = json!({"sub_ports": [{"port_id": port}]});
+    api("PUT", &format!("trunks/{trunk}/remove_subports")).arg("-d").arg(request).run();
 }
 
 /// The project's port quota, which gets its old limit back when the test ends.

@@ -1,40 +1,121 @@
 //! The lab's workers.
 
-use std::{collections::BTreeSet, fs};
+use std::{collections::BTreeSet, fmt, fs, ops::Deref, sync::LazyLock};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     Json, Lab,
     command::{Cmd, Process, cmd},
-    neutron, parse,
+    kube, neutron, parse,
     pod::HTTP_PORT,
     wait::{Seen, check, eventually},
     web,
     workload::grpc,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Node {
+#[derive(Debug, PartialEq)]
+pub struct Worker {
     pub name: &'static str,
-    /// On the network of the control host.
+    /// Its InternalIP, which the control host reaches.
     pub address: &'static str,
     /// Of the worker's own Neutron port, through which it reaches pods.
     pub cloud_address: &'static str,
 }
 
-pub const NODE1: Node = Node { name: "node1", address: "192.168.77.11", cloud_address: "10.250.0.11" };
-pub const NODE2: Node = Node { name: "node2", address: "192.168.77.12", cloud_address: "10.250.0.12" };
+static WORKERS: [Worker; 6] = [
+    Worker { name: "node1", address: "192.168.77.11", cloud_address: "10.250.0.11" },
+    Worker { name: "node2", address: "192.168.77.12", cloud_address: "10.250.0.12" },
+    Worker { name: "node3", address: "10.250.0.13", cloud_address: "10.250.0.13" },
+    Worker { name: "node4", address: "10.250.0.14", cloud_address: "10.250.0.14" },
+    Worker { name: "node5", address: "10.250.0.15", cloud_address: "10.250.0.15" },
+    Worker { name: "node9", address: "192.168.77.12", cloud_address: "10.250.0.12" },
+];
+
+/// Points to a worker.
+#[derive(Clone, Copy)]
+pub struct Node {
+    index: usize,
+    /// It stands for a guest while [`workers_are_nested`].
+    nests: bool,
+}
+
+/// The two workers of most tests.
+pub const NODE1: Node = Node { index: 0, nests: true };
+pub const NODE2: Node = Node { index: 1, nests: true };
 pub const NODES: [Node; 2] = [NODE1, NODE2];
+/// The worker that runs the guests.
+pub const HYPERVISOR: Node = Node::at(0);
+/// The guest of the profile `nested`.
+pub const NODE3: Node = Node::at(2);
+/// The guest with PCI devices, which has no kubelet.
+pub const NODE5: Node = Node::at(4);
+/// One that replaces node2 at its address.
+pub const HEIR: Node = Node::at(5);
+
+/// With `LAB_WORKERS=nested`, [`NODES`] are the guests node3 and node4.
+pub fn workers_are_nested() -> bool {
+    static NESTED: LazyLock<bool> = LazyLock::new(|| match std::env::var("LAB_WORKERS").as_deref() {
+        Ok("nested") => true,
+        Ok("") | Err(_) => false,
+        Ok(other) => panic!("LAB_WORKERS is {other:?}; it can be `nested` or empty"),
+    });
+    *NESTED
+}
+
+impl Deref for Node {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &WORKERS[self.index + if self.nests && workers_are_nested() { NODES.len() } else { 0 }]
+    }
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
 
 impl Node {
+    const fn at(index: usize) -> Self {
+        Self { index, nests: false }
+    }
+
     #[track_caller]
     pub fn named(name: &str) -> Self {
-        NODES.into_iter().find(|node| node.name == name).unwrap_or_else(|| panic!("no worker {name:?}"))
+        let index = WORKERS.iter().position(|worker| worker.name == name);
+        Self::at(index.unwrap_or_else(|| panic!("no worker {name:?}")))
     }
 
     pub fn other(self) -> Self {
         if self == NODE1 { NODE2 } else { NODE1 }
+    }
+
+    pub fn is_guest(self) -> bool {
+        self.address == self.cloud_address
+    }
+
+    /// Boots a guest, with these further arguments of `/lab/vm`, unless that has been done.
+    pub fn boot(self, arguments: &str) {
+        if !fs::exists(format!("/log/{}.pid", self.name)).expect("a readable folder") {
+            cmd("/lab/vm").arg(self.name.trim_start_matches("node")).words(arguments).run();
+        }
+    }
+
+    /// Chooses its VIF driver until the test ends.
+    pub fn use_driver(self, lab: &Lab, driver: &str) {
+        let label = move |value: Option<&str>| {
+            kube::patch(&self.path(), &json!({"metadata": {"labels": {"pod_vif": value}}}));
+        };
+        lab.defer_past_namespaces(move || label(None));
+        label(Some(driver));
     }
 
     pub fn path(self) -> String {
@@ -69,7 +150,12 @@ impl Node {
 
     /// Succeeds if neither a link nor the switch knows the port.
     pub fn has_no_trace_of(self, port_id: &str) -> Seen {
-        let traces = self.script("ip -o link; ovs-vsctl list-ports br-int").run();
+        let traces = self.script(if self.is_guest() {
+            "ip -o link"
+        } else {
+            "ip -o link; ovs-vsctl list-ports br-int"
+        });
+        let traces = traces.run();
         check(!traces.contains(&port_id[..11]), traces)
     }
 
@@ -123,6 +209,9 @@ impl Node {
 
     /// Plugs a port of the network into a namespace of the given name, as Nova would for a VM.
     pub fn plug_vm(self, lab: &Lab, name: &'static str, network: &str, ip: &str) {
+        if self.is_guest() {
+            return HYPERVISOR.plug_vm(lab, name, network, ip);
+        }
         lab.defer(move || {
             for id in neutron::port_ids(&format!("name={name}")) {
                 self.cmd("ovs-vsctl --if-exists del-port").arg(tap(&id)).run();

@@ -82,6 +82,11 @@ impl PodSpec {
             .with("terminationGracePeriodSeconds", json!(120))
     }
 
+    /// For a node that has no kubelet to keep it ready.
+    pub fn on_unattended(self, node: &str) -> Self {
+        self.with("nodeName", json!(node)).with("tolerations", json!([{"operator": "Exists"}]))
+    }
+
     /// Kubelet waits for a volume and makes no sandbox, so that a test can play the runtime.
     pub fn without_sandbox(mut self) -> Self {
         self.0["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "absent", "mountPath": "/absent"}]);
@@ -223,7 +228,7 @@ impl Pod {
     }
 
     #[track_caller]
-    fn await_event(&self, reasons: &[&str], text: &str) -> Value {
+    pub fn await_event(&self, reasons: &[&str], text: &str) -> Value {
         kube::await_event(&self.name, &format!("involvedObject.uid={}", self.uid), reasons, text)
     }
 
@@ -264,6 +269,11 @@ impl Pod {
     /// Does not wait.
     pub fn delete(&self) {
         kube::delete(&self.path());
+    }
+
+    /// Deletes it, and plays the kubelet that confirms its end.
+    pub fn delete_without_kubelet(&self) {
+        kube::delete(&format!("{}?gracePeriodSeconds=0", self.path()));
     }
 
     /// Takes the pod out of the API at once, as an impatient user does.

@@ -4,6 +4,7 @@ mod api_server;
 mod http;
 mod keystone;
 mod neutron;
+mod nova;
 mod octavia;
 
 use std::{
@@ -16,6 +17,7 @@ use std::{
 pub use api_server::ApiProxy;
 pub use keystone::serve_keystone_under_identity;
 pub use neutron::{Call, Faults, NeutronProxy};
+pub use nova::FakeNova;
 pub use octavia::{OctaviaFaults, OctaviaProxy};
 
 use crate::env;

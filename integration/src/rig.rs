@@ -11,15 +11,15 @@ use parking_lot::Mutex;
 use crate::{
     command::cmd,
     env,
-    node::NODES,
+    node::{NODES, workers_are_nested},
     proxy::{ApiProxy, NeutronProxy, OctaviaProxy, listen},
     stock::{BATCH, MIN},
     traces::Collector,
     workload,
 };
 
-const NEUTRON_PORT: u16 = 19696;
-const OCTAVIA_PORT: u16 = 19876;
+pub const NEUTRON_PORT: u16 = 19696;
+pub const OCTAVIA_PORT: u16 = 19876;
 const API_PORT: u16 = 16443;
 const OTLP_PORT: u16 = 14317;
 
@@ -38,7 +38,13 @@ pub(crate) fn rig() -> &'static Rig {
         let _janitor = start_janitor();
         // The first `ip netns add` mounts over /run/netns, which must not happen under running pods.
         for node in NODES {
+            if node.is_guest() {
+                node.boot("");
+            }
             node.script("ip netns add e2e; ip netns delete e2e").run();
+        }
+        if is_target("cluster") {
+            cmd("/lab/leave-cloud").run();
         }
         Rig {
             neutron: NeutronProxy::start(listen(NEUTRON_PORT)),
@@ -52,11 +58,34 @@ pub(crate) fn rig() -> &'static Rig {
     &RIG
 }
 
-/// The lab profile of the running test target, which the program is named after.
-fn profile() -> &'static str {
+/// The program is named after its test target.
+fn is_target(name: &str) -> bool {
     let program = std::env::current_exe().expect("the test program's path");
-    let name = program.file_name().unwrap_or_default().to_string_lossy();
-    if name.starts_with("namespaces") { "namespaces" } else { "flat" }
+    program.file_name().unwrap_or_default().to_string_lossy().starts_with(name)
+}
+
+/// The lab profile of the running test target.
+fn profile() -> &'static str {
+    if workers_are_nested() || is_target("nested") {
+        "nested"
+    } else if ["namespaces", "devices", "cluster"].into_iter().any(is_target) {
+        "namespaces"
+    } else {
+        "flat"
+    }
+}
+
+/// Gives nested workers the one pod subnet that the tests of `flat` expect.
+fn flattening() -> String {
+    if !workers_are_nested() || !is_target("e2e") {
+        return String::new();
+    }
+    format!(
+        "kubernetes.pod_subnets_driver=default
+         kubernetes.pod_security_groups_driver=default
+         neutron_defaults.pod_subnet={}",
+        env("LAB_POD_SUBNET")
+    )
 }
 
 /// The proxies end with this process, however it ends, and Kuryr must then be deployed without them.
@@ -100,7 +129,8 @@ impl Rig {
              vif_pool.ports_pool_min={MIN}
              vif_pool.ports_pool_batch={BATCH}
              vif_pool.ports_pool_idle_expiry=3600"
-        ));
+        ))
+        .words(&flattening());
         settings.iter().fold(standard, |line, setting| line.arg(setting)).run();
         workload::await_all();
         *deployed = Some(settings.iter().map(|&setting| setting.to_owned()).collect());

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{
     Json, Lab,
@@ -39,6 +40,18 @@ pub struct Port {
     pub state: State,
     #[serde(default)]
     pub holder: Holder,
+    #[serde(default)]
+    pub binding: Binding,
+    #[serde(default)]
+    pub active: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Binding {
+    /// Empty for a veth on Open vSwitch.
+    pub kind: String,
+    pub vlan: u16,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -71,13 +84,17 @@ pub fn ledger_path(node: Node) -> String {
     format!("{KURYR}/kuryrnodes/{}", node.name)
 }
 
-pub fn ports(node: Node) -> Vec<Port> {
+fn entries(ledger: &Value) -> Vec<Port> {
     let read = |entry| Port::deserialize(entry).unwrap_or_else(|error| panic!("{error}: {entry}"));
-    kube::get(&ledger_path(node))["spec"]["ports"].items().iter().map(read).collect()
+    ledger["spec"]["ports"].items().iter().map(read).collect()
+}
+
+pub fn ports(node: Node) -> Vec<Port> {
+    entries(&kube::get(&ledger_path(node)))
 }
 
 pub fn all_ports() -> Vec<Port> {
-    NODES.into_iter().flat_map(ports).collect()
+    kube::list(&format!("{KURYR}/kuryrnodes")).iter().flat_map(entries).collect()
 }
 
 pub fn idle(node: Node) -> Vec<Port> {

@@ -72,7 +72,7 @@ impl Workload {
     fn ready(self) -> Seen {
         let spec = &kube::get(&self.path())["spec"];
         let stopped = spec["template"]["spec"]["nodeSelector"][NOWHERE].is_string();
-        let wanted = spec["replicas"].as_u64().map_or(if stopped { 0 } else { NODES.len() }, |n| n as usize);
+        let wanted = spec["replicas"].as_u64().map_or(if stopped { 0 } else { workers() }, |n| n as usize);
         let pods = self.objects();
         check(pods.len() == wanted, format_args!("{} has {} of {wanted} pods", self.component, pods.len()))?;
         pods.iter().try_for_each(|pod| {
@@ -141,6 +141,11 @@ impl Workload {
             .map(|pod| pod["status"]["containerStatuses"][0]["containerID"].clone())
             .collect()
     }
+}
+
+/// How many nodes have a kubelet, which sets this label.
+fn workers() -> usize {
+    kube::list("/api/v1/nodes?labelSelector=kubernetes.io/os").len()
 }
 
 /// A label that no node has.

@@ -19,6 +19,7 @@ from measure.machine import Figures, kuryr_memory_mib
 
 SCENARIOS: dict[str, Callable[[], Figures]] = {
     "pods": pods.warm,
+    "nested": namespaces.nested,
     "burst": pods.burst,
     "burst-stocked": pods.stocked_burst,
     "memory": pods.memory,

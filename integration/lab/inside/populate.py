@@ -43,7 +43,7 @@ pod_net, node_net, service_net = (net.create_network(name=name) for name in ("po
 subnet(public_net, "192.168.77.0/24", CONTROL, ("192.168.77.100", "192.168.77.250"))
 pods = subnet(pod_net, "10.244.0.0/16", "10.244.0.1")
 pods_v6 = subnet(pod_net, "fd00:244::/64", "fd00:244::1")
-nodes = subnet(node_net, "10.250.0.0/24", "10.250.0.1")
+nodes = subnet(node_net, "10.250.0.0/24", "10.250.0.1", ("10.250.0.100", "10.250.0.199"))
 nodes_v6 = subnet(node_net, "fd00:250::/64", "fd00:250::1")
 # Kubernetes assigns cluster IPs from the start of each, Neutron its own ports from further up.
 services = subnet(service_net, "10.96.0.0/16", "10.96.255.254", ("10.96.128.1", "10.96.255.253"))

@@ -34,6 +34,10 @@ pub struct Faults {
     pub refuse_writes_to: Option<&'static str>,
     /// New ports ask for a hybrid plug, then and whenever they are read.
     pub hybrid_plug: bool,
+    /// Ports that are added to a trunk show as DOWN, until they are taken off it.
+    pub subports_stay_down: bool,
+    /// vhost-user ports show the mode `client`, which OVN never chooses.
+    pub vhost_client: bool,
 }
 
 #[derive(Clone)]
@@ -65,6 +69,16 @@ impl Call {
         matches!(self.ended, Some((_, 200..300)))
     }
 
+    pub fn was_forbidden(&self) -> bool {
+        matches!(self.ended, Some((_, 403)))
+    }
+
+    /// The IDs of the ports that it asks to add to a trunk, or to remove from one.
+    pub fn subports(&self, action: &str) -> Vec<String> {
+        let entries = if self.writes_to(action) { self.body["sub_ports"].items() } else { &[] };
+        entries.iter().map(|entry| entry["port_id"].text().to_owned()).collect()
+    }
+
     /// Whether this call was under way when the other began.
     pub fn overlaps_start_of(&self, other: &Self) -> bool {
         self.started <= other.started && self.ended.is_none_or(|(end, _)| end > other.started)
@@ -86,6 +100,7 @@ struct State {
     faults: Faults,
     calls: Vec<Call>,
     hybrid_ports: HashSet<String>,
+    down_ports: HashSet<String>,
 }
 
 /// An HTTP proxy before Neutron, which records every call.
@@ -150,7 +165,11 @@ impl NeutronProxy {
 
         let mut state = self.0.lock();
         state.calls[index].ended = Some((Instant::now(), response.status));
-        state.mark_hybrid_ports(&mut response, created && faults.hybrid_plug);
+        if faults.subports_stay_down {
+            state.down_ports.extend(call.subports("add_subports"));
+        }
+        state.down_ports.retain(|id| !call.subports("remove_subports").contains(id));
+        state.alter_ports(&mut response, created && faults.hybrid_plug);
         if created && state.faults.replies_to_lose > 0 {
             state.faults.replies_to_lose -= 1;
             return Ok(());
@@ -168,9 +187,9 @@ impl NeutronProxy {
 }
 
 impl State {
-    fn mark_hybrid_ports(&mut self, response: &mut Response, all: bool) {
+    fn alter_ports(&mut self, response: &mut Response, all_hybrid: bool) {
         let Ok(mut body) = serde_json::from_str::<Value>(&response.body) else { return };
-        if all {
+        if all_hybrid {
             self.hybrid_ports.extend(ports_in(&body).iter().map(|port| port["id"].text().to_owned()));
         }
         let ports = match body.as_object_mut().and_then(|body| body.iter_mut().find(|(key, _)| is_ports(key)))
@@ -179,9 +198,17 @@ impl State {
             Some((_, port)) => std::slice::from_mut(port),
             None => return,
         };
-        for port in ports.iter_mut().filter(|port| self.hybrid_ports.contains(port["id"].text())) {
-            if let Some(details) = port.get_mut("binding:vif_details") {
+        for port in ports {
+            let id = port["id"].text().to_owned();
+            if self.down_ports.contains(&id) && port["status"].is_string() {
+                port["status"] = json!("DOWN");
+            }
+            let Some(details) = port.get_mut("binding:vif_details") else { continue };
+            if self.hybrid_ports.contains(&id) {
                 details["ovs_hybrid_plug"] = json!(true);
+            }
+            if self.faults.vhost_client && details["vhostuser_mode"].is_string() {
+                details["vhostuser_mode"] = json!("client");
             }
         }
         response.body = body.to_string();

@@ -3,18 +3,21 @@
 use std::fs;
 
 use kuryr_integration::{
-    Lab,
+    Json, Lab,
+    annotation::ATTACHMENTS,
     client::Client,
     cni::{config, shim},
     command::{Cmd, Process, cmd, kubectl},
-    env, kube,
+    env, kube, neutron,
     node::{NODE1, NODE2, NODES, Node},
+    pod::HTTP_PORT,
     proxy::serve_keystone_under_identity,
     stock,
     wait::eventually,
     web,
     workload::{AGENT, IPAM_PORT, LB, POLICY, WATCHER},
 };
+use serde_json::json;
 use tempfile::TempDir;
 
 /// A guide's file, with the lab's IDs and addresses.
@@ -26,6 +29,8 @@ fn guide(name: &str) -> String {
         ("{pod_subnet_id}", "LAB_POD_SUBNET"),
         ("{pod_security_group_id}", "LAB_POD_SECURITY_GROUP"),
         ("{service_subnet_id}", "LAB_SERVICE_SUBNET"),
+        ("{router_id}", "LAB_ROUTER"),
+        ("{subnet_pool_id}", "LAB_SUBNET_POOL"),
     ]
     .into_iter()
     .fold(text, |text, (placeholder, variable)| text.replace(placeholder, &env(variable)))
@@ -53,6 +58,16 @@ impl BareCluster {
         let path = self.files.path().join(name);
         fs::write(&path, content).unwrap();
         path.display().to_string()
+    }
+
+    /// The path of an administrator's token.
+    fn token_file(&self) -> String {
+        let namespace = &self.lab.namespace;
+        let revoke = kubectl("delete clusterrolebinding").arg(namespace);
+        kubectl(&format!("create clusterrolebinding {namespace} --clusterrole cluster-admin --serviceaccount {namespace}:default"))
+            .run();
+        self.lab.defer(move || drop(revoke.run()));
+        self.write("token", &kubectl("create token default -n").arg(namespace).run())
     }
 
     fn controller(&self, config: &str) -> Process {
@@ -129,6 +144,7 @@ fn the_files_of_published_guides_work_and_missing_parts_are_named_with_their_fix
     assert!(no_daemon.to_string().contains("kuryr-daemon"), "{no_daemon}");
 
     cluster.lab.defer(|| drop(install_crds().run()));
+    kubectl("label crd kuryrnodes.openstack.org app.kubernetes.io/name-").run();
     kubectl("delete crd kuryrnodes.openstack.org").run();
     cluster.controller(&guide("pods-only.conf")).await_log("kuryr crds");
     install_crds().run();
@@ -147,12 +163,7 @@ fn the_files_of_published_guides_work_and_missing_parts_are_named_with_their_fix
 #[ignore = "needs the lab"]
 fn a_client_certificate_a_token_or_a_kubeconfig_gives_access_to_kubernetes() {
     let cluster = BareCluster::new();
-    let namespace = &cluster.lab.namespace;
-    let revoke = kubectl("delete clusterrolebinding").arg(namespace);
-    kubectl(&format!("create clusterrolebinding {namespace} --clusterrole cluster-admin --serviceaccount {namespace}:default"))
-        .run();
-    cluster.lab.defer(move || drop(revoke.run()));
-    let token = cluster.write("token", &kubectl("create token default -n").arg(namespace).run());
+    let token = cluster.token_file();
     let [certificate, key] = kube::admin_identity();
     let (certificate, key) = (cluster.write("client.crt", &certificate), cluster.write("client.key", &key));
 
@@ -176,4 +187,53 @@ fn a_client_certificate_a_token_or_a_kubeconfig_gives_access_to_kubernetes() {
         let to_the_watcher = NODE1.cmd("ss -Htn state established dport = :9650").run();
         assert_eq!(!to_the_watcher.is_empty(), round == "token", "with a {round}: {to_the_watcher:?}");
     }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_tenants_guide_gives_two_projects_their_networks_a_policy_and_a_second_port() {
+    let cluster = BareCluster::new();
+    let lab = &cluster.lab;
+    serve_keystone_under_identity();
+    kubectl("apply -f deploy/kustomize/components/attachments/crd.yaml").run();
+    let access = format!(
+        "\n[kubernetes]\napi_root = {}\nssl_ca_crt_file = {}\ntoken_file = {}\n",
+        kube::root(),
+        kube::CA_FILE,
+        cluster.token_file()
+    );
+    let _controller =
+        cluster.controller(&(guide("basic-controller.conf") + &access + &guide("tenants.conf")));
+    let _daemons = NODES.map(|node| cluster.daemon(node, &(guide("basic-node.conf") + &access)));
+
+    let [a, b] = lab.tenants();
+    let (shop, bank, storage) = (a.namespace(), b.namespace(), a.subnet("10.201.4"));
+    shop.define_attachment("storage", storage["id"].as_str());
+    NODE2.plug_vm(lab, "e2e-storage", storage["network_id"].text(), "10.201.4.9");
+    let server = shop.pod("server").on(NODE1).annotated(ATTACHMENTS, "storage").create();
+    let (neighbour, stranger) = (shop.start("neighbour", NODE2), bank.start("stranger", NODE2));
+
+    for (tenant, namespace, pod) in [(&a, &shop, &server), (&b, &bank, &stranger)] {
+        namespace.first_network().hosts(pod);
+        tenant.owns(&namespace.made("network")[0]);
+        for port in pod.held_ports() {
+            tenant.owns(&neutron::get("port", &port.id));
+        }
+    }
+    // The storage network has no router, so only the second port can carry this.
+    server.pings("10.201.4.9");
+    stranger.reaches(&server);
+
+    let policy = shop
+        .enforce("own-namespace", json!({"podSelector": {}, "ingress": [{"from": [{"podSelector": {}}]}]}));
+    Client::inside(&stranger).await_shut_out(&server.ip(), HTTP_PORT);
+    neighbour.reaches(&server);
+    server.reaches(&stranger);
+    policy.groups().iter().for_each(|group| a.owns(group));
+
+    // While this controller runs, since the deployed one looks after no networks.
+    shop.delete();
+    bank.delete();
+    shop.await_removed_whole();
+    bank.await_removed_whole();
 }

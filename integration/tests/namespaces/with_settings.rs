@@ -2,3 +2,4 @@
 
 mod all_options;
 mod ipv6;
+mod subnet_mapping;

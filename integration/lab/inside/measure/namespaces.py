@@ -79,6 +79,15 @@ def first_and_later_pods() -> Figures:
     return figures
 
 
+def nested() -> Figures:
+    if not peer.is_nested():
+        raise Failure("this scenario needs NODE=node3, and 'lab deploy nested' or '/lab/vm 3' and a peer")
+    if peer.name() == "ours":
+        settle_balancers()
+    namespace = kube.new_namespace()
+    return pods.one_by_one(namespace, partial(await_stock, namespace))
+
+
 def port_states(ledger: Any) -> Counter[str]:
     return Counter(port["state"] for port in ledger["spec"].get("ports", []))
 

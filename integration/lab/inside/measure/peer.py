@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -52,14 +53,24 @@ def configure(*settings: str) -> None:
     settle_balancers()
 
 
+def is_nested() -> bool:
+    return Path(f"/data/{NODE}/key").exists()
+
+
+def ledger() -> list[Any]:
+    return list(api("GET", f"{KURYR}/kuryrnodes/{NODE}")["spec"].get("ports", []))
+
+
 def idle_ports(subnet: str | None = None) -> set[str]:
-    ports = api("GET", f"{KURYR}/kuryrnodes/{NODE}")["spec"].get("ports", [])
+    ports = ledger()
     if subnet:
         ports = [port for port in ports if any(address["subnet"] == subnet for address in port["addresses"])]
     return {port["id"] for port in ports if port["state"] == "Idle"}
 
 
 def plugged_ports() -> set[str]:
+    if is_nested():
+        return {port["id"] for port in ledger() if port.get("active")}
     find = "ovs-vsctl --bare --columns=external_ids find Interface external_ids:ovn-installed=true"
     words = run("/lab/on", NODE, *find.split()).split()
     return {word.removeprefix("iface-id=") for word in words if word.startswith("iface-id=")}

@@ -1,7 +1,10 @@
 //! IPv6, with IPv4 and alone.
 
+use std::net::Ipv6Addr;
+
 use kuryr_integration::{
     Lab,
+    annotation::FIXED_IP,
     client::Client,
     env,
     node::{NODE1, NODE2},
@@ -44,6 +47,13 @@ fn dual_stack_reaches_old_and_new_namespaces_and_services_of_either_family() {
         Client::inside(&client).reaches(&ip, 80, &["a:7001"]);
     }
     assert_eq!(both.balancers().len(), 1, "{:?}", both.balancers());
+
+    let chosen =
+        Ipv6Addr::from_bits(server.ips()[1].parse::<Ipv6Addr>().unwrap().to_bits() ^ 1 << 40).to_string();
+    let fixed = new.pod("fixed").on(NODE2).annotated(FIXED_IP, &chosen).create();
+    let ips = fixed.ips();
+    assert!(ips.len() == 2 && ips[1] == chosen, "{ips:?} lacks {chosen}");
+    client.reaches(&fixed);
 
     new.delete();
     new.await_removed_whole();

@@ -1,0 +1,6 @@
+//! Settings beyond the profile's.
+
+mod activation;
+mod macvlan;
+mod mixed;
+mod regions;
