@@ -64,8 +64,8 @@ pub struct Memory {
     pub published: Option<Instant>,
     /// The writes since the load balancer was last right.
     attempts: Vec<Attempt>,
-    /// The pools that have had their turn in this round.
-    served_pools: Vec<String>,
+    /// The pools and listeners that have had their turn in this round.
+    served: Vec<String>,
 }
 
 impl Memory {
@@ -86,7 +86,7 @@ impl Memory {
         (waited / 5).clamp(Duration::from_millis(400), Duration::from_secs(5))
     }
 
-    /// Picks the write to make now. One that is refused or does not help holds up no other, and pools take turns.
+    /// Picks the write to make now. One that is refused or does not help holds up no other, and parts take turns.
     pub fn choose<'a>(&mut self, writes: &'a [Write]) -> Turn<'a> {
         if self.over_quota.take_if(|since| since.elapsed() >= QUOTA_PAUSE).is_some() {
             // These keep the backends from trusting a listener that is too open.
@@ -94,15 +94,15 @@ impl Memory {
         }
         self.refused.retain(|(refused, _)| writes.contains(refused));
         if writes.is_empty() {
-            (self.attempts, self.served_pools) = Default::default();
+            (self.attempts, self.served) = Default::default();
         }
         let allowed = writes.iter().filter(|write| self.refused.iter().all(|(refused, _)| refused != *write));
         let (ready, held): (Vec<_>, Vec<_>) = allowed.partition(|write| self.hold(write).is_none());
         let unserved = ready
             .iter()
-            .find(|write| write.pool().is_none_or(|pool| !self.served_pools.iter().any(|each| each == pool)));
+            .find(|write| write.taker().is_none_or(|part| !self.served.iter().any(|each| each == part)));
         if unserved.is_none() {
-            self.served_pools.clear();
+            self.served.clear();
         }
         let soonest = held
             .into_iter()
@@ -126,7 +126,7 @@ impl Memory {
 
     pub fn wrote(&mut self, write: Write) {
         (self.tree, self.pending_since) = (None, None);
-        self.served_pools.extend(write.pool().map(str::to_owned));
+        self.served.extend(write.taker().map(str::to_owned));
         let earlier = self.attempts.extract_if(.., |attempt| attempt.write == write).next();
         // A first repeat is free: the balancer may only have been busy.
         let (mut backoff, first) = earlier.map_or((REPEAT, true), |attempt| (attempt.backoff, false));

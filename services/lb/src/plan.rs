@@ -81,6 +81,14 @@ impl Write {
         }
     }
 
+    /// The pool or listener that this changes. Either may never stand still, so they take turns.
+    pub fn taker(&self) -> Option<&str> {
+        match self {
+            Self::Update(Collection::Listeners, listener, _) => Some(listener),
+            _ => self.pool(),
+        }
+    }
+
     pub fn limits_sources(&self) -> bool {
         matches!(self, Self::Update(Collection::Listeners, _, change) if !change["allowed_cidrs"].is_null())
     }
@@ -110,7 +118,7 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
         }
         kept.insert(&listener.id);
         if let Some(change) = bodies.listener_change(wanted, listener) {
-            // Who is admitted comes before all else.
+            // Who is admitted comes first in each round of turns.
             writes.insert(0, Write::Update(Collection::Listeners, listener.id.clone(), change));
         }
         match tree.pool_of(listener) {

@@ -3,7 +3,10 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::desired::{Exposure, Member, Vip};
+use crate::{
+    desired::{Exposure, Member, Vip},
+    memory::{Memory, Turn},
+};
 
 const DEFAULT_TIMEOUT: u32 = 50_000;
 
@@ -334,4 +337,21 @@ fn under_ovn_a_member_is_added_after_the_last_one_of_a_subnet_has_gone() {
         }
         assert!(on_switch && model.tree.pools[0].1.len() == wanted.listeners[0].members.len());
     }
+}
+
+#[test]
+fn sources_that_never_stand_still_go_first_and_do_not_starve_the_members() {
+    let bodies = bodies("amphora");
+    let (mut model, mut memory) =
+        (Model::created(&desired(vec![listener(80, [0])]), &bodies), Memory::default());
+    for round in 1..=6 {
+        let allowed = [format!("192.0.2.{round}/32").parse().unwrap()].into();
+        let wanted = desired(vec![Listener { allowed, ..listener(80, 0..=round) }]);
+        let writes = writes(&wanted, &model.tree, &bodies);
+        let Turn::Make(write) = memory.choose(&writes) else { panic!("nothing to do") };
+        assert_eq!(write.limits_sources(), round % 2 == 1, "round {round}: {write:?}");
+        memory.wrote(write.clone());
+        model.apply(write.clone());
+    }
+    assert_eq!(model.tree.pools[0].1.len(), 7);
 }
