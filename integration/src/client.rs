@@ -27,6 +27,11 @@ impl Client {
         Self(node.cmd(""))
     }
 
+    /// One of `ip netns`.
+    pub fn in_namespace(node: Node, name: &str) -> Self {
+        Self(node.cmd("ip netns exec").arg(name))
+    }
+
     /// Waits until the pod runs.
     #[track_caller]
     pub fn inside(pod: &Pod) -> Self {

@@ -70,6 +70,8 @@ fn profile() -> &'static str {
         "nested"
     } else if ["namespaces", "devices", "cluster"].into_iter().any(is_target) {
         "namespaces"
+    } else if is_target("ingress") {
+        "ingress"
     } else {
         "flat"
     }

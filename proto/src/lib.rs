@@ -29,6 +29,11 @@ impl Pod {
         named.map(|own| own.port)
     }
 
+    /// Its name among the carriers of a KuryrGroupSet.
+    pub fn carrier(&self) -> String {
+        format!("{}/{}/{}", self.namespace, self.name, self.runtime_uid())
+    }
+
     pub fn object_name(&self) -> ObjectName {
         ObjectName::new(&self.namespace, &self.name)
     }
@@ -107,6 +112,11 @@ impl object::Body {
             }
             Self::StatefulSet(set) => (Kind::StatefulSet, set.namespace.as_str(), &set.name),
             Self::Machine(machine) => (Kind::Machine, machine.namespace.as_str(), &machine.name),
+            Self::Ingress(each) => (Kind::Ingress, each.namespace.as_str(), &each.name),
+            Self::IngressClass(class) => (Kind::IngressClass, "", &class.name),
+            Self::OpenshiftRoute(each) => (Kind::OpenshiftRoute, each.namespace.as_str(), &each.name),
+            Self::Secret(each) => (Kind::Secret, each.namespace.as_str(), &each.name),
+            Self::KuryrRouter(record) => (Kind::KuryrRouter, "", &record.name),
             Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
         };

@@ -24,7 +24,7 @@ rules:
     verbs: [get, list, watch, create, update, patch, delete]
   # A freed port is not reused while a load balancer or a rule names its address.
   - apiGroups: [openstack.org]
-    resources: [kuryrloadbalancers, kuryrgroupsets]
+    resources: [kuryrloadbalancers, kuryrrouters, kuryrgroupsets]
     verbs: [list, watch]
   - apiGroups: [apps]
     resources: [statefulsets]

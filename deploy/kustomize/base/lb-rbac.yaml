@@ -23,7 +23,7 @@ rules:
     resources: [servicecidrs]
     verbs: [list]
   - apiGroups: [openstack.org]
-    resources: [kuryrloadbalancers]
+    resources: [kuryrloadbalancers, kuryrrouters]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [openstack.org]
     resources: [kuryrgroupsets]

@@ -19,7 +19,7 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   - apiGroups: [openstack.org]
-    resources: [kuryrnodes, kuryrloadbalancers]
+    resources: [kuryrnodes, kuryrloadbalancers, kuryrrouters]
     verbs: [list, watch]
   - apiGroups: [openstack.org]
     resources: [kuryrgroupsets]

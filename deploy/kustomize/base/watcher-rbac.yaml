@@ -16,7 +16,7 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   - apiGroups: [openstack.org]
-    resources: [kuryrnodes, kuryrports, kuryrnetworks, kuryrloadbalancers, kuryrgroupsets]
+    resources: [kuryrnodes, kuryrports, kuryrnetworks, kuryrloadbalancers, kuryrgroupsets, kuryrrouters]
     verbs: [list, watch]
   - apiGroups: [apps]
     resources: [statefulsets]

@@ -130,6 +130,7 @@ pub async fn run(
         (Queue::new("question", &mut service.registry), Networks::new(&mut service.registry));
     let optional = [
         config.kubernetes.services.then_some(Kind::KuryrLoadBalancer),
+        config.ingress.is_on().then_some(Kind::KuryrRouter),
         config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
         (config.kubernetes.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
         config.kubernetes.extra_interfaces.then_some(Kind::AttachmentDefinition),

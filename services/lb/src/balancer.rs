@@ -19,6 +19,8 @@ use crate::{
 
 /// Octavia makes the VIP's port before it shows the load balancer, so a port with none may still get one.
 const LEFTOVER_AGE: Duration = Duration::from_secs(10);
+/// An update takes seconds with any provider.
+const SLOW_UPDATE: Duration = Duration::from_secs(30);
 const VIP_PORT_PREFIXES: [&str; 3] = ["ovn-lb-vip-additional-1-", "ovn-lb-vip-", "octavia-lb-"];
 
 /// Whose load balancer to look for.
@@ -206,6 +208,60 @@ impl Lb {
             Write::AddMember { pool, member } => octavia.add_member(&pool, member).await,
             Write::RemoveMember { pool, id } => octavia.remove_member(&pool, &id).await,
             Write::SetMembers { pool, members } => octavia.set_members(&pool, members).await,
+            Write::AddRule { policy, condition } => octavia.add_l7_rule(&policy, &condition).await,
         }
+    }
+
+    /// Makes a write and remembers what came of it. Returns when to look again.
+    pub(crate) async fn attempt(
+        &self,
+        balancer: &str,
+        write: &Write,
+        memory: &mut Memory,
+    ) -> Result<Duration> {
+        memory.tree = None;
+        match self.write(balancer, write.clone()).await {
+            Ok(()) => memory.wrote(write.clone()),
+            // Someone else is changing it, or has.
+            Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
+                tracing::debug!("{error}");
+                memory.wrote(write.clone());
+            }
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota
+                ) =>
+            {
+                memory.refused.push((write.clone(), error.to_string()));
+                if error.kind() == ErrorKind::OverQuota {
+                    memory.over_quota = Some(Instant::now());
+                }
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(memory.next_poll())
+    }
+
+    /// When to look again at one that is pending, and a complaint if it has been so for too long.
+    pub(crate) fn await_balancer(
+        &self,
+        id: &str,
+        state: &str,
+        memory: &mut Memory,
+    ) -> (Duration, Option<String>) {
+        let limit = self.config.neutron_defaults.lbaas_activation_timeout;
+        let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
+        let (pause, waited) =
+            (memory.next_poll(), memory.pending_since.map_or(Duration::ZERO, |since| since.elapsed()));
+        if waited < limit && waited + pause >= limit {
+            self.timeouts.inc();
+        }
+        let complaint = || {
+            format!(
+                "the load balancer {id} has been {state} for over {limit:?}; changes wait until Octavia ends that"
+            )
+        };
+        (pause, (waited >= limit).then(complaint))
     }
 }

@@ -97,6 +97,41 @@ fn parse_range(text: &str) -> Option<IpNet> {
     Some(IpNet::new(parse_ip(address)?, length.parse().ok()?).ok()?.trunc())
 }
 
+/// As kube-proxy chooses: the ready endpoints, or failing any, those that still serve while they terminate.
+/// Each comes with the name for its member.
+pub fn endpoints<'a>(
+    service: &Service,
+    port: &ServicePort,
+    slices: impl Iterator<Item = &'a EndpointSlice>,
+    is_served: impl Fn(IpAddr) -> bool,
+) -> BTreeMap<(IpAddr, u16), String> {
+    let mut endpoints = Vec::new();
+    // A namesake's slices linger for a moment after it is deleted.
+    for slice in slices.filter(|slice| slice.service_uid.is_empty() || slice.service_uid == service.uid) {
+        let target =
+            slice.ports.iter().find(|target| target.name == port.name && target.protocol == port.protocol);
+        let Some(target) = target.map(|target| target.port as u16).filter(|number| *number > 0) else {
+            continue;
+        };
+        let addressed =
+            slice.endpoints.iter().filter_map(|each| Some((parse_ip(&each.address)?, target, each)));
+        endpoints.extend(addressed.filter(|(address, ..)| is_served(*address)));
+    }
+    let ready = |endpoint: &Endpoint| endpoint.ready || service.publish_not_ready;
+    let any_ready = endpoints.iter().any(|(.., endpoint)| ready(endpoint));
+    endpoints.retain(
+        |(.., endpoint)| if any_ready { ready(endpoint) } else { endpoint.serving && endpoint.terminating },
+    );
+
+    let own = format!("{}/{}", service.namespace, service.name);
+    let named = |(address, target, endpoint): (IpAddr, u16, &Endpoint)| {
+        let owner: String =
+            if endpoint.pod.is_empty() { &own } else { &endpoint.pod }.chars().take(249).collect();
+        ((address, target), format!("{owner}:{target}"))
+    };
+    endpoints.into_iter().map(named).collect()
+}
+
 /// `provider` is that of the Service's load balancer, or the one that it would get.
 pub fn desire<'a>(
     service: &Service,
@@ -106,9 +141,7 @@ pub fn desire<'a>(
     survey: &Survey,
     provider: &str,
 ) -> Desired {
-    // A namesake's slices linger for a moment after it is deleted.
-    let slices: Vec<_> =
-        slices.filter(|slice| slice.service_uid.is_empty() || slice.service_uid == service.uid).collect();
+    let slices: Vec<_> = slices.collect();
     let mut wish = Wish {
         service,
         vip,
@@ -136,7 +169,7 @@ pub fn desire<'a>(
             wish.lacks(format!("the port {number}/{protocol} needs Octavia's API {}.{}", needs.0, needs.1));
             continue;
         }
-        let mut members = wish.members(port, &slices, &name);
+        let mut members = wish.members(port, &slices);
         let monitored = wish.place(port, &mut members, monitored);
         listeners.push(Listener {
             name: format!("{name}:{protocol}:{number}"),
@@ -299,42 +332,14 @@ impl Wish<'_> {
         possible
     }
 
-    /// As kube-proxy chooses: the ready endpoints, or failing any, those that still serve while they terminate.
-    fn members(
-        &self,
-        port: &ServicePort,
-        slices: &[&EndpointSlice],
-        service: &str,
-    ) -> BTreeMap<(IpAddr, u16), Member> {
-        let mut endpoints = Vec::new();
-        for slice in slices {
-            let target = slice
-                .ports
-                .iter()
-                .find(|target| target.name == port.name && target.protocol == port.protocol);
-            let Some(target) = target.map(|target| target.port as u16).filter(|number| *number > 0) else {
-                continue;
-            };
-            let addressed =
-                slice.endpoints.iter().filter_map(|each| Some((parse_ip(&each.address)?, target, each)));
-            endpoints.extend(addressed.filter(|(address, ..)| self.serves(*address)));
-        }
-        let ready = |endpoint: &Endpoint| endpoint.ready || self.service.publish_not_ready;
-        let any_ready = endpoints.iter().any(|(.., endpoint)| ready(endpoint));
-        endpoints.retain(
-            |(.., endpoint)| {
-                if any_ready { ready(endpoint) } else { endpoint.serving && endpoint.terminating }
-            },
-        );
-
-        let member = |(address, target, endpoint): (IpAddr, u16, &Endpoint)| {
-            let owner: String =
-                if endpoint.pod.is_empty() { service } else { &endpoint.pod }.chars().take(249).collect();
+    fn members(&self, port: &ServicePort, slices: &[&EndpointSlice]) -> BTreeMap<(IpAddr, u16), Member> {
+        let member = |((address, target), name): ((IpAddr, u16), String)| {
             let subnet =
                 self.second_vip.as_ref().filter(|_| address.is_ipv6()).unwrap_or(&self.vip).subnet.clone();
-            ((address, target), Member { name: format!("{owner}:{target}"), subnet })
+            ((address, target), Member { name, subnet })
         };
-        endpoints.into_iter().map(member).collect()
+        let found = endpoints(self.service, port, slices.iter().copied(), |address| self.serves(address));
+        found.into_iter().map(member).collect()
     }
 
     /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.

@@ -4,10 +4,11 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
+use kuryr_cloud::octavia::LoadBalancer;
 use kuryr_proto::{KuryrGroupSet, Service};
 use kuryr_records::{group_set::Owner, prefixes};
 
-use crate::{Lb, desired::Desired, plan::Tree};
+use crate::{Lb, desired::Desired};
 
 /// Returns whether the Service is guarded.
 pub fn limit_sources(desired: &mut Desired, service: &Service, guard: Option<&KuryrGroupSet>) -> bool {
@@ -39,8 +40,8 @@ pub fn limit_sources(desired: &mut Desired, service: &Service, guard: Option<&Ku
 
 impl Lb {
     /// Those of every port of the servers that hold the VIP.
-    pub(crate) async fn amphora_addresses(&self, tree: &Tree) -> Result<BTreeSet<IpAddr>> {
-        let Some(vip) = self.neutron.port(&tree.balancer.vip_port_id).await? else {
+    pub(crate) async fn amphora_addresses(&self, balancer: &LoadBalancer) -> Result<BTreeSet<IpAddr>> {
+        let Some(vip) = self.neutron.port(&balancer.vip_port_id).await? else {
             return Ok(BTreeSet::new());
         };
         let mut holders = self.neutron.ports(&[("network_id", &vip.network_id)]).await?;

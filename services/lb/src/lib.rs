@@ -1,4 +1,5 @@
-//! lb: gives each Service an Octavia load balancer, and a floating IP if it asks for one.
+//! lb: gives each Service an Octavia load balancer, and a floating IP if it asks for one. `router` serves
+//! Ingresses and Routes.
 //!
 //! ```text
 //! watcher ─> view ─> desired ─┬─> plan ─> balancer ─> Octavia
@@ -18,6 +19,7 @@ mod memory;
 mod plan;
 mod reconcile;
 mod record;
+mod router;
 mod survey;
 mod sweep;
 mod view;
@@ -25,7 +27,7 @@ mod view;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Priority, neutron::Neutron, octavia::Octavia};
+use kuryr_cloud::{Cloud, Priority, barbican::Barbican, neutron::Neutron, octavia::Octavia};
 use kuryr_config::{Config, GroupsDriver, Sources};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
@@ -42,7 +44,7 @@ use kuryr_runtime::{
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
-use crate::{marks::Marks, memory::Memory, survey::Survey, view::View};
+use crate::{marks::Marks, memory::Memory, router::Router, survey::Survey, view::View};
 
 const KINDS: [Kind; 4] = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
 /// Long enough for Octavia to take a pool of thousands in one call.
@@ -54,6 +56,8 @@ struct Lb {
     client: kube::Client,
     neutron: Neutron,
     octavia: Octavia,
+    barbican: Barbican,
+    router: Router,
     shards: Shards,
     events: Events,
     timeouts: Counter,
@@ -92,7 +96,9 @@ pub async fn run(
         timeouts.clone(),
     );
     let guarded = config.kubernetes.groups_driver == GroupsDriver::Policy;
-    let kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
+    let mut kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
+    kinds.extend(router::kinds(&config.ingress));
+    let router = Router::new(&config.ingress, &mut service.registry);
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
     let Some((cluster_id, snapshot)) =
@@ -101,6 +107,7 @@ pub async fn run(
         return service.wait().await;
     };
     let mut view = View::default();
+    router.apply(&snapshot);
     view.apply(snapshot);
 
     let client = cluster.client;
@@ -109,6 +116,8 @@ pub async fn run(
         // No pod waits for these calls, but none of them is housekeeping either.
         neutron: cloud.neutron(Priority::Urgent),
         octavia: cloud.octavia(&config.octavia_defaults),
+        barbican: cloud.barbican(),
+        router,
         shards: Shards::start(
             &mut service,
             Leases::new(client.clone(), &config.kubernetes.lease_namespace, "lb"),
@@ -129,6 +138,11 @@ pub async fn run(
         queue.run(workers, DEADLINE, stop, |name| worker.clone().reconcile(name)).await;
         Ok(())
     });
+    let (queue, worker, stop) = (lb.router.queue.clone(), lb.clone(), service.stop.clone());
+    service.spawn_draining(async move {
+        queue.run(1, DEADLINE, stop, |_| worker.clone().reconcile_router()).await;
+        Ok(())
+    });
     let follower = lb.clone();
     service.follow(subscription, &lb.shards, move |news| follower.hear(news));
     service.sweep_regularly("octavia", &lb.shards, config.kubernetes.watch_reconcile_period, move || {
@@ -141,10 +155,18 @@ pub async fn run(
 
 impl Lb {
     fn hear(&self, news: News) {
-        let touched = match news {
-            News::Cluster(changes) => Vec::from_iter(self.view.lock().apply(changes)),
-            News::Shards => self.view.lock().names(),
+        let (touched, rerouted) = match news {
+            News::Cluster(changes) => {
+                let rerouted = self.router.apply(&changes);
+                let touched = self.view.lock().apply(changes);
+                let rerouted = rerouted || self.router.leads_to_any(&touched);
+                (Vec::from_iter(touched), rerouted)
+            }
+            News::Shards => (self.view.lock().names(), true),
         };
+        if rerouted {
+            self.router.wake();
+        }
         touched.into_iter().for_each(|name| self.queue.push(name));
     }
 }

@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kuryr_cloud::octavia::{self, Collection};
+use kuryr_cloud::octavia::{self, Collection, Condition};
 use serde_json::{Value, json};
 
 use crate::desired::{Desired, Listener, parse_ip};
@@ -68,6 +68,10 @@ pub enum Write {
         pool: String,
         members: Vec<Value>,
     },
+    AddRule {
+        policy: String,
+        condition: Condition,
+    },
 }
 
 impl Write {
@@ -81,12 +85,23 @@ impl Write {
         }
     }
 
-    /// The pool or listener that this changes. Either may never stand still, so they take turns.
+    /// The pool or listener that this changes. Either may never stand still, so they take turns, and all L7
+    /// policies together have one more.
     pub fn taker(&self) -> Option<&str> {
         match self {
             Self::Update(Collection::Listeners, listener, _) => Some(listener),
+            Self::AddRule { .. }
+            | Self::Create(Collection::L7Policies, _)
+            | Self::Update(Collection::L7Policies, ..)
+            | Self::Delete(Collection::L7Policies, _) => Some("policies"),
             _ => self.pool(),
         }
+    }
+
+    pub fn names_certificate(&self, reference: &str) -> bool {
+        let (Self::Create(_, body) | Self::Update(_, _, body)) = self else { return false };
+        let others = body["sni_container_refs"].as_array().into_iter().flatten();
+        others.chain([&body["default_tls_container_ref"]]).any(|named| named == reference)
     }
 
     pub fn limits_sources(&self) -> bool {
@@ -94,7 +109,7 @@ impl Write {
     }
 }
 
-fn failed(provisioning_status: &str) -> bool {
+pub fn failed(provisioning_status: &str) -> bool {
     provisioning_status == "ERROR"
 }
 

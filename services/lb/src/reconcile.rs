@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
-use kuryr_cloud::{ErrorKind, octavia::Collection};
+use kuryr_cloud::octavia::Collection;
 use kuryr_config::ProjectDriver;
 use kuryr_proto::{ObjectName, Service};
 use kuryr_runtime::{events::Subject, queue::Outcome};
@@ -23,8 +23,6 @@ use crate::{
 
 /// How long a new Service waits for its first EndpointSlice, so that one call can carry its members.
 const FIRST_SLICE: Duration = Duration::from_secs(1);
-/// An update takes seconds with any provider.
-const SLOW_UPDATE: Duration = Duration::from_secs(30);
 /// OVN's provider learns of a floating IP from a database event, after Neutron has answered.
 const FLOATING_IP_SETTLE: Duration = Duration::from_secs(1);
 
@@ -187,7 +185,7 @@ impl Lb {
                 && !writes.iter().any(Write::limits_sources)
                 && memory.guarded.as_ref() != Some(&tree.balancer.updated_at)
             {
-                record.set_guarded(&self.amphora_addresses(tree).await?).await?;
+                record.set_guarded(&self.amphora_addresses(&tree.balancer).await?).await?;
                 memory.guarded = Some(tree.balancer.updated_at.clone());
             }
             // A listener whose sources could not be limited must not be reachable from outside.
@@ -286,17 +284,9 @@ impl Lb {
     }
 
     fn wait_for(&self, service: &Service, id: &str, state: &str, memory: &mut Memory) -> Duration {
-        let limit = self.config.neutron_defaults.lbaas_activation_timeout;
-        let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
-        let (pause, waited) =
-            (memory.next_poll(), memory.pending_since.map_or(Duration::ZERO, |since| since.elapsed()));
-        if waited >= limit {
-            let message = format!(
-                "the load balancer {id} has been {state} for over {limit:?}; changes wait until Octavia ends that"
-            );
+        let (pause, stall) = self.await_balancer(id, state, memory);
+        if let Some(message) = stall {
             self.events.warning(Subject::service(service), "KuryrLoadBalancerStuck", message);
-        } else if waited + pause >= limit {
-            self.timeouts.inc();
         }
         pause
     }
@@ -308,28 +298,7 @@ impl Lb {
             tracing::warn!("Service {}/{}: {message}", service.namespace, service.name);
             self.events.warning(Subject::service(service), "KuryrRebuildLB", message);
         }
-        memory.tree = None;
-        match self.write(id, write.clone()).await {
-            Ok(()) => memory.wrote(write.clone()),
-            // Someone else is changing it, or has.
-            Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
-                tracing::debug!("{error}");
-                memory.wrote(write.clone());
-            }
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota
-                ) =>
-            {
-                memory.refused.push((write.clone(), error.to_string()));
-                if error.kind() == ErrorKind::OverQuota {
-                    memory.over_quota = Some(Instant::now());
-                }
-            }
-            Err(error) => return Err(error.into()),
-        }
-        Ok(Some(memory.next_poll()))
+        self.attempt(id, write, memory).await.map(Some)
     }
 
     async fn settle_floating_ip(

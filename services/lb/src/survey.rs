@@ -30,6 +30,11 @@ impl Survey {
         self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id.as_str())
     }
 
+    /// For a router of our own: the IPv4 one if there is one, since a floating IP can lead only to that.
+    pub fn router_subnet(&self) -> Option<&(String, IpNet)> {
+        self.service_subnets.iter().min_by_key(|(_, cidr)| cidr.addr().is_ipv6())
+    }
+
     /// `None` for a cluster IP that no service subnet holds.
     pub fn vip(&self, address: IpAddr) -> Option<Vip> {
         let (subnet, _) = self.service_subnets.iter().find(|(_, cidr)| cidr.contains(&address))?;

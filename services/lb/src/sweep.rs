@@ -81,7 +81,8 @@ impl Lb {
         owned.retain(|uid, _| self.shards.tenure(uid).is_some());
         let orphans = self.delete_orphans(owned).await?;
         let names = self.view.lock().names();
-        join_all(names.into_iter().map(|name| self.queue.push_and_wait(name))).await;
+        let services = join_all(names.into_iter().map(|name| self.queue.push_and_wait(name)));
+        tokio::join!(services, self.router.sweep(thorough));
         Ok(SweepServicesResponse { load_balancers, orphans })
     }
 

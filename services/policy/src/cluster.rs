@@ -8,8 +8,8 @@ use std::{
 };
 
 use kuryr_proto::{
-    EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, Namespace, NetworkPolicy, Node, ObjectName, Pod,
-    Service, ServicePort, pod::Life,
+    EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, KuryrRouter, Namespace, NetworkPolicy, Node, ObjectName,
+    Pod, Service, ServicePort, pod::Life,
 };
 use kuryr_records::group_set::Owner;
 
@@ -52,6 +52,7 @@ pub struct Cluster {
     slices: BTreeMap<ObjectName, BTreeMap<String, EndpointSlice>>,
     slice_owners: HashMap<ObjectName, ObjectName>,
     pub balancers: HashMap<ObjectName, KuryrLoadBalancer>,
+    pub router: Option<KuryrRouter>,
     ledgers: HashMap<String, NodePorts>,
     pub records: BTreeMap<Owner, KuryrGroupSet>,
     /// The name of each object that can own groups.
@@ -112,10 +113,7 @@ impl Cluster {
             for endpoint in &slice.endpoints {
                 let Ok(address) = endpoint.address.parse() else { continue };
                 // A slice is its namespace's to write, so only the ledgers say whose an address is.
-                let holders = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address));
-                let mut pods = holders.flatten().filter_map(|name| self.pod(name));
-                let pod = pods
-                    .find(|pod| pod.namespace == service.namespace && self.addresses(pod).contains(&address));
+                let pod = self.pod_at(&service.namespace, address);
                 // A pod that has just gone must not close its Service while the slice catches up.
                 if pod.is_some() || !self.is_vacant(address) {
                     backends.push(Backend { address, port: target.port, pod });
@@ -125,6 +123,12 @@ impl Cluster {
         backends
     }
 
+    pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
+        let holders = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address));
+        let mut pods = holders.flatten().filter_map(|name| self.pod(name));
+        pods.find(|pod| pod.namespace == namespace && self.addresses(pod).contains(&address))
+    }
+
     /// Whether it is the address of one of our ports that no running pod has.
     fn is_vacant(&self, address: IpAddr) -> bool {
         let mut ports = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address)).peekable();
@@ -132,7 +136,8 @@ impl Cluster {
     }
 
     pub fn owners(&self) -> BTreeSet<Owner> {
-        self.names.keys().chain(self.records.keys()).cloned().chain([Owner::Defaults]).collect()
+        let shared = self.router.iter().map(|_| Owner::Router).chain([Owner::Defaults]);
+        self.names.keys().chain(self.records.keys()).cloned().chain(shared).collect()
     }
 }
 

@@ -84,9 +84,10 @@ pub async fn run(
     }
     let cloud = Cloud::from_sources(sources, &mut service.registry)?;
     let queue = Queue::new("groups", &mut service.registry);
-    let kinds = Vec::from_iter(
+    let mut kinds = Vec::from_iter(
         KINDS.into_iter().chain(SERVICE_KINDS.into_iter().filter(|_| config.kubernetes.services)),
     );
+    kinds.extend(config.ingress.is_on().then_some(Kind::KuryrRouter));
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(ports.health_port, ports.metrics_port).await?;
     let Some((cluster_id, snapshot)) =

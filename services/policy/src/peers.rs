@@ -1,6 +1,9 @@
 //! Whom one rule of a policy names. No I/O.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use kuryr_proto::{
@@ -49,6 +52,14 @@ impl<'a> Peers<'a> {
     pub fn selects(&self, pod: &Pod) -> bool {
         let matches = |peer: &&Peer| peer.pods.as_ref().is_none_or(|pods| pods.matches(&pod.labels));
         self.selectors.iter().any(|peer| matches(peer) && self.reaches(peer, &pod.namespace))
+    }
+
+    /// Whether its selectors would name a pod without labels, in a namespace with these.
+    pub fn selects_stranger(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.selectors.iter().any(|peer| {
+            peer.namespaces.as_ref().is_some_and(|namespaces| namespaces.matches(labels))
+                && peer.pods.as_ref().is_none_or(|pods| pods.matches(&BTreeMap::new()))
+        })
     }
 
     pub fn in_blocks(&self, address: IpAddr) -> bool {

@@ -11,7 +11,7 @@ use crate::{
     groups::{Chosen, Observed},
     record::Record,
     rule::Rule,
-    translate::{Plan, Translator},
+    translate::{Plan, ROUTER_LABEL, Translator},
 };
 
 const RETRY: Duration = Duration::from_secs(5);
@@ -57,7 +57,7 @@ impl Policy {
                 Owner::Node(_) => cluster.nodes.get(&name.name).map(Subject::node),
                 Owner::Service(_) => cluster.services.get(name).map(Subject::service),
                 Owner::Namespace(ref uid) => Some(Subject::namespace(&name.name, uid)),
-                Owner::Defaults => None,
+                Owner::Defaults | Owner::Router => None,
             });
             // These groups belong to no object, and every isolated pod waits for them.
             let system = cluster.namespaces.get("kube-system").filter(|_| owner == Owner::Defaults);
@@ -81,6 +81,13 @@ impl Policy {
             Ok(plan) => {
                 let plan = plan.unwrap_or_else(|| Plan { subject: record.spec().subject, ..Plan::default() });
                 plan.notes.iter().for_each(|(reason, note)| warn(reason, note.clone()));
+                for (pod, port) in &plan.shut_out {
+                    let message = format!(
+                        "an Ingress or a Route leads to its port {port}, where no NetworkPolicy admits the router; \
+                         admit the namespaces with the label {ROUTER_LABEL}"
+                    );
+                    self.events.warning(pod.clone(), "KuryrRouterNotAdmitted", message);
+                }
                 self.converge(&plan, &mut record, &mut memory).await
             }
             Err(why) => Err(anyhow!(why)),
@@ -149,6 +156,7 @@ fn published(plan: &Plan, chosen: &Chosen, observed: &Observed) -> Spec {
             .cloned()
             .collect(),
         addresses: BTreeSet::from_iter(addresses).into_iter().collect(),
+        carriers: plan.carriers.clone(),
         sources: plan.sources.iter().map(|(port, prefixes)| (port.clone(), texts(prefixes))).collect(),
     }
 }

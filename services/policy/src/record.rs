@@ -69,7 +69,7 @@ impl Record<'_> {
         let (uid, live) = match self.owner {
             // No pod can carry groups that no record lists.
             _ if name.is_empty() => return Ok(false),
-            Owner::Defaults => return Ok(true),
+            Owner::Defaults | Owner::Router => return Ok(true),
             Owner::Node(uid) => (uid, uid_of::<core::Node>(Api::all(client), name).await?),
             Owner::Namespace(uid) => (uid, uid_of::<core::Namespace>(Api::all(client), name).await?),
             Owner::Policy(uid) => {

@@ -1,5 +1,6 @@
 //! The groups that each owner is to have. No I/O.
 
+mod router;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,10 @@ use ipnet::IpNet;
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{NetworkPolicy, Node, ObjectName, Pod, network_policy};
 use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
+use kuryr_runtime::events::Subject;
 use serde_json::json;
 
+pub use self::router::ROUTER_LABEL;
 use crate::{
     cluster::Cluster,
     peers::Peers,
@@ -34,8 +37,12 @@ pub struct Plan {
     /// The pods' addresses among all these.
     pub addresses: BTreeSet<IpAddr>,
     pub sources: BTreeMap<String, BTreeSet<IpNet>>,
+    /// The keys of the groups that a pod carries, where no selector says so.
+    pub carriers: BTreeMap<String, Vec<String>>,
     /// Reasons and messages for Events.
     pub notes: BTreeSet<(&'static str, String)>,
+    /// The router's backends whose policies keep it out, each with the port.
+    pub shut_out: Vec<(Subject, u32)>,
 }
 
 impl Plan {
@@ -60,7 +67,8 @@ impl Translator<'_> {
     pub fn plan(&self, owner: &Owner) -> Result<Option<Plan>, String> {
         let (cluster, driver) = (self.cluster, self.config.kubernetes.groups_driver);
         let unnamed = ObjectName::new("", "");
-        let Some(name) = cluster.names.get(owner).or((*owner == Owner::Defaults).then_some(&unnamed)) else {
+        let is_shared = matches!(owner, Owner::Defaults | Owner::Router);
+        let Some(name) = cluster.names.get(owner).or(is_shared.then_some(&unnamed)) else {
             return Ok(None);
         };
         let mut plan =
@@ -68,6 +76,7 @@ impl Translator<'_> {
         let mut tenant = None;
         match (owner, driver) {
             (Owner::Defaults, GroupsDriver::Policy) => self.halves(&mut plan),
+            (Owner::Router, _) => self.router(&mut plan),
             (Owner::Node(_), GroupsDriver::Policy) => {
                 // Quotas of groups are small, so a node gets one when it first needs it.
                 let mut pods = cluster.pods().filter(|pod| pod.node == name.name);

@@ -59,9 +59,11 @@ impl Gate {
             }
         }
         for (group, plural) in filter.kinds.iter().filter_map(|kind| resource(*kind)) {
-            if !self.may(user, attributes("watch", group, plural)).await? {
+            // A stream has only their names, and the right to watch them would give every Secret whole.
+            let verb = if plural == "secrets" { "get" } else { "watch" };
+            if !self.may(user, attributes(verb, group, plural)).await? {
                 return Err(Status::permission_denied(format!(
-                    "{:?} may not watch {plural}; without that right a caller needs `get` on kuryrnodes/stream, \
+                    "{:?} may not {verb} {plural}; without that right a caller needs `get` on kuryrnodes/stream, \
                      and must ask for the node that its token is bound to",
                     user.username.as_deref().unwrap_or_default()
                 )));

@@ -58,6 +58,17 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
         mirrors.add::<n::EndpointSlice>(&mut service, None);
         mirrors.add::<n::KuryrLoadBalancer>(&mut service, None);
     }
+    if config.ingress.ingresses {
+        mirrors.add::<n::Ingress>(&mut service, None);
+        mirrors.add::<n::IngressClass>(&mut service, None);
+    }
+    if config.ingress.routes {
+        mirrors.add::<n::OpenshiftRoute>(&mut service, None);
+    }
+    if config.ingress.is_on() {
+        mirrors.add::<n::Secret>(&mut service, Some("type=kubernetes.io/tls".into()));
+        mirrors.add::<n::KuryrRouter>(&mut service, None);
+    }
     let mirrors = Arc::new(mirrors);
 
     // The key never leaves this process; subscribers pin the certificate.

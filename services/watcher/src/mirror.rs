@@ -219,6 +219,10 @@ impl Mirror {
             Some(404) if self.name.ends_with(".openstack.org") => {
                 format!("the CRD {} is missing; install it with `kuryr crds | kubectl apply -f -`", self.name)
             }
+            Some(404) if self.name == "routes.route.openshift.io" => {
+                "the cluster has no OpenShift Routes; take ocproute out of [kubernetes] enabled_handlers"
+                    .into()
+            }
             _ => format!("cannot watch {}: {}", self.name, describe(error.as_ref())),
         }
     }
@@ -228,8 +232,9 @@ impl Mirror {
         let mut params = ListParams::default().limit(PAGE);
         params.field_selector = self.field_selector.clone();
         let version = loop {
-            let page =
-                timeout(self.timeout, self.client.request::<Page<T>>(self.request.list(&params)?)).await??;
+            let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
+            let page = timeout(self.timeout, self.client.request::<Page<T>>(list(&self.request, &params)?))
+                .await??;
             listed.extend(page.items.into_iter().map(T::normalize).map(|body| (body.key(), body)));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -250,7 +255,8 @@ impl Mirror {
         let seconds = self.timeout.as_secs().clamp(1, 290);
         let mut params = WatchParams::default().timeout(seconds as u32);
         params.field_selector = self.field_selector.clone();
-        let request = self.request.watch(&params, &self.hub.lock().version(T::KIND).to_string())?;
+        let watch = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
+        let request = watch(&self.request, &params, &self.hub.lock().version(T::KIND).to_string())?;
         let soonest_end = Instant::now() + Duration::from_millis(500);
         let watch = async {
             let mut events = std::pin::pin!(self.client.request_events::<T>(request).await?);

@@ -3,6 +3,7 @@
 mod machines;
 mod networks;
 mod policies;
+mod routing;
 mod services;
 
 use k8s_openapi::api::core::v1::ContainerPort;
@@ -16,6 +17,7 @@ use serde_json::Value;
 pub use machines::Machine;
 pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
 pub use policies::{KuryrGroupSet, NetworkPolicy};
+pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute, Secret};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
 /// The API group and the plural name of a kind.
@@ -25,6 +27,11 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
         Kind::Node => Some(("", "nodes")),
         Kind::KuryrNode => Some(("openstack.org", "kuryrnodes")),
         Kind::KuryrPort => Some(("openstack.org", "kuryrports")),
+        Kind::Ingress => Some(("networking.k8s.io", "ingresses")),
+        Kind::IngressClass => Some(("networking.k8s.io", "ingressclasses")),
+        Kind::OpenshiftRoute => Some(("route.openshift.io", "routes")),
+        Kind::Secret => Some(("", "secrets")),
+        Kind::KuryrRouter => Some(("openstack.org", "kuryrrouters")),
         Kind::Service => Some(("", "services")),
         Kind::EndpointSlice => Some(("discovery.k8s.io", "endpointslices")),
         Kind::KuryrLoadBalancer => Some(("openstack.org", "kuryrloadbalancers")),
@@ -42,6 +49,8 @@ pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
 pub trait Watched: DeserializeOwned + Clone + Send + 'static {
     const KIND: Kind;
     const VERSION: &str = "v1";
+    /// The API server is asked to leave out all else.
+    const METADATA_ONLY: bool = false;
     fn metadata(&self) -> &ObjectMeta;
     /// Never fails: one bad record must not stop the stream of the others.
     fn normalize(self) -> Body;

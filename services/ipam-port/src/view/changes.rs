@@ -46,6 +46,11 @@ impl View {
             Body::KuryrLoadBalancer(ref record) => {
                 self.set_references(body.key(), &record.member_addresses, touched)
             }
+            Body::KuryrRouter(ref record) => {
+                let addresses = Vec::from_iter(record.backends.iter().map(|backend| backend.address.clone()));
+                self.set_references(body.key(), &addresses, touched)
+            }
+            Body::Ingress(_) | Body::IngressClass(_) | Body::OpenshiftRoute(_) | Body::Secret(_) => {}
             Body::Namespace(object) => self.edit_namespace(name, touched, |view| view.object = Some(object)),
             Body::AttachmentDefinition(definition) => {
                 self.set_attachment(key, Some(definition.config), touched)
@@ -69,7 +74,8 @@ impl View {
             Kind::KuryrNode => self.store(name, None, touched),
             Kind::KuryrNetwork => self.set_network(key, None, touched),
             Kind::KuryrGroupSet => self.set_groups(whole, None, touched),
-            Kind::KuryrLoadBalancer => self.set_references(whole, &[], touched),
+            Kind::KuryrLoadBalancer | Kind::KuryrRouter => self.set_references(whole, &[], touched),
+            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute | Kind::Secret => {}
             Kind::Namespace => self.edit_namespace(name, touched, |view| view.object = None),
             Kind::AttachmentDefinition => self.set_attachment(key, None, touched),
             Kind::StatefulSet => self.set_stateful_set(key, None, touched),
@@ -159,6 +165,12 @@ impl View {
         let before = self.group_sets.remove(&owner).unwrap_or_default();
         let after = record.clone().unwrap_or_default();
         self.group_sets.extend(record.map(|record| (owner.clone(), record)));
+        let regrouped = before.carriers.keys().chain(after.carriers.keys()).filter(|pod| {
+            before.groups != after.groups || before.carriers.get(*pod) != after.carriers.get(*pod)
+        });
+        let regrouped = regrouped.filter_map(|pod| pod.rsplit_once('/')?.0.split_once('/'));
+        let regrouped = regrouped.map(|(namespace, name)| ObjectName::new(namespace, name));
+        self.stale.extend(regrouped.filter(|pod| self.pod_nodes.contains_key(pod)));
         if (before.generation, &before.groups) == (after.generation, &after.groups) {
             return;
         }

@@ -67,6 +67,10 @@ impl Resolver<'_> {
             self.groups_to_come |= id.is_none();
             groups.extend(id.cloned());
         }
+        if let Some(router) = view.group_sets.get(&Owner::Router) {
+            let keys = router.carriers.get(&pod.carrier()).into_iter().flat_map(|carried| &carried.keys);
+            groups.extend(keys.filter_map(|key| router.groups.get(key)).cloned());
+        }
         Ok(sorted(groups))
     }
 }

@@ -172,6 +172,7 @@ impl Model {
                 });
             }
             Write::RemoveMember { pool, id } => self.pool(&pool).1.retain(|member| member.id != id),
+            Write::AddRule { .. } => panic!("a Service has no L7 policies"),
             Write::SetMembers { pool, members } => {
                 self.pool(&pool).1.clear();
                 members

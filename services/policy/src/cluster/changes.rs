@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kuryr_proto::{Key, Kind, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
-use kuryr_records::{Ledger, group_set::Owner, ledger::Holder};
+use kuryr_records::{Ledger, group_set::Owner, ledger::Holder, router};
 use kuryr_runtime::subscription::Change;
 
 use super::{Cluster, Holding, NodePorts, takes_part, within};
@@ -49,6 +49,7 @@ impl Cluster {
                 self.rename(key, owners, touched);
                 self.pods_in(&namespace).for_each(|pod| self.touch_node_of(pod, touched));
                 self.touch_services(&namespace, touched);
+                self.touch_router(&namespace, touched);
             }
             (Kind::Service, body) => {
                 let service = if let Some(Body::Service(service)) = body { Some(service) } else { None };
@@ -81,6 +82,10 @@ impl Cluster {
                     _ => self.balancers.remove(&key),
                 };
                 self.touch_users_of(&key, touched);
+            }
+            (Kind::KuryrRouter, body) if name == router::NAME => {
+                self.router = if let Some(Body::KuryrRouter(record)) = body { Some(record) } else { None };
+                touched.insert(Owner::Router);
             }
             (Kind::KuryrGroupSet, body) => {
                 let Some(owner) = Owner::parse(&name) else { return };
@@ -139,7 +144,13 @@ impl Cluster {
             policy.selects(pod) || rules.any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
         });
         self.touch_node_of(pod, touched);
+        self.touch_router(&pod.namespace, touched);
         touched.extend(self.namespaces.get(&pod.namespace).map(|it| Owner::Namespace(it.uid.clone())));
+    }
+
+    fn touch_router(&self, namespace: &str, touched: &mut Touched) {
+        let mut backends = self.router.iter().flat_map(|router| &router.backends);
+        touched.extend(backends.any(|backend| backend.namespace == namespace).then_some(Owner::Router));
     }
 
     fn touch_node_of(&self, pod: &Pod, touched: &mut Touched) {

@@ -316,3 +316,45 @@ fn a_service_is_open_only_if_all_its_backends_are_and_an_amphora_s_listener_take
     let sources = format!("{:?}", plans(&[3])[&Owner::Service("db".into())].sources);
     assert_eq!(sources, r#"{"TCP/80": {10.0.0.1/32, 10.0.0.2/32, fd00::1/128, fd00::2/128}}"#);
 }
+
+#[test]
+fn only_the_backends_whose_policies_name_the_router_admit_it_and_only_on_their_ports() {
+    let backend = |(namespace, number): (&str, u32)| kuryr_proto::kuryr_router::Backend {
+        namespace: namespace.into(),
+        address: format!("10.0.0.{number}"),
+        port: 7000 + number,
+    };
+    let policy = |namespace: &str, peer: Peer| {
+        let ports = vec![Ports { protocol: "TCP".into(), first: 7001, last: 7004, ..Ports::default() }];
+        let ingress = Some(Rules { rules: vec![network_policy::Rule { peers: vec![peer], ports }] });
+        NetworkPolicy {
+            namespace: namespace.into(),
+            uid: namespace.into(),
+            ingress,
+            ..NetworkPolicy::default()
+        }
+    };
+    let routers = Selector { terms: vec![Term { key: ROUTER_LABEL.into(), ..Term::default() }] };
+    let world = World {
+        namespaces: Vec::new(),
+        pods: vec![pod("x", 1), pod("x", 2), pod("x", 3), pod("y", 4), pod("x", 5), pod("z", 6)],
+        policies: vec![
+            policy("x", Peer { namespaces: Some(routers), ..Peer::default() }),
+            policy("y", Peer { pods: Some(Selector::default()), ..Peer::default() }),
+        ],
+    };
+    // The second pod is no backend, and the third is another namespace's. The policy of the fourth names other
+    // peers, that of the fifth other ports, and the sixth has none.
+    let backends = [("x", 1), ("y", 3), ("y", 4), ("x", 5), ("z", 6)].map(backend).into();
+    let sources = vec!["10.96.128.7".into()];
+    let router = kuryr_proto::KuryrRouter { name: "kuryr".into(), backends, sources, resource_version: 1 };
+    let plan = plans(&world.cluster(vec![Body::KuryrRouter(router)]), false).remove(&Owner::Router).unwrap();
+    assert_eq!(plan.carriers, [("x/pod-1/1".to_owned(), vec!["TCP-7001".to_owned()])].into());
+    assert_eq!(plan.shut_out, [(Subject::pod(&pod("y", 4)), 7004), (Subject::pod(&pod("x", 5)), 7005)]);
+    let admits = |remote: &str, port| {
+        let packet =
+            Packet { direction: Direction::Ingress, remote: remote.parse().unwrap(), protocol: "TCP", port };
+        plan.groups.values().flatten().any(|rule| rule.admits(packet, |_| false))
+    };
+    assert!(admits("10.96.128.7", 7001) && !admits("10.96.128.7", 7002) && !admits("10.96.128.8", 7001));
+}

@@ -4,10 +4,11 @@
 //! Neutron, Octavia ─> retry ─> admission (priority, slots, rate) ─> transport (token, deadline, metrics) ─> cloud
 //! ```
 //!
-//! Only the public modules know about a particular service. Octavia has its own slots.
+//! Only the public modules know about a particular service. Octavia and Barbican have their own slots.
 
 mod access;
 mod admission;
+pub mod barbican;
 mod call;
 mod client;
 mod clouds_yaml;
@@ -95,6 +96,11 @@ impl Cloud {
         let gate = Gate::new(limit_and_url.max_concurrent_requests, None);
         let client = Client::new(self.access.clone(), gate, self.metrics.clone());
         Octavia::new(client, limit_and_url.endpoint_override.clone())
+    }
+
+    /// One call at a time, apart from the other services' limits.
+    pub fn barbican(&self) -> barbican::Barbican {
+        barbican::Barbican(Client::new(self.access.clone(), Gate::new(1, None), self.metrics.clone()))
     }
 
     /// Has or gets a valid token. Nothing is sent while a fresh one is cached.

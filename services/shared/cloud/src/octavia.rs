@@ -3,6 +3,7 @@
 //! A write returns once Octavia has accepted it. The load balancer is then PENDING, and further writes to it
 //! or its children fail as `Conflict` until it is ACTIVE again.
 
+mod l7;
 mod types;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::l7::{Condition, L7Policy, L7Rule};
 use self::types::{Child, Id, Provider};
 pub use self::types::{Listener, LoadBalancer, Member, Persistence, Pool};
 use crate::call::{Call, Fault, Service};
@@ -37,6 +39,7 @@ pub enum Collection {
     Listeners,
     Pools,
     HealthMonitors,
+    L7Policies,
 }
 
 impl Collection {
@@ -47,6 +50,7 @@ impl Collection {
             Collection::Listeners => ("listener", "listeners"),
             Collection::Pools => ("pool", "pools"),
             Collection::HealthMonitors => ("healthmonitor", "healthmonitors"),
+            Collection::L7Policies => ("l7policy", "l7policies"),
         }
     }
 }

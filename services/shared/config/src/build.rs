@@ -74,6 +74,7 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
         },
         watcher: watcher(section("watcher"), &kubernetes),
         lb: lb(section("lb")),
+        ingress: ingress(section("ingress"), &section("kubernetes").list("enabled_handlers")),
         policy: Policy {
             health_port: section("policy").int("health_port"),
             metrics_port: section("policy").int("metrics_port"),
@@ -247,6 +248,17 @@ fn lb(s: Section) -> Lb {
             "cluster_ips" => crate::Serves::ClusterIps,
             _ => crate::Serves::All,
         },
+    }
+}
+
+fn ingress(s: Section, handlers: &[String]) -> Ingress {
+    let has = |handler| handlers.iter().any(|name| name == handler);
+    let split = |text: String| text.split_once('/').map(|(namespace, name)| (namespace.into(), name.into()));
+    Ingress {
+        l7_router_uuid: s.text("l7_router_uuid"),
+        default_tls_secret: s.text("default_tls_secret").and_then(split),
+        ingresses: has("ingresslb"),
+        routes: has("ocproute"),
     }
 }
 

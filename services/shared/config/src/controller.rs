@@ -41,7 +41,13 @@ impl Config {
                 ("service_subnet", "the ID of the subnet for cluster IPs, or else enabled_handlers = vif"),
             ),
         ];
-        let work = [(pods || services, (HANDLERS.name, "the vif handler, the service handler or both"))];
+        let work = [
+            (pods || services, (HANDLERS.name, "the vif handler, the service handler or both")),
+            (
+                services || !self.ingress.is_on(),
+                (HANDLERS.name, "the service handler for ingresslb or ocproute"),
+            ),
+        ];
 
         let Kubernetes { pod_vif_driver, groups_driver, .. } = self.kubernetes;
         let filtered = [(

@@ -17,6 +17,7 @@ const BUILT: &[Feature] = &[
     Feature::OpenshiftMachines,
     Feature::Dpdk,
     Feature::Sriov,
+    Feature::Routes,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +64,7 @@ impl fmt::Display for Feature {
             Self::MixedNodes => "a VIF driver per node",
             Self::Dpdk => "DPDK",
             Self::Sriov => "SR-IOV",
-            Self::Routes => "routing for OpenShift Routes",
+            Self::Routes => "routing for Ingresses and OpenShift Routes",
             Self::OpenshiftMachines => "subnet discovery from OpenShift Machines",
             Self::PoolManager => "the pool manager's socket",
             Self::IsolatedPorts => "plugging on the dead VLAN",

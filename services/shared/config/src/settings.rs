@@ -25,6 +25,7 @@ pub struct Config {
     pub prometheus_exporter: PrometheusExporter,
     pub watcher: Watcher,
     pub lb: Lb,
+    pub ingress: Ingress,
     pub policy: Policy,
     pub namespace_sg: NamespaceSg,
     pub octavia_defaults: OctaviaDefaults,
@@ -108,6 +109,23 @@ pub struct Policy {
     pub metrics_port: u16,
     /// `peers` is `address_groups`.
     pub address_groups: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ingress {
+    pub l7_router_uuid: Option<String>,
+    /// Its namespace and its name.
+    pub default_tls_secret: Option<(String, String)>,
+    /// The `ingresslb` handler is on.
+    pub ingresses: bool,
+    /// The `ocproute` handler is on.
+    pub routes: bool,
+}
+
+impl Ingress {
+    pub fn is_on(&self) -> bool {
+        self.ingresses || self.routes
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

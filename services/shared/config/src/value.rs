@@ -27,6 +27,8 @@ pub(crate) enum Kind {
     Ovsdb,
     ClusterId,
     Namespace,
+    /// `NAMESPACE/NAME`
+    ObjectName,
     OneOf(&'static [Choice]),
     List(&'static Kind),
     Dict(&'static Kind, &'static Kind),
@@ -122,6 +124,11 @@ impl Kind {
             Self::Namespace => word_if(
                 made_of(63, |c| matches!(c, 'a'..='z' | '0'..='9' | '-')) && word.trim_matches('-') == word,
             ),
+            Self::ObjectName => word.split_once('/').and_then(|(namespace, name)| {
+                let is_name =
+                    !name.is_empty() && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'));
+                word_if(is_name && Self::Namespace.scalar(namespace) == Some(Value::Text(namespace.into())))
+            }),
             _ => (!text.is_empty() && !text.contains(char::is_control)).then(|| Value::Text(text.into())),
         }
     }
@@ -236,6 +243,7 @@ impl fmt::Display for Kind {
             Self::Cidr => f.write_str("a range such as 10.0.0.0/16"),
             Self::Ovsdb => f.write_str("unix:/PATH or tcp:HOST:PORT"),
             Self::ClusterId => f.write_str("1 to 40 letters, digits, dots, dashes or underscores"),
+            Self::ObjectName => f.write_str("NAMESPACE/NAME"),
             Self::Namespace => f.write_str("the name of a Kubernetes namespace"),
             Self::OneOf(choices) => {
                 let current = choices.iter().filter(|choice| choice.needs.is_built() && !choice.is_old());

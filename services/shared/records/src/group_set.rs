@@ -33,11 +33,14 @@ pub struct Spec {
     pub addresses: Vec<String>,
     /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody.
     pub sources: BTreeMap<String, Vec<String>>,
+    /// For the router: the keys of the groups that each of its backends carries, by NAMESPACE/NAME/UID.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub carriers: BTreeMap<String, Vec<String>>,
 }
 
 impl From<KuryrGroupSet> for proto::KuryrGroupSet {
     fn from(KuryrGroupSet { metadata, spec }: KuryrGroupSet) -> Self {
-        let Spec { subject, generation, groups, others, addresses, sources } = spec;
+        let Spec { subject, generation, groups, others, addresses, sources, carriers } = spec;
         Self {
             name: metadata.name.unwrap_or_default(),
             resource_version: metadata.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
@@ -45,6 +48,7 @@ impl From<KuryrGroupSet> for proto::KuryrGroupSet {
                 .into_iter()
                 .map(|(port, prefixes)| (port, proto::Prefixes { prefixes }))
                 .collect(),
+            carriers: carriers.into_iter().map(|(pod, keys)| (pod, proto::GroupKeys { keys })).collect(),
             subject,
             generation,
             groups,
@@ -58,7 +62,8 @@ impl From<proto::KuryrGroupSet> for Spec {
     fn from(record: proto::KuryrGroupSet) -> Self {
         let proto::KuryrGroupSet { subject, generation, groups, others, addresses, sources, .. } = record;
         let sources = sources.into_iter().map(|(port, sources)| (port, sources.prefixes)).collect();
-        Self { subject, generation, groups, others, addresses, sources }
+        let carriers = record.carriers.into_iter().map(|(pod, carried)| (pod, carried.keys)).collect();
+        Self { subject, generation, groups, others, addresses, sources, carriers }
     }
 }
 
@@ -66,6 +71,7 @@ impl From<proto::KuryrGroupSet> for Spec {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Owner {
     Defaults,
+    Router,
     Node(String),
     Namespace(String),
     Policy(String),
@@ -79,6 +85,7 @@ impl Owner {
             Some(("namespace", uid)) => Some(Self::Namespace(uid)),
             Some(("policy", uid)) => Some(Self::Policy(uid)),
             Some(("service", uid)) => Some(Self::Service(uid)),
+            _ if name == "router" => Some(Self::Router),
             _ => (name == "defaults").then_some(Self::Defaults),
         }
     }
@@ -88,6 +95,7 @@ impl std::fmt::Display for Owner {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Defaults => f.write_str("defaults"),
+            Self::Router => f.write_str("router"),
             Self::Node(uid) => write!(f, "node.{uid}"),
             Self::Namespace(uid) => write!(f, "namespace.{uid}"),
             Self::Policy(uid) => write!(f, "policy.{uid}"),

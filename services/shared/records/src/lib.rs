@@ -3,6 +3,7 @@
 //! ```text
 //! Node ── KuryrNode (the ledger: the truth about ports) ── mirrored per pod in ──> KuryrPort ── Pod
 //! Service ── KuryrLoadBalancer
+//! Ingresses and Routes ── KuryrRouter
 //! Namespace ── KuryrNetworks
 //! NetworkPolicy ── KuryrGroupSet (the truth about groups) ── mirrored in ──> KuryrNetworkPolicy
 //! ```
@@ -16,6 +17,7 @@ pub mod load_balancer;
 pub mod network;
 pub mod network_policy;
 pub mod prefixes;
+pub mod router;
 pub mod vif;
 mod wire;
 
@@ -28,6 +30,7 @@ pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
 pub use network::KuryrNetwork;
 pub use network_policy::KuryrNetworkPolicy;
+pub use router::KuryrRouter;
 
 /// Keeps a pod until its port is released.
 pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
@@ -57,6 +60,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         KuryrNetworkPolicy::crd(),
         KuryrNode::crd(),
         KuryrPort::crd(),
+        KuryrRouter::crd(),
     ];
     for version in crds.iter_mut().flat_map(|crd| &mut crd.spec.versions) {
         // The original writes status with the object, and a ledger changes in one compare-and-swap.

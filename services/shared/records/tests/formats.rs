@@ -103,3 +103,11 @@ fn a_kuryr_load_balancer_of_the_original_opens_whole() {
     assert_eq!(summary.member_addresses, [original["status"]["members"][0]["ip"].as_str().unwrap()]);
     assert!(summary.floating_ip.unwrap().allocated);
 }
+
+#[test]
+fn a_router_s_record_opens_and_its_backends_cross_the_watcher() {
+    let record = kuryr_records::KuryrRouter::new("kuryr", serde_json::from_value(fixture("router")).unwrap());
+    assert_eq!(json!(record.spec), fixture("router"));
+    let [backend] = &kuryr_proto::KuryrRouter::from(record).backends[..] else { panic!("not one backend") };
+    assert_eq!((&*backend.namespace, &*backend.address, backend.port), ("shop", "10.128.0.5", 8080));
+}

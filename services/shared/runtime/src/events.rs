@@ -54,7 +54,8 @@ impl Subject {
     fn api_version(&self) -> &'static str {
         match self.kind {
             "KuryrNetwork" => "openstack.org/v1",
-            "NetworkPolicy" => "networking.k8s.io/v1",
+            "NetworkPolicy" | "Ingress" => "networking.k8s.io/v1",
+            "Route" => "route.openshift.io/v1",
             _ => "v1",
         }
     }
@@ -62,6 +63,12 @@ impl Subject {
     pub fn policy(policy: &kuryr_proto::NetworkPolicy) -> Self {
         let (namespace, name) = (Some(policy.namespace.clone()), policy.name.clone());
         Self { kind: "NetworkPolicy", namespace, name, uid: policy.uid.clone() }
+    }
+
+    /// `kind` is `Ingress` or `Route`.
+    pub fn routing(kind: &'static str, object: &kuryr_proto::Routing) -> Self {
+        let (namespace, name) = (Some(object.namespace.clone()), object.name.clone());
+        Self { kind, namespace, name, uid: object.uid.clone() }
     }
 
     pub fn node(node: &kuryr_proto::Node) -> Self {

@@ -2,7 +2,9 @@
 //!
 //! What an API version lacks, and what is `null`, reads as the empty value.
 
-use serde::Deserialize;
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Deserializer};
 
 use crate::call::or_empty;
 
@@ -66,6 +68,9 @@ pub struct Listener {
     pub allowed_cidrs: Vec<String>,
     pub timeout_client_data: Option<u32>,
     pub timeout_member_data: Option<u32>,
+    pub default_tls_container_ref: Option<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub sni_container_refs: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -78,11 +83,15 @@ pub struct Pool {
     #[serde(default, deserialize_with = "or_empty")]
     pub lb_algorithm: String,
     #[serde(default, deserialize_with = "or_empty")]
+    pub description: String,
+    #[serde(default, deserialize_with = "or_empty")]
     pub provisioning_status: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub admin_state_up: bool,
     pub session_persistence: Option<Persistence>,
     pub healthmonitor_id: Option<String>,
+    #[serde(default, deserialize_with = "ids")]
+    pub members: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -101,6 +110,8 @@ pub struct Member {
     pub address: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub subnet_id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub weight: u32,
     #[serde(default, deserialize_with = "or_empty")]
     pub provisioning_status: String,
     #[serde(default, deserialize_with = "or_empty")]
@@ -121,6 +132,10 @@ pub(super) struct Child<T> {
 #[derive(Deserialize)]
 pub(super) struct Id {
     pub id: String,
+}
+
+pub(super) fn ids<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeSet<String>, D::Error> {
+    Ok(Option::<Vec<Id>>::deserialize(deserializer)?.into_iter().flatten().map(|each| each.id).collect())
 }
 
 #[derive(Deserialize)]

@@ -78,7 +78,8 @@ pub const KUBERNETES: &[Opt] = &[
         "Verify the API server's certificate. The original's default is false."),
     opt("enabled_handlers", List(&HANDLER), "vif,endpoints,service,kuryrloadbalancer,kuryrport",
         "What the controller handles. vif gives pods their ports, and implies kuryrport. Any of \
-         service, endpoints and kuryrloadbalancer gives Services their load balancers."),
+         service, endpoints and kuryrloadbalancer gives Services their load balancers. ingresslb \
+         serves Ingresses, and ocproute OpenShift Routes."),
     opt("pod_vif_driver", VIF_DRIVER, "neutron-vif",
         "How a pod is attached, unless its node's label pod_vif says otherwise. neutron-vif binds a port to \
          the node, which runs Open vSwitch. The nested drivers are for nodes that are VMs."),

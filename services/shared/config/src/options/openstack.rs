@@ -171,5 +171,10 @@ pub const HOST_PORT: &[Opt] = &[
     opt("routes", List(&Cidr), "", "What to route through it besides the pod and service ranges.").added(),
 ];
 
-pub const INGRESS: &[Opt] =
-    &[opt("l7_router_uuid", Uuid, "", "The ID of the load balancer that serves Routes.").of(Routes)];
+#[rustfmt::skip]
+pub const INGRESS: &[Opt] = &[
+    opt("l7_router_uuid", Uuid, "",
+        "The ID of the load balancer that serves Ingresses and Routes. If not set: Kuryr makes one.").of(Routes),
+    opt("default_tls_secret", ObjectName, "",
+        "The TLS Secret for hosts that ask for TLS and bring no certificate.").of(Routes),
+];

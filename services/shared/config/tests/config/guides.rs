@@ -65,12 +65,14 @@ fn every_leftover_placeholder_is_reported_at_its_line() {
 }
 
 #[test]
-fn guides_for_features_that_are_not_built_are_refused_by_name() {
-    let routes = refusal(&filled(ROUTES));
-    for name in ["ingresslb", "ocproute"] {
-        assert_has(&routes, &format!("kuryr.conf:2: [kubernetes] enabled_handlers: {name} asks for"));
-    }
-    assert_eq!(routes.lines().filter(|line| !line.ends_with("(warning)")).count(), 2, "{routes}");
+fn the_guide_for_routes_names_the_router_and_turns_on_both_kinds() {
+    let config = load(&(filled(CONTROLLER) + &filled(ROUTES)));
+    config.require_controller().unwrap();
+    assert!(config.ingress.ingresses && config.ingress.routes && config.kubernetes.services);
+    assert_eq!(config.ingress.l7_router_uuid.as_deref(), Some(ID));
+    assert!(!load(&filled(CONTROLLER)).ingress.is_on());
+    let alone = load(&(filled(CONTROLLER) + "[kubernetes]\nenabled_handlers = vif,ocproute"));
+    assert_has(&alone.require_controller().unwrap_err().to_string(), "the service handler for");
 }
 
 #[test]

@@ -1,0 +1,167 @@
+//! The router's load balancer: finding it, reading it, making it, and its floating IP.
+
+use anyhow::{Context, Result, ensure};
+use kuryr_cloud::{
+    Error,
+    neutron::NewFloatingIp,
+    octavia::{Collection, LoadBalancer},
+};
+use serde_json::json;
+
+use super::{bodies::Bodies, layout::Layout, table::Table};
+use crate::{
+    Lb,
+    plan::{Write, provider_name},
+    survey::Survey,
+};
+
+impl Lb {
+    pub(super) fn owns_router(&self, balancer: &LoadBalancer) -> bool {
+        balancer.description == self.marks.of_router()
+            && self.config.ingress.l7_router_uuid.as_ref() != Some(&balancer.id)
+    }
+
+    /// Whether it is an operator's that the configuration no longer names.
+    pub(super) fn is_former_router(&self, balancer: &LoadBalancer) -> bool {
+        !self.owns_router(balancer) && self.config.ingress.l7_router_uuid.as_ref() != Some(&balancer.id)
+    }
+
+    /// The one to work on: a former one while it is `recorded`, else the configured one, else our own.
+    /// Any other of our own is deleted, but never for a mistyped ID.
+    pub(super) async fn find_router(&self, recorded: &str) -> Result<Option<LoadBalancer>> {
+        let mut configured = None;
+        if let Some(id) = &self.config.ingress.l7_router_uuid {
+            let found = self.octavia.load_balancer(id).await?;
+            let found =
+                found.with_context(|| format!("[ingress] l7_router_uuid: there is no load balancer {id}"))?;
+            ensure!(
+                found.provider != "ovn",
+                "[ingress] l7_router_uuid: {id} is of the provider ovn, which has no L7 policies"
+            );
+            configured = Some(found);
+        }
+        let mut own = self.octavia.load_balancers(&[("description", &self.marks.of_router())]).await?;
+        own.retain(|balancer| self.owns_router(balancer));
+        own.sort_by_key(|it| (it.id != recorded, it.provisioning_status != "ACTIVE", it.created_at.clone()));
+        let mut own = own.into_iter();
+        let present = configured.or_else(|| own.next());
+        for surplus in own.filter(|balancer| !balancer.provisioning_status.starts_with("PENDING")) {
+            tracing::info!("deleting the router {}, whose place another has", surplus.id);
+            self.octavia.delete(Collection::LoadBalancers, &surplus.id).await?;
+        }
+        if recorded.is_empty() || present.as_ref().is_some_and(|present| present.id == recorded) {
+            return Ok(present);
+        }
+        Ok(self.octavia.load_balancer(recorded).await?.filter(|it| self.is_former_router(it)).or(present))
+    }
+
+    /// A part's members or rules are taken from `earlier` if they have the same IDs, and `last` has not changed them.
+    /// Otherwise each write would be followed by a read for every policy.
+    pub(super) async fn read_router(
+        &self,
+        balancer: LoadBalancer,
+        earlier: &Layout,
+        last: Option<&Write>,
+    ) -> Result<Layout, Error> {
+        let (mut layout, is_ours) =
+            (Layout::default(), |description: &str| self.marks.router_part(description).is_some());
+        for pool in self.octavia.pools(&balancer.id).await? {
+            let known =
+                earlier.pools.iter().find(|(it, _)| (&it.id, &it.members) == (&pool.id, &pool.members));
+            let members = match known.filter(|_| last.and_then(Write::pool) != Some(&pool.id)) {
+                Some((_, members)) => members.clone(),
+                None if pool.members.is_empty() || !is_ours(&pool.description) => Vec::new(),
+                None => self.octavia.members(&pool.id).await?,
+            };
+            layout.pools.push((pool, members));
+        }
+        for listener in self.octavia.listeners(&balancer.id).await? {
+            let mut policies = Vec::new();
+            for policy in self.octavia.l7_policies(&listener.id).await? {
+                let mut known = earlier.listeners.iter().flat_map(|(_, policies)| policies);
+                let rules = match known.find(|(it, _)| (&it.id, &it.rules) == (&policy.id, &policy.rules)) {
+                    Some((_, rules)) => rules.clone(),
+                    None if policy.rules.is_empty() || !is_ours(&policy.description) => Vec::new(),
+                    None => self.octavia.l7_rules(&policy.id).await?,
+                };
+                policies.push((policy, rules));
+            }
+            layout.listeners.push((listener, policies));
+        }
+        // Octavia's order is not stable, and the choice between twins must be.
+        layout.pools.sort_by(|(a, _), (b, _)| a.id.cmp(&b.id));
+        Ok(Layout { balancer, ..layout })
+    }
+
+    /// Neutron picks its address, from the part of the service subnet that Kubernetes does not use.
+    pub(super) async fn create_router(
+        &self,
+        table: &Table,
+        bodies: &Bodies<'_>,
+        survey: &Survey,
+    ) -> Result<String, Error> {
+        let mut body = bodies.balancer(table);
+        body["project_id"] = json!(self.config.neutron_defaults.project);
+        body["vip_subnet_id"] = json!(survey.router_subnet().map(|(id, _)| id));
+        body["provider"] =
+            json!(if survey.provider == "ovn" { "amphora" } else { provider_name(&survey.provider) });
+        self.octavia.create(Collection::LoadBalancers, body).await
+    }
+
+    /// Its floating IP, or else its VIP. Our own router is given one, which outlasts a rebuild.
+    pub(super) async fn router_address(&self, balancer: &LoadBalancer) -> Result<String> {
+        let (defaults, port) = (&self.config.neutron_defaults, &balancer.vip_port_id);
+        let exposed = self.owns_router(balancer) && !balancer.vip_address.contains(':');
+        let network = defaults.external_svc_net.as_ref().filter(|_| exposed);
+        let own = self
+            .release_router_ips(|at, holder| holder == Some(port) || (at == 0 && network.is_some()))
+            .await?;
+        let attached = self.neutron.floating_ips(&[("port_id", port)]).await?;
+        let ip =
+            match (attached.into_iter().find(|ip| ip.port_id.as_ref() == Some(port)), own.first(), network) {
+                (Some(ip), ..) => ip,
+                (None, Some(ip), _) => {
+                    self.neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?
+                }
+                (None, None, None) => return Ok(balancer.vip_address.clone()),
+                (None, None, Some(network)) => {
+                    let new = NewFloatingIp {
+                        project_id: balancer.project_id.clone(),
+                        network_id: network.clone(),
+                        subnet_id: defaults.external_svc_subnet.clone(),
+                        description: self.marks.of_router_floating_ip(),
+                        port_id: port.clone(),
+                    };
+                    self.neutron.create_floating_ip(&new).await?
+                }
+            };
+        if ip.description == self.marks.of_router_floating_ip()
+            && self.marks.tags.iter().any(|tag| !ip.tags.contains(tag))
+        {
+            let tags = std::collections::BTreeSet::from_iter(ip.tags.iter().chain(&self.marks.tags).cloned());
+            self.neutron.set_floating_ip_tags(&ip.id, &Vec::from_iter(tags)).await?;
+        }
+        Ok(ip.floating_ip_address)
+    }
+
+    /// Returns those that `keep` spares, given their place and their port. The attached ones come first.
+    pub(super) async fn release_router_ips(
+        &self,
+        keep: impl Fn(usize, Option<&String>) -> bool,
+    ) -> Result<Vec<kuryr_cloud::neutron::FloatingIp>> {
+        let description = self.marks.of_router_floating_ip();
+        let mut ips = self.neutron.floating_ips(&[("description", &description)]).await?;
+        ips.retain(|ip| ip.description == description);
+        ips.sort_by_key(|ip| ip.port_id.is_none());
+        let mut kept = Vec::new();
+        for (at, ip) in ips.into_iter().enumerate() {
+            if keep(at, ip.port_id.as_ref()) {
+                kept.push(ip);
+            } else {
+                tracing::info!("releasing the router's floating IP {}", ip.floating_ip_address);
+                self.neutron.delete_floating_ip(&ip.id).await?;
+            }
+        }
+        Ok(kept)
+    }
+}
