@@ -37,6 +37,13 @@ spec:
                 items:
                   type: string
                 type: array
+              carriers:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                description: "For the router: the keys of the groups that each of its backends carries, by NAMESPACE/NAME/UID."
+                type: object
               generation:
                 default: 0
                 description: That of the policy, when its rules were last complete.
@@ -612,7 +619,7 @@ spec:
                       type: object
                     type: array
                   adopted:
-                    description: The operator made it, so it is never changed or deleted.
+                    description: The operator made it, so it is never deleted.
                     type: boolean
                   binding:
                     properties:
@@ -1003,6 +1010,102 @@ spec:
         required:
         - spec
         title: KuryrPort
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: kuryrrouters.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrRouter
+    plural: kuryrrouters
+    singular: kuryrrouter
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.address
+      name: Address
+      type: string
+    - jsonPath: .spec.loadBalancerId
+      name: Load-balancer
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: The Octavia load balancer that serves Ingresses and Routes.
+        properties:
+          spec:
+            description: Only the lb service writes it. It is not namespaced, so that no tenant can.
+            properties:
+              address:
+                default: ""
+                description: Its floating IP, or else its VIP.
+                type: string
+              backends:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                default: {}
+                description: >-
+                  By namespace, each ADDRESS:PORT that is a member or may become one. No other
+                  pod is given such an address.
+                type: object
+              certificates:
+                default: []
+                description: The certificates in Barbican, oldest first.
+                items:
+                  properties:
+                    id:
+                      default: ""
+                      description: The SHA-256 of its chain.
+                      type: string
+                    names:
+                      default: []
+                      description: The hosts for which it is valid.
+                      items:
+                        type: string
+                      type: array
+                    origins:
+                      default: []
+                      description: The objects that it came from, as NAMESPACE/secret/NAME or NAMESPACE/route/NAME.
+                      items:
+                        type: string
+                      type: array
+                    proven:
+                      default: false
+                      description: Whether a listener has worked with it.
+                      type: boolean
+                    reference:
+                      default: ""
+                      description: Its URL in Barbican.
+                      type: string
+                  type: object
+                type: array
+              hosts:
+                additionalProperties:
+                  type: string
+                default: {}
+                description: The namespace that has each host. `*` stands for all hosts that nobody has.
+                type: object
+              loadBalancerId:
+                default: ""
+                description: Written before anything is added to that load balancer.
+                type: string
+              sources:
+                default: []
+                description: The addresses from which it calls its members.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        title: KuryrRouter
         type: object
     served: true
     storage: true

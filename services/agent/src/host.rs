@@ -1,6 +1,7 @@
 //! The port through which the node itself reaches pods and Services. Its sandbox is the host.
 
 use anyhow::{Context, Result};
+use kuryr_config::VifDriver;
 use kuryr_records::binding::HOST_LINK;
 use rtnetlink::Handle;
 
@@ -21,8 +22,11 @@ impl Agent {
             let host = view.ledger().and_then(|ledger| ledger.host.as_ref());
             let wanted = host.filter(|host| Tag::of(&host.port_id) == port.tag);
             // A ledger that is lost, or being rebuilt, must not cut the node off.
-            let unwanted =
-                self.config.host_port.subnets.is_empty() && view.is_stored && view.ledger().is_some();
+            let unwanted = view.ledger().filter(|_| view.is_stored).is_some_and(|ledger| {
+                let driver =
+                    VifDriver::parse(&ledger.driver).unwrap_or(self.config.kubernetes.pod_vif_driver);
+                self.config.host_port.subnets.is_empty() || (driver.is_nested() && !ledger.ports.is_empty())
+            });
             (
                 wanted.map(|host| attachment(Wiring::of_host(host, &self.defaults), view.ledger_version)),
                 unwanted,

@@ -28,8 +28,8 @@ impl Leftovers {
         // The first change is the connection, or its failure: a VM has no switch.
         let _ = timeout(CONNECT_DEADLINE, plumbing.switch.state.clone().changed()).await;
         let mut ports = BTreeSet::from_iter(plumbing.traces().await?);
-        ports.extend(plumbing.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
-        if plumbing.attachments.all().iter().any(|attachment| attachment.wiring.kind.is_on_switch()) {
+        let attachments = plumbing.attachments.all();
+        if !ports.is_empty() || attachments.iter().any(|attachment| attachment.wiring.kind.is_on_switch()) {
             plumbing
                 .switch
                 .state
@@ -37,6 +37,7 @@ impl Leftovers {
                 .connected()
                 .context("start Open vSwitch, so that its ports can go too")?;
         }
+        ports.extend(attachments.iter().map(|attachment| attachment.wiring.tag()));
         Ok(Self { plumbing, ports, dir, _service: service })
     }
 

@@ -23,7 +23,7 @@ use kuryr_runtime::{
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 
 use self::plan::{Family, Plan};
-use crate::{Agent, view::View};
+use crate::{Agent, attachments::Attachment, view::View};
 
 /// How soon a failed write is repeated, and a flushed table is noticed.
 const CHECK: Duration = Duration::from_secs(5);
@@ -78,9 +78,12 @@ async fn follow(mut subscription: Subscription, services: watch::Sender<Services
     }
 }
 
-/// `None` while the ledger is unknown.
-fn forwarding_addresses(view: &View) -> Option<Vec<IpAddr>> {
-    Some(view.ledger()?.host.iter().flat_map(|host| host.forwarding.clone()).collect())
+/// `None` while the ledger is unknown, or has lost a port that the host still has.
+fn forwarding_addresses(agent: &Agent, view: &View) -> Option<Vec<IpAddr>> {
+    match &view.ledger()?.host {
+        Some(host) => Some(host.forwarding.clone()),
+        None => (!agent.plumbing.attachments.all().iter().any(Attachment::is_hosts)).then(Vec::new),
+    }
 }
 
 async fn keep_table(agent: Arc<Agent>, mut services: watch::Receiver<Services>, node: String) -> Result<()> {
@@ -89,7 +92,7 @@ async fn keep_table(agent: Arc<Agent>, mut services: watch::Receiver<Services>, 
     let policed = agent.config.kubernetes.groups_driver != GroupsDriver::Default;
     let (mut view, mut written, mut logged) = (agent.view.subscribe(), None, Vec::new());
     loop {
-        let sources = forwarding_addresses(&view.borrow());
+        let sources = forwarding_addresses(&agent, &view.borrow());
         let plan = services
             .borrow_and_update()
             .as_ref()
@@ -117,7 +120,7 @@ async fn keep_table(agent: Arc<Agent>, mut services: watch::Receiver<Services>, 
         sleep(PAUSE).await;
         tokio::select! {
             changed = services.changed() => changed?,
-            () = async { drop(view.wait_for(|view| forwarding_addresses(view) != sources).await) } => {}
+            () = async { drop(view.wait_for(|view| forwarding_addresses(&agent, view) != sources).await) } => {}
             () = sleep(CHECK) => {}
         }
     }

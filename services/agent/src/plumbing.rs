@@ -25,6 +25,7 @@ use crate::{
 
 /// How long a removal waits for the switch. Its row is cleared later if need be.
 const UNPLUG_DEADLINE: Duration = Duration::from_secs(2);
+const PARKING: &str = "parking";
 
 pub struct Plumbing {
     pub config: Arc<Config>,
@@ -59,7 +60,7 @@ impl Plumbing {
 
     /// Where the pods' ends of idle ports wait. It is mounted, so they stay plugged while the agent restarts.
     pub async fn parking(&self) -> Result<&Netns> {
-        let path = self.dir.join("parking");
+        let path = self.dir.join(PARKING);
         let open = async || match Netns::open(&path) {
             Ok(parking) => Ok(parking),
             Err(_) => Netns::create(&path).await,
@@ -69,7 +70,10 @@ impl Plumbing {
 
     /// The ports of which this agent has left a trace in the parking namespace or on the switch.
     pub async fn traces(&self) -> Result<Vec<Tag>> {
-        let parked = self.parking().await?.run(async |handle| links::all(handle).await).await?;
+        let parked = match Netns::open(&self.dir.join(PARKING)) {
+            Ok(parking) => parking.run(async |handle| links::all(handle).await).await?,
+            Err(_) => Vec::new(),
+        };
         let state = self.switch.state.borrow();
         let plugged = state
             .interfaces()

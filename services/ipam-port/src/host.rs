@@ -21,6 +21,11 @@ use crate::{
 
 const DEVICE_OWNER: &str = "compute:kuryr:host";
 
+/// Set before a port gets a second address, so that a rebuilt ledger does not swap the two.
+fn own_tag(address: IpAddr) -> String {
+    format!("kuryr-own={address}")
+}
+
 /// What is the same for every node's port.
 struct Layout {
     subnets: Vec<Subnet>,
@@ -39,9 +44,8 @@ impl Layout {
     fn addresses_on(subnet: &Subnet, port: &Port, known: Option<&Host>) -> Vec<IpAddr> {
         let on_subnet = port.fixed_ips.iter().filter(|ip| ip.subnet_id == subnet.id);
         let mut ips: Vec<_> = on_subnet.map(|ip| ip.ip_address).collect();
-        ips.sort_by_key(|ip| {
-            (!known.is_some_and(|it| it.addresses.iter().any(|own| own.address.addr() == *ip)), *ip)
-        });
+        let is_known = |ip| known.is_some_and(|it| it.addresses.iter().any(|own| own.address.addr() == ip));
+        ips.sort_by_key(|ip| (!is_known(*ip), !port.tags.contains(&own_tag(*ip)), *ip));
         ips
     }
 
@@ -118,8 +122,16 @@ impl Ipam {
         Ok(Some(layout.entry(&port, node, known.as_ref())?))
     }
 
-    async fn change_host_port(&self, port: Port, change: &PortChange) -> Result<Port, Error> {
+    async fn change_host_port(&self, mut port: Port, change: &PortChange) -> Result<Port, Error> {
         let neutron = self.ports.cloud.neutron(Priority::Urgent);
+        let mut kept = change.fixed_ips.clone().unwrap_or_default();
+        kept.dedup_by(|a, b| a.subnet_id == b.subnet_id);
+        let own = kept.iter().filter_map(|ip| ip.ip_address).map(own_tag);
+        let untagged = Vec::from_iter(own.filter(|tag| !port.tags.contains(tag)));
+        if !untagged.is_empty() {
+            neutron.set_port_tags(&port.id, &[port.tags.clone(), untagged].concat()).await?;
+            port = neutron.port(&port.id).await?.unwrap_or(port);
+        }
         neutron.update_port(&port.id, change, Some(port.revision_number)).await?;
         // The reply leaves out which driver has bound it.
         Ok(neutron.port(&port.id).await?.unwrap_or(port))
@@ -260,5 +272,7 @@ mod tests {
         assert_eq!(after, Host { forwarding: vec![ip(5).ip_address], ..before });
         assert_eq!(after.routes, [net("10.96.0.0/16")]);
         assert_eq!(layout.change(&port, "n", Some(&after)), PortChange::default());
+        port.tags.push("kuryr-own=10.0.0.9".into());
+        assert_eq!(layout.entry(&port, "n", None).unwrap(), after);
     }
 }

@@ -108,7 +108,7 @@ impl Ipam {
                 });
             }
             Job::Delete { id } => {
-                self.delete(id).await?;
+                self.ports.cloud.neutron(Priority::Background).delete_port_or_subport(id).await?;
                 tracing::info!("node {node}: deleted the port {id}");
                 report.findings.push(Finding::Gone(id.clone()));
             }
@@ -191,14 +191,6 @@ impl Ipam {
         self.take(&site, &port, priority, report).await?;
         report.findings.extend(report.failure.is_none().then(|| Finding::Repaired(id.clone())));
         attached
-    }
-
-    /// A lost reply can leave a port on a trunk that its ledger does not name.
-    async fn delete(&self, id: &String) -> Result<(), Error> {
-        let neutron = self.ports.cloud.neutron(Priority::Background);
-        let Err(error) = neutron.delete_port(id).await else { return Ok(()) };
-        neutron.remove_subports(&error.holding_trunk().ok_or(error)?, std::slice::from_ref(id)).await?;
-        neutron.delete_port(id).await
     }
 
     async fn take_in(

@@ -110,6 +110,9 @@ pub async fn run_for_node(
     let mut mirrors = Mirrors::new(&mut service, config, cluster);
     mirrors.add::<n::Pod>(&mut service, Some(format!("spec.nodeName={node}")));
     mirrors.add::<n::KuryrNode>(&mut service, Some(format!("metadata.name={node}")));
+    if config.serves_node_ports() {
+        mirrors.add::<n::Service>(&mut service, None);
+    }
     service.serve_locally(dir, Server::routes(Arc::new(mirrors), None, &service))?;
     service.wait().await
 }

@@ -2,6 +2,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: routes.route.openshift.io
+  labels:
+    app.kubernetes.io/name: kuryr # for the guard against deletion
 spec:
   group: route.openshift.io
   scope: Namespaced

@@ -29,7 +29,11 @@ fn note(port: &Locked<'_>, attachment: &Attachment) -> PathBuf {
 impl Binding for Dpdk {
     async fn choose_device(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<Option<Device>> {
         let (mac, deadline) = (attachment.wiring.mac.clone(), Instant::now() + HOT_PLUG);
+        // A pod can choose its MAC, and Neutron keeps that unique only on one network.
+        ensure!(mac != attachment.wiring.parent_mac, "the MAC {mac} is that of the node's own NIC");
         let find = async move |handle: &Handle| loop {
+            let alike = links::all(handle).await?.into_iter().filter(|link| link.mac == mac).count();
+            ensure!(alike < 2, "another link of the node has the MAC {mac} too");
             if let Some(link) = links::with_mac(handle, &mac).await? {
                 return Pci::of_link(&link.name);
             }

@@ -11,14 +11,22 @@ use serde_json::json;
 use super::{bodies::Bodies, layout::Layout, table::Table};
 use crate::{
     Lb,
-    plan::{Write, provider_name},
+    plan::{Write, failed, provider_name},
     survey::Survey,
 };
 
 impl Lb {
     pub(super) fn owns_router(&self, balancer: &LoadBalancer) -> bool {
+        // An admin is shown every project's, and anyone can copy a description.
+        let defaults = &self.config.neutron_defaults;
         balancer.description == self.marks.of_router()
+            && defaults.service_subnets().contains(&balancer.vip_subnet_id)
+            && self.is_router_s_project(&balancer.project_id)
             && self.config.ingress.l7_router_uuid.as_ref() != Some(&balancer.id)
+    }
+
+    fn is_router_s_project(&self, project: &String) -> bool {
+        self.config.neutron_defaults.project.as_ref().is_none_or(|own| own == project)
     }
 
     /// Whether it is an operator's that the configuration no longer names.
@@ -52,7 +60,11 @@ impl Lb {
         if recorded.is_empty() || present.as_ref().is_some_and(|present| present.id == recorded) {
             return Ok(present);
         }
-        Ok(self.octavia.load_balancer(recorded).await?.filter(|it| self.is_former_router(it)).or(present))
+        let mut former = self.octavia.load_balancer(recorded).await?.filter(|it| self.is_former_router(it));
+        if former.take_if(|it| failed(&it.provisioning_status)).is_some() {
+            tracing::warn!("the former router {recorded} is in ERROR, so Kuryr's parts stay on it");
+        }
+        Ok(former.or(present))
     }
 
     /// A part's members or rules are taken from `earlier` if they have the same IDs, and `last` has not changed them.
@@ -151,7 +163,7 @@ impl Lb {
     ) -> Result<Vec<kuryr_cloud::neutron::FloatingIp>> {
         let description = self.marks.of_router_floating_ip();
         let mut ips = self.neutron.floating_ips(&[("description", &description)]).await?;
-        ips.retain(|ip| ip.description == description);
+        ips.retain(|ip| ip.description == description && self.is_router_s_project(&ip.project_id));
         ips.sort_by_key(|ip| ip.port_id.is_none());
         let mut kept = Vec::new();
         for (at, ip) in ips.into_iter().enumerate() {

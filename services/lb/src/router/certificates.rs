@@ -134,8 +134,15 @@ impl Chooser<'_> {
         offered.sort_by_key(|(grant, _)| !is_settled(grant));
         let (mut granted, mut outdone) = (Vec::<Grant>::new(), Vec::new());
         for (mut grant, users) in offered {
-            if let Some(host) =
-                granted.iter().find_map(|other| grant.intrusion(other)).filter(|_| !is_settled(&grant))
+            // A renewal for the same names takes nothing, except from those who share the old certificate.
+            let renewed = self.previous(grant.origin).filter(|old| old.names == grant.certificate.names);
+            let could_lose =
+                |other: &&Grant| renewed.as_ref().is_none_or(|old| old.id == other.certificate.id);
+            if let Some(host) = granted
+                .iter()
+                .filter(could_lose)
+                .find_map(|other| grant.intrusion(other))
+                .filter(|_| !is_settled(&grant))
             {
                 let origin = grant.origin;
                 choice.tell(users, format!("the certificate of {origin} is not used: it also names {host}, which another namespace serves"));

@@ -12,6 +12,7 @@ use super::{
     bodies::{self, Bodies, HTTPS, Port},
     layout::{self, Layout, RuledPolicy},
     pattern::Host,
+    pools::{NOWHERE, namespace_of},
     table::{Action, Policy, Table},
 };
 use crate::plan::{Write, failed};
@@ -151,7 +152,16 @@ impl<'a> Planner<'a> {
         let is_shared = listener.default_pool_id.is_some()
             || present.iter().any(|(policy, _)| marks.router_part(&policy.description).is_none());
         if is_own && !is_shared && wanted.is_empty() {
-            return self.removals.push(Write::Delete(Collection::Listeners, listener.id.clone()));
+            // The other listener may still redirect to it.
+            let mut policies = self.layout.listeners.iter().flat_map(|(_, policies)| policies);
+            if port != HTTPS
+                || policies.all(|(it, _)| {
+                    it.redirect_prefix.is_none() || marks.router_part(&it.description).is_none()
+                })
+            {
+                self.removals.push(Write::Delete(Collection::Listeners, listener.id.clone()));
+            }
+            return;
         }
         if let Some(change) = self.listener_change(port, listener, is_own) {
             self.plan.unfinished.extend(hosts());
@@ -223,10 +233,24 @@ impl<'a> Planner<'a> {
             };
             if has_pool && !(policy.action.reaches_pods() && unfinished.iter().any(outranks)) {
                 self.plan.writes.push(write);
+            } else if let Some(closing) =
+                present.and_then(|(present, _)| self.close_to_stranger(present, policy))
+            {
+                self.plan.writes.insert(0, closing);
             }
             unfinished.push(policy);
         }
         self.plan.unfinished.extend(unfinished.into_iter().map(|policy| policy.host.clone()));
+    }
+
+    /// While its new pool is not ready, a host that has changed hands must not lead to its last holder's pods.
+    fn close_to_stranger(&self, present: &L7Policy, wanted: &Policy) -> Option<Write> {
+        let (pool, _) =
+            self.layout.pools.iter().find(|(it, _)| present.redirect_pool_id.as_ref() == Some(&it.id))?;
+        let holder = namespace_of(self.bodies.marks.router_part(&pool.description)?)?;
+        let change = self.bodies.action(&Action::Pool(NOWHERE.into()), Some(self.pools.get(NOWHERE)?.id));
+        (wanted.action.pool().and_then(namespace_of) != Some(holder))
+            .then(|| Write::Update(Collection::L7Policies, present.id.clone(), change))
     }
 
     /// `None` once the policy is as it should be, and in a place before `limit`.

@@ -73,26 +73,37 @@ impl Table {
         let onward = |entry: &Entry| {
             entry.target.as_ref().map_or_else(Action::nowhere, |target| Action::Pool(target.key.clone()))
         };
-        let http = policies(sites, |host, entry| match (entry.clear, host) {
-            (Clear::Plain, _) => onward(entry),
-            _ if !certified.contains(host) => Action::nowhere(),
-            (Clear::Allowed, _) => onward(entry),
-            (Clear::Redirected, Host::Exact(name)) => Action::Redirect(format!("https://{name}")),
-            // Octavia redirects only to a host that the policy names.
-            (Clear::Redirected | Clear::Refused, _) => Action::nowhere(),
-        });
+        // The operator's listener may have a default pool, which must not get a host that asks for TLS.
+        let http = policies(
+            sites,
+            |entry| entry.clear != Clear::Plain,
+            |host, entry| match (entry.clear, host) {
+                (Clear::Plain, _) => onward(entry),
+                _ if !certified.contains(host) => Action::nowhere(),
+                (Clear::Allowed, _) => onward(entry),
+                (Clear::Redirected, Host::Exact(name)) => Action::Redirect(format!("https://{name}")),
+                // Octavia redirects only to a host that the policy names.
+                (Clear::Redirected | Clear::Refused, _) => Action::nowhere(),
+            },
+        );
         let https = policies(
             sites,
+            |_| false,
             |host, entry| if certified.contains(host) { onward(entry) } else { Action::nowhere() },
         );
         pools.insert(NOWHERE.to_owned(), Pool { name: NOWHERE.to_owned(), ..Pool::default() });
         let used = BTreeSet::from_iter(http.iter().chain(&https).filter_map(|policy| policy.action.pool()));
-        pools.retain(|key, _| used.contains(key.as_str()));
+        // It is kept ready, since closing a host must not wait for room in a quota.
+        pools.retain(|key, _| used.contains(key.as_str()) || (key == NOWHERE && !used.is_empty()));
         Self { http, https, pools, certificates }
     }
 }
 
-fn policies(sites: &Sites, act: impl Fn(&Host, &Entry) -> Action) -> Vec<Policy> {
+fn policies(
+    sites: &Sites,
+    must_close: impl Fn(&Entry) -> bool,
+    act: impl Fn(&Host, &Entry) -> Action,
+) -> Vec<Policy> {
     let mut by_host = BTreeMap::new();
     // The broadest first, since a host needs closing only against a broader one that has policies.
     for (host, site) in sites.entries.iter().rev() {
@@ -102,7 +113,7 @@ fn policies(sites: &Sites, act: impl Fn(&Host, &Entry) -> Action) -> Vec<Policy>
         for (at, (path, entry, action)) in steps.iter().enumerate() {
             let is_implied = match steps[at + 1..].iter().find(|(later, ..)| later.covers(path)) {
                 Some((.., enclosing)) => enclosing == action,
-                None => *action == Action::nowhere() && !is_exposed,
+                None => *action == Action::nowhere() && !is_exposed && !must_close(entry),
             };
             if action.reaches_pods() || !is_implied {
                 policies.push(policy(host, path, entry, action.clone(), &policies));

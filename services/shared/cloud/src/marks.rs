@@ -26,10 +26,15 @@ impl Marks {
         (!lacking.is_empty()).then(|| [present, &lacking].concat())
     }
 
+    /// Whether it is the cluster's description, with or without more.
+    pub fn is_ours(&self, description: &str) -> bool {
+        description
+            .strip_prefix(&self.description)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
+    }
+
     pub fn is_another_cluster_s(&self, description: &str) -> bool {
-        description.starts_with(PREFIX)
-            && description != self.description
-            && self.detail(description).is_none()
+        description.starts_with(PREFIX) && !self.is_ours(description)
     }
 
     /// A description that also says whose, within the cluster, a resource is.
@@ -45,5 +50,17 @@ impl Marks {
     /// Whether some Kuryr, of this cluster or another, or the original, made a resource.
     pub fn is_managed(description: &str) -> bool {
         [PREFIX, "kuryr_lb", "Kuryr-Kubernetes "].iter().any(|start| description.starts_with(start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_mark_of_the_cluster_is_its_own_and_no_longer_id_is() {
+        let marks = super::Marks::new("a", Vec::new());
+        for rest in ["", " service=u", " router", " router ns/key"] {
+            assert!(marks.is_ours(&format!("kuryr cluster=a{rest}")));
+            assert!(marks.is_another_cluster_s(&format!("kuryr cluster=ab{rest}")));
+        }
     }
 }

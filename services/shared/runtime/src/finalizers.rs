@@ -30,8 +30,8 @@ pub async fn set<K: Object>(
     let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
     let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [finalizer]}}));
     let patched = match api.patch_status(name, &PatchParams::default(), &patch).await {
-        // Roles from before this right was needed.
-        Err(error) if status(&error) == Some(403) => {
+        // A role from before this right was needed, or a kind with no status.
+        Err(error) if matches!(status(&error), Some(403 | 404)) => {
             api.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop)
         }
         patched => patched.map(drop),

@@ -1,11 +1,12 @@
-//! What bears the cluster's mark in Neutron and Octavia. Nothing else is touched.
+//! What bears the cluster's mark in Neutron, Octavia and Barbican. Nothing else is touched.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use kuryr_cloud::{
-    Cloud, Error, Marks, Priority,
-    neutron::{Network, Neutron, Port},
+    Cloud, Error, ErrorKind, Marks, Priority,
+    barbican::Barbican,
+    neutron::{Network, Neutron, Port, PortChange},
     octavia::{Collection, Octavia},
 };
 use kuryr_config::{Config, Sources};
@@ -19,6 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(300);
 pub struct Leftovers {
     neutron: Neutron,
     octavia: Option<Octavia>,
+    barbican: Option<Barbican>,
+    /// The operator's own router, which is never deleted.
+    lent_router: Option<String>,
     marks: Marks,
 }
 
@@ -47,17 +51,26 @@ impl Leftovers {
     pub async fn new(config: &Config, sources: Sources, cluster_id: &str) -> Result<Self> {
         let cloud = Cloud::from_sources(sources, &mut Default::default())?;
         cloud.authenticate().await?;
-        Ok(Self {
+        let leftovers = Self {
             neutron: cloud.neutron(Priority::Urgent),
             octavia: config.kubernetes.services.then(|| cloud.octavia(&config.octavia_defaults)),
-            marks: Marks::new(cluster_id, vec![format!("kuryr-cluster={cluster_id}")]),
-        })
+            barbican: config.ingress.is_on().then(|| cloud.barbican()),
+            lent_router: config.ingress.l7_router_uuid.clone(),
+            marks: Marks::new(cluster_id, Vec::new()),
+        };
+        // Without its certificates, a listener there would fail, and the operator's own hosts with it.
+        if let Some((octavia, id)) = leftovers.octavia.as_ref().zip(leftovers.lent_router.as_ref()) {
+            ensure!(
+                !octavia.pools(id).await?.iter().any(|pool| leftovers.is_ours(&pool.description)),
+                "Kuryr still has pools on your router {id}; delete the Ingresses and Routes while it runs"
+            );
+        }
+        Ok(leftovers)
     }
 
     fn is_ours(&self, description: &str) -> bool {
         // That of a Service's floating IP begins as the original's did.
-        let description = description.replacen("kuryr_lb ", "kuryr ", 1);
-        description == self.marks.description || self.marks.detail(&description).is_some()
+        self.marks.is_ours(&description.replacen("kuryr_lb ", "kuryr ", 1))
     }
 
     /// Each kind goes before those that it uses.
@@ -71,10 +84,34 @@ impl Leftovers {
         if let Some(octavia) = &self.octavia {
             self.remove_balancers(octavia, &mut run).await?;
         }
-        // A filter matches only a whole description, and some say more.
-        let ports = [neutron.ports(&marked).await?, neutron.ports(&[("tags", &self.marks.tags[0])]).await?];
-        let ports = BTreeMap::from_iter(ports.iter().flatten().map(|port| (&port.id, port)));
-        for port in ports.into_values().filter(|it| self.is_ours(&it.description)) {
+        if let Some(barbican) = &self.barbican {
+            let secrets = match barbican.secrets(&format!("{} ", self.marks.description)).await {
+                Err(error) if error.kind() == ErrorKind::Config => Vec::new(), // it is not in the catalog
+                listed => listed?,
+            };
+            for secret in secrets {
+                let what = format!("the certificate {}", secret.reference);
+                run.remove(what, async { Ok(barbican.delete(&secret.reference).await?) }).await?;
+            }
+        }
+        // A filter matches only a whole description, and not every Neutron takes tags in a create call.
+        let (ports, others): (Vec<_>, Vec<_>) =
+            neutron.ports(&[]).await?.into_iter().partition(|it| self.is_ours(&it.description));
+        let macs = BTreeSet::from_iter(ports.iter().map(|it| (&it.network_id, &it.mac_address)));
+        for vm in &others {
+            let mut pairs = vm.allowed_address_pairs.clone();
+            pairs.retain(|pair| !macs.contains(&(&vm.network_id, &pair.mac_address)));
+            if pairs != vm.allowed_address_pairs {
+                let change = PortChange { allowed_address_pairs: Some(pairs), ..PortChange::default() };
+                let update = neutron.update_port(&vm.id, &change, Some(vm.revision_number));
+                let what = format!("the pods' address pairs on the port {}", vm.id);
+                // Only the ports show which pairs are ours, so none goes after a failure here.
+                if consent.to(what)? {
+                    update.await?;
+                }
+            }
+        }
+        for port in &ports {
             run.remove(format!("the port {} ({})", port.id, port.device_id), self.remove_port(port)).await?;
         }
         for network in neutron.networks(&marked).await?.iter().filter(|it| self.is_ours(&it.description)) {
@@ -111,7 +148,9 @@ impl Leftovers {
     async fn remove_balancers(&self, octavia: &Octavia, run: &mut Progress) -> Result<()> {
         let ours = async || {
             let all = octavia.load_balancers(&[]).await?.into_iter();
-            anyhow::Ok(Vec::from_iter(all.filter(|it| self.is_ours(&it.description))))
+            anyhow::Ok(Vec::from_iter(
+                all.filter(|it| self.is_ours(&it.description) && self.lent_router.as_ref() != Some(&it.id)),
+            ))
         };
         let (mut left, mut moved) = (ours().await?, Instant::now());
         for balancer in &left {
@@ -138,10 +177,7 @@ impl Leftovers {
         if port.is_router_interface() {
             return Ok(self.neutron.remove_interface(&port.device_id, &port.id).await?);
         }
-        let Err(error) = self.neutron.delete_port(&port.id).await else { return Ok(()) };
-        let trunk = error.holding_trunk().ok_or(error)?;
-        self.neutron.remove_subports(&trunk, std::slice::from_ref(&port.id)).await?;
-        Ok(self.neutron.delete_port(&port.id).await?)
+        Ok(self.neutron.delete_port_or_subport(&port.id).await?)
     }
 
     async fn remove_network(&self, network: &Network) -> Result<()> {

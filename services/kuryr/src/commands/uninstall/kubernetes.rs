@@ -138,6 +138,9 @@ async fn remove_kind(client: &Client, crd: &CustomResourceDefinition, consent: C
         return Ok(());
     }
     let params = PatchParams::default();
+    for record in records.iter().filter(|_| kind.kind == "KuryrRouter") {
+        unpublish_router(client, record.data["spec"]["address"].as_str().unwrap_or_default()).await?;
+    }
     for record in records.iter().filter(|record| !record.finalizers().is_empty()) {
         let api = match record.namespace() {
             Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), &namespace, &kind),
@@ -166,6 +169,20 @@ async fn unpublish(client: &Client, record: &DynamicObject) -> Result<()> {
     let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": ingress}}}));
     or_gone(api.patch_status(&record.name, &PatchParams::default(), &patch).await)
         .map_err(failed("write a Service's status"))
+}
+
+async fn unpublish_router(client: &Client, address: &str) -> Result<()> {
+    for ingress in list(&Api::<Ingress>::all(client.clone()), "").await? {
+        let api = Api::<Ingress>::namespaced(client.clone(), &ingress.namespace().unwrap_or_default());
+        let name = ingress.name_any();
+        let mut entries = ingress.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        if entries.extract_if(.., |entry| entry.ip.as_deref() == Some(address)).count() > 0 {
+            let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": entries}}}));
+            or_gone(api.patch_status(&name, &PatchParams::default(), &patch).await)
+                .map_err(failed("write an Ingress's status"))?;
+        }
+    }
+    Ok(())
 }
 
 async fn lift_guard<K: Object>(api: Api<K>, consent: Consent) -> Result<()> {

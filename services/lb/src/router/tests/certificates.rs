@@ -91,3 +91,9 @@ fn namespaces_can_share_a_wildcard_or_the_default() {
     assert_eq!(choose(&bare, None), ["A", "a.test", "y"]);
     assert_eq!(choose(&bare, Some("D *.test")), ["D A", "a.test b.test", ""]);
 }
+
+#[test]
+fn a_neighbour_whose_certificate_fits_nothing_holds_up_no_renewal() {
+    let tenants = [["y", "a.test", "W2 *.test", "W1 *.test"], ["x", "z.test", "J junk", "J junk"]];
+    assert_eq!(choose(&tenants, None)[0], "J W2");
+}

@@ -30,7 +30,7 @@ impl Trunk {
 
 impl Error {
     /// The trunk that has kept a port from being deleted.
-    pub fn holding_trunk(&self) -> Option<String> {
+    fn holding_trunk(&self) -> Option<String> {
         let text = Some(self.to_string()).filter(|_| self.is("PortInUseAsSubPort"))?;
         Some(text.split_once("for trunk ")?.1.get(..36)?.to_owned())
     }
@@ -65,6 +65,13 @@ impl Neutron {
             }
         }
         Ok(())
+    }
+
+    /// Deletes a port that may still be on a trunk, as after a lost reply.
+    pub async fn delete_port_or_subport(&self, id: &str) -> Result<(), Error> {
+        let Err(error) = self.delete_port(id).await else { return Ok(()) };
+        self.remove_subports(&error.holding_trunk().ok_or(error)?, &[id.to_owned()]).await?;
+        self.delete_port(id).await
     }
 
     async fn change_subports(&self, trunk: &str, action: &str, entries: Vec<Value>) -> Result<(), Error> {

@@ -176,5 +176,5 @@ pub const INGRESS: &[Opt] = &[
     opt("l7_router_uuid", Uuid, "",
         "The ID of the load balancer that serves Ingresses and Routes. If not set: Kuryr makes one.").of(Routes),
     opt("default_tls_secret", ObjectName, "",
-        "The TLS Secret for hosts that ask for TLS and bring no certificate.").of(Routes),
+        "The TLS Secret for hosts that ask for TLS and bring no certificate.").added().of(Routes),
 ];

@@ -33,7 +33,7 @@ fn the_documentation_is_current_and_its_examples_are_true() {
 
     let block = |fence| prose.split_once(fence).unwrap().1.split_once("\n```").unwrap().0;
     load(block("```ini\n")).require_controller().unwrap();
-    let bad = "[kubernetes]\nenabled_handlers = vif,openshift_machine\n\n\
+    let bad = "[DEFAULT]\nuse_syslog = true\n\n\
         [neutron_defaults]\nproject = {id_of_project}\npod_subnt = x";
     assert_eq!(refusal(bad), block("```text\n"));
 }
