@@ -26,7 +26,8 @@ fn set(limits: Value) {
 
 fn use_up(resource: &str) {
     let used = neutron::get("quota", &format!("{}/details", env("LAB_PROJECT")))[resource]["used"].take();
-    set(json!({resource: used}));
+    // Stock may have grown since.
+    set(json!({resource: used, "force": true}));
 }
 
 fn set_in_octavia(limits: Value) {

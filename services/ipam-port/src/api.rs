@@ -34,7 +34,7 @@ impl IpamPort for Ipam {
         Ok(Response::new(ListNodesResponse { shards: self.shards.held(), nodes: nodes.collect() }))
     }
 
-    async fn sweep(&self, _: Request<SweepRequest>) -> Result<Response<SweepResponse>, Status> {
-        Ipam::sweep(self).await.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
+    async fn sweep(&self, request: Request<SweepRequest>) -> Result<Response<SweepResponse>, Status> {
+        Ipam::sweep(self, request.get_ref().max_orphans).await.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 }

@@ -8,6 +8,7 @@ use kuryr_cloud::{
     neutron::{FloatingIp, NewFloatingIp},
 };
 use kuryr_records::ledger::Floating;
+use kuryr_runtime::brake::Tally;
 
 use crate::{
     Ipam,
@@ -88,7 +89,7 @@ impl Ipam {
     }
 
     /// Ours are made on their ports, so one that has none, or whose port's entry does not know it, is left over.
-    pub(crate) async fn sweep_floating_ips(&self) -> Result<()> {
+    pub(crate) async fn sweep_floating_ips(&self, tally: &Tally<'_>) -> Result<()> {
         let entries = || {
             let view = self.view.lock();
             let own = view.nodes().filter(|(name, _)| self.shards.tenure(name).is_some());
@@ -102,13 +103,14 @@ impl Ipam {
         };
         ours.retain(|ip| ip.description == self.ports.marks.description);
         let after = entries();
-        for ip in &ours {
-            let unknown = |port: &String| {
-                let lacks =
-                    |(_, id, floating): &(_, String, Option<Floating>)| id == port && floating.is_none();
-                before.iter().any(lacks) && after.iter().any(lacks)
-            };
-            if ip.port_id.as_ref().map_or_else(|| self.shards.tenure(&ip.id).is_some(), unknown) {
+        let unknown = |port: &String| {
+            let lacks = |(_, id, floating): &(_, String, Option<Floating>)| id == port && floating.is_none();
+            before.iter().any(lacks) && after.iter().any(lacks)
+        };
+        let is_left = |ip: &&FloatingIp| ip.port_id.as_ref().map_or_else(|| self.shards.tenure(&ip.id).is_some(), unknown);
+        let left = Vec::from_iter(ours.iter().filter(is_left));
+        if tally.may_delete(left.len(), "floating IPs") {
+            for ip in left {
                 neutron.delete_floating_ip(&ip.id).await?;
                 tracing::info!("deleted the floating IP {}, whose pod is gone", ip.floating_ip_address);
             }

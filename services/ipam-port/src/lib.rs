@@ -41,11 +41,12 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use kuryr_cloud::Cloud;
-use kuryr_config::{Config, GroupsDriver, Sources};
+use kuryr_cloud::{Cloud, Origin};
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
+    brake::Brake,
     control::News,
     events::Events,
     grpc::RuntimeDir,
@@ -89,6 +90,7 @@ struct Ipam {
     ports: Ports,
     shards: Shards,
     events: Events,
+    brake: Brake,
     metrics: Metrics,
     versions: Versions,
     view: Mutex<View>,
@@ -103,10 +105,9 @@ struct Ipam {
     networks: Networks,
 }
 
-/// `sources` is read again for new credentials.
 pub async fn run(
     config: Arc<Config>,
-    sources: Sources,
+    cloud: Origin,
     cluster: Cluster,
     source: Source,
     stop: Stop,
@@ -123,7 +124,8 @@ pub async fn run(
             )
             .await;
     }
-    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
+    let cloud = Cloud::open(cloud, &mut service.registry)?;
+    let brake = Brake::new(&config.kubernetes, &mut service.registry);
     let metrics = Metrics::new(&mut service.registry);
     let (nodes, pods) = (Queue::new("node", &mut service.registry), Queue::new("pod", &mut service.registry));
     let (questions, networks) =
@@ -164,6 +166,7 @@ pub async fn run(
         carriers: Locks::default(),
         policy: Policy::new(&config),
         config: config.clone(),
+        brake,
         client,
         metrics,
         nodes,
@@ -178,7 +181,7 @@ pub async fn run(
     let sweeper = ipam.clone();
     service.sweep_regularly("neutron", &ipam.shards, config.kubernetes.watch_reconcile_period, move || {
         let ipam = sweeper.clone();
-        async move { ipam.sweep().await.map(drop) }
+        async move { ipam.sweep(0).await.map(drop) }
     });
     service.serve_locally(dir, api::routes(ipam))?;
     service.wait().await
@@ -251,5 +254,5 @@ impl Ipam {
 
 /// To the millisecond, as the watcher carries times.
 fn now() -> Timestamp {
-    Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default()
+    Timestamp::from_millisecond(kuryr_runtime::clock::now().as_millisecond()).unwrap_or_default()
 }

@@ -2,7 +2,7 @@
 //! is made, so a difference only earns the node an audit; nothing is changed on its word.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
 
@@ -23,31 +23,51 @@ use crate::{
 pub const PATIENCE: Duration = Duration::from_secs(3);
 
 impl Ipam {
-    pub(crate) async fn sweep(&self) -> Result<SweepResponse> {
+    pub(crate) async fn sweep(&self, max_orphans: u32) -> Result<SweepResponse> {
         self.read_subnets().await?;
         self.read_all_rooms().await?;
+        let tally = self.brake.begin(&self.events, max_orphans);
+        let listed_before: HashSet<_> =
+            self.view.lock().nodes().flat_map(|(_, node)| node.ports()).map(|port| port.id.clone()).collect();
         let ports = self.ports.list(None, Priority::Background).await?;
         let mut by_node = self.sightings(&ports).await?;
         let (mut differing, mut everything) = (BTreeSet::new(), self.view.lock().everything());
-        for name in &everything.nodes {
-            let (view, mut seen) = (self.view.lock(), by_node.remove(name).unwrap_or_default());
-            let listed = view.node(name).ports().iter().map(|port| (port, seen.remove(&*port.id)));
-            let mut kept = listed.filter(|(port, _)| port.state != State::Deleting);
-            if kept.any(|(port, seen)| seen.is_none_or(|seen| drifted(port, &seen))) || !seen.is_empty() {
+        let (mut with_strays, mut orphans) = (BTreeSet::new(), 0);
+        for name in &everything.nodes | &by_node.keys().cloned().collect() {
+            let (view, mut seen) = (self.view.lock(), by_node.remove(&name).unwrap_or_default());
+            let node = view.node(&name);
+            let listed = Vec::from_iter(node.ports().iter().map(|port| (port, seen.remove(&*port.id))));
+            let mut kept = listed.into_iter().filter(|(port, _)| port.state != State::Deleting);
+            if kept.any(|(port, seen)| seen.is_none_or(|seen| drifted(port, &seen))) {
                 differing.insert(name.clone());
             }
+            // The others were deleted during the listing, or have lost their ledger since and count next time.
+            let strays = seen.keys().filter(|id| !listed_before.contains(**id)).count();
+            orphans += strays.saturating_sub(node.room_for_strays(&self.policy.limits));
+            with_strays.extend((strays > 0).then_some(name));
         }
-        differing.extend(by_node.into_keys());
+        if tally.may_delete(orphans, "ports") {
+            for node in with_strays {
+                self.with_work(&node, |work| work.takes_orphans = true);
+                differing.insert(node);
+            }
+        }
         differing.retain(|node| self.with_work(node, Work::want_audit).is_some());
 
         // None of these may keep the ports from being looked after.
         let others = tokio::join!(
-            self.sweep_networks(),
-            self.sweep_floating_ips(),
+            self.sweep_networks(&tally),
+            self.sweep_floating_ips(&tally),
             self.sweep_answers(),
             self.sweep_hosts()
         );
-        for node in others.3.iter().flatten() {
+        let is_known = |node: &&String| everything.nodes.contains(*node);
+        let (mut hosts, gone): (Vec<_>, Vec<_>) = others.3.iter().flatten().partition(is_known);
+        if tally.may_delete(gone.len(), "hosts' ports") {
+            hosts.extend(gone);
+        }
+        let withheld = tally.end();
+        for node in hosts {
             differing.extend(self.with_work(node, |work| work.host.doubted = true).map(|()| node.clone()));
         }
 
@@ -57,7 +77,7 @@ impl Ipam {
         tracing::debug!("swept {} ports; nodes to audit: {differing:?}", ports.len());
         others.0.and(others.1).and(others.2)?;
         others.3?;
-        Ok(SweepResponse { ports: ports.len() as u32, drifted_nodes: differing.into_iter().collect() })
+        Ok(SweepResponse { ports: ports.len() as u32, drifted_nodes: differing.into_iter().collect(), withheld })
     }
 
     /// By node, then by ID.

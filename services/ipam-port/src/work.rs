@@ -255,6 +255,8 @@ pub struct Work {
     /// Ports that differ from what we made in a way that the ledger does not show.
     pub damaged: BTreeSet<String>,
     pub audit: Audit,
+    /// The next audit takes in even the strays that the node has no use for, which are then deleted.
+    pub takes_orphans: bool,
     /// Pods with signs of an earlier port, for which an audit found none.
     pub audited_pods: BTreeSet<String>,
     pub audit_pause: Pause,

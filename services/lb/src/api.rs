@@ -39,9 +39,9 @@ impl kuryr_proto::lb_server::Lb for Lb {
 
     async fn sweep(
         &self,
-        _: Request<SweepServicesRequest>,
+        request: Request<SweepServicesRequest>,
     ) -> Result<Response<SweepServicesResponse>, Status> {
-        Lb::sweep(self, true)
+        Lb::sweep(self, true, request.get_ref().max_orphans)
             .await
             .map(Response::new)
             .map_err(|error| Status::unavailable(format!("{error:#}")))

@@ -27,11 +27,12 @@ mod view;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Priority, barbican::Barbican, neutron::Neutron, octavia::Octavia};
-use kuryr_config::{Config, GroupsDriver, Sources};
+use kuryr_cloud::{Cloud, Origin, Priority, barbican::Barbican, neutron::Neutron, octavia::Octavia};
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
+    brake::Brake,
     control::News,
     events::Events,
     grpc::RuntimeDir,
@@ -60,6 +61,7 @@ struct Lb {
     router: Router,
     shards: Shards,
     events: Events,
+    brake: Brake,
     timeouts: Counter,
     view: Mutex<View>,
     survey: tokio::sync::Mutex<Option<Arc<Survey>>>,
@@ -67,10 +69,9 @@ struct Lb {
     queue: Arc<Queue<ObjectName>>,
 }
 
-/// `sources` is read again for new credentials.
 pub async fn run(
     config: Arc<Config>,
-    sources: Sources,
+    cloud: Origin,
     cluster: Cluster,
     source: Source,
     stop: Stop,
@@ -88,7 +89,8 @@ pub async fn run(
             .await;
     }
     let defaults = &config.neutron_defaults;
-    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
+    let cloud = Cloud::open(cloud, &mut service.registry)?;
+    let brake = Brake::new(&config.kubernetes, &mut service.registry);
     let (queue, timeouts) = (Queue::new("service", &mut service.registry), Counter::default());
     service.registry.register(
         "kuryr_load_balancer_readiness",
@@ -128,6 +130,7 @@ pub async fn run(
         memories: Mutex::default(),
         queue: queue.clone(),
         config: config.clone(),
+        brake,
         client,
         timeouts,
     });
@@ -147,7 +150,7 @@ pub async fn run(
     service.follow(subscription, &lb.shards, move |news| follower.hear(news));
     service.sweep_regularly("octavia", &lb.shards, config.kubernetes.watch_reconcile_period, move || {
         let lb = sweeper.clone();
-        async move { lb.sweep(false).await.map(drop) }
+        async move { lb.sweep(false, 0).await.map(drop) }
     });
     service.serve_locally(dir, api::routes(lb))?;
     service.wait().await

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, ResourceExt, api::ListParams};
@@ -14,14 +14,14 @@ use kuryr_cloud::{
     octavia::{Collection, LoadBalancer},
 };
 use kuryr_proto::{Namespace, SweepServicesResponse};
-use kuryr_runtime::kubernetes::failed;
+use kuryr_runtime::{brake::Tally, kubernetes::failed};
 
 use crate::{Lb, desired::cluster_ip, memory::Memory};
 
 impl Lb {
     /// Two listings cover all Services: Octavia stamps a load balancer whenever one of its parts changes, so
     /// only those with a new stamp are read again.
-    pub(crate) async fn sweep(&self, thorough: bool) -> Result<SweepServicesResponse> {
+    pub(crate) async fn sweep(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
         let survey = Arc::new(self.read_survey().await?);
         *self.survey.lock().await = Some(survey);
         let mut balancers = Vec::new();
@@ -78,12 +78,12 @@ impl Lb {
             }
         });
         join_all(checks.collect::<Vec<_>>()).await;
-        owned.retain(|uid, _| self.shards.tenure(uid).is_some());
-        let orphans = self.delete_orphans(owned).await?;
+        let tally = self.brake.begin(&self.events, max_orphans);
+        let (orphans, withheld) = (self.delete_orphans(owned, &tally).await?, tally.end());
         let names = self.view.lock().names();
         let services = join_all(names.into_iter().map(|name| self.queue.push_and_wait(name)));
         tokio::join!(services, self.router.sweep(thorough));
-        Ok(SweepServicesResponse { load_balancers, orphans })
+        Ok(SweepServicesResponse { load_balancers, orphans, withheld })
     }
 
     /// Those of every project that has a namespace or a load balancer, and the addresses that all may use.
@@ -114,6 +114,7 @@ impl Lb {
     async fn delete_orphans(
         &self,
         mut suspects: HashMap<&str, (Vec<&LoadBalancer>, Vec<&FloatingIp>)>,
+        tally: &Tally<'_>,
     ) -> Result<u32> {
         let (mut params, mut more) = (ListParams::default().limit(500), !suspects.is_empty());
         while more {
@@ -121,6 +122,10 @@ impl Lb {
                 .list(&params)
                 .await
                 .map_err(failed("list the Services"))?;
+            ensure!(
+                params.continue_token.is_some() || !page.items.is_empty(),
+                "the API server lists no Service, not even its own"
+            );
             let addressed = page.items.iter().filter(|service| {
                 service
                     .spec
@@ -133,6 +138,10 @@ impl Lb {
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             more = params.continue_token.is_some();
         }
+        if !tally.may_delete(suspects.len(), "Services' load balancers") {
+            return Ok(0);
+        }
+        suspects.retain(|uid, _| self.shards.tenure(uid).is_some());
         let mut deleted = 0;
         let mut count = |what: &str, id: &str, result: Result<(), kuryr_cloud::Error>| match result {
             Ok(()) => {

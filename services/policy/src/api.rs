@@ -123,8 +123,8 @@ impl kuryr_proto::policy_server::Policy for Policy {
         Ok(Response::new(response))
     }
 
-    async fn sweep(&self, _: Request<SweepGroupsRequest>) -> Result<Response<SweepGroupsResponse>, Status> {
-        Policy::sweep(self)
+    async fn sweep(&self, request: Request<SweepGroupsRequest>) -> Result<Response<SweepGroupsResponse>, Status> {
+        Policy::sweep(self, request.get_ref().max_orphans)
             .await
             .map(Response::new)
             .map_err(|error| Status::unavailable(format!("{error:#}")))

@@ -26,12 +26,13 @@ use std::{
 };
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Marks, Priority, neutron::Neutron};
-use kuryr_config::{Config, GroupsDriver, Sources};
+use kuryr_cloud::{Cloud, Marks, Origin, Priority, neutron::Neutron};
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::Kind;
 use kuryr_records::group_set::Owner;
 use kuryr_runtime::{
     Service, Stop,
+    brake::Brake,
     control::News,
     events::Events,
     grpc::RuntimeDir,
@@ -59,6 +60,7 @@ struct Policy {
     neutron: Neutron,
     shards: Shards,
     events: Events,
+    brake: Brake,
     versions: Versions,
     cluster: Mutex<Cluster>,
     /// The rules of `pod_security_groups`, once they have been read.
@@ -67,10 +69,9 @@ struct Policy {
     queue: Arc<Queue<Owner>>,
 }
 
-/// `sources` is read again for new credentials.
 pub async fn run(
     config: Arc<Config>,
-    sources: Sources,
+    cloud: Origin,
     kubernetes: kubernetes::Cluster,
     source: Source,
     stop: Stop,
@@ -82,7 +83,8 @@ pub async fn run(
             .idle(dir, "pod_security_groups_driver is default", ports.health_port, ports.metrics_port)
             .await;
     }
-    let cloud = Cloud::from_sources(sources, &mut service.registry)?;
+    let cloud = Cloud::open(cloud, &mut service.registry)?;
+    let brake = Brake::new(&config.kubernetes, &mut service.registry);
     let queue = Queue::new("groups", &mut service.registry);
     let mut kinds = Vec::from_iter(
         KINDS.into_iter().chain(SERVICE_KINDS.into_iter().filter(|_| config.kubernetes.services)),
@@ -111,6 +113,7 @@ pub async fn run(
         memories: Mutex::default(),
         queue: queue.clone(),
         config: config.clone(),
+        brake,
         client,
     });
     let (worker, follower, sweeper, stop) =
@@ -128,7 +131,7 @@ pub async fn run(
     });
     service.sweep_regularly("neutron", &policy.shards, config.kubernetes.watch_reconcile_period, move || {
         let policy = sweeper.clone();
-        async move { policy.sweep().await.map(drop) }
+        async move { policy.sweep(0).await.map(drop) }
     });
     service.serve_locally(dir, api::routes(policy))?;
     service.wait().await

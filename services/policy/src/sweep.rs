@@ -26,7 +26,7 @@ fn of_address_group(group: &AddressGroup) -> (String, BTreeSet<String>) {
 }
 
 impl Policy {
-    pub(crate) async fn sweep(&self) -> Result<SweepGroupsResponse> {
+    pub(crate) async fn sweep(&self, max_orphans: u32) -> Result<SweepGroupsResponse> {
         let defaults =
             self.read_defaults().await.context("cannot read [neutron_defaults] pod_security_groups");
         let marked = [("description", self.marks.description.as_str())];
@@ -46,7 +46,12 @@ impl Policy {
             found.entry(owner).or_default().insert(id, content);
         }
         let mut owners = self.cluster.lock().owners();
-        owners.extend(found.keys().cloned());
+        let orphans = Vec::from_iter(found.keys().filter(|owner| !owners.contains(owner)).cloned());
+        let tally = self.brake.begin(&self.events, max_orphans);
+        if tally.may_delete(orphans.len(), "sets of security groups") {
+            owners.extend(orphans);
+        }
+        let withheld = tally.end();
         owners.retain(|owner| self.shards.tenure(&owner.to_string()).is_some());
         for owner in &owners {
             let (contents, memory) = (found.remove(owner).unwrap_or_default(), self.memory(owner));
@@ -60,7 +65,7 @@ impl Policy {
             }
         }
         join_all(owners.into_iter().map(|owner| self.queue.push_and_wait(owner))).await;
-        defaults.map(|()| SweepGroupsResponse { groups: groups.len() as u32 })
+        defaults.map(|()| SweepGroupsResponse { groups: groups.len() as u32, withheld })
     }
 
     async fn read_defaults(&self) -> Result<()> {

@@ -25,7 +25,7 @@ use kuryr_runtime::{
     kubernetes::Cluster,
 };
 use tokio::net::{UdpSocket, lookup_host};
-use tonic::transport::Identity;
+use tonic::{service::Routes, transport::Identity};
 
 use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server};
 
@@ -33,43 +33,7 @@ use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server};
 pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()> {
     let mut service = Service::new("watcher", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
-    let mut mirrors = Mirrors::new(&mut service, &config, &cluster);
-    mirrors.add::<n::Pod>(&mut service, None);
-    mirrors.add::<n::Node>(&mut service, None);
-    mirrors.add::<n::KuryrNode>(&mut service, None);
-    mirrors.add::<n::KuryrPort>(&mut service, None);
-    mirrors.add::<n::Namespace>(&mut service, None);
-    mirrors.add::<n::StatefulSet>(&mut service, None);
-    mirrors.add::<n::NetworkPolicy>(&mut service, None);
-    if config.kubernetes.namespace_subnets {
-        mirrors.add::<n::KuryrNetwork>(&mut service, None);
-    }
-    if config.kubernetes.groups_driver != GroupsDriver::Default {
-        mirrors.add::<n::KuryrGroupSet>(&mut service, None);
-    }
-    if config.kubernetes.extra_interfaces {
-        mirrors.add::<n::AttachmentDefinition>(&mut service, None);
-    }
-    if config.kubernetes.openshift_machines {
-        mirrors.add::<n::Machine>(&mut service, None);
-    }
-    if config.kubernetes.services {
-        mirrors.add::<n::Service>(&mut service, None);
-        mirrors.add::<n::EndpointSlice>(&mut service, None);
-        mirrors.add::<n::KuryrLoadBalancer>(&mut service, None);
-    }
-    if config.ingress.ingresses {
-        mirrors.add::<n::Ingress>(&mut service, None);
-        mirrors.add::<n::IngressClass>(&mut service, None);
-    }
-    if config.ingress.routes {
-        mirrors.add::<n::OpenshiftRoute>(&mut service, None);
-    }
-    if config.ingress.is_on() {
-        mirrors.add::<n::Secret>(&mut service, Some("type=kubernetes.io/tls".into()));
-        mirrors.add::<n::KuryrRouter>(&mut service, None);
-    }
-    let mirrors = Arc::new(mirrors);
+    let mirrors = mirror_cluster(&mut service, &config, &cluster);
 
     // The key never leaves this process; subscribers pin the certificate.
     let key = rcgen::generate_simple_self_signed(["kuryr-watcher".to_owned()])?;
@@ -94,6 +58,53 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
         }
     });
     service.wait().await
+}
+
+/// Watches the whole cluster for whoever has the routes, with no socket and no Lease.
+pub fn start_direct(config: &Config, cluster: &Cluster, stop: Stop) -> (Service, Routes) {
+    let mut service = Service::new("watcher", stop);
+    let routes = Server::routes(mirror_cluster(&mut service, config, cluster), None, &service);
+    (service, routes)
+}
+
+fn mirror_cluster(service: &mut Service, config: &Config, cluster: &Cluster) -> Arc<Mirrors> {
+    let mut mirrors = Mirrors::new(service, config, cluster);
+    mirrors.add::<n::Pod>(service, None);
+    mirrors.add::<n::Node>(service, None);
+    mirrors.add::<n::KuryrNode>(service, None);
+    mirrors.add::<n::KuryrPort>(service, None);
+    mirrors.add::<n::Namespace>(service, None);
+    mirrors.add::<n::StatefulSet>(service, None);
+    mirrors.add::<n::NetworkPolicy>(service, None);
+    if config.kubernetes.namespace_subnets {
+        mirrors.add::<n::KuryrNetwork>(service, None);
+    }
+    if config.kubernetes.groups_driver != GroupsDriver::Default {
+        mirrors.add::<n::KuryrGroupSet>(service, None);
+    }
+    if config.kubernetes.extra_interfaces {
+        mirrors.add::<n::AttachmentDefinition>(service, None);
+    }
+    if config.kubernetes.openshift_machines {
+        mirrors.add::<n::Machine>(service, None);
+    }
+    if config.kubernetes.services {
+        mirrors.add::<n::Service>(service, None);
+        mirrors.add::<n::EndpointSlice>(service, None);
+        mirrors.add::<n::KuryrLoadBalancer>(service, None);
+    }
+    if config.ingress.ingresses {
+        mirrors.add::<n::Ingress>(service, None);
+        mirrors.add::<n::IngressClass>(service, None);
+    }
+    if config.ingress.routes {
+        mirrors.add::<n::OpenshiftRoute>(service, None);
+    }
+    if config.ingress.is_on() {
+        mirrors.add::<n::Secret>(service, Some("type=kubernetes.io/tls".into()));
+        mirrors.add::<n::KuryrRouter>(service, None);
+    }
+    Arc::new(mirrors)
 }
 
 /// Watches one node's pods and ledger, for an agent in this process that has no token to show a shared

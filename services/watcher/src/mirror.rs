@@ -170,7 +170,8 @@ struct Mirror {
 #[derive(Deserialize)]
 struct Page<T> {
     metadata: ListMeta,
-    items: Vec<T>,
+    /// An empty list of metadata has `null` here.
+    items: Option<Vec<T>>,
 }
 
 #[derive(Clone, Copy)]
@@ -235,7 +236,7 @@ impl Mirror {
             let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
             let page = timeout(self.timeout, self.client.request::<Page<T>>(list(&self.request, &params)?))
                 .await??;
-            listed.extend(page.items.into_iter().map(T::normalize).map(|body| (body.key(), body)));
+            listed.extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body)));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 break page.metadata.resource_version.unwrap_or_default().parse()?;

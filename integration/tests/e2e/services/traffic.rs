@@ -105,8 +105,10 @@ fn lb_06_each_port_reaches_its_own_backends_after_one_edit_of_three_ports() {
 
     let after = web.converges(&["TCP:81 a:7002", "TCP:83 a:7001"]);
     assert_eq!(after.id(), before.id());
-    let pools = octavia::get("loadbalancer", after.id())["pools"].take();
-    assert_eq!(pools.as_array().map(Vec::len), Some(2), "a pool has outlived its listener: {pools}");
+    eventually("no pool outlives its listener", || {
+        let pools = octavia::get("loadbalancer", after.id())["pools"].take();
+        such_that(pools, |pools| pools.as_array().map(Vec::len) == Some(2))
+    });
     let client = Client::on(NODE2);
     client.reaches(&web.ip, 81, &["a:7002"]);
     client.reaches(&web.ip, 83, &["a:7001"]);

@@ -11,8 +11,7 @@ use kuryr_cloud::{
     neutron::{Network, Subnet},
 };
 use kuryr_proto::{KuryrNetwork, ObjectName};
-use kuryr_runtime::kubernetes::failed;
-
+use kuryr_runtime::{brake::Tally, kubernetes::failed};
 use tokio::time::timeout;
 
 use super::NetworkName;
@@ -20,7 +19,7 @@ use crate::{Ipam, sweep::PATIENCE};
 
 impl Ipam {
     /// A few listings cover all namespaces. A difference only earns a record another look.
-    pub(crate) async fn sweep_networks(&self) -> Result<()> {
+    pub(crate) async fn sweep_networks(&self, tally: &Tally<'_>) -> Result<()> {
         if !self.config.kubernetes.namespace_subnets {
             return Ok(());
         }
@@ -71,6 +70,9 @@ impl Ipam {
                 }
                 keys.push(key);
             }
+        }
+        if !tally.may_delete(by_record.len(), "networks") {
+            by_record.clear();
         }
         for ((uid, key), orphans) in
             by_record.into_iter().filter(|((_, key), _)| self.shards.tenure(&key.namespace).is_some())

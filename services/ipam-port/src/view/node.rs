@@ -11,7 +11,7 @@ use kuryr_records::{
     ledger::{Holder, Port},
 };
 
-use crate::wants::Wants;
+use crate::{stock::Limits, wants::Wants};
 
 /// A ledger as the API server has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +64,22 @@ impl NodeView {
             holders.map(|holder| (&*holder.namespace, &*holder.name, &*holder.uid)).collect();
         let portless = |pod: &&Pod| !holders.contains(&(&*pod.namespace, &*pod.name, pod.runtime_uid()));
         self.pods.values().filter(|pod| pod.life() != Life::Finished).filter(portless).collect()
+    }
+
+    /// How many ports the node can use that its ledger lacks. Any more are orphans.
+    pub fn room_for_strays(&self, limits: &Limits) -> usize {
+        match (&self.node, &self.stored) {
+            (Some(_), _) => self.portless(self.ports()).len() + (limits.min + limits.batch) as usize,
+            // It is being removed in the ordinary way.
+            (None, Some(_)) => usize::MAX,
+            (None, None) => 0,
+        }
+    }
+
+    /// The IDs and addresses that its pods and their KuryrPorts show.
+    pub fn signs_of_ports(&self) -> HashSet<String> {
+        let ids = self.records.values().flat_map(|record| record.extra_ports.values().chain([&record.port_id]));
+        ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
     }
 
     pub fn waiting(&self) -> Vec<&Pod> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, future::join_all};
+use kuryr_cloud::Origin;
 use kuryr_config::{Config, Sources};
 use kuryr_runtime::{
     Stop, grpc::socket_path, host_name, kubernetes::Cluster, stop_on_signal, subscription::Source,
@@ -46,7 +47,7 @@ pub async fn run(role: Role, sources: Sources) -> Result<()> {
 async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) -> Result<()> {
     let cluster = Cluster::new(&config.kubernetes).await?;
     let (runtime_dir, node) = (&config.default.runtime_dir, host_name()?);
-    let agent_dir = runtime_dir.join("agent");
+    let (agent_dir, cloud) = (runtime_dir.join("agent"), Origin::Files(sources));
     let local = |dir| Source::Local(socket_path(dir, "watcher"));
     let shared = || {
         Source::shared(&config, &cluster).context(
@@ -55,14 +56,14 @@ async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) ->
     };
     let watcher = || kuryr_watcher::run(config.clone(), cluster.clone(), stop.clone()).boxed_local();
     let ipam_port = |source| {
-        kuryr_ipam_port::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone())
+        kuryr_ipam_port::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone())
             .boxed_local()
     };
     let lb = |source| {
-        kuryr_lb::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone()).boxed_local()
+        kuryr_lb::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone()).boxed_local()
     };
     let policy = |source| {
-        kuryr_policy::run(config.clone(), sources.clone(), cluster.clone(), source, stop.clone())
+        kuryr_policy::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone())
             .boxed_local()
     };
     let agent = |source| {

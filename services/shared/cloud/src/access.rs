@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use crate::keystone::{self, Login};
 use crate::metrics::Metrics;
 use crate::profile::Profile;
+use crate::wire::Wire;
 use crate::{Error, ErrorKind, Settings};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,7 +17,9 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const LOGIN_PAUSE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Access {
-    settings: Settings,
+    pub wire: Wire,
+    /// `None` if they never change.
+    settings: Option<Settings>,
     metrics: Metrics,
     account: Mutex<Arc<Account>>,
     reloaded_at: Mutex<Instant>,
@@ -28,6 +31,7 @@ pub(crate) struct Access {
 struct Account {
     profile: Profile,
     http: reqwest::Client,
+    wire: Wire,
     metrics: Metrics,
     login: Mutex<Option<Arc<Login>>>,
     /// Held while logging in.
@@ -42,11 +46,13 @@ struct Failure {
 impl Access {
     pub fn new(
         section: &kuryr_config::Neutron,
-        settings: Settings,
+        settings: Option<Settings>,
+        wire: Wire,
         metrics: Metrics,
     ) -> Result<Access, Error> {
-        let account = Account::new(Profile::load(section)?, metrics.clone())?;
+        let account = Account::new(Profile::load(section)?, wire.clone(), metrics.clone())?;
         Ok(Access {
+            wire,
             settings,
             metrics,
             account: Mutex::new(account),
@@ -90,10 +96,11 @@ impl Access {
     }
 
     async fn reload(self: &Arc<Self>) {
+        let Some(settings) = self.settings.clone() else { return };
         let this = self.clone();
         let reload = tokio::task::spawn_blocking(move || {
             let mut known = this.reload_problem.lock();
-            let problem = this.read_files().err().map(|error| error.to_string());
+            let problem = this.read_files(&settings).err().map(|error| error.to_string());
             if let Some(problem) = problem.as_ref().filter(|&problem| known.as_ref() != Some(problem)) {
                 tracing::warn!("keeping the cloud settings in use, as the new ones are unusable: {problem}");
             }
@@ -104,10 +111,10 @@ impl Access {
         }
     }
 
-    fn read_files(&self) -> Result<(), Error> {
-        let profile = Profile::load(&(self.settings)().map_err(Error::config)?)?;
+    fn read_files(&self, settings: &Settings) -> Result<(), Error> {
+        let profile = Profile::load(&settings().map_err(Error::config)?)?;
         if profile != self.account().profile {
-            let account = Account::new(profile, self.metrics.clone())?;
+            let account = Account::new(profile, self.wire.clone(), self.metrics.clone())?;
             *self.account.lock() = account;
             tracing::info!("the cloud settings have changed; logging in with the new ones");
         }
@@ -116,11 +123,12 @@ impl Access {
 }
 
 impl Account {
-    fn new(profile: Profile, metrics: Metrics) -> Result<Arc<Account>, Error> {
+    fn new(profile: Profile, wire: Wire, metrics: Metrics) -> Result<Arc<Account>, Error> {
         let http = profile.http_client()?;
         Ok(Arc::new(Account {
             profile,
             http,
+            wire,
             metrics,
             login: Mutex::default(),
             last_failure: Arc::default(),
@@ -165,7 +173,7 @@ impl Account {
     }
 
     async fn log_in(&self, failure: &mut Option<Failure>) -> Result<Arc<Login>, Error> {
-        match keystone::log_in(&self.profile, &self.http, &self.metrics).await {
+        match keystone::log_in(&self.profile, &self.http, &self.wire, &self.metrics).await {
             Ok(login) => {
                 *failure = None;
                 Ok(self.login.lock().insert(Arc::new(login)).clone())

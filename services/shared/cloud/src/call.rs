@@ -10,8 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::error::with_causes;
-use crate::{Error, ErrorKind, Priority};
+use crate::{Error, ErrorKind, Priority, Silence};
 
 /// What sets one OpenStack service apart.
 #[derive(Clone, Copy)]
@@ -60,7 +59,7 @@ pub(crate) struct Call {
     pub extra_time: Duration,
 }
 
-pub(crate) struct Reply {
+pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Vec<u8>,
@@ -125,9 +124,7 @@ impl Call {
     }
 
     /// No whole reply came.
-    pub fn unanswered(&self, url: &Url, cause: reqwest::Error) -> Error {
-        let (malformed, unsent, late) = (cause.is_builder(), cause.is_connect(), cause.is_timeout());
-        let cause = with_causes(&cause.without_url());
+    pub fn unanswered(&self, url: &Url, Silence { cause, malformed, unsent, late }: Silence) -> Error {
         if malformed {
             return self.error(ErrorKind::Invalid, cause);
         }

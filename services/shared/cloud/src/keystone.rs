@@ -19,6 +19,7 @@ use crate::credentials::Credentials;
 use crate::metrics::Metrics;
 use crate::profile::{Profile, web_url};
 use crate::transport::exchange;
+use crate::wire::Wire;
 use crate::{Error, ErrorKind, Priority};
 
 const KEYSTONE: Service =
@@ -38,7 +39,7 @@ pub(crate) struct Login {
 }
 
 #[tracing::instrument(name = "keystone login", skip_all, fields(otel.kind = "client"))]
-pub(crate) async fn log_in(profile: &Profile, http: &Client, metrics: &Metrics) -> Result<Login, Error> {
+pub(crate) async fn log_in(profile: &Profile, http: &Client, wire: &Wire, metrics: &Metrics) -> Result<Login, Error> {
     let mut call = Call::new(KEYSTONE, Priority::Urgent, Method::POST, "token", &["auth", "tokens"]);
     let url = call.url(profile.auth_url.clone())?;
     let request = match &profile.credentials {
@@ -49,7 +50,7 @@ pub(crate) async fn log_in(profile: &Profile, http: &Client, metrics: &Metrics) 
             http.get(url.clone()).header("x-auth-token", token.clone()).header("x-subject-token", token)
         }
     };
-    let reply = exchange(&call, &url, request, profile.timeout, metrics).await?;
+    let reply = exchange(&call, &url, request, profile.timeout, wire, metrics).await?;
     let issued: Issued = call.read(&reply, "token")?;
     let secret = reply.header("x-subject-token").and_then(secret_header);
     let secret = secret.ok_or_else(|| call.unreadable(&reply, "it has no X-Subject-Token header"))?;

@@ -24,6 +24,7 @@ mod options;
 mod profile;
 mod retry;
 mod transport;
+mod wire;
 
 use std::sync::Arc;
 
@@ -38,10 +39,21 @@ use crate::metrics::Metrics;
 use crate::neutron::{Extensions, Neutron};
 use crate::nova::Nova;
 use crate::octavia::Octavia;
+use crate::wire::Wire;
+pub use crate::wire::{Server, Silence};
+pub use crate::call::Reply;
 
 /// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
 /// after a 401. If it fails, the settings in use are kept.
 pub type Settings = Arc<dyn Fn() -> Result<kuryr_config::Neutron, String> + Send + Sync>;
+
+/// Which cloud a service calls.
+#[derive(Clone)]
+pub enum Origin {
+    /// That of `[neutron]` in these files, which are followed for new credentials.
+    Files(kuryr_config::Sources),
+    Simulated(Box<kuryr_config::Neutron>, Server),
+}
 
 /// Who goes first when the cloud is busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,20 +78,31 @@ impl Cloud {
     ///
     /// The request limits are read once, here; all else follows the files.
     pub fn new(settings: Settings, registry: &mut Registry) -> Result<Cloud, Error> {
-        let section = settings().map_err(Error::config)?;
+        Self::with(&settings().map_err(Error::config)?, Some(settings), Wire::Network, registry)
+    }
+
+    fn with(
+        section: &kuryr_config::Neutron,
+        settings: Option<Settings>,
+        wire: Wire,
+        registry: &mut Registry,
+    ) -> Result<Cloud, Error> {
         let metrics = Metrics::default();
-        let access = Arc::new(Access::new(&section, settings, metrics.clone())?);
+        let access = Arc::new(Access::new(section, settings, wire, metrics.clone())?);
         metrics.register(registry);
         let gate = Gate::new(section.max_concurrent_requests, section.max_requests_per_second);
         let client = Client::new(access.clone(), gate, metrics.clone());
         Ok(Cloud { access, client, extensions: Extensions::default(), metrics })
     }
 
-    /// Follows `[neutron]` in the configuration files.
-    pub fn from_sources(sources: kuryr_config::Sources, registry: &mut Registry) -> Result<Cloud, Error> {
-        let settings =
-            move || sources.load().map(|config| config.neutron).map_err(|errors| errors.to_string());
-        Self::new(Arc::new(settings), registry)
+    pub fn open(origin: Origin, registry: &mut Registry) -> Result<Cloud, Error> {
+        match origin {
+            Origin::Files(sources) => {
+                let load = move || sources.load().map(|config| config.neutron).map_err(|it| it.to_string());
+                Self::new(Arc::new(load), registry)
+            }
+            Origin::Simulated(section, server) => Self::with(&section, None, Wire::Memory(server), registry),
+        }
     }
 
     pub fn neutron(&self, priority: Priority) -> Neutron {

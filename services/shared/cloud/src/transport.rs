@@ -13,6 +13,7 @@ use crate::call::{Call, Reply};
 use crate::keystone::Login;
 use crate::metrics::Metrics;
 use crate::profile::web_url;
+use crate::wire::Wire;
 use crate::{Error, ErrorKind};
 
 #[derive(Clone)]
@@ -59,7 +60,7 @@ impl Transport {
         let http = session.client().inner();
         let request = http.request(call.method.clone(), url.clone());
         let request = session.auth_type().authenticate(http, request).await.map_err(misconfigured)?;
-        exchange(call, &url, request, login.timeout, &self.metrics).await
+        exchange(call, &url, request, login.timeout, &self.access.wire, &self.metrics).await
     }
 }
 
@@ -69,6 +70,7 @@ pub(crate) async fn exchange(
     url: &Url,
     request: RequestBuilder,
     timeout: Duration,
+    wire: &Wire,
     metrics: &Metrics,
 ) -> Result<Reply, Error> {
     let mut request =
@@ -80,10 +82,10 @@ pub(crate) async fn exchange(
         request = request.header(IF_MATCH, condition);
     }
     let started = Instant::now();
-    let result = receive(request).await;
+    let result = wire.send(request).await;
     let status = match &result {
         Ok(reply) => reply.status.as_str(),
-        Err(error) if error.is_timeout() => "timeout",
+        Err(silence) if silence.late => "timeout",
         Err(_) => "error",
     };
     let elapsed = started.elapsed();
@@ -94,10 +96,4 @@ pub(crate) async fn exchange(
         Ok(reply) => Err(call.refused(&reply)),
         Err(cause) => Err(call.unanswered(url, cause)),
     }
-}
-
-async fn receive(request: RequestBuilder) -> reqwest::Result<Reply> {
-    let response = request.send().await?;
-    let (status, headers) = (response.status(), response.headers().clone());
-    Ok(Reply { status, headers, body: response.bytes().await?.into() })
 }

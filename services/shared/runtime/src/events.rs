@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -119,7 +118,7 @@ async fn deliver(client: Client, component: &str, mut reports: mpsc::Receiver<Re
             continue;
         }
         let api = Api::<Event>::namespaced(client.clone(), subject.namespace.as_deref().unwrap_or("default"));
-        let now = Timestamp::now();
+        let now = crate::clock::now();
         let prefix: String = subject.name.chars().take(200).collect();
         let name = format!("{}.{:x}", prefix.trim_end_matches(['.', '-']), now.as_nanosecond());
         let event = Event {

@@ -6,7 +6,6 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
@@ -75,7 +74,7 @@ impl Leases {
         lease.spec = Some(LeaseSpec {
             holder_identity: holder.map(str::to_owned),
             lease_duration_seconds: Some(DURATION.as_secs() as i32),
-            renew_time: Some(MicroTime(Timestamp::now())),
+            renew_time: Some(MicroTime(crate::clock::now())),
             ..Default::default()
         });
         let (name, params) = (lease.name_any(), PostParams::default());
@@ -139,14 +138,24 @@ impl Liveness {
         leases: &'a [Lease],
         asked: Instant,
     ) -> (Vec<&'a Lease>, Vec<&'a Lease>) {
-        let earlier = std::mem::take(&mut self.0);
-        leases.iter().filter(|lease| is_replica(lease)).partition(|lease| {
-            let (name, version) = (lease.name_any(), version(&lease.metadata));
-            let unchanged = earlier.get(&name).filter(|(seen, _)| *seen == version);
-            let since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
-            self.0.insert(name, (version, since));
-            asked.saturating_duration_since(since) < DURATION
-        })
+        self.0.retain(|name, _| leases.iter().any(|lease| lease.metadata.name.as_ref() == Some(name)));
+        let replicas = leases.iter().filter(|lease| is_replica(lease));
+        replicas.partition(|lease| asked.saturating_duration_since(self.saw(lease)) < DURATION)
+    }
+
+    /// Gives the time at which this version was first seen.
+    pub(crate) fn saw(&mut self, lease: &Lease) -> Instant {
+        let seen = (version(&lease.metadata), Instant::now());
+        let known = self.0.entry(lease.name_any()).or_insert(seen);
+        if known.0 != seen.0 {
+            *known = seen;
+        }
+        known.1
+    }
+
+    /// When the next replica will count as dead, unless it renews.
+    pub(crate) fn next_expiry(&self, after: Instant) -> Option<Instant> {
+        self.0.values().map(|(_, since)| *since + DURATION).filter(|expiry| *expiry > after).min()
     }
 }
 

@@ -2,6 +2,8 @@
 //! metrics, traces and an orderly stop.
 
 pub mod backoff;
+pub mod brake;
+pub mod clock;
 pub mod control;
 pub mod directory;
 pub mod events;

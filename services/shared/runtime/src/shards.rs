@@ -11,6 +11,7 @@ use kube::{
     ResourceExt,
     api::{WatchEvent, WatchParams},
 };
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until, timeout},
@@ -51,18 +52,20 @@ impl Shards {
     pub fn start(service: &mut Service, leases: Leases) -> Self {
         let (held, receiver) = watch::channel(Held::default());
         let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
-        let moved = Arc::new(Notify::new());
-        service.spawn(notice_moves(leases.clone(), moved.clone()));
+        let (moved, liveness) = (Arc::new(Notify::new()), Arc::<Mutex<Liveness>>::default());
+        service.spawn(notice_moves(leases.clone(), liveness.clone(), moved.clone()));
         let mut replica =
-            Replica { identity: leases.new_identity(), leases, liveness: Liveness::default(), held };
+            Replica { identity: leases.new_identity(), leases, liveness, held };
         service.spawn_draining(async move {
             while !stop.is_cancelled() {
                 let started = Instant::now();
                 condition.set(&replica.round().await);
+                let renewal = started + lease::RENEWAL;
+                let next = replica.liveness.lock().next_expiry(started).map_or(renewal, |expiry| expiry.min(renewal));
                 tokio::select! {
                     () = stop.cancelled() => {}
                     () = moved.notified() => {}
-                    () = sleep_until(started + lease::RENEWAL) => {}
+                    () = sleep_until(next) => {}
                 }
             }
             // With our own Lease gone, the others take the shards at once.
@@ -101,7 +104,7 @@ impl Held {
 struct Replica {
     identity: String,
     leases: Leases,
-    liveness: Liveness,
+    liveness: Arc<Mutex<Liveness>>,
     held: watch::Sender<Held>,
 }
 
@@ -109,7 +112,7 @@ impl Replica {
     async fn round(&mut self) -> Result<()> {
         let asked = Instant::now();
         let listed = self.leases.list().await?;
-        let (live, dead) = self.liveness.sort(&listed, asked);
+        let (live, dead) = self.liveness.lock().sort(&listed, asked);
         let host = BTreeMap::from([("kuryr.openstack.org/host".to_owned(), crate::host_name()?)]);
         self.leases.renew(&self.leases.draft(self.identity.clone(), host), &listed).await?;
         for lease in dead.iter().filter(|lease| lease.name_any() != self.identity) {
@@ -179,8 +182,9 @@ fn step(shard: u32, holder: Option<&str>, members: &[String], me: &str) -> Step 
     }
 }
 
-/// Cuts the wait for the next round short when a replica comes or goes, or a shard is released.
-async fn notice_moves(leases: Leases, moved: Arc<Notify>) -> Result<()> {
+/// Cuts the wait for the next round short when a replica comes or goes, or a shard is released. It also
+/// dates renewals more closely than the rounds can.
+async fn notice_moves(leases: Leases, liveness: Arc<Mutex<Liveness>>, moved: Arc<Notify>) -> Result<()> {
     const WATCH_SECONDS: u32 = 120;
     let params = WatchParams::default().labels(&leases.selector()).timeout(WATCH_SECONDS);
     loop {
@@ -190,6 +194,10 @@ async fn notice_moves(leases: Leases, moved: Arc<Notify>) -> Result<()> {
                 match events.next().await?.ok()? {
                     WatchEvent::Added(lease) | WatchEvent::Deleted(lease) if lease::is_replica(&lease) => {}
                     WatchEvent::Modified(lease) if lease::holder(&lease).is_none() => {}
+                    WatchEvent::Modified(lease) if lease::is_replica(&lease) => {
+                        liveness.lock().saw(&lease);
+                        continue;
+                    }
                     _ => continue,
                 }
                 moved.notify_one();

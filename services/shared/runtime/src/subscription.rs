@@ -14,7 +14,7 @@ use kuryr_proto::{
 };
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
-use tonic::{Request, Streaming, transport::Endpoint};
+use tonic::{Request, Streaming, service::Routes, transport::Endpoint};
 
 use crate::{
     Service,
@@ -37,6 +37,8 @@ pub enum Source {
     Shared { directory: Directory, token_file: PathBuf },
     /// A watcher in this process, on its socket.
     Local(PathBuf),
+    /// A watcher with no socket, as in a simulation. This gives the one to try next.
+    Direct(Arc<dyn Fn() -> Result<Routes> + Send + Sync>),
 }
 
 impl Source {
@@ -153,6 +155,7 @@ async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<Su
             )
             .await;
         }
+        Source::Direct(find) => return ask(WatcherClient::new(find()?).subscribe(request)).await,
         Source::Shared { directory, token_file } => (directory, token_file),
     };
     let mut failures = Vec::new();
@@ -186,7 +189,11 @@ async fn subscribe(
         .http2_keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE);
     let channel = timeout(KEEPALIVE, endpoint.connect()).await?.map_err(|error| anyhow!(describe(&error)))?;
-    let response = timeout(OPEN_DEADLINE, WatcherClient::new(channel).subscribe(request)).await?;
+    ask(WatcherClient::new(channel).subscribe(request)).await
+}
+
+async fn ask<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+    let response = timeout(OPEN_DEADLINE, call).await?;
     Ok(response.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
 }
 

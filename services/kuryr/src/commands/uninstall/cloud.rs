@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use kuryr_cloud::{
-    Cloud, Error, ErrorKind, Marks, Priority,
+    Cloud, Error, ErrorKind, Marks, Origin, Priority,
     barbican::Barbican,
     neutron::{Network, Neutron, Port, PortChange},
     octavia::{Collection, Octavia},
@@ -49,7 +49,7 @@ fn if_offered<T>(listed: Result<Vec<T>, Error>) -> Result<Vec<T>, Error> {
 impl Leftovers {
     /// Logs in, so that bad credentials stop the command before it has changed anything.
     pub async fn new(config: &Config, sources: Sources, cluster_id: &str) -> Result<Self> {
-        let cloud = Cloud::from_sources(sources, &mut Default::default())?;
+        let cloud = Cloud::open(Origin::Files(sources), &mut Default::default())?;
         cloud.authenticate().await?;
         let leftovers = Self {
             neutron: cloud.neutron(Priority::Urgent),

@@ -1,0 +1,205 @@
+//! What all of Neutron's resources share: routes, filters, pages, revisions, tags and quotas.
+
+use std::collections::BTreeMap;
+
+use kuryr_integration::Json;
+use serde_json::{Value, json};
+
+use crate::http::{Answer, Request, Response, overlay, stamp, uuid};
+
+/// As `pagination_max_limit`; small, so that listings have several pages.
+const PAGE: usize = 25;
+
+/// The path, the key of one, and the start of the name of its faults.
+const KINDS: [(&str, &str, &str); 10] = [
+    ("ports", "port", "Port"),
+    ("networks", "network", "Network"),
+    ("subnets", "subnet", "Subnet"),
+    ("subnetpools", "subnetpool", "SubnetPool"),
+    ("routers", "router", "Router"),
+    ("trunks", "trunk", "Trunk"),
+    ("floatingips", "floatingip", "FloatingIP"),
+    ("security-groups", "security_group", "SecurityGroup"),
+    ("security-group-rules", "security_group_rule", "SecurityGroupRule"),
+    ("address-groups", "address_group", "AddressGroup"),
+];
+
+#[derive(Clone)]
+pub struct Neutron {
+    pub(super) dice: fastrand::Rng,
+    /// By kind, then by ID.
+    resources: BTreeMap<&'static str, BTreeMap<String, Value>>,
+    pub quotas: BTreeMap<&'static str, usize>,
+}
+
+pub fn fault(status: u16, name: &str, message: &str) -> Response {
+    Response::new(status, &json!({"NeutronError": {"type": name, "message": message}}))
+}
+
+/// The values of one filter are alternatives.
+fn matches(resource: &Value, query: &[(String, String)]) -> bool {
+    fn group((key, value): &(String, String)) -> &str {
+        if key == "fixed_ips" { value.split('=').next().unwrap_or_default() } else { key }
+    }
+    let holds = |(key, value): &(String, String)| match (key.as_str(), value.split_once('=')) {
+        ("fields" | "limit" | "marker", _) => true,
+        ("tags", _) => value.split(',').all(|tag| resource["tags"].items().iter().any(|own| own == tag)),
+        ("fixed_ips", Some((field, value))) => resource[key].items().iter().any(|ip| ip[field] == value),
+        _ => resource[key] == *value,
+    };
+    query.iter().all(|filter| query.iter().any(|other| group(other) == group(filter) && holds(other)))
+}
+
+impl Neutron {
+    pub fn new(dice: fastrand::Rng) -> Self {
+        Self { dice, resources: KINDS.map(|(_, kind, _)| (kind, BTreeMap::new())).into(), quotas: BTreeMap::new() }
+    }
+
+    pub fn all(&self, kind: &str) -> impl Iterator<Item = &Value> + use<'_> {
+        self.resources[kind].values()
+    }
+
+    pub fn everything(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+        self.resources.iter().flat_map(|(kind, all)| all.values().map(move |it| (*kind, it)))
+    }
+
+    pub fn with(&self, kind: &str, field: &str, value: &str) -> Vec<Value> {
+        self.all(kind).filter(|it| it[field] == value).cloned().collect()
+    }
+
+    pub fn get(&self, kind: &str, id: &str) -> Answer<&Value> {
+        self.resources[kind].get(id).ok_or_else(|| {
+            let name = KINDS.iter().find(|it| it.1 == kind).map_or("", |it| it.2);
+            fault(404, &format!("{name}NotFound"), &format!("{name} {id} could not be found."))
+        })
+    }
+
+    /// With no check.
+    pub fn put(&mut self, kind: &str, id: &str, change: &Value) {
+        if let Some(resource) = self.resources.get_mut(kind).and_then(|all| all.get_mut(id)) {
+            overlay(resource, change);
+            resource["revision_number"] = json!(resource["revision_number"].as_u64().unwrap_or(0) + 1);
+        }
+    }
+
+    pub(super) fn remove(&mut self, kind: &str, id: &str) {
+        self.resources.get_mut(kind).map(|all| all.remove(id));
+    }
+
+    pub fn create(&mut self, kind: &str, fields: &Value) -> Answer<String> {
+        if self.quotas.get(kind).is_some_and(|limit| self.resources[kind].len() >= *limit) {
+            return Err(fault(409, "OverQuota", &format!("Quota exceeded for resources: ['{kind}'].")));
+        }
+        let id = uuid(&mut self.dice);
+        let mut resource =
+            json!({"id": id, "name": "", "description": "", "tags": [], "revision_number": 1, "created_at": stamp()});
+        overlay(&mut resource, fields);
+        match kind {
+            "port" => self.complete_port(&mut resource)?,
+            "subnet" => self.complete_subnet(&mut resource)?,
+            "floatingip" => self.complete_floating_ip(&mut resource)?,
+            "security_group_rule" => self.complete_rule(&mut resource)?,
+            _ => {}
+        }
+        self.resources.get_mut(kind).map(|all| all.insert(id.clone(), resource));
+        if kind == "security_group" {
+            self.add_default_rules(&id).inspect_err(|_| drop(self.delete(kind, &id)))?;
+        }
+        Ok(id)
+    }
+
+    pub fn delete(&mut self, kind: &str, id: &str) -> Answer<()> {
+        let resource = self.get(kind, id)?.clone();
+        match kind {
+            "port" => self.release_port(&resource)?,
+            "network" | "subnet" => self.release_network(kind, id)?,
+            "security_group" | "address_group" => self.release_group(kind, id)?,
+            _ => {}
+        }
+        self.remove(kind, id);
+        Ok(())
+    }
+
+    /// With what other resources say of it.
+    fn show(&self, kind: &str, id: &str) -> Answer<Value> {
+        let mut resource = self.get(kind, id)?.clone();
+        match kind {
+            "network" => {
+                resource["subnets"] = self.with("subnet", "network_id", id).iter().map(|it| it["id"].clone()).collect()
+            }
+            "security_group" => {
+                resource["security_group_rules"] = json!(self.with("security_group_rule", "security_group_id", id))
+            }
+            "port" => {
+                for trunk in self.with("trunk", "port_id", id) {
+                    resource["trunk_details"] = json!({"trunk_id": trunk["id"], "sub_ports": trunk["sub_ports"]});
+                }
+            }
+            _ => {}
+        }
+        Ok(resource)
+    }
+
+    fn list(&self, kind: &str, many: &str, request: &Request) -> Answer {
+        let marker = request.param("marker").map(|id| self.get(kind, id)).transpose()?;
+        let after = marker.map_or("", |it| it["id"].text());
+        let found = self.all(kind).filter(|it| it["id"].text() > after && matches(it, &request.query));
+        let size = request.param("limit").and_then(|it| it.parse().ok()).map_or(PAGE, |limit| PAGE.min(limit));
+        let page = found.take(size).map(|it| self.show(kind, it["id"].text())).collect::<Answer<Vec<_>>>()?;
+        let next = page.get(size - 1).and_then(|last| {
+            let query = request.query.iter().map(|(key, value)| (&**key, &**value)).filter(|it| it.0 != "marker");
+            let query = query.chain([("marker", last["id"].text())]);
+            let url = reqwest::Url::parse_with_params("http://cloud.test", query).ok()?;
+            Some(json!([{"rel": "next", "href": url.as_str()}]))
+        });
+        Ok(Response::new(200, &json!({many: page, format!("{many}_links"): next})))
+    }
+
+    pub fn answer(&mut self, request: &Request) -> Answer {
+        let (path, body) = (&request.segments()[1..], &request.body);
+        let Some(&(_, kind, _)) = KINDS.iter().find(|it| it.0 == path[0]) else { return self.describe(path) };
+        let many = path[0].replace('-', "_");
+        let (status, id) = match (request.method.as_str(), &path[1..]) {
+            ("GET", []) => return self.list(kind, &many, request),
+            ("GET", [id]) => (200, id.to_string()),
+            ("POST", []) if body[&many].is_array() => {
+                let mut trial = self.clone();
+                let mut make = |fields| trial.create(kind, fields).and_then(|id| trial.show(kind, &id));
+                let made = body[&many].items().iter().map(&mut make).collect::<Answer<Vec<_>>>()?;
+                *self = trial;
+                return Ok(Response::new(201, &json!({many: made})));
+            }
+            ("POST", []) => (201, self.create(kind, &body[kind])?),
+            ("DELETE", [id]) => return self.delete(kind, id).map(|()| Response { status: 204, body: String::new() }),
+            ("PUT", [id, rest @ ..]) => {
+                let revision = format!("revision_number={}", self.get(kind, id)?["revision_number"]);
+                if request.if_match.as_ref().is_some_and(|expected| *expected != revision) {
+                    return Err(fault(412, "RevisionNumberConstraintFailed", &revision));
+                }
+                match (kind, rest) {
+                    ("port", []) => self.update_port(id, &body[kind])?,
+                    (_, []) => self.put(kind, id, &body[kind]),
+                    (_, ["tags"]) => self.put(kind, id, body),
+                    ("trunk", [action]) => self.change_subports(id, action, body["sub_ports"].items())?,
+                    ("router", [action]) => self.change_interface(id, action, body)?,
+                    (_, rest) => self.change_addresses(id, rest[0], body["addresses"].items())?,
+                }
+                (200, id.to_string())
+            }
+            _ => return self.describe(&[]),
+        };
+        Ok(Response::new(status, &json!({kind: self.show(kind, &id)?})))
+    }
+
+    fn describe(&self, path: &[&str]) -> Answer {
+        let body = match path {
+            ["extensions"] => json!({"extensions": [{"alias": "tag-creation"}]}),
+            ["quotas", _, "details"] => {
+                let limit = self.quotas.get("port").map_or(-1, |limit| *limit as i64);
+                json!({"quota": {"port": {"limit": limit, "used": self.resources["port"].len()}}})
+            }
+            _ => return Err(fault(404, "HTTPNotFound", "The resource could not be found.")),
+        };
+        Ok(Response::new(200, &body))
+    }
+}

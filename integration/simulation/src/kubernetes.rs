@@ -1,0 +1,273 @@
+//! An API server: versions, preconditions, patches, finalizers and the history behind watches. It knows no schema.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use kuryr_integration::Json;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::http::{Answer, Request, Response, stamp, uuid};
+
+/// The namespace, or nothing, and the name.
+type Key = (String, String);
+
+#[derive(Clone)]
+struct Stored {
+    value: Arc<Value>,
+    text: Arc<str>,
+}
+
+#[derive(Default)]
+struct Collection {
+    objects: BTreeMap<Key, Stored>,
+    history: Vec<(u64, &'static str, Stored)>,
+    changed: watch::Sender<()>,
+}
+
+pub struct ApiServer {
+    dice: fastrand::Rng,
+    /// By their plural names.
+    collections: BTreeMap<String, Collection>,
+    version: u64,
+    /// No watch can resume from before this.
+    compacted: u64,
+}
+
+/// A copy of etcd.
+#[derive(Default)]
+pub struct Backup(BTreeMap<String, BTreeMap<Key, Stored>>);
+
+/// What a request is about.
+pub struct Address {
+    pub plural: String,
+    namespace: String,
+    name: Option<String>,
+    label: Option<(String, String)>,
+}
+
+impl Address {
+    pub fn of(request: &Request) -> Self {
+        let path = request.segments();
+        let (namespace, rest) = match &path[if path[0] == "api" { 2 } else { 3 }..] {
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
+            rest => ("", rest),
+        };
+        let label = request.param("labelSelector").and_then(|it| it.split_once('='));
+        Self {
+            plural: rest[0].into(),
+            namespace: namespace.into(),
+            name: rest.get(1).map(|name| (*name).into()),
+            label: label.map(|(key, value)| (key.into(), value.into())),
+        }
+    }
+
+    pub fn is_collection(&self) -> bool {
+        self.name.is_none()
+    }
+
+    fn selects(&self, object: &Value) -> bool {
+        (self.namespace.is_empty() || object["metadata"]["namespace"] == self.namespace)
+            && self.label.as_ref().is_none_or(|(key, value)| object["metadata"]["labels"][key] == *value)
+    }
+}
+
+pub fn refusal(code: u16, reason: &str) -> Response {
+    let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason});
+    Response::new(code, &status)
+}
+
+pub fn key(object: &Value) -> Key {
+    (object["metadata"]["namespace"].text().into(), object["metadata"]["name"].text().into())
+}
+
+pub fn is_deleting(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+fn merge(target: &mut Value, patch: &Value) {
+    let Some(fields) = patch.as_object() else { return target.clone_from(patch) };
+    if !target.is_object() {
+        *target = json!({});
+    }
+    for (key, value) in fields {
+        match value {
+            Value::Null => drop(target.as_object_mut().map(|all| all.remove(key))),
+            _ => merge(&mut target[key], value),
+        }
+    }
+}
+
+/// Turns a strategic patch into a merge patch. Kuryr uses it for finalizers alone.
+fn unroll(mut patch: Value, object: &Value) -> Value {
+    let removed = patch["metadata"].as_object_mut().and_then(|it| it.remove("$deleteFromPrimitiveList/finalizers"));
+    let (mut all, added) = (object["metadata"]["finalizers"].items().to_vec(), &patch["metadata"]["finalizers"]);
+    all.extend(Vec::from_iter(added.items().iter().filter(|it| !all.contains(it)).cloned()));
+    all.retain(|it| removed.as_ref().is_none_or(|removed| !removed.items().contains(it)));
+    patch["metadata"]["finalizers"] = if all.is_empty() { Value::Null } else { json!(all) };
+    patch
+}
+
+impl ApiServer {
+    pub fn new(dice: fastrand::Rng) -> Self {
+        Self { dice, collections: BTreeMap::new(), version: 1, compacted: 0 }
+    }
+
+    pub fn all(&self, plural: &str) -> Vec<Arc<Value>> {
+        let objects = self.collections.get(plural).into_iter().flat_map(|it| it.objects.values());
+        objects.map(|stored| stored.value.clone()).collect()
+    }
+
+    pub fn get(&self, plural: &str, key: &Key) -> Option<Arc<Value>> {
+        Some(self.collections.get(plural)?.objects.get(key)?.value.clone())
+    }
+
+    pub fn handle(&mut self, request: &Request) -> Response {
+        self.answer(request).unwrap_or_else(|refusal| refusal)
+    }
+
+    fn answer(&mut self, request: &Request) -> Answer {
+        let address = Address::of(request);
+        let (plural, mut body) = (&address.plural, request.body.clone());
+        let is_apply = request.content_type.contains("apply");
+        let key = (address.namespace.clone(), address.name.clone().unwrap_or_default());
+        match (request.method.as_str(), self.get(plural, &key)) {
+            ("GET", _) if address.name.is_none() => Ok(self.list(&address)),
+            (method, None) if method == "POST" || is_apply => {
+                if !address.namespace.is_empty() {
+                    body["metadata"]["namespace"] = json!(address.namespace);
+                }
+                self.create(plural, body)
+            }
+            (_, None) => Err(refusal(404, "NotFound")),
+            ("GET", Some(object)) => Ok(Response::new(200, &object)),
+            ("PUT", Some(object)) => {
+                for field in ["uid", "creationTimestamp", "generation", "deletionTimestamp", "namespace"] {
+                    if let Some(value) = object["metadata"].get(field) {
+                        body["metadata"][field] = value.clone();
+                    }
+                }
+                self.update(plural, &object, body)
+            }
+            ("PATCH", Some(object)) if request.content_type.contains("strategic") => {
+                self.patch(plural, &key, &unroll(body, &object))
+            }
+            ("PATCH", _) => self.patch(plural, &key, &body),
+            ("DELETE", _) => self.delete(plural, &key, &body),
+            _ => Err(refusal(405, "MethodNotAllowed")),
+        }
+    }
+
+    fn list(&self, address: &Address) -> Response {
+        let objects = self.collections.get(&address.plural).into_iter().flat_map(|it| it.objects.values());
+        let items = Vec::from_iter(objects.filter(|it| address.selects(&it.value)).map(|it| &*it.text));
+        let body = format!(r#"{{"metadata":{{"resourceVersion":"{}"}},"items":[{}]}}"#, self.version, items.join(","));
+        Response { status: 200, body }
+    }
+
+    pub fn create(&mut self, plural: &str, fields: Value) -> Answer {
+        let (key, mut object) = (key(&fields), json!({}));
+        match self.get("namespaces", &(String::new(), key.0.clone())) {
+            None if !key.0.is_empty() => return Err(refusal(404, "NotFound")),
+            Some(namespace) if is_deleting(&namespace) => return Err(refusal(403, "Forbidden")),
+            _ if self.get(plural, &key).is_some() => return Err(refusal(409, "AlreadyExists")),
+            _ => merge(&mut object, &fields),
+        }
+        let born = json!({"uid": uuid(&mut self.dice), "creationTimestamp": stamp(), "generation": 1});
+        merge(&mut object["metadata"], &born);
+        Ok(Response { status: 201, ..self.commit(plural, "ADDED", object) })
+    }
+
+    pub fn patch(&mut self, plural: &str, key: &Key, patch: &Value) -> Answer {
+        let old = self.get(plural, key).ok_or_else(|| refusal(404, "NotFound"))?;
+        let mut new = Value::clone(&old);
+        merge(&mut new, patch);
+        self.update(plural, &old, new)
+    }
+
+    fn update(&mut self, plural: &str, old: &Value, mut new: Value) -> Answer {
+        let differs = |field: &str| new["metadata"][field] != old["metadata"][field];
+        let finalizers = |object: &Value| object["metadata"]["finalizers"].items().len();
+        if differs("resourceVersion") {
+            return Err(refusal(409, "Conflict"));
+        } else if differs("uid") || (is_deleting(old) && finalizers(&new) > finalizers(old)) {
+            return Err(refusal(422, "Invalid"));
+        } else if new == *old {
+            return Ok(Response::new(200, old));
+        } else if new["spec"] != old["spec"] {
+            new["metadata"]["generation"] = json!(old["metadata"]["generation"].as_u64().unwrap_or(0) + 1);
+        }
+        let has_grace = new["metadata"]["deletionGracePeriodSeconds"].as_u64() > Some(0);
+        let is_gone = is_deleting(&new) && finalizers(&new) == 0 && !has_grace;
+        Ok(self.commit(plural, if is_gone { "DELETED" } else { "MODIFIED" }, new))
+    }
+
+    pub fn delete(&mut self, plural: &str, key: &Key, options: &Value) -> Answer {
+        let object = self.get(plural, key).ok_or_else(|| refusal(404, "NotFound"))?;
+        let mut preconditions = options["preconditions"].as_object().into_iter().flatten();
+        if preconditions.any(|(field, value)| !value.is_null() && object["metadata"][field] != *value) {
+            return Err(refusal(409, "Conflict"));
+        }
+        let usual = if plural == "pods" && !is_deleting(&object) { 30 } else { 0 };
+        let grace = options["gracePeriodSeconds"].as_u64();
+        let grace = grace.or(object["metadata"]["deletionGracePeriodSeconds"].as_u64()).unwrap_or(usual);
+        let since = object["metadata"]["deletionTimestamp"].as_str().map_or_else(stamp, String::from);
+        self.patch(plural, key, &json!({"metadata": {"deletionTimestamp": since, "deletionGracePeriodSeconds": grace}}))
+    }
+
+    fn commit(&mut self, plural: &str, event: &'static str, mut object: Value) -> Response {
+        self.version += 1;
+        object["metadata"]["resourceVersion"] = json!(self.version.to_string());
+        let (key, response) = (key(&object), Response::new(200, &object));
+        let stored = Stored { value: Arc::new(object), text: response.body.as_str().into() };
+        let collection = self.collections.entry(plural.into()).or_default();
+        match event {
+            "DELETED" => collection.objects.remove(&key),
+            _ => collection.objects.insert(key, stored.clone()),
+        };
+        collection.history.push((self.version, event, stored));
+        collection.changed.send_replace(());
+        response
+    }
+
+    pub fn changes(&mut self, plural: &str) -> watch::Receiver<()> {
+        self.collections.entry(plural.into()).or_default().changed.subscribe()
+    }
+
+    /// The lines of a watch after `cursor`, which moves on; `None` if that is too long ago. At 0, all objects.
+    pub fn events(&self, address: &Address, cursor: &mut u64) -> Option<String> {
+        let collection = self.collections.get(&address.plural)?;
+        let line = |event: &str, it: &Stored| {
+            address.selects(&it.value).then(|| format!("{{\"type\":\"{event}\",\"object\":{}}}\n", it.text))
+        };
+        match std::mem::replace(cursor, self.version) {
+            0 => Some(collection.objects.values().filter_map(|it| line("ADDED", it)).collect()),
+            seen if seen < self.compacted => None,
+            seen => {
+                let later = &collection.history[collection.history.partition_point(|it| it.0 <= seen)..];
+                Some(later.iter().filter_map(|(_, event, it)| line(event, it)).collect())
+            }
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn compact(&mut self) {
+        self.compacted = self.version;
+    }
+
+    pub fn back_up(&self) -> Backup {
+        Backup(self.collections.iter().map(|(plural, it)| (plural.clone(), it.objects.clone())).collect())
+    }
+
+    /// As `etcdutl snapshot restore --bump-revision --mark-compacted`.
+    pub fn restore(&mut self, Backup(mut backup): Backup) {
+        self.version += 1000;
+        self.compact();
+        for (plural, collection) in &mut self.collections {
+            collection.objects = backup.remove(plural).unwrap_or_default();
+            collection.changed.send_replace(());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Runs the scenarios, each seed in a process of its own, in which nothing but the seed is random.
+//!
+//! `KURYR_SEEDS=FIRST..END` chooses the seeds of `faults`. A failure prints the command that replays it with a log.
+
+use std::{
+    cell::Cell,
+    env,
+    ops::Range,
+    process::{Command, exit},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+};
+
+use kuryr_simulation::scenarios;
+use parking_lot::Mutex;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+/// Takes the place of the C library's, so that hash maps and `select!` have the same order in every run.
+#[expect(unsafe_code, reason = "there is no other way to seed the standard library's hasher")]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(buffer: *mut u8, length: usize, _flags: u32) -> isize {
+    thread_local!(static CALLS: Cell<u64> = const { Cell::new(0) });
+    let mut dice = fastrand::Rng::with_seed(CALLS.replace(CALLS.get() + 1));
+    // SAFETY: the caller gives room for `length` bytes.
+    (0..length).for_each(|at| unsafe { buffer.add(at).write(dice.u8(..)) });
+    length as isize
+}
+
+#[test]
+#[ignore = "the other tests start it"]
+fn replay() {
+    let order = env::var("KURYR_REPLAY").expect("KURYR_REPLAY='SCENARIO SEED'");
+    let (scenario, seed) = order.split_once(' ').map(|(name, seed)| (name, seed.parse().unwrap())).unwrap();
+    if env::var("KURYR_QUIET").is_err() {
+        let clock: fn(&mut fmt::format::Writer) -> std::fmt::Result =
+            |out| write!(out, "{:.3}", kuryr_runtime::clock::now().to_zoned(jiff::tz::TimeZone::UTC).time());
+        let targets = Targets::new().with_default(tracing::Level::INFO).with_target("kuryr_simulation", tracing::Level::DEBUG);
+        tracing_subscriber::registry().with(fmt::layer().with_timer(clock).with_target(false)).with(targets).init();
+    }
+    // The queues survive a panic, and the test must not.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        exit(1);
+    }));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+        match scenario {
+            "faults" => scenarios::faults(seed).await,
+            "failover" => scenarios::failover(seed).await,
+            "empty_lists" => scenarios::empty_lists(seed).await,
+            "lost_state" => scenarios::lost_state(seed).await,
+            other => panic!("there is no scenario {other}"),
+        }
+    });
+    match outcome {
+        Ok(digest) => eprintln!("{digest:x}"),
+        Err(error) => panic!("{error:#}"),
+    }
+}
+
+/// Gives the digest.
+fn run(scenario: &str, seed: u64) -> Result<String, String> {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["replay", "--exact", "--ignored", "--nocapture"]).env("KURYR_REPLAY", format!("{scenario} {seed}"));
+    // Reading the system's certificates would take longer than the seed.
+    let output = command.env("KURYR_QUIET", "1").env("SSL_CERT_FILE", "/dev/null").env_remove("SSL_CERT_DIR").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr).into_owned();
+    let replay = "cargo test --workspace --test seeds replay -- --ignored --nocapture";
+    if output.status.success() { Ok(said) } else { Err(format!("KURYR_REPLAY='{scenario} {seed}' {replay}\n{said}")) }
+}
+
+fn run_all(scenario: &str, seeds: Range<u64>) {
+    let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
+    let work = || {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed < seeds.end) {
+            let failure = run(scenario, seed).err();
+            failures.lock().extend(failure);
+        }
+    };
+    thread::scope(|scope| (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work))));
+    let failures = failures.into_inner();
+    assert!(failures.is_empty(), "{} of {} seeds failed:\n{}", failures.len(), seeds.count(), failures.join("\n"));
+}
+
+#[test]
+fn faults_break_no_invariant_and_leak_nothing() {
+    let seeds = env::var("KURYR_SEEDS").unwrap_or("0..200".into());
+    let (first, end) = seeds.split_once("..").expect("KURYR_SEEDS=FIRST..END");
+    run_all("faults", first.parse().unwrap()..end.parse().unwrap());
+}
+
+#[test]
+fn a_seed_makes_the_same_calls_at_the_same_times_in_every_run() {
+    let [first, again, other] = [1, 1, 2].map(|seed| run("faults", seed).unwrap());
+    assert_eq!(first, again);
+    assert_ne!(first, other);
+}
+
+#[test]
+fn work_resumes_within_ten_seconds_of_a_kill_and_one_of_a_stop() {
+    run_all("failover", 0..6);
+}
+
+#[test]
+fn an_api_server_that_lists_nothing_gets_nothing_deleted() {
+    run_all("empty_lists", 0..2);
+}
+
+#[test]
+fn a_wiped_or_restored_etcd_starts_no_mass_deletion_until_the_operator_consents() {
+    run_all("lost_state", 0..4);
+}
