@@ -26,11 +26,15 @@ impl Cloud {
     /// The version in the path says which service is meant.
     pub fn handle(&mut self, request: &Request) -> Response {
         self.octavia.finish_work(&mut self.neutron);
-        let entry = |kind| json!({"type": kind, "endpoints": [{"interface": "public", "url": "http://cloud.test"}]});
+        let entry =
+            |kind| json!({"type": kind, "endpoints": [{"interface": "public", "url": "http://cloud.test"}]});
         let answer = match request.segments().first() {
             Some(&"v3") => {
                 let catalog = ["network", "load-balancer"].map(entry);
-                Ok(Response::new(201, &json!({"token": {"expires_at": "2100-01-01T00:00:00Z", "catalog": catalog}})))
+                Ok(Response::new(
+                    201,
+                    &json!({"token": {"expires_at": "2100-01-01T00:00:00Z", "catalog": catalog}}),
+                ))
             }
             Some(&"v2.0") => self.neutron.answer(request),
             _ => self.octavia.answer(request, &mut self.neutron),

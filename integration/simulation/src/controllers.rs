@@ -47,7 +47,8 @@ impl World {
                 let _ = self.api.delete("pods", &key(pod), &json!({"gracePeriodSeconds": 0}));
             } else if !is_deleting(pod) && !self.running.contains_key(uid(pod)) {
                 let ledger = self.api.get("kuryrnodes", &node).unwrap_or_default();
-                let held = ledger["spec"]["ports"].items().iter().find(|port| port["holder"]["uid"] == uid(pod));
+                let held =
+                    ledger["spec"]["ports"].items().iter().find(|port| port["holder"]["uid"] == uid(pod));
                 held.into_iter().for_each(|entry| self.start(pod, entry));
             }
         }
@@ -60,7 +61,10 @@ impl World {
         let is_attached = |(trunk, vlan): &(String, u64)| {
             entry["active"] == true && neutron.trunk_of(id) == Some((trunk, &json!(vlan)))
         };
-        let Some(port) = neutron.get("port", id).ok().filter(|_| vlan.as_ref().is_none_or(is_attached)) else { return };
+        let Some(port) = neutron.get("port", id).ok().filter(|_| vlan.as_ref().is_none_or(is_attached))
+        else {
+            return;
+        };
         let sandbox = Sandbox { port: id.into(), address: entry["addresses"][0]["ip"].text().into(), vlan };
         if let Err(fault) = self.check_start(pod, &sandbox, port) {
             self.violate(format!("as the pod {:?} starts on {id}, {fault}", key(pod)));
@@ -76,7 +80,10 @@ impl World {
     pub fn backends(&self, service: &Value) -> BTreeSet<String> {
         let (pods, selector) = (self.api.all("pods"), &service["spec"]["selector"]);
         let selected = pods.iter().filter(|pod| {
-            key(pod).0 == key(service).0 && !selector.is_null() && has_labels(pod, selector) && !is_deleting(pod)
+            key(pod).0 == key(service).0
+                && !selector.is_null()
+                && has_labels(pod, selector)
+                && !is_deleting(pod)
         });
         selected.filter_map(|pod| Some(self.running.get(uid(pod))?.address.clone())).collect()
     }
@@ -102,7 +109,8 @@ impl World {
     }
 
     fn collect_garbage(&mut self) {
-        let all = NAMESPACED.iter().flat_map(|plural| self.api.all(plural).into_iter().map(move |it| (plural, it)));
+        let all =
+            NAMESPACED.iter().flat_map(|plural| self.api.all(plural).into_iter().map(move |it| (plural, it)));
         let all = Vec::from_iter(all);
         let uids = BTreeSet::from_iter(all.iter().map(|(_, it)| uid(it)));
         let ending = Vec::from_iter(self.api.all("namespaces").into_iter().filter(|it| is_deleting(it)));

@@ -76,10 +76,12 @@ impl World {
         let [port, group, ip] = ["port", "security_group", "floatingip"].map(|kind| self.any_of_ours(kind));
         let balancers = Vec::from_iter(self.cloud.octavia.all("loadbalancer").filter(|it| is_ours(it)));
         let balancer = self.dice.choice(balancers).cloned().unwrap_or_default();
-        let member = self.dice.choice(Vec::from_iter(self.cloud.octavia.all("member"))).cloned().unwrap_or_default();
+        let member =
+            self.dice.choice(Vec::from_iter(self.cloud.octavia.all("member"))).cloned().unwrap_or_default();
         let rules = self.cloud.neutron.with("security_group_rule", "security_group_id", group["id"].text());
         let rule = self.dice.choice(rules).unwrap_or_default();
-        let [port, group, ip, balancer, rule] = [&port, &group, &ip, &balancer, &rule].map(|it| it["id"].as_str());
+        let [port, group, ip, balancer, rule] =
+            [&port, &group, &ip, &balancer, &rule].map(|it| it["id"].as_str());
         let is_unused = |id: &&str| self.running.values().all(|it| it.port != *id);
         let (unused, choice) = (port.filter(is_unused), self.dice.u8(..14));
         match choice {
@@ -88,17 +90,25 @@ impl World {
                 self.tampered.insert(id.into());
                 self.call("PUT", format!("/v2.0/ports/{id}"), json!({"port": {"security_groups": []}}));
             }
-            2 if let Some(id) = rule => self.call("DELETE", format!("/v2.0/security-group-rules/{id}"), Value::Null),
+            2 if let Some(id) = rule => {
+                self.call("DELETE", format!("/v2.0/security-group-rules/{id}"), Value::Null)
+            }
             3 if let Some(id) = group => {
                 let rule = json!({"security_group_id": id, "direction": "ingress", "ethertype": "IPv4"});
                 self.call("POST", "/v2.0/security-group-rules".into(), json!({"security_group_rule": rule}));
             }
             4 if let Some(id) = ip => self.call("DELETE", format!("/v2.0/floatingips/{id}"), Value::Null),
-            5 if let Some(id) = balancer => self.call("DELETE", format!("/v2/lbaas/loadbalancers/{id}"), Value::Null),
-            6 if let Some(id) = balancer => self.cloud.octavia.put(id, &json!({"provisioning_status": "ERROR"})),
-            7 if let Some(id) = member["id"].as_str() => {
-                self.call("DELETE", format!("/v2/lbaas/pools/{}/members/{id}", member["parent"].text()), Value::Null)
+            5 if let Some(id) = balancer => {
+                self.call("DELETE", format!("/v2/lbaas/loadbalancers/{id}"), Value::Null)
             }
+            6 if let Some(id) = balancer => {
+                self.cloud.octavia.put(id, &json!({"provisioning_status": "ERROR"}))
+            }
+            7 if let Some(id) = member["id"].as_str() => self.call(
+                "DELETE",
+                format!("/v2/lbaas/pools/{}/members/{id}", member["parent"].text()),
+                Value::Null,
+            ),
             8 => self.cloud.token += 1,
             9 => self.api.compact(),
             10 => {
@@ -109,7 +119,8 @@ impl World {
                 }
             }
             11 => {
-                let kind = self.pick(&["port", "network", "security_group", "security_group_rule", "floatingip"]);
+                let kind =
+                    self.pick(&["port", "network", "security_group", "security_group_rule", "floatingip"]);
                 let used = self.cloud.neutron.all(kind).count();
                 self.cloud.neutron.quotas.insert(kind, used);
             }

@@ -19,7 +19,13 @@ impl Request {
     pub fn new(method: &str, target: &str, body: Value) -> Self {
         let url = Url::parse("http://any.test").and_then(|base| base.join(target)).expect("a path");
         let path = url.path().split('/').filter(|part| !part.is_empty()).map(String::from).collect();
-        Self { method: method.into(), path, query: url.query_pairs().into_owned().collect(), body, ..Self::default() }
+        Self {
+            method: method.into(),
+            path,
+            query: url.query_pairs().into_owned().collect(),
+            body,
+            ..Self::default()
+        }
     }
 
     pub fn received(method: &http::Method, target: &str, headers: &http::HeaderMap, body: &[u8]) -> Self {

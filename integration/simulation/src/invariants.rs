@@ -27,8 +27,12 @@ impl World {
                 let (id, holder) = (port["id"].text(), port["holder"]["uid"].as_str());
                 let other = homes.insert(id, &ledger["metadata"]["name"]);
                 ensure!(other.is_none(), "the port {id} is in two ledgers");
-                let user = self.running.iter().find(|(_, sandbox)| sandbox.port == id).map(|(uid, _)| uid.as_str());
-                ensure!(holder.zip(user).is_none_or(|(a, b)| a == b), "the running pod {user:?} shares {port}");
+                let user =
+                    self.running.iter().find(|(_, sandbox)| sandbox.port == id).map(|(uid, _)| uid.as_str());
+                ensure!(
+                    holder.zip(user).is_none_or(|(a, b)| a == b),
+                    "the running pod {user:?} shares {port}"
+                );
             }
         }
         Ok(())
@@ -44,7 +48,8 @@ impl World {
         ensure!(present.count() == self.foreign.len(), "a foreign resource was changed or deleted");
         for (pod, Sandbox { port, vlan, .. }) in &self.running {
             ensure!(neutron.get("port", port).is_ok(), "the running pod {pod} has lost its port");
-            let now = neutron.trunk_of(port).and_then(|(trunk, vlan)| Some((trunk.to_owned(), vlan.as_u64()?)));
+            let now =
+                neutron.trunk_of(port).and_then(|(trunk, vlan)| Some((trunk.to_owned(), vlan.as_u64()?)));
             ensure!(now == *vlan, "the running pod {pod} has lost its VLAN {vlan:?}");
         }
         Ok(())
@@ -65,7 +70,10 @@ impl World {
             let admits_all = *id == self.site.pod_group || name.ends_with("defaults/ingress");
             ensure!(!admits_all || birth.isolated_by.is_empty(), "it is isolated, and carries {name:?}");
             let policy = name.rsplit_once(" policy.").and_then(|(_, rest)| rest.split('/').next());
-            ensure!(policy.is_none_or(|it| birth.selected_by.contains(it)), "it carries {name:?}, which never selected it");
+            ensure!(
+                policy.is_none_or(|it| birth.selected_by.contains(it)),
+                "it carries {name:?}, which never selected it"
+            );
         }
         Ok(())
     }

@@ -72,7 +72,8 @@ impl Address {
 }
 
 pub fn refusal(code: u16, reason: &str) -> Response {
-    let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason});
+    let status =
+        json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason});
     Response::new(code, &status)
 }
 
@@ -99,8 +100,10 @@ fn merge(target: &mut Value, patch: &Value) {
 
 /// Turns a strategic patch into a merge patch. Kuryr uses it for finalizers alone.
 fn unroll(mut patch: Value, object: &Value) -> Value {
-    let removed = patch["metadata"].as_object_mut().and_then(|it| it.remove("$deleteFromPrimitiveList/finalizers"));
-    let (mut all, added) = (object["metadata"]["finalizers"].items().to_vec(), &patch["metadata"]["finalizers"]);
+    let removed =
+        patch["metadata"].as_object_mut().and_then(|it| it.remove("$deleteFromPrimitiveList/finalizers"));
+    let (mut all, added) =
+        (object["metadata"]["finalizers"].items().to_vec(), &patch["metadata"]["finalizers"]);
     all.extend(Vec::from_iter(added.items().iter().filter(|it| !all.contains(it)).cloned()));
     all.retain(|it| removed.as_ref().is_none_or(|removed| !removed.items().contains(it)));
     patch["metadata"]["finalizers"] = if all.is_empty() { Value::Null } else { json!(all) };
@@ -160,7 +163,11 @@ impl ApiServer {
     fn list(&self, address: &Address) -> Response {
         let objects = self.collections.get(&address.plural).into_iter().flat_map(|it| it.objects.values());
         let items = Vec::from_iter(objects.filter(|it| address.selects(&it.value)).map(|it| &*it.text));
-        let body = format!(r#"{{"metadata":{{"resourceVersion":"{}"}},"items":[{}]}}"#, self.version, items.join(","));
+        let body = format!(
+            r#"{{"metadata":{{"resourceVersion":"{}"}},"items":[{}]}}"#,
+            self.version,
+            items.join(",")
+        );
         Response { status: 200, body }
     }
 
@@ -211,7 +218,11 @@ impl ApiServer {
         let grace = options["gracePeriodSeconds"].as_u64();
         let grace = grace.or(object["metadata"]["deletionGracePeriodSeconds"].as_u64()).unwrap_or(usual);
         let since = object["metadata"]["deletionTimestamp"].as_str().map_or_else(stamp, String::from);
-        self.patch(plural, key, &json!({"metadata": {"deletionTimestamp": since, "deletionGracePeriodSeconds": grace}}))
+        self.patch(
+            plural,
+            key,
+            &json!({"metadata": {"deletionTimestamp": since, "deletionGracePeriodSeconds": grace}}),
+        )
     }
 
     fn commit(&mut self, plural: &str, event: &'static str, mut object: Value) -> Response {

@@ -40,7 +40,11 @@ fn silence(cause: &str) -> Silence {
 impl Link {
     /// Waits while it is frozen.
     async fn is_alive(&self) -> bool {
-        self.power.subscribe().wait_for(|power| *power != Power::Frozen).await.is_ok_and(|it| *it == Power::On)
+        self.power
+            .subscribe()
+            .wait_for(|power| *power != Power::Frozen)
+            .await
+            .is_ok_and(|it| *it == Power::On)
     }
 
     /// A call that has left goes on, whatever becomes of its caller.
@@ -58,7 +62,10 @@ impl Link {
             }
             sleep(fate.delays[1]).await;
             let arrives = link.is_alive().await && !fate.is_lost;
-            fate.answer.or(answer).filter(|_| arrives).ok_or(Silence { unsent: !fate.is_carried_out, ..silence("lost") })
+            fate.answer
+                .or(answer)
+                .filter(|_| arrives)
+                .ok_or(Silence { unsent: !fate.is_carried_out, ..silence("lost") })
         };
         tokio::spawn(journey).await.unwrap_or_else(|_| Err(silence("the fake has panicked")))
     }
@@ -68,12 +75,19 @@ impl Link {
         Arc::new(move |request: reqwest::Request| {
             let (link, limit) = (link.clone(), request.timeout().copied().unwrap_or(Duration::MAX));
             let body = request.body().and_then(|body| body.as_bytes()).unwrap_or_default();
-            let request = Request::received(request.method(), request.url().as_str(), request.headers(), body);
+            let request =
+                Request::received(request.method(), request.url().as_str(), request.headers(), body);
             async move {
                 let late = |_| Silence { late: true, ..silence("timed out") };
-                let Response { status, body } = timeout(limit, link.carry(Target::Cloud, request)).await.map_err(late)??;
-                let token = (http::HeaderName::from_static("x-subject-token"), link.world.lock().cloud.token.into());
-                Ok(Reply { status: status.try_into().expect("a status"), headers: [token].into_iter().collect(), body: body.into() })
+                let Response { status, body } =
+                    timeout(limit, link.carry(Target::Cloud, request)).await.map_err(late)??;
+                let token =
+                    (http::HeaderName::from_static("x-subject-token"), link.world.lock().cloud.token.into());
+                Ok(Reply {
+                    status: status.try_into().expect("a status"),
+                    headers: [token].into_iter().collect(),
+                    body: body.into(),
+                })
             }
             .boxed()
         })
@@ -90,20 +104,25 @@ impl Link {
                 let (status, body) = match request.param("watch") {
                     Some(_) => (200, link.watch(&request)),
                     None => {
-                        let response = link.carry(Target::Kubernetes, request).await.map_err(|it| it.cause)?;
+                        let response =
+                            link.carry(Target::Kubernetes, request).await.map_err(|it| it.cause)?;
                         (response.status, Body::from(response.body))
                     }
                 };
                 Ok::<_, tower::BoxError>(http::Response::builder().status(status).body(body)?)
             }
         });
-        Cluster { client: kube::Client::new(service, "default"), url: http::Uri::from_static("http://kubernetes.test") }
+        Cluster {
+            client: kube::Client::new(service, "default"),
+            url: http::Uri::from_static("http://kubernetes.test"),
+        }
     }
 
     /// Each watch lags on its own, so kinds overtake each other. It can also break, or fall silent.
     fn watch(self, request: &Request) -> Body {
         let number = |name| request.param(name).and_then(|it| it.parse().ok()).unwrap_or(0);
-        let (address, end) = (Address::of(request), Instant::now() + Duration::from_secs(number("timeoutSeconds")));
+        let (address, end) =
+            (Address::of(request), Instant::now() + Duration::from_secs(number("timeoutSeconds")));
         let changes = self.world.lock().api.changes(&address.plural);
         let state = Some((self, address, changes, number("resourceVersion")));
         Body::from_stream(stream::unfold(state, move |state| async move {
@@ -121,7 +140,10 @@ impl Link {
             };
             let (fault, lag) = {
                 let world = &mut *link.world.lock();
-                ((world.dice.f64() < world.weather.failures).then(|| world.dice.u8(..8)), world.dice.u64(1..30))
+                (
+                    (world.dice.f64() < world.weather.failures).then(|| world.dice.u8(..8)),
+                    world.dice.u64(1..30),
+                )
             };
             match fault {
                 Some(0) => std::future::pending().await,

@@ -43,7 +43,8 @@ impl World {
         let (listed, present) = (texts(entries.iter().copied(), "id"), texts(self.ours("port"), "id"));
         ensure!(listed == present, "the ledgers and Neutron differ in {:?}", &listed ^ &present);
         for pod in self.api.all("pods") {
-            let sandbox = self.running.get(uid(&pod)).with_context(|| format!("{:?} has not started", key(&pod)))?;
+            let sandbox =
+                self.running.get(uid(&pod)).with_context(|| format!("{:?} has not started", key(&pod)))?;
             let held = Vec::from_iter(entries.iter().filter(|it| it["holder"]["uid"] == uid(&pod)));
             ensure!(held.len() == 1 && held[0]["id"] == sandbox.port, "{sandbox:?} runs, and holds {held:?}");
             let record = self.api.get("kuryrports", &key(&pod)).unwrap_or_default();
@@ -61,8 +62,13 @@ impl World {
     fn networks_are_right(&self) -> Result<()> {
         let records = self.api.all("kuryrnetworks");
         for (kind, field) in [("network", "netId"), ("subnet", "subnetId")] {
-            let (wanted, present) = (texts(records.iter().map(|it| &it["status"]), field), texts(self.ours(kind), "id"));
-            ensure!(wanted == present, "the records and Neutron differ in the {kind}s {:?}", &wanted ^ &present);
+            let (wanted, present) =
+                (texts(records.iter().map(|it| &it["status"]), field), texts(self.ours(kind), "id"));
+            ensure!(
+                wanted == present,
+                "the records and Neutron differ in the {kind}s {:?}",
+                &wanted ^ &present
+            );
         }
         Ok(())
     }
@@ -75,12 +81,20 @@ impl World {
         for service in &services {
             let own = balancers.iter().find(|it| it["description"].text().ends_with(uid(service)));
             let own = own.with_context(|| format!("{:?} has no load balancer", key(service)))?;
-            ensure!(own["provisioning_status"] == "ACTIVE" && own["vip_address"] == service["spec"]["clusterIP"], "{own}");
-            let listeners = octavia.all("listener").filter(|it| it["balancer"] == own["id"]).map(|listener| {
-                let members = octavia.all("member").filter(|it| it["parent"] == listener["default_pool_id"]);
-                (listener["protocol_port"].as_u64(), texts(members, "address"))
-            });
-            let wanted = service["spec"]["ports"].items().iter().map(|it| (it["port"].as_u64(), self.backends(service)));
+            ensure!(
+                own["provisioning_status"] == "ACTIVE" && own["vip_address"] == service["spec"]["clusterIP"],
+                "{own}"
+            );
+            let listeners =
+                octavia.all("listener").filter(|it| it["balancer"] == own["id"]).map(|listener| {
+                    let members =
+                        octavia.all("member").filter(|it| it["parent"] == listener["default_pool_id"]);
+                    (listener["protocol_port"].as_u64(), texts(members, "address"))
+                });
+            let wanted = service["spec"]["ports"]
+                .items()
+                .iter()
+                .map(|it| (it["port"].as_u64(), self.backends(service)));
             let (present, wanted) = (BTreeSet::from_iter(listeners), BTreeSet::from_iter(wanted));
             ensure!(present == wanted, "{:?} has {present:?}, not {wanted:?}", key(service));
             let attached = self.cloud.neutron.with("floatingip", "port_id", own["vip_port_id"].text());
@@ -90,7 +104,10 @@ impl World {
             ensure!(is_right, "{} has {attached:?}, and shows {published:?}", name(service));
             public.extend(published);
         }
-        ensure!(texts(self.ours("floatingip"), "floating_ip_address") == public, "a floating IP is left over");
+        ensure!(
+            texts(self.ours("floatingip"), "floating_ip_address") == public,
+            "a floating IP is left over"
+        );
         Ok(())
     }
 
@@ -100,18 +117,35 @@ impl World {
         let is_owned = |it: &str| it == "defaults" || owners.iter().any(|owner| it.ends_with(uid(owner)));
         ensure!(records.iter().all(|it| is_owned(name(it))), "a KuryrGroupSet has outlived its owner");
         let groups = records.iter().flat_map(|it| it["spec"]["groups"].as_object().into_iter().flatten());
-        let (wanted, present) = (groups.map(|(_, id)| id.text().into()).collect(), texts(self.ours("security_group"), "id"));
+        let (wanted, present) =
+            (groups.map(|(_, id)| id.text().into()).collect(), texts(self.ours("security_group"), "id"));
         ensure!(present == wanted, "the records and Neutron differ in the groups {:?}", &present ^ &wanted);
         let named = texts(self.cloud.neutron.all("security_group_rule"), "remote_address_group_id");
         ensure!(texts(self.ours("address_group"), "id").is_subset(&named), "an address group is left over");
 
         let pods = self.api.all("pods");
-        for (pod, peer) in pods.iter().flat_map(|a| pods.iter().filter(move |b| uid(a) != uid(b)).map(move |b| (a, b))) {
-            let port = self.cloud.neutron.get("port", &self.running[uid(pod)].port).ok().context("a port is gone")?;
+        for (pod, peer) in
+            pods.iter().flat_map(|a| pods.iter().filter(move |b| uid(a) != uid(b)).map(move |b| (a, b)))
+        {
+            let port = self
+                .cloud
+                .neutron
+                .get("port", &self.running[uid(pod)].port)
+                .ok()
+                .context("a port is gone")?;
             for (direction, peers) in [("Ingress", "from"), ("Egress", "to")] {
-                let admitted = self.cloud.neutron.admits(port, &direction.to_lowercase(), &self.running[uid(peer)].address);
+                let admitted = self.cloud.neutron.admits(
+                    port,
+                    &direction.to_lowercase(),
+                    &self.running[uid(peer)].address,
+                );
                 let is_right = admitted == self.allows(pod, direction, peers, peer);
-                ensure!(is_right, "{direction} of {:?} {peers} {:?} is admitted: {admitted}", key(pod), key(peer));
+                ensure!(
+                    is_right,
+                    "{direction} of {:?} {peers} {:?} is admitted: {admitted}",
+                    key(pod),
+                    key(peer)
+                );
             }
         }
         Ok(())
@@ -132,11 +166,14 @@ impl World {
     /// With no users' objects and no nodes, only the API server's load balancer and the shared groups may be left.
     pub fn is_bare(&self) -> Result<()> {
         self.is_as_desired()?;
-        let groups = texts(self.ours("security_group").filter(|it| it["name"].text().contains(" defaults/")), "id");
+        let groups =
+            texts(self.ours("security_group").filter(|it| it["name"].text().contains(" defaults/")), "id");
         let vips = texts(self.cloud.octavia.all("loadbalancer"), "vip_port_id");
-        let mut new = self.cloud.neutron.everything().filter(|(_, it)| !self.foreign.contains_key(it["id"].text()));
+        let mut new =
+            self.cloud.neutron.everything().filter(|(_, it)| !self.foreign.contains_key(it["id"].text()));
         let left = new.find(|(_, it)| {
-            !["id", "security_group_id"].iter().any(|field| groups.contains(it[field].text())) && !vips.contains(it["id"].text())
+            !["id", "security_group_id"].iter().any(|field| groups.contains(it[field].text()))
+                && !vips.contains(it["id"].text())
         });
         ensure!(left.is_none(), "this has leaked: {left:?}");
         Ok(())

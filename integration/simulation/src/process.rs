@@ -54,7 +54,8 @@ impl Launcher {
         let name: Arc<str> = format!("{role}-{}", self.launched).into();
         let (power, stop, dir) = (watch::Sender::new(Power::On), Stop::new(), self.dir.path().join(&*name));
         let link = Link { world: self.world.clone(), name, power: power.clone() };
-        let (service, watchers, halt) = (self.service(role, &link, &dir, stop.clone()), self.watchers.clone(), stop.clone());
+        let (service, watchers, halt) =
+            (self.service(role, &link, &dir, stop.clone()), self.watchers.clone(), stop.clone());
         let task = tokio::task::spawn_local(async move {
             let mut power = link.power.subscribe();
             tokio::select! {
@@ -71,7 +72,13 @@ impl Launcher {
         Process { role, power, stop, socket: socket_path(&dir, role), task }
     }
 
-    fn service(&self, role: &str, link: &Link, dir: &std::path::Path, stop: Stop) -> LocalBoxFuture<'static, Result<()>> {
+    fn service(
+        &self,
+        role: &str,
+        link: &Link,
+        dir: &std::path::Path,
+        stop: Stop,
+    ) -> LocalBoxFuture<'static, Result<()>> {
         let mut config = self.world.lock().site.config.clone();
         config.default.runtime_dir = dir.into();
         let cloud = Origin::Simulated(config.neutron.clone().into(), link.cloud());

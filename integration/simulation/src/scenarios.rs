@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kuryr_integration::{Json, kube::name};
 use kuryr_proto::{
-    SweepGroupsRequest, SweepRequest, SweepServicesRequest, ipam_port_client::IpamPortClient, lb_client::LbClient,
-    policy_client::PolicyClient,
+    SweepGroupsRequest, SweepRequest, SweepServicesRequest, ipam_port_client::IpamPortClient,
+    lb_client::LbClient, policy_client::PolicyClient,
 };
 use parking_lot::Mutex;
 use serde_json::json;
@@ -115,7 +115,8 @@ pub async fn faults(seed: u64) -> Result<u64> {
     let mut dice = fastrand::Rng::with_seed(seed);
     let [namespace_subnets, policy, address_groups, nested, two_replicas] =
         [0.5, 0.7, 0.4, 0.3, 0.3].map(|chance| dice.f64() < chance);
-    let mut run = Run::start(seed, Profile { namespace_subnets, policy, address_groups, nested, two_replicas })?;
+    let mut run =
+        Run::start(seed, Profile { namespace_subnets, policy, address_groups, nested, two_replicas })?;
     run.world.lock().weather.failures = [0.02, 0.05, 0.15][dice.usize(..3)];
     for _ in 0..250 {
         run.tick().await?;
@@ -152,14 +153,19 @@ pub async fn failover(seed: u64) -> Result<u64> {
                 false => process.stop.cancel(),
             }
         }
-        NODES.into_iter().for_each(|node| run.world.lock().add_pod("a", &format!("{node}-{is_killed}"), node));
+        NODES
+            .into_iter()
+            .for_each(|node| run.world.lock().add_pod("a", &format!("{node}-{is_killed}"), node));
         run.pass(limit).await?;
         let world = run.world.lock();
         ensure!(world.running.len() == world.api.all("pods").len(), "pods wait longer than {limit:?}");
         let leases = world.api.all("leases");
         let holders = leases.iter().map(|lease| lease["spec"]["holderIdentity"].text());
         let holders = std::collections::BTreeSet::from_iter(holders);
-        ensure!(holders.len() == 3 && leases.iter().filter(|it| name(it).contains("shard")).count() == 24, "{holders:?}");
+        ensure!(
+            holders.len() == 3 && leases.iter().filter(|it| name(it).contains("shard")).count() == 24,
+            "{holders:?}"
+        );
     }
     Ok(run.digest())
 }
@@ -226,7 +232,8 @@ pub async fn lost_state(seed: u64) -> Result<u64> {
         let events = world.api.all("events");
         let pleas = Vec::from_iter(events.iter().filter(|it| it["reason"] == "KuryrDeletionWithheld"));
         for kind in ["ports", "load balancers", "security groups"] {
-            let names_it = pleas.iter().any(|it| it["message"].text().contains(kind) && key(it).0 == "default");
+            let names_it =
+                pleas.iter().any(|it| it["message"].text().contains(kind) && key(it).0 == "default");
             ensure!(names_it, "no Event asks about the {kind}");
         }
     }
@@ -236,9 +243,23 @@ pub async fn lost_state(seed: u64) -> Result<u64> {
             let (socket, max_orphans) = (format!("unix:{}", process.socket.display()), 1000);
             let channel = tonic::transport::Endpoint::from_shared(socket)?.connect().await?;
             let withheld = match process.role {
-                "lb" => LbClient::new(channel).sweep(SweepServicesRequest { max_orphans }).await?.get_ref().withheld,
-                "policy" => PolicyClient::new(channel).sweep(SweepGroupsRequest { max_orphans }).await?.get_ref().withheld,
-                _ => IpamPortClient::new(channel).sweep(SweepRequest { max_orphans }).await?.get_ref().withheld,
+                "lb" => {
+                    LbClient::new(channel)
+                        .sweep(SweepServicesRequest { max_orphans })
+                        .await?
+                        .get_ref()
+                        .withheld
+                }
+                "policy" => {
+                    PolicyClient::new(channel)
+                        .sweep(SweepGroupsRequest { max_orphans })
+                        .await?
+                        .get_ref()
+                        .withheld
+                }
+                _ => {
+                    IpamPortClient::new(channel).sweep(SweepRequest { max_orphans }).await?.get_ref().withheld
+                }
             };
             ensure!(withheld == 0, "{} holds {withheld} back", process.role);
         }

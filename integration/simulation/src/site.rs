@@ -36,17 +36,27 @@ impl Site {
             cloud.neutron.create(kind, &fields).expect("an empty cloud has room")
         };
         let (router, group) = (make("router", json!({})), make("security_group", json!({"name": "pods"})));
-        make("security_group_rule", json!({"security_group_id": group, "direction": "ingress", "ethertype": "IPv4"}));
-        let pool = make("subnetpool", json!({"prefixes": ["10.128.0.0/16"], "default_prefixlen": 26, "ip_version": 4}));
-        let (network, public) = (make("network", json!({"mtu": 1442})), make("network", json!({"router:external": true})));
-        let [pods, nodes] =
-            ["10.0.0.0/24", "10.250.0.0/24"].map(|cidr| make("subnet", json!({"network_id": network, "cidr": cidr})));
+        make(
+            "security_group_rule",
+            json!({"security_group_id": group, "direction": "ingress", "ethertype": "IPv4"}),
+        );
+        let pool = make(
+            "subnetpool",
+            json!({"prefixes": ["10.128.0.0/16"], "default_prefixlen": 26, "ip_version": 4}),
+        );
+        let (network, public) =
+            (make("network", json!({"mtu": 1442})), make("network", json!({"router:external": true})));
+        let [pods, nodes] = ["10.0.0.0/24", "10.250.0.0/24"]
+            .map(|cidr| make("subnet", json!({"network_id": network, "cidr": cidr})));
         let pools = json!([{"start": "10.96.0.128", "end": "10.96.0.253"}]);
         let services = json!({"network_id": network, "cidr": "10.96.0.0/24", "gateway_ip": "10.96.0.254", "allocation_pools": pools});
         let services = make("subnet", services);
         for name in NODES {
             let ips = json!([{"subnet_id": nodes, "ip_address": node_address(name)}]);
-            let port = make("port", json!({"network_id": network, "fixed_ips": ips, "device_owner": "compute:nova"}));
+            let port = make(
+                "port",
+                json!({"network_id": network, "fixed_ips": ips, "device_owner": "compute:nova"}),
+            );
             make("trunk", json!({"port_id": port, "sub_ports": []}));
         }
 
@@ -58,7 +68,10 @@ impl Site {
             });
             make("port", port);
             make("network", json!({"name": format!("{router}/a"), "description": description}));
-            make("security_group", json!({"name": format!("sg/a-p policy.{router}/k"), "description": description}));
+            make(
+                "security_group",
+                json!({"name": format!("sg/a-p policy.{router}/k"), "description": description}),
+            );
             make("floatingip", json!({"description": description}));
         }
         let theirs = json!({"loadbalancer": {

@@ -76,12 +76,18 @@ impl World {
 
     pub fn add_pod(&mut self, namespace: &str, name: &str, node: &str) {
         let labels = json!({"app": self.pick(&APPS)});
-        self.add("pods", namespace, name, json!({"metadata": {"labels": labels}, "spec": {"nodeName": node}}));
+        self.add(
+            "pods",
+            namespace,
+            name,
+            json!({"metadata": {"labels": labels}, "spec": {"nodeName": node}}),
+        );
     }
 
     fn service_spec(&mut self) -> Value {
         let ports = self.pick(&[&[80][..], &[81], &[80, 81]]);
-        let ports = ports.iter().map(|port| json!({"name": format!("p{port}"), "port": port, "targetPort": 80}));
+        let ports =
+            ports.iter().map(|port| json!({"name": format!("p{port}"), "port": port, "targetPort": 80}));
         let kind = self.pick(&["ClusterIP", "LoadBalancer"]);
         json!({"type": kind, "selector": {"app": self.pick(&APPS)}, "ports": Value::from_iter(ports)})
     }
@@ -115,7 +121,8 @@ impl World {
     /// Names repeat, so that objects often replace their namesakes.
     pub fn act(&mut self) {
         let (namespace, node, number) = (self.pick(&NAMESPACES), self.pick(&NODES), self.dice.u8(..));
-        let (labels, service, policy) = (json!({"app": self.pick(&APPS)}), self.service_spec(), self.policy_spec());
+        let (labels, service, policy) =
+            (json!({"app": self.pick(&APPS)}), self.service_spec(), self.policy_spec());
         match self.dice.u8(..100) {
             0..32 => self.add_pod(namespace, &format!("p{}", number % 6), node),
             32..48 => self.remove("pods"),
@@ -139,9 +146,12 @@ impl World {
 
     fn note_policies(&mut self) {
         let policies = self.api.all("networkpolicies");
-        for pod in self.api.all("pods").iter().filter(|it| !is_deleting(it) && !self.running.contains_key(uid(it))) {
+        for pod in
+            self.api.all("pods").iter().filter(|it| !is_deleting(it) && !self.running.contains_key(uid(it)))
+        {
             let selecting = policies.iter().filter(|policy| selects(policy, pod));
-            let version = |it: &Arc<Value>| (uid(it).to_owned(), it["metadata"]["generation"].as_u64().unwrap_or(0));
+            let version =
+                |it: &Arc<Value>| (uid(it).to_owned(), it["metadata"]["generation"].as_u64().unwrap_or(0));
             let isolating = selecting.clone().filter(|it| closes(it, "Ingress")).map(version).collect();
             let new = || Birth { isolated_by: Clone::clone(&isolating), ..Birth::default() };
             let birth = self.births.entry(uid(pod).into()).or_insert_with(new);

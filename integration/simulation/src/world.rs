@@ -71,7 +71,8 @@ impl World {
     pub fn new(mut dice: fastrand::Rng, profile: Profile) -> Self {
         let (api, mut cloud) = (ApiServer::new(dice.fork()), Cloud::new(dice.fork()));
         let site = Site::build(profile, &mut cloud);
-        let foreign = cloud.neutron.everything().map(|(_, it)| (it["id"].text().into(), it.clone())).collect();
+        let foreign =
+            cloud.neutron.everything().map(|(_, it)| (it["id"].text().into(), it.clone())).collect();
         let foreign_balancer = cloud.octavia.all("loadbalancer").map(|it| it["id"].text()).collect();
         let mut world = Self {
             dice,
@@ -114,8 +115,16 @@ impl World {
             Target::Cloud => is_login,
         };
         let response = match target {
-            Target::Kubernetes if self.weather.hollow && !is_chatter && Address::of(request).is_collection() && !request.is_write() => {
-                Response::new(200, &json!({"metadata": {"resourceVersion": self.api.version().to_string()}, "items": []}))
+            Target::Kubernetes
+                if self.weather.hollow
+                    && !is_chatter
+                    && Address::of(request).is_collection()
+                    && !request.is_write() =>
+            {
+                Response::new(
+                    200,
+                    &json!({"metadata": {"resourceVersion": self.api.version().to_string()}, "items": []}),
+                )
             }
             Target::Kubernetes => self.api.handle(request),
             Target::Cloud if !is_login && request.token != self.cloud.token.to_string() => {

@@ -1,6 +1,11 @@
 //! Holds the fakes to the lab: the same calls must get the same statuses, faults and fields from both.
 
-use kuryr_integration::{Json, command::cmd, kube, wait::{such_that, within}};
+use kuryr_integration::{
+    Json,
+    command::cmd,
+    kube,
+    wait::{such_that, within},
+};
 use kuryr_simulation::{
     cloud::Cloud,
     http::{Request, Response},
@@ -30,7 +35,8 @@ fn lab() -> Server {
             Some("v2") => cmd("/lab/api load-balancer").arg(path),
             _ => {
                 let kind = if header.is_empty() { "Content-Type: application/json" } else { header };
-                let curl = cmd(&format!("curl -s --cacert {} --cert", kube::CA_FILE)).arg(identity.path().display());
+                let curl =
+                    cmd(&format!("curl -s --cacert {} --cert", kube::CA_FILE)).arg(identity.path().display());
                 curl.arg("-H").arg(kind).arg(format!("{}{path}", kube::root()))
             }
         };
@@ -79,14 +85,23 @@ impl Story {
 
     fn kubernetes(&mut self) {
         const MERGE: &str = "Content-Type: application/merge-patch+json";
-        let (all, one) = ("/api/v1/namespaces/contract/configmaps", "/api/v1/namespaces/contract/configmaps/a");
+        let (all, one) =
+            ("/api/v1/namespaces/contract/configmaps", "/api/v1/namespaces/contract/configmaps/a");
         let object = json!({"metadata": {"name": "a", "finalizers": ["a.test/a"]}});
         self.call("create in no namespace", "POST", all, object.clone());
-        self.call("namespace", "POST", "/api/v1/namespaces", json!({"metadata": {"name": "contract", "finalizers": ["kubernetes"]}}));
+        self.call(
+            "namespace",
+            "POST",
+            "/api/v1/namespaces",
+            json!({"metadata": {"name": "contract", "finalizers": ["kubernetes"]}}),
+        );
         let first = self.call("create", "POST", all, object.clone());
         self.call("create again", "POST", all, object);
         let same = self.send("empty patch", "PATCH", one, MERGE, json!({}));
-        self.note("keeps its version", same["metadata"]["resourceVersion"] == first["metadata"]["resourceVersion"]);
+        self.note(
+            "keeps its version",
+            same["metadata"]["resourceVersion"] == first["metadata"]["resourceVersion"],
+        );
         self.send("patch", "PATCH", one, MERGE, json!({"data": {"a": "b"}}));
         self.call("stale replace", "PUT", one, first.clone());
         let stale = json!({"resourceVersion": first["metadata"]["resourceVersion"]});
@@ -95,33 +110,65 @@ impl Story {
         self.call("stale delete", "DELETE", one, json!({"preconditions": stale}));
         self.call("delete", "DELETE", one, Value::Null);
         let strategic = "Content-Type: application/strategic-merge-patch+json";
-        self.send("late finalizer", "PATCH", one, strategic, json!({"metadata": {"finalizers": ["a.test/b"]}}));
+        self.send(
+            "late finalizer",
+            "PATCH",
+            one,
+            strategic,
+            json!({"metadata": {"finalizers": ["a.test/b"]}}),
+        );
         self.call("read while it is held", "GET", one, Value::Null);
-        self.send("release", "PATCH", one, strategic, json!({"metadata": {"$deleteFromPrimitiveList/finalizers": ["a.test/a"]}}));
+        self.send(
+            "release",
+            "PATCH",
+            one,
+            strategic,
+            json!({"metadata": {"$deleteFromPrimitiveList/finalizers": ["a.test/a"]}}),
+        );
         self.call("read after that", "GET", one, Value::Null);
         self.call("delete the namespace", "DELETE", "/api/v1/namespaces/contract", Value::Null);
-        self.send("release it", "PATCH", "/api/v1/namespaces/contract", MERGE, json!({"metadata": {"finalizers": null}}));
+        self.send(
+            "release it",
+            "PATCH",
+            "/api/v1/namespaces/contract",
+            MERGE,
+            json!({"metadata": {"finalizers": null}}),
+        );
     }
 
     fn cloud(&mut self) {
         let network = self.make("network", "network", json!({}));
-        let subnet = json!({"network_id": network, "cidr": "10.77.0.0/29", "ip_version": 4, "enable_dhcp": false});
+        let subnet =
+            json!({"network_id": network, "cidr": "10.77.0.0/29", "ip_version": 4, "enable_dhcp": false});
         let subnet = self.make("subnet", "subnet", subnet);
         let group = self.make("group", "security_group", json!({"name": "contract"}));
         let port = |ip: Option<&str>| {
-            let ip = ip.map_or(json!({"subnet_id": subnet}), |ip| json!({"subnet_id": subnet, "ip_address": ip}));
+            let ip =
+                ip.map_or(json!({"subnet_id": subnet}), |ip| json!({"subnet_id": subnet, "ip_address": ip}));
             json!({"network_id": network, "fixed_ips": [ip], "security_groups": [group]})
         };
-        let [a, b, c] = ["10.77.0.2", "10.77.0.3", "10.77.0.4"].map(|ip| self.make("port", "port", port(Some(ip))));
+        let [a, b, c] =
+            ["10.77.0.2", "10.77.0.3", "10.77.0.4"].map(|ip| self.make("port", "port", port(Some(ip))));
         self.make("taken address", "port", port(Some("10.77.0.2")));
         self.call("too many ports", "POST", "/v2.0/ports", json!({"ports": vec![port(None); 3]}));
         let query = format!("/v2.0/ports?network_id={network}&fixed_ips=subnet_id={subnet}");
         let listed = self.call("list", "GET", &query, Value::Null);
         self.note("ports after that", listed["ports"].items().len());
-        self.call("page after a deleted port", "GET", &format!("{query}&limit=1&marker={group}"), Value::Null);
+        self.call(
+            "page after a deleted port",
+            "GET",
+            &format!("{query}&limit=1&marker={group}"),
+            Value::Null,
+        );
         let change = json!({"port": {"security_groups": [network]}});
         self.call("missing group", "PUT", &format!("/v2.0/ports/{a}"), change);
-        self.send("stale", "PUT", &format!("/v2.0/ports/{a}"), "If-Match: revision_number=99", json!({"port": {"name": "a"}}));
+        self.send(
+            "stale",
+            "PUT",
+            &format!("/v2.0/ports/{a}"),
+            "If-Match: revision_number=99",
+            json!({"port": {"name": "a"}}),
+        );
         self.delete("group in use", "security-groups", &group);
         self.delete("subnet in use", "subnets", &subnet);
         self.delete("network in use", "networks", &network);
@@ -140,7 +187,12 @@ impl Story {
         let trunk = self.make("trunk", "trunk", json!({"port_id": parent}));
         let change = |story: &mut Self, what, action: &str, port: &str, vlan: u16| {
             let subport = json!({"port_id": port, "segmentation_type": "vlan", "segmentation_id": vlan});
-            story.call(what, "PUT", &format!("/v2.0/trunks/{trunk}/{action}_subports"), json!({"sub_ports": [subport]}));
+            story.call(
+                what,
+                "PUT",
+                &format!("/v2.0/trunks/{trunk}/{action}_subports"),
+                json!({"sub_ports": [subport]}),
+            );
         };
         change(self, "subport", "add", a, 5);
         change(self, "taken VLAN", "add", b, 5);
@@ -169,18 +221,26 @@ impl Story {
     fn router(&mut self, subnet: &str) {
         let router = self.make("router", "router", json!({}));
         let path = |action| format!("/v2.0/routers/{router}/{action}_router_interface");
-        [(); 2].iter().for_each(|()| drop(self.call("join", "PUT", &path("add"), json!({"subnet_id": subnet}))));
-        let port = self.call("interfaces", "GET", &format!("/v2.0/ports?device_id={router}"), Value::Null)["ports"][0].take();
+        [(); 2]
+            .iter()
+            .for_each(|()| drop(self.call("join", "PUT", &path("add"), json!({"subnet_id": subnet}))));
+        let port =
+            self.call("interfaces", "GET", &format!("/v2.0/ports?device_id={router}"), Value::Null)["ports"]
+                [0]
+            .take();
         self.note("its address", &port["fixed_ips"][0]["ip_address"]);
         self.delete("delete an interface", "ports", port["id"].text());
-        [(); 2].iter().for_each(|()| drop(self.call("leave", "PUT", &path("remove"), json!({"port_id": port["id"]}))));
+        [(); 2]
+            .iter()
+            .for_each(|()| drop(self.call("leave", "PUT", &path("remove"), json!({"port_id": port["id"]}))));
         self.delete("delete the router", "routers", &router);
     }
 
     fn balancer(&mut self, subnet: &str) {
         const ALL: &str = "/v2/lbaas/loadbalancers";
         let member = json!({"address": "10.77.0.2", "protocol_port": 80, "subnet_id": subnet});
-        let pool = json!({"name": "a", "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT", "members": [member]});
+        let pool =
+            json!({"name": "a", "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT", "members": [member]});
         let body = json!({"loadbalancer": {
             "provider": "ovn", "vip_subnet_id": subnet, "vip_address": "10.77.0.5",
             "listeners": [{"protocol": "TCP", "protocol_port": 80, "default_pool": pool}],
@@ -191,13 +251,20 @@ impl Story {
         let await_status = |story: &mut Self, status, state: &str| {
             within(90, "Octavia is done", || {
                 let response = (story.server)("GET", &own, "", Value::Null);
-                such_that(response, |it| it.status == status && it.json()["loadbalancer"]["provisioning_status"].text() == state)
+                such_that(response, |it| {
+                    it.status == status && it.json()["loadbalancer"]["provisioning_status"].text() == state
+                })
             })
         };
         await_status(self, 200, "ACTIVE");
         let twin = self.call("a second on its address", "POST", ALL, body);
         self.note("says so", twin["faultstring"].text().contains("already allocated in subnet"));
-        let pools = self.call("pools", "GET", &format!("/v2/lbaas/pools?load_balancer_id={}", made["id"].text()), Value::Null);
+        let pools = self.call(
+            "pools",
+            "GET",
+            &format!("/v2/lbaas/pools?load_balancer_id={}", made["id"].text()),
+            Value::Null,
+        );
         let members = format!("/v2/lbaas/pools/{}/members", pools["pools"][0]["id"].text());
         self.call("a member twice", "POST", &members, json!({"member": member}));
         self.call("no members", "PUT", &members, json!({"members": []}));

@@ -34,15 +34,21 @@ fn replay() {
     if env::var("KURYR_QUIET").is_err() {
         let clock: fn(&mut fmt::format::Writer) -> std::fmt::Result =
             |out| write!(out, "{:.3}", kuryr_runtime::clock::now().to_zoned(jiff::tz::TimeZone::UTC).time());
-        let targets = Targets::new().with_default(tracing::Level::INFO).with_target("kuryr_simulation", tracing::Level::DEBUG);
-        tracing_subscriber::registry().with(fmt::layer().with_timer(clock).with_target(false)).with(targets).init();
+        let targets = Targets::new()
+            .with_default(tracing::Level::INFO)
+            .with_target("kuryr_simulation", tracing::Level::DEBUG);
+        tracing_subscriber::registry()
+            .with(fmt::layer().with_timer(clock).with_target(false))
+            .with(targets)
+            .init();
     }
     // The queues survive a panic, and the test must not.
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("{panic}");
         exit(1);
     }));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
         match scenario {
             "faults" => scenarios::faults(seed).await,
@@ -61,25 +67,45 @@ fn replay() {
 /// Gives the digest.
 fn run(scenario: &str, seed: u64) -> Result<String, String> {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["replay", "--exact", "--ignored", "--nocapture"]).env("KURYR_REPLAY", format!("{scenario} {seed}"));
+    command
+        .args(["replay", "--exact", "--ignored", "--nocapture"])
+        .env("KURYR_REPLAY", format!("{scenario} {seed}"));
     // Reading the system's certificates would take longer than the seed.
-    let output = command.env("KURYR_QUIET", "1").env("SSL_CERT_FILE", "/dev/null").env_remove("SSL_CERT_DIR").output().unwrap();
+    let output = command
+        .env("KURYR_QUIET", "1")
+        .env("SSL_CERT_FILE", "/dev/null")
+        .env_remove("SSL_CERT_DIR")
+        .output()
+        .unwrap();
     let said = String::from_utf8_lossy(&output.stderr).into_owned();
     let replay = "cargo test --workspace --test seeds replay -- --ignored --nocapture";
-    if output.status.success() { Ok(said) } else { Err(format!("KURYR_REPLAY='{scenario} {seed}' {replay}\n{said}")) }
+    if output.status.success() {
+        Ok(said)
+    } else {
+        Err(format!("KURYR_REPLAY='{scenario} {seed}' {replay}\n{said}"))
+    }
 }
 
 fn run_all(scenario: &str, seeds: Range<u64>) {
     let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
     let work = || {
-        for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed < seeds.end) {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed < seeds.end)
+        {
             let failure = run(scenario, seed).err();
             failures.lock().extend(failure);
         }
     };
-    thread::scope(|scope| (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work))));
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+    });
     let failures = failures.into_inner();
-    assert!(failures.is_empty(), "{} of {} seeds failed:\n{}", failures.len(), seeds.count(), failures.join("\n"));
+    assert!(
+        failures.is_empty(),
+        "{} of {} seeds failed:\n{}",
+        failures.len(),
+        seeds.count(),
+        failures.join("\n")
+    );
 }
 
 #[test]

@@ -35,6 +35,9 @@ impl IpamPort for Ipam {
     }
 
     async fn sweep(&self, request: Request<SweepRequest>) -> Result<Response<SweepResponse>, Status> {
-        Ipam::sweep(self, request.get_ref().max_orphans).await.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
+        Ipam::sweep(self, request.get_ref().max_orphans)
+            .await
+            .map(Response::new)
+            .map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 }

@@ -107,7 +107,9 @@ impl Ipam {
             let lacks = |(_, id, floating): &(_, String, Option<Floating>)| id == port && floating.is_none();
             before.iter().any(lacks) && after.iter().any(lacks)
         };
-        let is_left = |ip: &&FloatingIp| ip.port_id.as_ref().map_or_else(|| self.shards.tenure(&ip.id).is_some(), unknown);
+        let is_left = |ip: &&FloatingIp| {
+            ip.port_id.as_ref().map_or_else(|| self.shards.tenure(&ip.id).is_some(), unknown)
+        };
         let left = Vec::from_iter(ours.iter().filter(is_left));
         if tally.may_delete(left.len(), "floating IPs") {
             for ip in left {

@@ -270,7 +270,8 @@ impl Ipam {
         let node = view.node(node);
         let (signs, mut room) = (node.signs_of_ports(), node.room_for_strays(&self.policy.limits));
         let is_claimed = |port: &Port| {
-            signs.contains(&port.id) || port.fixed_ips.iter().any(|ip| signs.contains(&ip.ip_address.to_string()))
+            signs.contains(&port.id)
+                || port.fixed_ips.iter().any(|ip| signs.contains(&ip.ip_address.to_string()))
         };
         ports.sort_by_key(|port| !is_claimed(port));
         ports.retain(|port| {

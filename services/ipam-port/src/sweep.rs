@@ -77,7 +77,11 @@ impl Ipam {
         tracing::debug!("swept {} ports; nodes to audit: {differing:?}", ports.len());
         others.0.and(others.1).and(others.2)?;
         others.3?;
-        Ok(SweepResponse { ports: ports.len() as u32, drifted_nodes: differing.into_iter().collect(), withheld })
+        Ok(SweepResponse {
+            ports: ports.len() as u32,
+            drifted_nodes: differing.into_iter().collect(),
+            withheld,
+        })
     }
 
     /// By node, then by ID.

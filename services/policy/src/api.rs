@@ -123,7 +123,10 @@ impl kuryr_proto::policy_server::Policy for Policy {
         Ok(Response::new(response))
     }
 
-    async fn sweep(&self, request: Request<SweepGroupsRequest>) -> Result<Response<SweepGroupsResponse>, Status> {
+    async fn sweep(
+        &self,
+        request: Request<SweepGroupsRequest>,
+    ) -> Result<Response<SweepGroupsResponse>, Status> {
         Policy::sweep(self, request.get_ref().max_orphans)
             .await
             .map(Response::new)

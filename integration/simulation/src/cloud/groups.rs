@@ -65,13 +65,15 @@ impl Neutron {
     pub fn admits(&self, port: &Value, direction: &str, peer: &str) -> bool {
         let peer = peer.parse::<std::net::IpAddr>().expect("an address");
         let holds = |prefix: &Value| prefix.text().parse::<IpNet>().is_ok_and(|it| it.contains(&peer));
-        let mut rules = self.all(RULE).filter(|it| port["security_groups"].items().contains(&it["security_group_id"]));
+        let mut rules =
+            self.all(RULE).filter(|it| port["security_groups"].items().contains(&it["security_group_id"]));
         rules.any(|rule| {
             let remote = match self.get("address_group", rule["remote_address_group_id"].text()) {
                 Ok(group) => group["addresses"].items().iter().any(holds),
                 Err(_) => rule["remote_ip_prefix"].is_null() || holds(&rule["remote_ip_prefix"]),
             };
-            let [first, last] = ["port_range_min", "port_range_max"].map(|end| rule[end].as_u64().unwrap_or(80));
+            let [first, last] =
+                ["port_range_min", "port_range_max"].map(|end| rule[end].as_u64().unwrap_or(80));
             remote
                 && (first..=last).contains(&80)
                 && rule["direction"] == direction

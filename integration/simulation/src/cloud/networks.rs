@@ -45,7 +45,10 @@ impl Neutron {
         let present = self.with("port", "device_id", router);
         if action == "remove_router_interface" {
             let id = body["port_id"].text();
-            present.iter().find(|port| port["id"] == id).ok_or_else(|| fault(404, "RouterInterfaceNotFound", id))?;
+            present
+                .iter()
+                .find(|port| port["id"] == id)
+                .ok_or_else(|| fault(404, "RouterInterfaceNotFound", id))?;
             self.remove("port", id);
             return Ok(());
         }

@@ -52,7 +52,11 @@ fn matches(resource: &Value, query: &[(String, String)]) -> bool {
 
 impl Neutron {
     pub fn new(dice: fastrand::Rng) -> Self {
-        Self { dice, resources: KINDS.map(|(_, kind, _)| (kind, BTreeMap::new())).into(), quotas: BTreeMap::new() }
+        Self {
+            dice,
+            resources: KINDS.map(|(_, kind, _)| (kind, BTreeMap::new())).into(),
+            quotas: BTreeMap::new(),
+        }
     }
 
     pub fn all(&self, kind: &str) -> impl Iterator<Item = &Value> + use<'_> {
@@ -91,8 +95,7 @@ impl Neutron {
             return Err(fault(409, "OverQuota", &format!("Quota exceeded for resources: ['{kind}'].")));
         }
         let id = uuid(&mut self.dice);
-        let mut resource =
-            json!({"id": id, "name": "", "description": "", "tags": [], "revision_number": 1, "created_at": stamp()});
+        let mut resource = json!({"id": id, "name": "", "description": "", "tags": [], "revision_number": 1, "created_at": stamp()});
         overlay(&mut resource, fields);
         match kind {
             "port" => self.complete_port(&mut resource)?,
@@ -125,14 +128,17 @@ impl Neutron {
         let mut resource = self.get(kind, id)?.clone();
         match kind {
             "network" => {
-                resource["subnets"] = self.with("subnet", "network_id", id).iter().map(|it| it["id"].clone()).collect()
+                resource["subnets"] =
+                    self.with("subnet", "network_id", id).iter().map(|it| it["id"].clone()).collect()
             }
             "security_group" => {
-                resource["security_group_rules"] = json!(self.with("security_group_rule", "security_group_id", id))
+                resource["security_group_rules"] =
+                    json!(self.with("security_group_rule", "security_group_id", id))
             }
             "port" => {
                 for trunk in self.with("trunk", "port_id", id) {
-                    resource["trunk_details"] = json!({"trunk_id": trunk["id"], "sub_ports": trunk["sub_ports"]});
+                    resource["trunk_details"] =
+                        json!({"trunk_id": trunk["id"], "sub_ports": trunk["sub_ports"]});
                 }
             }
             _ => {}
@@ -144,10 +150,12 @@ impl Neutron {
         let marker = request.param("marker").map(|id| self.get(kind, id)).transpose()?;
         let after = marker.map_or("", |it| it["id"].text());
         let found = self.all(kind).filter(|it| it["id"].text() > after && matches(it, &request.query));
-        let size = request.param("limit").and_then(|it| it.parse().ok()).map_or(PAGE, |limit| PAGE.min(limit));
+        let size =
+            request.param("limit").and_then(|it| it.parse().ok()).map_or(PAGE, |limit| PAGE.min(limit));
         let page = found.take(size).map(|it| self.show(kind, it["id"].text())).collect::<Answer<Vec<_>>>()?;
         let next = page.get(size - 1).and_then(|last| {
-            let query = request.query.iter().map(|(key, value)| (&**key, &**value)).filter(|it| it.0 != "marker");
+            let query =
+                request.query.iter().map(|(key, value)| (&**key, &**value)).filter(|it| it.0 != "marker");
             let query = query.chain([("marker", last["id"].text())]);
             let url = reqwest::Url::parse_with_params("http://cloud.test", query).ok()?;
             Some(json!([{"rel": "next", "href": url.as_str()}]))
@@ -170,7 +178,9 @@ impl Neutron {
                 return Ok(Response::new(201, &json!({many: made})));
             }
             ("POST", []) => (201, self.create(kind, &body[kind])?),
-            ("DELETE", [id]) => return self.delete(kind, id).map(|()| Response { status: 204, body: String::new() }),
+            ("DELETE", [id]) => {
+                return self.delete(kind, id).map(|()| Response { status: 204, body: String::new() });
+            }
             ("PUT", [id, rest @ ..]) => {
                 let revision = format!("revision_number={}", self.get(kind, id)?["revision_number"]);
                 if request.if_match.as_ref().is_some_and(|expected| *expected != revision) {

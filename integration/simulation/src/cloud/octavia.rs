@@ -69,7 +69,8 @@ impl Octavia {
             return Err(fault(403, &format!("Quota has been met for resources: {kind}")));
         }
         let is_twin = |other: &Value| {
-            other["parent"] == parent && ["protocol", "protocol_port", "address"].iter().all(|it| other[it] == fields[it])
+            other["parent"] == parent
+                && ["protocol", "protocol_port", "address"].iter().all(|it| other[it] == fields[it])
         };
         if kind != BALANCER && self.all(kind).any(is_twin) {
             return Err(fault(409, &format!("Duplicate {kind}")));
@@ -96,12 +97,15 @@ impl Octavia {
 
     fn create_balancer(&mut self, fields: &Value, neutron: &mut Neutron) -> Answer<String> {
         let id = self.add(BALANCER, fields, "")?;
-        let subnet = neutron.get("subnet", fields["vip_subnet_id"].text()).map_err(|_| fault(400, "No subnet"))?;
+        let subnet =
+            neutron.get("subnet", fields["vip_subnet_id"].text()).map_err(|_| fault(400, "No subnet"))?;
         let port = json!({
             "name": format!("ovn-lb-vip-{id}"), "network_id": subnet["network_id"], "project_id": fields["project_id"],
             "fixed_ips": [{"subnet_id": subnet["id"], "ip_address": fields["vip_address"]}],
         });
-        let port = neutron.create("port", &port).map_err(|it| fault(500, it.json()["NeutronError"]["message"].text()))?;
+        let port = neutron
+            .create("port", &port)
+            .map_err(|it| fault(500, it.json()["NeutronError"]["message"].text()))?;
         self.put(&id, &json!({"vip_port_id": port}));
         self.occupy(&id, "PENDING_CREATE").map(|()| id)
     }
@@ -120,13 +124,18 @@ impl Octavia {
     pub fn answer(&mut self, request: &Request, neutron: &mut Neutron) -> Answer {
         let segments = request.segments();
         let matches = |part: &Value| {
-            request.query.iter().all(|(key, value)| part[if key == "load_balancer_id" { "balancer" } else { key }] == *value)
+            request
+                .query
+                .iter()
+                .all(|(key, value)| part[if key == "load_balancer_id" { "balancer" } else { key }] == *value)
         };
         match (request.is_write(), segments.get(2..).unwrap_or_default()) {
             (false, []) => Ok(Response::new(200, &json!({"versions": [{"id": "v2.27"}]}))),
             (false, ["providers"]) => Ok(Response::new(200, &json!({"providers": [{"name": "ovn"}]}))),
             (false, [many]) => Ok(self.list(many, matches)),
-            (false, [many, id]) => Ok(Response::new(200, &json!({many.trim_end_matches('s'): self.get(id)?}))),
+            (false, [many, id]) => {
+                Ok(Response::new(200, &json!({many.trim_end_matches('s'): self.get(id)?})))
+            }
             (false, path) => self.get(path[1]).map(|_| self.list("members", |it| it["parent"] == path[1])),
             (true, path) => {
                 let mut trial = self.clone();

@@ -29,7 +29,9 @@ impl Neutron {
         let mut whole = binding(port["binding:host_id"].text());
         let mac = format!("fa:16:3e:{a:02x}:{b:02x}:{c:02x}");
         let defaults = json!({"mac_address": mac, "status": "DOWN", "admin_state_up": true, "device_owner": "", "device_id": ""});
-        [&defaults, &*port, &json!({"fixed_ips": ips})].into_iter().for_each(|fields| overlay(&mut whole, fields));
+        [&defaults, &*port, &json!({"fixed_ips": ips})]
+            .into_iter()
+            .for_each(|fields| overlay(&mut whole, fields));
         *port = whole;
         Ok(())
     }
@@ -38,22 +40,29 @@ impl Neutron {
     fn allocate(&self, subnet: &str, wanted: Option<&str>) -> Answer<String> {
         let pool = &self.get("subnet", subnet)?["allocation_pools"][0];
         let ips = self.all("port").flat_map(|port| port["fixed_ips"].items());
-        let taken = Vec::from_iter(ips.filter(|ip| ip["subnet_id"] == subnet).map(|ip| ip["ip_address"].text()));
+        let taken =
+            Vec::from_iter(ips.filter(|ip| ip["subnet_id"] == subnet).map(|ip| ip["ip_address"].text()));
         let end = |name: &str| pool[name].text().parse::<Ipv4Addr>().expect("an address");
         match wanted {
-            Some(ip) if taken.contains(&ip) => {
-                Err(fault(409, "IpAddressAlreadyAllocated", &format!("IP address {ip} already allocated in subnet {subnet}")))
-            }
+            Some(ip) if taken.contains(&ip) => Err(fault(
+                409,
+                "IpAddressAlreadyAllocated",
+                &format!("IP address {ip} already allocated in subnet {subnet}"),
+            )),
             Some(ip) => Ok(ip.into()),
             None => {
                 let mut all = Ipv4AddrRange::new(end("start"), end("end")).map(|ip| ip.to_string());
-                all.find(|ip| !taken.contains(&&**ip)).ok_or_else(|| fault(409, "IpAddressGenerationFailure", subnet))
+                all.find(|ip| !taken.contains(&&**ip))
+                    .ok_or_else(|| fault(409, "IpAddressGenerationFailure", subnet))
             }
         }
     }
 
     fn check_groups(&self, fields: &Value) -> Answer<()> {
-        fields["security_groups"].items().iter().try_for_each(|id| self.get("security_group", id.text()).map(drop))
+        fields["security_groups"]
+            .items()
+            .iter()
+            .try_for_each(|id| self.get("security_group", id.text()).map(drop))
     }
 
     pub(super) fn update_port(&mut self, id: &str, change: &Value) -> Answer<()> {
@@ -75,7 +84,11 @@ impl Neutron {
     pub(super) fn release_port(&mut self, port: &Value) -> Answer<()> {
         let id = port["id"].text();
         if let Some((trunk, _)) = self.trunk_of(id) {
-            return Err(fault(409, "PortInUseAsSubPort", &format!("Port {id} is currently a subport for trunk {trunk}.")));
+            return Err(fault(
+                409,
+                "PortInUseAsSubPort",
+                &format!("Port {id} is currently a subport for trunk {trunk}."),
+            ));
         } else if port["device_owner"] == "network:router_interface" {
             return Err(fault(409, "ServicePortInUse", id));
         }
@@ -86,12 +99,15 @@ impl Neutron {
     }
 
     pub(super) fn change_subports(&mut self, trunk: &str, action: &str, entries: &[Value]) -> Answer<()> {
-        let (mut subports, adding) = (self.get("trunk", trunk)?["sub_ports"].items().to_vec(), action == "add_subports");
+        let (mut subports, adding) =
+            (self.get("trunk", trunk)?["sub_ports"].items().to_vec(), action == "add_subports");
         for entry in entries {
             let id = entry["port_id"].text();
             if !adding {
                 let at = subports.iter().position(|it| it["port_id"] == id);
-                subports.remove(at.ok_or_else(|| fault(404, "SubPortNotFound", &format!("SubPort {id} cannot be found")))?);
+                subports.remove(at.ok_or_else(|| {
+                    fault(404, "SubPortNotFound", &format!("SubPort {id} cannot be found"))
+                })?);
             } else if self.get("port", id).map(|_| self.trunk_of(id).is_some())? {
                 return Err(fault(409, "TrunkPortInUse", id));
             } else if subports.iter().any(|it| it["segmentation_id"] == entry["segmentation_id"]) {

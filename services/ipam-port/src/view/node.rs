@@ -78,7 +78,8 @@ impl NodeView {
 
     /// The IDs and addresses that its pods and their KuryrPorts show.
     pub fn signs_of_ports(&self) -> HashSet<String> {
-        let ids = self.records.values().flat_map(|record| record.extra_ports.values().chain([&record.port_id]));
+        let ids =
+            self.records.values().flat_map(|record| record.extra_ports.values().chain([&record.port_id]));
         ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
     }
 

@@ -63,8 +63,7 @@ async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) ->
         kuryr_lb::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone()).boxed_local()
     };
     let policy = |source| {
-        kuryr_policy::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone())
-            .boxed_local()
+        kuryr_policy::run(config.clone(), cloud.clone(), cluster.clone(), source, stop.clone()).boxed_local()
     };
     let agent = |source| {
         kuryr_agent::run(config.clone(), cluster.clone(), node.clone(), source, stop.clone()).boxed_local()

@@ -39,7 +39,12 @@ pub(crate) struct Login {
 }
 
 #[tracing::instrument(name = "keystone login", skip_all, fields(otel.kind = "client"))]
-pub(crate) async fn log_in(profile: &Profile, http: &Client, wire: &Wire, metrics: &Metrics) -> Result<Login, Error> {
+pub(crate) async fn log_in(
+    profile: &Profile,
+    http: &Client,
+    wire: &Wire,
+    metrics: &Metrics,
+) -> Result<Login, Error> {
     let mut call = Call::new(KEYSTONE, Priority::Urgent, Method::POST, "token", &["auth", "tokens"]);
     let url = call.url(profile.auth_url.clone())?;
     let request = match &profile.credentials {

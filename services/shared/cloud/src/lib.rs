@@ -32,6 +32,7 @@ use prometheus_client::registry::Registry;
 
 use crate::access::Access;
 use crate::admission::Gate;
+pub use crate::call::Reply;
 use crate::client::Client;
 pub use crate::error::{Error, ErrorKind};
 pub use crate::marks::Marks;
@@ -41,7 +42,6 @@ use crate::nova::Nova;
 use crate::octavia::Octavia;
 use crate::wire::Wire;
 pub use crate::wire::{Server, Silence};
-pub use crate::call::Reply;
 
 /// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
 /// after a 401. If it fails, the settings in use are kept.

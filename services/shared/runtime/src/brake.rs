@@ -26,7 +26,11 @@ pub struct Tally<'a> {
 impl Brake {
     pub fn new(settings: &Kubernetes, registry: &mut Registry) -> Self {
         let withheld = Gauge::default();
-        registry.register("kuryr_orphans_withheld", "Orphans that wait for the operator's word", withheld.clone());
+        registry.register(
+            "kuryr_orphans_withheld",
+            "Orphans that wait for the operator's word",
+            withheld.clone(),
+        );
         Self { limit: settings.max_orphans, withheld }
     }
 

@@ -54,14 +54,17 @@ impl Shards {
         let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
         let (moved, liveness) = (Arc::new(Notify::new()), Arc::<Mutex<Liveness>>::default());
         service.spawn(notice_moves(leases.clone(), liveness.clone(), moved.clone()));
-        let mut replica =
-            Replica { identity: leases.new_identity(), leases, liveness, held };
+        let mut replica = Replica { identity: leases.new_identity(), leases, liveness, held };
         service.spawn_draining(async move {
             while !stop.is_cancelled() {
                 let started = Instant::now();
                 condition.set(&replica.round().await);
                 let renewal = started + lease::RENEWAL;
-                let next = replica.liveness.lock().next_expiry(started).map_or(renewal, |expiry| expiry.min(renewal));
+                let next = replica
+                    .liveness
+                    .lock()
+                    .next_expiry(started)
+                    .map_or(renewal, |expiry| expiry.min(renewal));
                 tokio::select! {
                     () = stop.cancelled() => {}
                     () = moved.notified() => {}
