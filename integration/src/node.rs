@@ -178,8 +178,8 @@ impl Node {
         Ok(port.map_or("", |port| port["attachment"]["containerId"].text()).to_owned())
     }
 
-    pub fn kill_container(self, id: &str) {
-        self.cmd("ctr -n k8s.io tasks kill --signal SIGKILL").arg(id).run();
+    pub fn signal_container(self, id: &str, signal: &str) {
+        self.cmd("ctr -n k8s.io tasks kill --signal").arg(signal).arg(id).run();
     }
 
     pub fn fetch(self, ip: &str, port: u16) -> Seen<String> {

@@ -124,11 +124,16 @@ impl Workload {
         self.await_ready();
     }
 
+    pub fn signal(pod: &Pod, signal: &str) {
+        let id = pod.object()["status"]["containerStatuses"][0]["containerID"].clone();
+        pod.node().signal_container(id.text().trim_start_matches("containerd://"), signal);
+    }
+
     /// Kills the process of one pod, and waits until kubelet has seen it end.
     pub fn kill(pod: &Pod) {
         let container = || pod.object()["status"]["containerStatuses"][0].clone();
         let id = container()["containerID"].clone();
-        pod.node().kill_container(id.text().trim_start_matches("containerd://"));
+        Self::signal(pod, "SIGKILL");
         eventually("kubelet sees the process end", || {
             such_that(container(), |now| now["containerID"] != id || now["state"]["running"].is_null())
         });

@@ -55,6 +55,15 @@ impl Selector {
 }
 
 impl NetworkPolicy {
+    pub fn object_name(&self) -> ObjectName {
+        ObjectName::new(&self.namespace, &self.name)
+    }
+
+    /// Of both directions.
+    pub fn rules(&self) -> impl Iterator<Item = &network_policy::Rule> {
+        self.ingress.iter().chain(&self.egress).flat_map(|all| &all.rules)
+    }
+
     pub fn selects(&self, pod: &Pod) -> bool {
         pod.namespace == self.namespace && self.pods.as_ref().is_none_or(|pods| pods.matches(&pod.labels))
     }

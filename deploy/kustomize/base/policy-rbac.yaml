@@ -23,7 +23,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [openstack.org]
     resources: [kuryrgroupsets]
-    verbs: [list, watch, create, update, delete]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [openstack.org]
     resources: [kuryrnetworkpolicies]
     verbs: [create, patch]

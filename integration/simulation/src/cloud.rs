@@ -5,6 +5,7 @@ mod networks;
 pub mod neutron;
 pub mod octavia;
 mod ports;
+mod table;
 
 use serde_json::json;
 
@@ -25,7 +26,6 @@ impl Cloud {
 
     /// The version in the path says which service is meant.
     pub fn handle(&mut self, request: &Request) -> Response {
-        self.octavia.finish_work(&mut self.neutron);
         let entry =
             |kind| json!({"type": kind, "endpoints": [{"interface": "public", "url": "http://cloud.test"}]});
         let answer = match request.segments().first() {

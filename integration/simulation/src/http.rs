@@ -46,6 +46,11 @@ impl Request {
         self.query.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    /// 0 if there is none.
+    pub fn number(&self, name: &str) -> u64 {
+        self.param(name).and_then(|it| it.parse().ok()).unwrap_or(0)
+    }
+
     pub fn is_write(&self) -> bool {
         self.method != "GET"
     }

@@ -8,6 +8,9 @@ use tokio::sync::watch;
 
 use crate::http::{Answer, Request, Response, stamp, uuid};
 
+/// The events that each collection keeps at least.
+const HISTORY: usize = 20_000;
+
 /// The namespace, or nothing, and the name.
 type Key = (String, String);
 
@@ -21,6 +24,8 @@ struct Stored {
 struct Collection {
     objects: BTreeMap<Key, Stored>,
     history: Vec<(u64, &'static str, Stored)>,
+    /// The version of the last event that the history has dropped.
+    forgotten: u64,
     changed: watch::Sender<()>,
 }
 
@@ -75,6 +80,11 @@ pub fn refusal(code: u16, reason: &str) -> Response {
     let status =
         json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason});
     Response::new(code, &status)
+}
+
+/// The last line of a watch that is too far behind.
+pub fn expiry() -> String {
+    format!("{}\n", json!({"type": "ERROR", "object": refusal(410, "Expired").json()}))
 }
 
 pub fn key(object: &Value) -> Key {
@@ -134,7 +144,7 @@ impl ApiServer {
         let is_apply = request.content_type.contains("apply");
         let key = (address.namespace.clone(), address.name.clone().unwrap_or_default());
         match (request.method.as_str(), self.get(plural, &key)) {
-            ("GET", _) if address.name.is_none() => Ok(self.list(&address)),
+            ("GET", _) if address.name.is_none() => Ok(self.list(&address, request)),
             (method, None) if method == "POST" || is_apply => {
                 if !address.namespace.is_empty() {
                     body["metadata"]["namespace"] = json!(address.namespace);
@@ -160,15 +170,23 @@ impl ApiServer {
         }
     }
 
-    fn list(&self, address: &Address) -> Response {
-        let objects = self.collections.get(&address.plural).into_iter().flat_map(|it| it.objects.values());
-        let items = Vec::from_iter(objects.filter(|it| address.selects(&it.value)).map(|it| &*it.text));
-        let body = format!(
-            r#"{{"metadata":{{"resourceVersion":"{}"}},"items":[{}]}}"#,
-            self.version,
-            items.join(",")
-        );
-        Response { status: 200, body }
+    /// Unlike a real server's, a later page shows its objects as they are by then.
+    fn list(&self, address: &Address, request: &Request) -> Response {
+        let resumed = request.param("continue").and_then(|token| serde_json::from_str(token).ok());
+        let (version, first) = resumed.unwrap_or((self.version, (address.namespace.clone(), String::new())));
+        let limit = request.param("limit").and_then(|it| it.parse().ok()).unwrap_or(usize::MAX);
+        let objects = self.collections.get(&address.plural).into_iter();
+        let objects = objects.flat_map(|it| it.objects.range::<Key, _>(&first..));
+        let near = objects.take_while(|(key, _)| address.namespace.is_empty() || key.0 == address.namespace);
+        let mut found = near.filter(|(_, it)| address.selects(&it.value));
+        let items = Vec::from_iter(found.by_ref().take(limit).map(|(_, it)| &*it.text)).join(",");
+        let token = found.next().map(|(key, _)| json!((version, key)).to_string());
+        let metadata = json!({"resourceVersion": version.to_string(), "continue": token});
+        Response { status: 200, body: format!(r#"{{"metadata":{metadata},"items":[{items}]}}"#) }
+    }
+
+    pub fn count(&self, plural: &str) -> usize {
+        self.collections.get(plural).map_or(0, |it| it.objects.len())
     }
 
     pub fn create(&mut self, plural: &str, fields: Value) -> Answer {
@@ -192,6 +210,15 @@ impl ApiServer {
     }
 
     fn update(&mut self, plural: &str, old: &Value, mut new: Value) -> Answer {
+        // Only a LoadBalancer Service has a public address.
+        let shown = |object: &Value| object["status"]["loadBalancer"]["ingress"].items().to_vec();
+        let is_misplaced =
+            plural == "services" && new["spec"]["type"] != "LoadBalancer" && !shown(&new).is_empty();
+        if is_misplaced && shown(&new) != shown(old) {
+            return Err(refusal(422, "Invalid"));
+        } else if is_misplaced {
+            new["status"]["loadBalancer"] = json!({});
+        }
         let differs = |field: &str| new["metadata"][field] != old["metadata"][field];
         let finalizers = |object: &Value| object["metadata"]["finalizers"].items().len();
         if differs("resourceVersion") {
@@ -236,6 +263,9 @@ impl ApiServer {
             _ => collection.objects.insert(key, stored.clone()),
         };
         collection.history.push((self.version, event, stored));
+        if collection.history.len() > 2 * HISTORY {
+            collection.forgotten = collection.history.drain(..HISTORY).next_back().map_or(0, |it| it.0);
+        }
         collection.changed.send_replace(());
         response
     }
@@ -252,7 +282,7 @@ impl ApiServer {
         };
         match std::mem::replace(cursor, self.version) {
             0 => Some(collection.objects.values().filter_map(|it| line("ADDED", it)).collect()),
-            seen if seen < self.compacted => None,
+            seen if seen < self.compacted.max(collection.forgotten) => None,
             seen => {
                 let later = &collection.history[collection.history.partition_point(|it| it.0 <= seen)..];
                 Some(later.iter().filter_map(|(_, event, it)| line(event, it)).collect())

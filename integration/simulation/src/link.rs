@@ -6,7 +6,6 @@ use axum::body::Body;
 use futures::{FutureExt, stream};
 use kuryr_cloud::{Reply, Server, Silence};
 use kuryr_runtime::kubernetes::Cluster;
-use serde_json::json;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout, timeout_at},
@@ -14,7 +13,7 @@ use tokio::{
 
 use crate::{
     http::{Request, Response},
-    kubernetes::{Address, refusal},
+    kubernetes::{Address, expiry},
     world::{Shared, Target},
 };
 
@@ -120,21 +119,17 @@ impl Link {
 
     /// Each watch lags on its own, so kinds overtake each other. It can also break, or fall silent.
     fn watch(self, request: &Request) -> Body {
-        let number = |name| request.param(name).and_then(|it| it.parse().ok()).unwrap_or(0);
         let (address, end) =
-            (Address::of(request), Instant::now() + Duration::from_secs(number("timeoutSeconds")));
+            (Address::of(request), Instant::now() + Duration::from_secs(request.number("timeoutSeconds")));
         let changes = self.world.lock().api.changes(&address.plural);
-        let state = Some((self, address, changes, number("resourceVersion")));
+        let state = Some((self, address, changes, request.number("resourceVersion")));
         Body::from_stream(stream::unfold(state, move |state| async move {
             let (link, address, mut changes, mut cursor) = state?;
             let lines = loop {
                 match link.world.lock().api.events(&address, &mut cursor) {
                     Some(lines) if lines.is_empty() => {}
                     Some(lines) => break lines,
-                    None => {
-                        let gone = json!({"type": "ERROR", "object": refusal(410, "Expired").json()});
-                        return Some((Ok(format!("{gone}\n")), None));
-                    }
+                    None => return Some((Ok(expiry()), None)),
                 }
                 timeout_at(end, changes.changed()).await.ok()?.ok()?;
             };

@@ -172,7 +172,7 @@ pub async fn failover(seed: u64) -> Result<u64> {
 
 /// A cluster with more of each kind than `max_orphans`, and a backup from before it had any.
 async fn populated(seed: u64) -> Result<(Run, Backup)> {
-    let profile = Profile { namespace_subnets: seed % 2 == 0, policy: true, ..Profile::default() };
+    let profile = Profile { namespace_subnets: seed.is_multiple_of(2), policy: true, ..Profile::default() };
     let mut run = Run::start(seed, profile)?;
     run.settle(5 * SECOND, World::is_as_desired).await?;
     let early = run.world.lock().api.back_up();
@@ -180,7 +180,7 @@ async fn populated(seed: u64) -> Result<(Run, Backup)> {
         let (mut world, name) = (run.world.lock(), format!("x{number}"));
         world.add_pod("a", &name, NODES[number % NODES.len()]);
         if number < 22 {
-            world.add_service("b", &name);
+            world.add_service(NAMESPACES[number % 2], &name);
             world.add_policy("b", &name);
         }
     }
@@ -196,9 +196,12 @@ pub async fn empty_lists(seed: u64) -> Result<u64> {
         world.weather.hollow = true;
         let same = world.api.back_up();
         world.api.restore(same);
-        world.deletions
+        world.cloud_writes
     };
-    run.pass(3 * REST).await?;
+    run.pass(REST).await?;
+    // A new watcher has nothing to compare its lists with.
+    run.processes[0].stop.cancel();
+    run.pass(2 * REST).await?;
     {
         let mut world = run.world.lock();
         world.weather.hollow = false;
@@ -206,8 +209,8 @@ pub async fn empty_lists(seed: u64) -> Result<u64> {
         world.api.restore(same);
     }
     run.settle(REST, World::is_as_desired).await?;
-    let deletions = run.world.lock().deletions - before;
-    ensure!(deletions == 0, "{deletions} resources were deleted");
+    let writes = run.world.lock().cloud_writes - before;
+    ensure!(writes == 0, "the cloud got {writes} writes");
     Ok(run.digest())
 }
 

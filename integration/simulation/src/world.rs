@@ -62,6 +62,8 @@ pub struct World {
     pub violation: Option<String>,
     /// Of Kuryr's, apart from logins, Leases and Events.
     pub last_write: (Instant, String),
+    pub cloud_writes: usize,
+    /// Without rules, which follow their peers.
     pub deletions: usize,
     /// Of every call so far.
     pub trace: DefaultHasher,
@@ -87,6 +89,7 @@ impl World {
             tampered: BTreeSet::new(),
             violation: None,
             last_write: (Instant::now(), String::new()),
+            cloud_writes: 0,
             deletions: 0,
             trace: DefaultHasher::new(),
         };
@@ -140,7 +143,10 @@ impl World {
         if request.is_write() && !is_chatter {
             self.last_write = (Instant::now(), format!("{who}: {request}: {}", response.status));
             if response.is_success() {
-                self.deletions += usize::from(target == Target::Cloud && request.method == "DELETE");
+                let is_rule = request.path.iter().any(|it| it == "security-group-rules");
+                self.cloud_writes += usize::from(target == Target::Cloud);
+                self.deletions +=
+                    usize::from(target == Target::Cloud && request.method == "DELETE" && !is_rule);
                 if let Err(fault) = self.check_write(target, request) {
                     self.violate(format!("after {who}: {request}, {fault}"));
                 }

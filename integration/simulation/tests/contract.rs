@@ -126,6 +126,15 @@ impl Story {
             json!({"metadata": {"$deleteFromPrimitiveList/finalizers": ["a.test/a"]}}),
         );
         self.call("read after that", "GET", one, Value::Null);
+        let (all, one) = (all.replace("configmaps", "services"), one.replace("configmaps", "services"));
+        let spec = json!({"type": "LoadBalancer", "loadBalancerClass": "a.test/a", "ports": [{"port": 80}]});
+        self.call("Service", "POST", &all, json!({"metadata": {"name": "a"}, "spec": spec}));
+        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}});
+        self.send("publish", "PATCH", &format!("{one}/status"), MERGE, status.clone());
+        let private =
+            self.send("change its type", "PATCH", &one, MERGE, json!({"spec": {"type": "ClusterIP"}}));
+        self.note("its status", &private["status"]["loadBalancer"]);
+        self.send("publish again", "PATCH", &format!("{one}/status"), MERGE, status);
         self.call("delete the namespace", "DELETE", "/api/v1/namespaces/contract", Value::Null);
         self.send(
             "release it",

@@ -134,5 +134,5 @@ fn an_api_server_that_lists_nothing_gets_nothing_deleted() {
 
 #[test]
 fn a_wiped_or_restored_etcd_starts_no_mass_deletion_until_the_operator_consents() {
-    run_all("lost_state", 0..4);
+    run_all("lost_state", 0..8);
 }

@@ -132,7 +132,7 @@ fn pod_04_a_pod_keeps_its_address_when_its_pause_process_is_killed() {
     let (ip, port) = (pod.serves(), pod.port());
     let first = NODE2.container_of(&port.id).unwrap();
 
-    NODE2.kill_container(&first);
+    NODE2.signal_container(&first, "SIGKILL");
 
     eventually("a new sandbox has the port", || {
         such_that(NODE2.container_of(&port.id)?, |now| !now.is_empty() && *now != first)

@@ -102,6 +102,7 @@ fn the_watcher_serves_a_caller_only_what_its_token_allows() {
         ("an agent's token bound to no node", &unbound, NODE1.name, "PermissionDenied"),
         ("an agent that asks for another node", &bound, NODE2.name, "PermissionDenied"),
         ("an agent that asks for all nodes", &bound, "", "PermissionDenied"),
+        ("a request of over 16 KiB", &bound, &"n".repeat(20_000), "OutOfRange"),
     ] {
         assert_eq!(ask(token, "KIND_KURYR_NODE", node), Err(refusal.to_owned()), "{who}");
     }

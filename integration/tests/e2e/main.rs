@@ -2,6 +2,7 @@
 //!
 //! A name that begins like `pod_01` stands for a failure that operators met with the original Kuryr.
 
+mod availability;
 mod by_hand;
 mod cni;
 mod credentials;

@@ -100,7 +100,8 @@ impl Agent {
         };
         match (goal, attachment, wiring) {
             (Goal::Attached, Some(attachment), _) => {
-                if binding::of(&attachment.wiring).mend(&port, &attachment).await? {
+                let was_missing = binding::of(&attachment.wiring).mend(&port, &attachment).await?;
+                if was_missing {
                     tracing::warn!(
                         "pod {}: its port was missing from the switch, and is back",
                         attachment.pod

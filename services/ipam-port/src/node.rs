@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1 as core};
 use kube::{
@@ -138,6 +138,15 @@ impl Ipam {
         if view.node.is_none() {
             let node = Api::<core::Node>::all(self.client.clone()).get_metadata_opt(name).await;
             confirmed.node_gone = node.map_err(failed("read the node"))?.is_none();
+        }
+        // Rebuilt for pods that vanished with it, a ledger would lead their ports past the sweep's brake.
+        let mut running = view.pods.values().filter(|pod| view.stored.is_none() && !pod.addresses.is_empty());
+        if let Some(pod) = running.next() {
+            let live = self.live_pod(&pod.namespace, &pod.name).await?;
+            ensure!(
+                live.is_some(),
+                "its KuryrNode is gone, and the watcher still shows pods that are gone too"
+            );
         }
         let reads = missing.into_iter().map(async |holder| {
             let live = self.live_pod(&holder.namespace, &holder.name).await?;

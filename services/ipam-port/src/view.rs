@@ -1,7 +1,6 @@
 //! The cluster as the watcher shows it, what Neutron has answered, and what each pod wants by both.
 
 mod changes;
-mod index;
 mod ledgers;
 mod namespace;
 mod node;
@@ -19,9 +18,8 @@ use kuryr_records::{
     group_set::Owner,
     ledger::{Address, Subnet},
 };
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::{index::Index, subscription::Change};
 
-use self::index::Index;
 pub use self::{
     ledgers::Usage,
     namespace::NamespaceView,

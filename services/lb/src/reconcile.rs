@@ -93,6 +93,10 @@ impl Lb {
         if record.stored.as_ref().is_some_and(|stored| stored.deleting && stored.floating_ip.is_none()) {
             return record.remove().await.map(|()| None);
         }
+        // A new record for a Service that vanished with the old one would lead past the sweep's brake.
+        if record.stored.is_none() && service.has_finalizer && !record.service_exists().await? {
+            return Ok(Some(FIRST_SLICE));
+        }
         // The API server would put this Service straight back, so a finalizer would only hold it up.
         if !service.has_finalizer && !is_api_service(record.name) {
             record.set_finalizer(true).await?;
@@ -331,8 +335,8 @@ impl Lb {
         record: &mut Record<'_>,
         memory: &mut Memory,
     ) -> Outcome {
-        if service.is_none() && record.live_service_uid().await?.is_some_and(|uid| uid == record.service_uid)
-        {
+        // If the record is gone too, the cluster has lost its state, and the sweep decides.
+        if service.is_none() && (record.service_exists().await? || !record.exists().await?) {
             return Ok(Some(FIRST_SLICE));
         }
         if memory.floating.as_ref().is_none_or(|(exposure, ..)| *exposure != Exposure::None) {

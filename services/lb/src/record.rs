@@ -68,13 +68,15 @@ impl<'a> Record<'a> {
         Some(FloatingIp { ip_id: ip.id, ip_addr: ip.address, alloc_method })
     }
 
-    pub async fn live_service_uid(&self) -> Result<Option<String>> {
-        Ok(self
-            .services
-            .get_metadata_opt(&self.name.name)
-            .await
-            .map_err(failed("read the Service"))?
-            .and_then(|service| service.uid()))
+    pub async fn service_exists(&self) -> Result<bool> {
+        let live =
+            self.services.get_metadata_opt(&self.name.name).await.map_err(failed("read the Service"))?;
+        Ok(live.is_some_and(|service| service.uid().as_ref() == Some(&self.service_uid)))
+    }
+
+    pub async fn exists(&self) -> Result<bool> {
+        let live = self.records.get_metadata_opt(&self.name.name).await;
+        Ok(live.map_err(failed("read its KuryrLoadBalancer"))?.is_some())
     }
 
     pub async fn set_finalizer(&self, present: bool) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The cluster as the watcher shows it.
 
 mod changes;
+mod reach;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -12,6 +13,9 @@ use kuryr_proto::{
     Pod, Service, ServicePort, pod::Life,
 };
 use kuryr_records::group_set::Owner;
+use kuryr_runtime::index::Index;
+
+use self::reach::Reach;
 
 /// A pod's main port.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +61,13 @@ pub struct Cluster {
     pub records: BTreeMap<Owner, KuryrGroupSet>,
     /// The name of each object that can own groups.
     pub names: HashMap<Owner, ObjectName>,
+    reach: Reach,
+    /// The pods of each node.
+    residents: Index<String, ObjectName>,
+    /// The nodes whose ledgers have an address.
+    homes: Index<IpAddr, String>,
+    /// The owners that wait for a group to be carried no more.
+    retiring: Index<String, Owner>,
 }
 
 pub fn within<'a, T>(
@@ -80,6 +91,10 @@ impl Cluster {
 
     pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
         within(&self.pods, namespace)
+    }
+
+    pub fn pods_on<'a>(&'a self, node: &String) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        self.residents.get(node).map(|name| &self.pods[name])
     }
 
     /// From the ledger, which has it before kubelet does, and gives it up before it is anyone else's.
@@ -123,16 +138,18 @@ impl Cluster {
         backends
     }
 
+    fn holders(&self, address: IpAddr) -> impl Iterator<Item = &ObjectName> {
+        self.homes.get(&address).flat_map(move |node| &self.ledgers[node].holders[&address])
+    }
+
     pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
-        let holders = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address));
-        let mut pods = holders.flatten().filter_map(|name| self.pod(name));
+        let mut pods = self.holders(address).filter_map(|name| self.pod(name));
         pods.find(|pod| pod.namespace == namespace && self.addresses(pod).contains(&address))
     }
 
     /// Whether it is the address of one of our ports that no running pod has.
     fn is_vacant(&self, address: IpAddr) -> bool {
-        let mut ports = self.ledgers.values().filter_map(|ledger| ledger.holders.get(&address)).peekable();
-        ports.peek().is_some() && ports.flatten().all(|pod| !self.pods.contains_key(pod))
+        self.homes.has(&address) && self.holders(address).all(|pod| !self.pods.contains_key(pod))
     }
 
     pub fn owners(&self) -> BTreeSet<Owner> {

@@ -20,28 +20,42 @@ use crate::cluster::Cluster;
 
 pub struct Peers<'a> {
     cluster: &'a Cluster,
-    namespace: &'a str,
+    policy: &'a NetworkPolicy,
     selectors: Vec<&'a Peer>,
-    /// With no peers at all, every address.
-    pub blocks: BTreeSet<IpNet>,
+    /// Each with its exceptions. With no peers at all, every address.
+    blocks: Vec<(IpNet, Vec<IpNet>)>,
 }
 
 impl<'a> Peers<'a> {
     pub fn new(cluster: &'a Cluster, policy: &'a NetworkPolicy, rule: &'a Rule) -> Self {
         let (selectors, blocks): (Vec<_>, Vec<_>) = rule.peers.iter().partition(|peer| peer.cidr.is_empty());
-        let remains = |peer: &Peer| {
+        let read = |peer: &Peer| {
             // An exception that cannot be read must not widen the block.
             let holes = peer.except.iter().map(|text| prefixes::parse(text)).collect::<Option<Vec<_>>>()?;
-            Some(prefixes::subtract(prefixes::parse(&peer.cidr)?, &holes))
+            Some((prefixes::parse(&peer.cidr)?, holes))
         };
-        let everyone = prefixes::everyone().into_iter().filter(|_| rule.peers.is_empty());
-        let blocks = blocks.into_iter().filter_map(remains).flatten().chain(everyone).collect();
-        Self { cluster, namespace: &policy.namespace, selectors, blocks }
+        let everyone = rule.peers.is_empty().then(prefixes::everyone).into_iter().flatten();
+        let blocks =
+            blocks.into_iter().filter_map(read).chain(everyone.map(|all| (all, Vec::new()))).collect();
+        Self { cluster, policy, selectors, blocks }
+    }
+
+    pub fn have_blocks(&self) -> bool {
+        !self.blocks.is_empty()
+    }
+
+    /// What is left of the blocks without their exceptions.
+    pub fn prefixes(&self) -> BTreeSet<IpNet> {
+        self.blocks.iter().flat_map(|(block, holes)| prefixes::subtract(*block, holes)).collect()
+    }
+
+    pub fn reach(&self, namespace: &str) -> bool {
+        self.selectors.iter().any(|peer| self.reaches(peer, namespace))
     }
 
     fn reaches(&self, peer: &Peer, namespace: &str) -> bool {
         match &peer.namespaces {
-            None => namespace == self.namespace,
+            None => namespace == self.policy.namespace,
             // One that is not known yet has no labels that can be trusted to be absent.
             Some(selector) => {
                 self.cluster.namespaces.get(namespace).is_some_and(|it| selector.matches(&it.labels))
@@ -63,21 +77,23 @@ impl<'a> Peers<'a> {
     }
 
     pub fn in_blocks(&self, address: IpAddr) -> bool {
-        self.blocks.iter().any(|block| block.contains(&address))
+        let holds = |prefix: &IpNet| prefix.contains(&address);
+        self.blocks.iter().any(|(block, holes)| holds(block) && !holes.iter().any(holds))
     }
 
     /// Whether a change of the pod can change what the rule comes to.
     pub fn may_concern(&self, pod: &Pod, rule: &Rule) -> bool {
         self.selects(pod)
-            || (!self.blocks.is_empty() && rule.ports.iter().any(|it| pod.numbers_of(it).next().is_some()))
+            || (self.have_blocks() && rule.ports.iter().any(|it| pod.numbers_of(it).next().is_some()))
     }
 
     /// The pods that its selectors name.
     pub fn pods(&self) -> Vec<&'a Pod> {
-        let known = self.cluster.namespaces.keys().map(String::as_str).filter(|name| *name != self.namespace);
-        let reached = known
-            .chain([self.namespace])
-            .filter(|name| self.selectors.iter().any(|it| self.reaches(it, name)));
+        let names_all = |peer: &&Peer| peer.namespaces.as_ref().is_some_and(|it| it.terms.is_empty());
+        if self.selectors.iter().any(names_all) {
+            return self.cluster.pods().filter(|pod| self.selects(pod)).collect();
+        }
+        let reached = self.cluster.namespaces_of(self.policy).filter(|name| self.reach(name));
         reached.flat_map(|name| self.cluster.pods_in(name)).filter(|pod| self.selects(pod)).collect()
     }
 

@@ -77,7 +77,7 @@ impl Policy {
                 self.memories.lock().remove(&owner);
                 return Ok(None);
             }
-            Ok(None) if record.owner_exists().await? => Ok(Some(RETRY)),
+            Ok(None) if !record.has_outlived_its_owner().await? => Ok(Some(RETRY)),
             Ok(plan) => {
                 let plan = plan.unwrap_or_else(|| Plan { subject: record.spec().subject, ..Plan::default() });
                 plan.notes.iter().for_each(|(reason, note)| warn(reason, note.clone()));

@@ -1,6 +1,6 @@
 //! What policy writes to Kubernetes for one owner: its KuryrGroupSet and, for a policy, the KuryrNetworkPolicy.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use k8s_openapi::{
     api::{core::v1 as core, networking::v1::NetworkPolicy},
     apimachinery::pkg::apis::meta::v1::OwnerReference,
@@ -44,6 +44,10 @@ impl Record<'_> {
             self.stored.as_ref().map(|stored| stored.resource_version.to_string());
         let written = match &self.stored {
             None if is_empty => return Ok(()),
+            // A new record for an owner that vanished with the old one would lead past the sweep's brake.
+            None if !record.spec.subject.is_empty() && !self.owner_exists(&record.spec.subject).await? => {
+                bail!("the API server no longer has it")
+            }
             None => api.create(&PostParams::default(), &record).await,
             Some(_) if is_empty => {
                 let version = Preconditions { resource_version: record.resource_version(), uid: None };
@@ -62,10 +66,17 @@ impl Record<'_> {
         Ok(())
     }
 
-    /// Asks the API server. The view's lack of an owner is no reason to delete its groups.
-    pub async fn owner_exists(&self) -> Result<bool> {
-        let (subject, client) = (self.spec().subject, self.policy.client.clone());
-        let (namespace, name) = subject.split_once('/').unwrap_or(("", &subject));
+    /// Asks the API server, since the view's lack of an owner is no reason to delete its groups. If the record is
+    /// gone too, the cluster has lost its state, and the sweep decides.
+    pub async fn has_outlived_its_owner(&self) -> Result<bool> {
+        let Some(stored) = &self.stored else { return Ok(true) };
+        let records = Api::<KuryrGroupSet>::all(self.policy.client.clone());
+        Ok(!self.owner_exists(&stored.subject).await? && uid_of(records, &stored.name).await?.is_some())
+    }
+
+    async fn owner_exists(&self, subject: &str) -> Result<bool> {
+        let client = self.policy.client.clone();
+        let (namespace, name) = subject.split_once('/').unwrap_or(("", subject));
         let (uid, live) = match self.owner {
             // No pod can carry groups that no record lists.
             _ if name.is_empty() => return Ok(false),
@@ -138,5 +149,9 @@ impl Record<'_> {
 }
 
 async fn uid_of<K: finalizers::Object>(api: Api<K>, name: &str) -> Result<Option<String>> {
-    Ok(api.get_metadata_opt(name).await.map_err(failed("read its owner"))?.and_then(|object| object.uid()))
+    Ok(api
+        .get_metadata_opt(name)
+        .await
+        .map_err(failed("read its owner or its record"))?
+        .and_then(|object| object.uid()))
 }

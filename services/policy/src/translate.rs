@@ -24,6 +24,10 @@ use crate::{
     rule::{Direction, Remote, Rule, Service},
 };
 
+/// Far more than Neutron copes with. They keep one tenant's policy from using up the memory or the time of all.
+const MOST_RULES: usize = 100_000;
+const MOST_ENTRIES: usize = 10_000;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub subject: String,
@@ -43,6 +47,8 @@ pub struct Plan {
     pub notes: BTreeSet<(&'static str, String)>,
     /// The router's backends whose policies keep it out, each with the port.
     pub shut_out: Vec<(Subject, u32)>,
+    /// The rules that were asked for, with repeats. It stops just past the limit.
+    pub size: usize,
 }
 
 impl Plan {
@@ -51,7 +57,23 @@ impl Plan {
     }
 
     fn allow(&mut self, group: &str, rules: impl IntoIterator<Item = Rule>) {
+        let rules = rules.into_iter().take(MOST_RULES + 1 - self.size).inspect(|_| self.size += 1);
         self.groups.entry(group.to_owned()).or_default().extend(rules);
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.size > MOST_RULES
+    }
+
+    /// The groups stay, so that pods are isolated and can start.
+    fn allow_nothing(&mut self) {
+        self.groups.values_mut().for_each(BTreeSet::clear);
+        (self.address_groups, self.addresses) = Default::default();
+        let note = format!(
+            "it has over {MOST_ENTRIES} rules, peers, exceptions and ports, or comes to over {MOST_RULES} security \
+             group rules, so it allows nothing; split it, or set [policy] peers = address_groups"
+        );
+        self.notes = [("KuryrPolicyError", note)].into();
     }
 }
 
@@ -79,7 +101,7 @@ impl Translator<'_> {
             (Owner::Router, _) => self.router(&mut plan),
             (Owner::Node(_), GroupsDriver::Policy) => {
                 // Quotas of groups are small, so a node gets one when it first needs it.
-                let mut pods = cluster.pods().filter(|pod| pod.node == name.name);
+                let mut pods = cluster.pods_on(&name.name);
                 if cluster.records.contains_key(owner) || pods.any(|pod| cluster.is_isolated(pod)) {
                     node(&cluster.nodes[&name.name], cluster.host_addresses(&name.name), &mut plan);
                 }
@@ -133,6 +155,9 @@ impl Translator<'_> {
         (plan.title, plan.generation) =
             (format!("sg/{}-{}", policy.namespace, policy.name), policy.generation);
         plan.allow(&main, []);
+        if has_too_many_entries(policy) {
+            plan.size = MOST_RULES + 1;
+        }
         let selected: Vec<_> =
             self.cluster.pods_in(&policy.namespace).filter(|pod| policy.selects(pod)).collect();
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
@@ -160,11 +185,18 @@ impl Translator<'_> {
             self.admit_balancers(&policy.namespace, |pod| policy.selects(pod), &main, plan);
         }
         self.open_services(policy, &main, plan);
+        if plan.is_too_large() {
+            plan.allow_nothing();
+        }
     }
 
     fn open(&self, group: &str, direction: Direction, services: &[Service], peers: &Peers, plan: &mut Plan) {
+        if plan.is_too_large() {
+            return plan.allow(group, []);
+        }
+        let blocks = peers.prefixes();
         for service in services {
-            plan.allow(group, peers.blocks.iter().map(|block| Rule::for_prefix(direction, service, *block)));
+            plan.allow(group, blocks.iter().map(|block| Rule::for_prefix(direction, service, *block)));
         }
         if let Some(key) = peers.key().filter(|_| !services.is_empty()) {
             let addresses = peers.pods().into_iter().flat_map(|pod| self.cluster.addresses(pod));
@@ -174,10 +206,11 @@ impl Translator<'_> {
 
     /// On egress, a name means a number of its own on each peer.
     fn open_named(&self, group: &str, ports: &network_policy::Ports, peers: &Peers, plan: &mut Plan) {
-        let candidates: Vec<&Pod> = match (ports.name.is_empty(), peers.blocks.is_empty()) {
+        let candidates: Vec<&Pod> = match (ports.name.is_empty() || plan.is_too_large(), peers.have_blocks())
+        {
             (true, _) => return,
-            (false, true) => peers.pods(),
-            (false, false) => self.cluster.pods().collect(),
+            (false, false) => peers.pods(),
+            (false, true) => self.cluster.pods().collect(),
         };
         let mut by_number = BTreeMap::<_, BTreeSet<_>>::new();
         for (pod, number) in
@@ -190,7 +223,7 @@ impl Translator<'_> {
             }
         }
         for (number, addresses) in by_number {
-            let key = digest(&json!([peers.key(), peers.blocks, ports.name, ports.protocol, number]));
+            let key = digest(&json!([peers.key(), peers.prefixes(), ports.name, ports.protocol, number]));
             self.open_to_pods(
                 group,
                 Direction::Egress,
@@ -246,6 +279,13 @@ fn node(node: &Node, host_addresses: &[IpAddr], plan: &mut Plan) {
             .map(|way| Rule::for_prefix(way, &Service::default(), address.into()))
     };
     plan.allow(SOLE, addresses.into_iter().flat_map(both_ways));
+}
+
+fn has_too_many_entries(policy: &NetworkPolicy) -> bool {
+    let entries = |rule: &network_policy::Rule| {
+        1 + rule.ports.len() + rule.peers.iter().map(|peer| 1 + peer.except.len()).sum::<usize>()
+    };
+    policy.rules().map(entries).sum::<usize>() > MOST_ENTRIES
 }
 
 /// What a rule opens by number, or whole.

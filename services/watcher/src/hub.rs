@@ -122,10 +122,20 @@ impl Hub {
         true
     }
 
+    pub fn missing_from<'a>(
+        &'a self,
+        kind: Kind,
+        listed: &'a HashMap<Key, Body>,
+    ) -> impl Iterator<Item = Key> {
+        self.objects
+            .keys()
+            .filter(move |key| key.kind == kind && !listed.contains_key(key))
+            .map(|key| Key::clone(key))
+    }
+
     /// Takes a full listing of one kind.
     pub fn replace(&mut self, kind: Kind, mut listed: HashMap<Key, Body>) {
-        let gone = self.objects.keys().filter(|key| key.kind == kind && !listed.contains_key(key));
-        for key in gone.map(|key| Key::clone(key)).collect::<Vec<_>>() {
+        for key in Vec::from_iter(self.missing_from(kind, &listed)) {
             self.set(key, None);
         }
         for (key, body) in listed.drain() {

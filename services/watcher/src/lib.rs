@@ -34,6 +34,8 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     let mut service = Service::new("watcher", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let mirrors = mirror_cluster(&mut service, &config, &cluster);
+    // Each agent has a connection.
+    kuryr_runtime::allow_open_files();
 
     // The key never leaves this process; subscribers pin the certificate.
     let key = rcgen::generate_simple_self_signed(["kuryr-watcher".to_owned()])?;

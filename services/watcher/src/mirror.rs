@@ -4,16 +4,16 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{
     Client,
-    api::{ListParams, WatchEvent, WatchParams},
+    api::{GetParams, ListParams, WatchEvent, WatchParams},
     core::Request,
 };
 use kuryr_config::Config;
-use kuryr_proto::{Kind, Version, object::Body, pod::Life};
+use kuryr_proto::{Key, Kind, Version, object::Body, pod::Life};
 use kuryr_runtime::{
     Service,
     backoff::Backoff,
@@ -242,6 +242,7 @@ impl Mirror {
                 break page.metadata.resource_version.unwrap_or_default().parse()?;
             }
         };
+        self.check_list(T::KIND, &listed).await?;
         let mut hub = self.hub.lock();
         hub.replace(T::KIND, listed);
         hub.advance(T::KIND, version);
@@ -249,6 +250,26 @@ impl Mirror {
         self.lists.inc();
         self.progress.state.send_replace(State { listed: Some(began), fault: None });
         Ok(Next::Watch)
+    }
+
+    /// A broken server can list nothing. Passed on, that would empty every pool and every policy's peers.
+    async fn check_list(&self, kind: Kind, listed: &HashMap<Key, Body>) -> Result<()> {
+        ensure!(kind != Kind::Namespace || !listed.is_empty(), "its list lacks even kube-system");
+        let missing = self.hub.lock().missing_from(kind, listed).next();
+        let Some(Key { namespace, name, .. }) = missing.filter(|_| self.field_selector.is_none()) else {
+            return Ok(());
+        };
+        let mut request = self.request.clone();
+        if let Some((api, plural)) = request.url_path.rsplit_once('/').filter(|_| !namespace.is_empty()) {
+            request.url_path = format!("{api}/namespaces/{namespace}/{plural}");
+        }
+        let read = self.client.request_text(request.get_metadata(&name, &GetParams::default())?);
+        match timeout(self.timeout, read).await? {
+            Ok(_) => bail!("its list lacks {name:?}, which exists"),
+            // The role of an earlier release may only list and watch.
+            Err(error) if matches!(status(&error), Some(403 | 404)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// One watch, which the API server ends after `timeout`. So a silent loss shows as a missing end.

@@ -20,6 +20,8 @@ use crate::{access::Gate, hub::Filter, mirror::Mirrors};
 const CATCH_UP: Duration = Duration::from_secs(30);
 /// How long a stream can outlive its caller's rights.
 const RECHECK: Duration = Duration::from_secs(600);
+/// A request is read before its caller is checked.
+const LARGEST_REQUEST: usize = 16 * 1024;
 
 type Sender = mpsc::Sender<Result<SubscribeResponse, Status>>;
 
@@ -33,7 +35,8 @@ pub struct Server {
 impl Server {
     /// Leave out the gate only on a socket whose permissions stand in for it.
     pub fn routes(mirrors: Arc<Mirrors>, gate: Option<Gate>, service: &Service) -> Routes {
-        Routes::new(WatcherServer::new(Self { mirrors, gate, stop: service.stop.clone() }))
+        let server = WatcherServer::new(Self { mirrors, gate, stop: service.stop.clone() });
+        Routes::new(server.max_decoding_message_size(LARGEST_REQUEST))
     }
 
     async fn stream(self, filter: Filter, caller: MetadataMap, sender: Sender) {

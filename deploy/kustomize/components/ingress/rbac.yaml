@@ -5,10 +5,10 @@ metadata:
 rules:
   - apiGroups: [networking.k8s.io]
     resources: [ingresses, ingressclasses]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [route.openshift.io]
     resources: [routes]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   # It asks only for the metadata of TLS Secrets, but RBAC cannot say so.
   - apiGroups: [""]
     resources: [secrets]

@@ -4,18 +4,13 @@ kind: Kustomization
 resources:
   - ../../base
 # components:
+#   - ../../components/ha
 #   - ../../components/portmap
 #   - ../../components/host-proc
 images:
   - name: kuryr
     newName: registry.example/kuryr
     newTag: 0.1.0
-# At most one replica of each fits on a node.
-replicas:
-  - {name: kuryr-watcher, count: 1}
-  - {name: kuryr-ipam-port, count: 1}
-  - {name: kuryr-lb, count: 1}
-  - {name: kuryr-policy, count: 1}
 # The name ends in a hash of the content, so a change restarts the services.
 configMapGenerator:
   - name: kuryr-config

@@ -29,7 +29,8 @@ impl Neutron {
     pub(super) fn complete_rule(&mut self, rule: &mut Value) -> Answer<()> {
         self.get("security_group", rule["security_group_id"].text())?;
         rule["remote_address_group_id"].as_str().map(|id| self.get("address_group", id)).transpose()?;
-        match self.all(RULE).any(|other| IDENTITY.iter().all(|field| other[field] == rule[field])) {
+        let siblings = self.table(RULE).with("security_group_id", rule["security_group_id"].text());
+        match siblings.iter().any(|other| IDENTITY.iter().all(|field| other[field] == rule[field])) {
             true => Err(fault(409, "SecurityGroupRuleExists", "Security group rule already exists.")),
             false => Ok(()),
         }

@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use kuryr_integration::Json;
 use serde_json::{Value, json};
 
+use super::table::Table;
 use crate::http::{Answer, Request, Response, overlay, stamp, uuid};
-
-/// As `pagination_max_limit`; small, so that listings have several pages.
-const PAGE: usize = 25;
 
 /// The path, the key of one, and the start of the name of its faults.
 const KINDS: [(&str, &str, &str); 10] = [
@@ -24,11 +22,11 @@ const KINDS: [(&str, &str, &str); 10] = [
     ("address-groups", "address_group", "AddressGroup"),
 ];
 
-#[derive(Clone)]
 pub struct Neutron {
     pub(super) dice: fastrand::Rng,
-    /// By kind, then by ID.
-    resources: BTreeMap<&'static str, BTreeMap<String, Value>>,
+    resources: BTreeMap<&'static str, Table>,
+    /// As `pagination_max_limit`. It starts small, so that listings have several pages.
+    pub page: usize,
     pub quotas: BTreeMap<&'static str, usize>,
 }
 
@@ -54,21 +52,22 @@ impl Neutron {
     pub fn new(dice: fastrand::Rng) -> Self {
         Self {
             dice,
-            resources: KINDS.map(|(_, kind, _)| (kind, BTreeMap::new())).into(),
+            resources: KINDS.map(|(_, kind, _)| (kind, Table::default())).into(),
+            page: 25,
             quotas: BTreeMap::new(),
         }
     }
 
     pub fn all(&self, kind: &str) -> impl Iterator<Item = &Value> + use<'_> {
-        self.resources[kind].values()
+        self.resources[kind].after("")
     }
 
     pub fn everything(&self) -> impl Iterator<Item = (&'static str, &Value)> {
-        self.resources.iter().flat_map(|(kind, all)| all.values().map(move |it| (*kind, it)))
+        self.resources.iter().flat_map(|(kind, all)| all.after("").map(move |it| (*kind, it)))
     }
 
     pub fn with(&self, kind: &str, field: &str, value: &str) -> Vec<Value> {
-        self.all(kind).filter(|it| it[field] == value).cloned().collect()
+        self.resources[kind].with(field, value).into_iter().cloned().collect()
     }
 
     pub fn get(&self, kind: &str, id: &str) -> Answer<&Value> {
@@ -78,20 +77,24 @@ impl Neutron {
         })
     }
 
+    pub(super) fn table(&mut self, kind: &str) -> &mut Table {
+        self.resources.get_mut(kind).expect("a kind of resource")
+    }
+
     /// With no check.
     pub fn put(&mut self, kind: &str, id: &str, change: &Value) {
-        if let Some(resource) = self.resources.get_mut(kind).and_then(|all| all.get_mut(id)) {
+        self.table(kind).edit(id, |resource| {
             overlay(resource, change);
             resource["revision_number"] = json!(resource["revision_number"].as_u64().unwrap_or(0) + 1);
-        }
+        });
     }
 
     pub(super) fn remove(&mut self, kind: &str, id: &str) {
-        self.resources.get_mut(kind).map(|all| all.remove(id));
+        self.table(kind).set(id, None);
     }
 
     pub fn create(&mut self, kind: &str, fields: &Value) -> Answer<String> {
-        if self.quotas.get(kind).is_some_and(|limit| self.resources[kind].len() >= *limit) {
+        if self.quotas.get(kind).is_some_and(|limit| self.resources[kind].count() >= *limit) {
             return Err(fault(409, "OverQuota", &format!("Quota exceeded for resources: ['{kind}'].")));
         }
         let id = uuid(&mut self.dice);
@@ -104,7 +107,7 @@ impl Neutron {
             "security_group_rule" => self.complete_rule(&mut resource)?,
             _ => {}
         }
-        self.resources.get_mut(kind).map(|all| all.insert(id.clone(), resource));
+        self.table(kind).set(&id, Some(resource));
         if kind == "security_group" {
             self.add_default_rules(&id).inspect_err(|_| drop(self.delete(kind, &id)))?;
         }
@@ -149,9 +152,13 @@ impl Neutron {
     fn list(&self, kind: &str, many: &str, request: &Request) -> Answer {
         let marker = request.param("marker").map(|id| self.get(kind, id)).transpose()?;
         let after = marker.map_or("", |it| it["id"].text());
-        let found = self.all(kind).filter(|it| it["id"].text() > after && matches(it, &request.query));
-        let size =
-            request.param("limit").and_then(|it| it.parse().ok()).map_or(PAGE, |limit| PAGE.min(limit));
+        let table = &self.resources[kind];
+        let candidates: Box<dyn Iterator<Item = &Value>> = match table.narrow(&request.query) {
+            Some(rows) => Box::new(rows.into_iter().filter(|it| it["id"].text() > after)),
+            None => Box::new(table.after(after)),
+        };
+        let found = candidates.filter(|it| matches(it, &request.query));
+        let size = self.page.min(request.param("limit").and_then(|it| it.parse().ok()).unwrap_or(usize::MAX));
         let page = found.take(size).map(|it| self.show(kind, it["id"].text())).collect::<Answer<Vec<_>>>()?;
         let next = page.get(size - 1).and_then(|last| {
             let query =
@@ -171,11 +178,11 @@ impl Neutron {
             ("GET", []) => return self.list(kind, &many, request),
             ("GET", [id]) => (200, id.to_string()),
             ("POST", []) if body[&many].is_array() => {
-                let mut trial = self.clone();
-                let mut make = |fields| trial.create(kind, fields).and_then(|id| trial.show(kind, &id));
-                let made = body[&many].items().iter().map(&mut make).collect::<Answer<Vec<_>>>()?;
-                *self = trial;
-                return Ok(Response::new(201, &json!({many: made})));
+                self.table(kind).begin();
+                let make = |fields| self.create(kind, fields).and_then(|id| self.show(kind, &id));
+                let made = body[&many].items().iter().map(make).collect::<Answer<Vec<_>>>();
+                self.table(kind).end(made.is_ok());
+                return Ok(Response::new(201, &json!({many: made?})));
             }
             ("POST", []) => (201, self.create(kind, &body[kind])?),
             ("DELETE", [id]) => {
@@ -206,7 +213,7 @@ impl Neutron {
             ["extensions"] => json!({"extensions": [{"alias": "tag-creation"}]}),
             ["quotas", _, "details"] => {
                 let limit = self.quotas.get("port").map_or(-1, |limit| *limit as i64);
-                json!({"quota": {"port": {"limit": limit, "used": self.resources["port"].len()}}})
+                json!({"quota": {"port": {"limit": limit, "used": self.resources["port"].count()}}})
             }
             _ => return Err(fault(404, "HTTPNotFound", "The resource could not be found.")),
         };

@@ -6,16 +6,15 @@ use kuryr_integration::Json;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::neutron::Neutron;
+use super::{neutron::Neutron, table::Table};
 use crate::http::{Answer, Request, Response, overlay, stamp, uuid};
 
 const BALANCER: &str = "loadbalancer";
 
-#[derive(Clone)]
 pub struct Octavia {
     dice: fastrand::Rng,
     /// Of all kinds, by ID. Each also has its `kind`, its `balancer` and its `parent`.
-    parts: BTreeMap<String, Value>,
+    parts: Table,
     /// When each pending load balancer is done.
     busy: BTreeMap<String, Instant>,
     pub quotas: BTreeMap<&'static str, usize>,
@@ -27,11 +26,11 @@ pub fn fault(status: u16, message: &str) -> Response {
 
 impl Octavia {
     pub fn new(dice: fastrand::Rng) -> Self {
-        Self { dice, parts: BTreeMap::new(), busy: BTreeMap::new(), quotas: BTreeMap::new() }
+        Self { dice, parts: Table::default(), busy: BTreeMap::new(), quotas: BTreeMap::new() }
     }
 
     pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
-        self.parts.values().filter(move |part| part["kind"] == kind)
+        self.parts.with("kind", kind).into_iter()
     }
 
     pub fn get(&self, id: &str) -> Answer<&Value> {
@@ -39,14 +38,15 @@ impl Octavia {
     }
 
     pub fn put(&mut self, id: &str, change: &Value) {
-        self.parts.entry(id.into()).and_modify(|part| overlay(part, change));
+        self.parts.edit(id, |part| overlay(part, change));
     }
 
     pub fn finish_work(&mut self, neutron: &mut Neutron) {
         for (id, _) in Vec::from_iter(self.busy.extract_if(.., |_, until| *until <= Instant::now())) {
-            if self.parts[&id]["provisioning_status"] == "PENDING_DELETE" {
-                let _ = neutron.delete("port", self.parts[&id]["vip_port_id"].text());
-                self.parts.retain(|_, part| part["balancer"] != id);
+            if let Some(own) = self.parts.get(&id).filter(|it| it["provisioning_status"] == "PENDING_DELETE")
+            {
+                let _ = neutron.delete("port", own["vip_port_id"].text());
+                self.parts.remove_with("balancer", &id);
             }
             self.put(&id, &json!({"provisioning_status": "ACTIVE", "updated_at": stamp()}));
         }
@@ -55,7 +55,7 @@ impl Octavia {
     /// Makes the load balancer of a part pending. It takes over a second, so that its time stamp moves.
     fn occupy(&mut self, part: &str, state: &str) -> Answer<()> {
         let id = self.get(part)?["balancer"].text().to_owned();
-        let is_broken = self.parts[&id]["provisioning_status"] == "ERROR" && state != "PENDING_DELETE";
+        let is_broken = self.get(&id)?["provisioning_status"] == "ERROR" && state != "PENDING_DELETE";
         if self.busy.contains_key(&id) || is_broken {
             return Err(fault(409, &format!("Load Balancer {id} is immutable and cannot be updated.")));
         }
@@ -69,10 +69,10 @@ impl Octavia {
             return Err(fault(403, &format!("Quota has been met for resources: {kind}")));
         }
         let is_twin = |other: &Value| {
-            other["parent"] == parent
+            other["kind"] == kind
                 && ["protocol", "protocol_port", "address"].iter().all(|it| other[it] == fields[it])
         };
-        if kind != BALANCER && self.all(kind).any(is_twin) {
+        if kind != BALANCER && self.parts.with("parent", parent).into_iter().any(is_twin) {
             return Err(fault(409, &format!("Duplicate {kind}")));
         }
         let id = uuid(&mut self.dice);
@@ -83,7 +83,7 @@ impl Octavia {
         });
         overlay(&mut part, fields);
         let [listeners, pool, members] = ["listeners", "default_pool", "members"].map(|key| part[key].take());
-        self.parts.insert(id.clone(), part);
+        self.parts.set(&id, Some(part));
         if kind == "pool" {
             self.put(parent, &json!({"default_pool_id": id}));
         }
@@ -111,35 +111,45 @@ impl Octavia {
     }
 
     fn remove(&mut self, id: &str) {
-        let parent = self.parts.remove(id).filter(|part| part["kind"] == "pool").unwrap_or_default();
-        self.put(parent["parent"].text(), &json!({"default_pool_id": null}));
-        self.parts.retain(|_, part| part["kind"] != "member" || part["parent"] != id);
+        if let Some(pool) = self.parts.get(id).filter(|part| part["kind"] == "pool").cloned() {
+            self.put(pool["parent"].text(), &json!({"default_pool_id": null}));
+            self.parts.remove_with("parent", id);
+        }
+        self.parts.set(id, None);
     }
 
-    fn list(&self, many: &str, keep: impl Fn(&Value) -> bool) -> Response {
-        let found = self.all(many.trim_end_matches('s')).filter(|part| keep(part));
-        Response::new(200, &json!({many: Vec::from_iter(found)}))
+    fn list(&self, many: &str, query: &[(String, String)]) -> Response {
+        let field = |key: &str| if key == "load_balancer_id" { "balancer".into() } else { key.to_owned() };
+        let mut query = Vec::from_iter(query.iter().map(|(key, value)| (field(key), value.clone())));
+        query.push(("kind".into(), many.trim_end_matches('s').into()));
+        let mut found = self.parts.narrow(&query).unwrap_or_default();
+        found.retain(|part| query.iter().all(|(key, value)| part[key] == *value));
+        Response::new(200, &json!({many: found}))
     }
 
     pub fn answer(&mut self, request: &Request, neutron: &mut Neutron) -> Answer {
+        self.finish_work(neutron);
         let segments = request.segments();
-        let matches = |part: &Value| {
-            request
-                .query
-                .iter()
-                .all(|(key, value)| part[if key == "load_balancer_id" { "balancer" } else { key }] == *value)
-        };
         match (request.is_write(), segments.get(2..).unwrap_or_default()) {
             (false, []) => Ok(Response::new(200, &json!({"versions": [{"id": "v2.27"}]}))),
             (false, ["providers"]) => Ok(Response::new(200, &json!({"providers": [{"name": "ovn"}]}))),
-            (false, [many]) => Ok(self.list(many, matches)),
+            (false, [many]) => Ok(self.list(many, &request.query)),
             (false, [many, id]) => {
                 Ok(Response::new(200, &json!({many.trim_end_matches('s'): self.get(id)?})))
             }
-            (false, path) => self.get(path[1]).map(|_| self.list("members", |it| it["parent"] == path[1])),
+            (false, path) => {
+                self.get(path[1]).map(|_| self.list("members", &[("parent".into(), path[1].into())]))
+            }
             (true, path) => {
-                let mut trial = self.clone();
-                trial.write(request, path, neutron).inspect(|_| *self = trial)
+                self.parts.begin();
+                let answer = self.write(request, path, neutron);
+                self.parts.end(answer.is_ok());
+                if answer.is_err() {
+                    let state =
+                        |id: &str| self.parts.get(id).map_or("", |it| it["provisioning_status"].text());
+                    self.busy.retain(|id, _| state(id).starts_with("PENDING"));
+                }
+                answer
             }
         }
     }
@@ -163,7 +173,7 @@ impl Octavia {
             }
             (_, [_, pool, "members"]) => {
                 self.occupy(pool, "PENDING_UPDATE")?;
-                self.parts.retain(|_, part| part["parent"] != *pool);
+                self.parts.remove_with("parent", pool);
                 for member in request.body["members"].items() {
                     self.add("member", member, pool)?;
                 }

@@ -36,23 +36,28 @@ impl Neutron {
         Ok(())
     }
 
-    /// Neutron picks at random. The lowest makes reuse common.
-    fn allocate(&self, subnet: &str, wanted: Option<&str>) -> Answer<String> {
+    /// Neutron picks at random. In a small subnet this takes the lowest, which makes reuse common.
+    fn allocate(&mut self, subnet: &str, wanted: Option<&str>) -> Answer<String> {
+        let luck = self.dice.usize(..);
         let pool = &self.get("subnet", subnet)?["allocation_pools"][0];
-        let ips = self.all("port").flat_map(|port| port["fixed_ips"].items());
-        let taken =
-            Vec::from_iter(ips.filter(|ip| ip["subnet_id"] == subnet).map(|ip| ip["ip_address"].text()));
+        let is_taken = |ip: &str| {
+            self.with("port", "ip_address", ip).iter().any(|port| port["fixed_ips"][0]["subnet_id"] == subnet)
+        };
         let end = |name: &str| pool[name].text().parse::<Ipv4Addr>().expect("an address");
         match wanted {
-            Some(ip) if taken.contains(&ip) => Err(fault(
+            Some(ip) if is_taken(ip) => Err(fault(
                 409,
                 "IpAddressAlreadyAllocated",
                 &format!("IP address {ip} already allocated in subnet {subnet}"),
             )),
             Some(ip) => Ok(ip.into()),
             None => {
-                let mut all = Ipv4AddrRange::new(end("start"), end("end")).map(|ip| ip.to_string());
-                all.find(|ip| !taken.contains(&&**ip))
+                let all = Ipv4AddrRange::new(end("start"), end("end"));
+                let later = all.skip(if all.count() > 256 { luck % all.count() } else { 0 });
+                later
+                    .chain(all)
+                    .map(|ip| ip.to_string())
+                    .find(|ip| !is_taken(ip))
                     .ok_or_else(|| fault(409, "IpAddressGenerationFailure", subnet))
             }
         }

@@ -142,6 +142,8 @@ pub struct AttachmentConfig {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -178,6 +180,42 @@ mod tests {
         let multicast = r#"[{"name": "a", "mac": "01:00:5e:00:00:01"}]"#;
         for text in ["a@eth0", "a@x,b@x", "a@eth2,b", "a@../x", "a,,b", "[{}]", "{", multicast] {
             assert!(attachments(text, "own", "eth").is_err(), "{text}");
+        }
+    }
+
+    const PIECES: &[&str] = &[
+        "a",
+        ",",
+        "/",
+        "@",
+        " ",
+        ":",
+        "\u{e9}",
+        "\0",
+        "-",
+        "..",
+        "1",
+        "e99",
+        "Mi",
+        "10.0.0.5",
+        "fd00::5",
+        "fa:16:3e:00:00:",
+        "eth0",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_text_is_refused_or_stays_within_the_limits(pieces in vec(select(PIECES), 0..8), copies in 1..20usize) {
+            let (one, ordinal) = (pieces.concat(), Some(copies as u32));
+            let list = vec![one.as_str(); copies].join(",");
+            let entry = |field: &str| serde_json::json!([{"name": "a", field: one}]).to_string();
+            for text in [&one, &list, &entry("mac"), &entry("interface"), &entry("ips")] {
+                prop_assert!(bandwidth(text).unwrap_or(1) > 0 && fixed_ips(text, ordinal).unwrap_or_default().len() <= 2);
+                let all = attachments(text, "own", "eth").unwrap_or_default();
+                prop_assert!(all.len() <= LONGEST_LIST && all.iter().all(|it| is_link_name(&it.interface)));
+            }
         }
     }
 }

@@ -185,6 +185,7 @@ fn pack(chain: &[CertificateDer], key: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
     use rcgen::{CertificateParams, DnType, PKCS_ECDSA_P256_SHA256, PKCS_ED25519, SignatureAlgorithm};
 
     use super::*;
@@ -212,6 +213,20 @@ mod tests {
             (&junk, &key, "chain is malformed"),
         ] {
             assert!(read(chain, key).unwrap_err().contains(fault), "{fault}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_damaged_pair_is_refused_or_packed_as_sound_der(damage in vec((any::<Index>(), b'A'..=b'Z'), 1..4)) {
+            let [chain, key] = issue(&PKCS_ECDSA_P256_SHA256);
+            let mut text = [chain.as_str(), &chain, &key].concat().into_bytes();
+            damage.into_iter().for_each(|(at, letter)| *at.get_mut(&mut text) = letter);
+            if let Ok(pair) = KeyPair::from_pem(&text, &text) {
+                prop_assert_eq!(items(&pair.pkcs12).unwrap().len(), 3);
+            }
         }
     }
 }

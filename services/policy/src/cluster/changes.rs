@@ -37,15 +37,19 @@ impl Cluster {
             }
             (Kind::Namespace, body) => {
                 let object = if let Some(Body::Namespace(object)) = body { Some(object) } else { None };
-                let owners =
-                    replace(&mut self.namespaces, name, object, |it| Owner::Namespace(it.uid.clone()));
+                self.touch_policies(&name, touched, |_| true);
+                let owners = replace(&mut self.namespaces, name.clone(), object, |it| {
+                    Owner::Namespace(it.uid.clone())
+                });
                 self.rename(key, owners, touched);
-                self.touch_policies(touched, |_| true);
+                self.link_namespace(&name);
+                self.touch_policies(&name, touched, |_| true);
             }
             (Kind::NetworkPolicy, body) => {
                 let policy = if let Some(Body::NetworkPolicy(policy)) = body { Some(policy) } else { None };
                 let owners =
                     replace(&mut self.policies, key.clone(), policy, |it| Owner::Policy(it.uid.clone()));
+                self.link_policy(&key);
                 self.rename(key, owners, touched);
                 self.pods_in(&namespace).for_each(|pod| self.touch_node_of(pod, touched));
                 self.touch_services(&namespace, touched);
@@ -68,10 +72,12 @@ impl Cluster {
                         self.slices.remove(&service);
                     }
                     self.touch_users_of(&service, touched);
+                    self.link_service(&service);
                 }
                 if let Some(Body::EndpointSlice(slice)) = body {
                     let service = ObjectName::new(&namespace, &slice.service);
                     self.slices.entry(service.clone()).or_default().insert(name, slice);
+                    self.link_service(&service);
                     self.touch_users_of(&service, touched);
                     self.slice_owners.insert(key, service);
                 }
@@ -91,7 +97,7 @@ impl Cluster {
                 let Some(owner) = Owner::parse(&name) else { return };
                 match body {
                     Some(Body::KuryrGroupSet(record)) => self.wrote(&owner, record),
-                    _ => drop(self.records.remove(&owner)),
+                    _ => self.set_record(&owner, None),
                 }
                 touched.insert(owner);
             }
@@ -102,8 +108,16 @@ impl Cluster {
     /// Our own later write may be here already.
     pub fn wrote(&mut self, owner: &Owner, record: kuryr_proto::KuryrGroupSet) {
         if self.records.get(owner).is_none_or(|known| known.resource_version < record.resource_version) {
-            self.records.insert(owner.clone(), record);
+            self.set_record(owner, Some(record));
         }
+    }
+
+    fn set_record(&mut self, owner: &Owner, record: Option<kuryr_proto::KuryrGroupSet>) {
+        let before = self.records.remove(owner);
+        for (record, present) in [(&before, false), (&record, true)] {
+            record.iter().flat_map(|it| &it.others).for_each(|id| self.retiring.set(id, owner, present));
+        }
+        self.records.extend(record.map(|record| (owner.clone(), record)));
     }
 
     fn rename(&mut self, key: ObjectName, [before, after]: [Option<Owner>; 2], touched: &mut Touched) {
@@ -113,11 +127,12 @@ impl Cluster {
     }
 
     fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
-        pod.iter().chain(self.pods.get(&key)).for_each(|pod| self.touch_pod(pod, touched));
-        _ = match pod {
-            Some(pod) => self.pods.insert(key, pod),
-            None => self.pods.remove(&key),
-        };
+        let before = self.pods.remove(&key);
+        for (pod, present) in before.iter().map(|it| (it, false)).chain(pod.iter().map(|it| (it, true))) {
+            self.residents.set(&pod.node, &key, present);
+            self.touch_pod(pod, touched);
+        }
+        self.pods.extend(pod.map(|pod| (key, pod)));
     }
 
     fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {
@@ -125,10 +140,11 @@ impl Cluster {
         let keys = before.holdings.keys().chain(after.holdings.keys());
         let changed = keys.filter(|key| before.holdings.get(key) != after.holdings.get(key));
         changed.filter_map(|(name, _)| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
-        if !before.carried.is_subset(&after.carried) {
-            let retired = |id: &String| before.carried.contains(id) && !after.carried.contains(id);
-            let waiting = self.records.iter().filter(|(_, record)| record.others.iter().any(retired));
-            touched.extend(waiting.map(|(owner, _)| owner.clone()));
+        touched
+            .extend(before.carried.difference(&after.carried).flat_map(|id| self.retiring.get(id)).cloned());
+        for (one, other, present) in [(&before, &after, false), (&after, &before, true)] {
+            let alone = one.holders.keys().filter(|address| !other.holders.contains_key(address));
+            alone.for_each(|address| self.homes.set(address, &node, present));
         }
         if before.host_addresses != after.host_addresses {
             touched.extend(self.nodes.get(&node).map(|node| Owner::Node(node.uid.clone())));
@@ -139,9 +155,9 @@ impl Cluster {
     }
 
     fn touch_pod(&self, pod: &Pod, touched: &mut Touched) {
-        self.touch_policies(touched, |policy| {
-            let mut rules = policy.ingress.iter().chain(&policy.egress).flat_map(|all| &all.rules);
-            policy.selects(pod) || rules.any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
+        self.touch_policies(&pod.namespace, touched, |policy| {
+            policy.selects(pod)
+                || policy.rules().any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
         });
         self.touch_node_of(pod, touched);
         self.touch_router(&pod.namespace, touched);
@@ -158,8 +174,13 @@ impl Cluster {
         touched.extend(owner.filter(|owner| !self.records.contains_key(owner)));
     }
 
-    fn touch_policies(&self, touched: &mut Touched, concerned: impl Fn(&NetworkPolicy) -> bool) {
-        for policy in self.policies.values().filter(|policy| concerned(policy)) {
+    fn touch_policies(
+        &self,
+        namespace: &String,
+        touched: &mut Touched,
+        concerned: impl Fn(&NetworkPolicy) -> bool,
+    ) {
+        for policy in self.policies_reaching(namespace).filter(|policy| concerned(policy)) {
             touched.insert(Owner::Policy(policy.uid.clone()));
             self.touch_services(&policy.namespace, touched);
         }
@@ -170,12 +191,7 @@ impl Cluster {
     }
 
     fn touch_users_of(&self, service: &ObjectName, touched: &mut Touched) {
-        let concerned = |policy: &&NetworkPolicy| {
-            policy.namespace == service.namespace
-                || policy.egress.as_ref().is_some_and(|all| !all.rules.is_empty())
-        };
-        touched
-            .extend(self.policies.values().filter(concerned).map(|policy| Owner::Policy(policy.uid.clone())));
+        touched.extend(self.policies_using(service).map(|policy| Owner::Policy(policy.uid.clone())));
         touched.extend(self.services.get(service).map(|service| Owner::Service(service.uid.clone())));
         touched.extend(self.namespaces.get(&service.namespace).map(|it| Owner::Namespace(it.uid.clone())));
     }

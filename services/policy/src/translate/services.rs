@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use kuryr_proto::{NetworkPolicy, ObjectName, Pod, Service as KubeService};
 use kuryr_records::prefixes;
 
-use super::{Plan, Translator, covers};
+use super::{Plan, Translator, covers, has_too_many_entries};
 use crate::{
     cluster::{Backend, within},
     peers::Peers,
@@ -30,7 +30,10 @@ impl Translator<'_> {
     pub(super) fn open_services(&self, policy: &NetworkPolicy, group: &str, plan: &mut Plan) {
         let rules = policy.egress.iter().flat_map(|all| &all.rules);
         let rules: Vec<_> = rules.map(|rule| (rule, Peers::new(self.cluster, policy, rule))).collect();
-        for service in self.cluster.services.values().filter(|_| !rules.is_empty()) {
+        for service in self.cluster.services_of(policy).filter_map(|name| self.cluster.services.get(name)) {
+            if plan.is_too_large() {
+                return;
+            }
             for port in &service.ports {
                 let is_allowed = |Backend { address, port: number, pod }: &Backend| {
                     let is_peer = |peers: &Peers| {
@@ -130,12 +133,13 @@ impl Translator<'_> {
         for policy in within(&self.cluster.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
             let Some(ingress) = &policy.ingress else { continue };
             let sources = sources.get_or_insert_with(BTreeSet::new);
-            for rule in ingress.rules.iter().filter(|rule| covers(rule, protocol, port, Some(pod))) {
+            let rules = if has_too_many_entries(policy) { &[][..] } else { &ingress.rules };
+            for rule in rules.iter().filter(|rule| covers(rule, protocol, port, Some(pod))) {
                 let peers = Peers::new(self.cluster, policy, rule);
                 let pods: Vec<_> =
                     peers.pods().into_iter().flat_map(|peer| self.cluster.addresses(peer)).collect();
                 plan.addresses.extend(pods.iter().copied());
-                sources.extend(pods.into_iter().map(|address| IpNet::from(*address)).chain(peers.blocks));
+                sources.extend(pods.into_iter().map(|address| IpNet::from(*address)).chain(peers.prefixes()));
             }
         }
         sources

@@ -220,6 +220,69 @@ proptest! {
             prop_assert!(old.get(&owner) == Some(&plan) || touched.contains(&owner), "{owner}");
         }
     }
+
+    #[test]
+    fn in_whatever_order_objects_come_a_service_is_open_to_all_who_may_call_its_backend(
+        world in worlds(),
+        other in worlds(),
+        order in Just(vec![0, 1, 2]).prop_shuffle(),
+    ) {
+        let mut cluster = world.cluster(Vec::new());
+        let mut changes = [
+            world.pods.iter().flat_map(service_of).collect(),
+            other.namespaces.into_iter().map(Body::Namespace).collect(),
+            Vec::from_iter(other.policies.into_iter().map(|it| Body::NetworkPolicy(NetworkPolicy { uid: format!("new-{}", it.uid), ..it }))),
+        ];
+        let mut planned = plans(&cluster, false);
+        for body in order.into_iter().flat_map(|at: usize| std::mem::take(&mut changes[at])) {
+            let touched = cluster.apply(vec![Change::Upsert(body)]);
+            let old = std::mem::replace(&mut planned, plans(&cluster, false));
+            prop_assert!(planned.iter().all(|(owner, plan)| old.get(owner) == Some(plan) || touched.contains(owner)));
+        }
+        for (caller, backend) in world.pods.iter().flat_map(|a| world.pods.iter().map(move |b| (a, b))) {
+            let [source, destination] = [caller, backend].map(|pod| End { address: cluster.addresses(pod)[0], pod: Some(pod) });
+            let verdict = Connection { source, destination, protocol: "TCP", port: 80 }.judge(&cluster, Direction::Egress);
+            let remote = format!("10.96.0.{}", backend.uid).parse().unwrap();
+            let packet = Packet { direction: Direction::Egress, remote, protocol: "TCP", port: 443 };
+            prop_assert!(!verdict.is_allowed() || passes(&cluster, &planned, caller, packet));
+        }
+    }
+}
+
+/// It leads from the port 443 to that pod's 80.
+fn service_of(pod: &Pod) -> [Body; 2] {
+    let port = |port| vec![ServicePort { protocol: "TCP".into(), port, ..ServicePort::default() }];
+    let Pod { namespace, name, uid, .. } = pod.clone();
+    let slice = EndpointSlice {
+        namespace: namespace.clone(),
+        name: name.clone(),
+        service: name.clone(),
+        ports: port(80),
+        endpoints: vec![Endpoint { address: format!("10.0.0.{uid}"), ..Endpoint::default() }],
+        ..Default::default()
+    };
+    let cluster_ips = vec![format!("10.96.0.{uid}")];
+    let service = KubeService { namespace, name, uid, cluster_ips, ports: port(443), ..Default::default() };
+    [Body::Service(service), Body::EndpointSlice(slice)]
+}
+
+#[test]
+fn a_policy_past_a_limit_allows_nothing_and_says_so() {
+    let outcome = |ports: u32, blocks: u32| {
+        let mut world = to_and_from_db(vec![labelled(1, "db")]);
+        let port = |first| Ports { protocol: "TCP".into(), first, last: first, ..Ports::default() };
+        let block = |number| Peer { cidr: std::net::Ipv4Addr::from(number).to_string(), ..Peer::default() };
+        let rule = network_policy::Rule {
+            ports: (1..=ports).map(port).collect(),
+            peers: (0..blocks).map(block).collect(),
+        };
+        (world.policies[0].ingress, world.policies[0].egress) = (Some(Rules { rules: vec![rule] }), None);
+        let plan = plans(&world.cluster(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
+        (Vec::from_iter(plan.groups.values().map(BTreeSet::len)), plan.notes.first().map(|note| note.0))
+    };
+    let refused = (vec![0], Some("KuryrPolicyError"));
+    assert_eq!([outcome(100, 1000), outcome(101, 1000)], [(vec![100_000], None), refused.clone()]);
+    assert_eq!([outcome(1, 9998), outcome(1, 9999)], [(vec![9998], None), refused]);
 }
 
 fn labelled(number: u32, app: &str) -> Pod {

@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs, io,
+    env, fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,8 @@ use crate::{
 };
 
 const PROJECT: &str = "kuryr-k8s";
+/// What a ConfigMap can hold.
+const LARGEST_FILE: usize = 1 << 20;
 
 /// A `--config-file` or `--config-dir` argument.
 #[derive(Clone, Debug)]
@@ -55,7 +58,7 @@ impl Sources {
             Input { files: Vec::new(), environment: variables.into_iter().collect(), debug: self.debug };
         let mut report = Report::default();
         for path in self.files(&input.environment, &mut report) {
-            match fs::read(&path) {
+            match read(&path) {
                 Ok(bytes) => input.files.push(ini::parse(&path, &bytes, &mut report)),
                 Err(error) => unreadable(&path, "file", &error, &mut report),
             }
@@ -101,6 +104,14 @@ fn interpret(input: &Input, program: &str, mut report: Report) -> Result<Config,
     let values = resolve::resolve(&written, &input.environment, &mut report);
     report.check()?;
     Ok(build::build(values, if program.is_empty() { "kuryr" } else { program }, report))
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match fs::File::open(path)?.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)? {
+        0..=LARGEST_FILE => Ok(bytes),
+        _ => Err(io::Error::other("it is larger than 1 MiB")),
+    }
 }
 
 fn unreadable(path: &Path, what: &str, error: &io::Error, report: &mut Report) {

@@ -9,14 +9,15 @@ pub fn everyone() -> BTreeSet<IpNet> {
 }
 
 pub fn subtract(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
+    let within = Vec::from_iter(holes.iter().copied().filter(|hole| whole.contains(hole)));
     if holes.iter().any(|hole| hole.contains(&whole)) {
         Vec::new()
-    } else if holes.iter().any(|hole| whole.contains(hole)) {
+    } else if !within.is_empty() {
         whole
             .subnets(whole.prefix_len() + 1)
             .into_iter()
             .flatten()
-            .flat_map(|half| subtract(half, holes))
+            .flat_map(|half| subtract(half, &within))
             .collect()
     } else {
         vec![whole]

@@ -4,6 +4,7 @@ use kuryr_proto::{NetworkPolicy, Selector, selector::Term};
 use kuryr_records::{
     KuryrGroupSet, KuryrLoadBalancer, KuryrPort, Ledger, group_set, load_balancer::summarize, vif,
 };
+use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
 
 fn fixture(name: &str) -> Value {
@@ -110,4 +111,31 @@ fn a_router_s_record_opens_and_its_backends_cross_the_watcher() {
     assert_eq!(json!(record.spec), fixture("router"));
     let [backend] = &kuryr_proto::KuryrRouter::from(record).backends[..] else { panic!("not one backend") };
     assert_eq!((&*backend.namespace, &*backend.address, backend.port), ("shop", "10.128.0.5", 8080));
+}
+
+fn places(value: &Value, path: String) -> Vec<String> {
+    let fields = value.as_object().into_iter().flatten().map(|(key, it)| (key.replace('/', "~1"), it));
+    let items = value.as_array().into_iter().flatten().enumerate().map(|(at, it)| (at.to_string(), it));
+    let inner = Vec::from_iter(fields.chain(items).flat_map(|(key, it)| places(it, format!("{path}/{key}"))));
+    [inner, vec![path]].concat()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_damaged_record_stops_no_reader_and_a_ledger_that_opens_crosses_the_watcher(at: [Index; 4]) {
+        let names = ["ledger-1", "ledger-1-choices", "ledger-2", "original-kuryrport", "original-kuryrloadbalancer"];
+        let mut record = fixture(names[at[0].index(names.len())]);
+        let all = places(&record, String::new());
+        let other = record.pointer(at[1].get::<String>(&all)).unwrap().clone();
+        let junk = [other, Value::Null, json!(""), json!("\u{e9}".repeat(40)), json!(-1), json!(u64::MAX), json!([])];
+        *record.pointer_mut(at[2].get::<String>(&all)).unwrap() = at[3].get(&junk).clone();
+        let _ = (summarize(&record), vif::main_interface(&record["status"]["vifs"]), vif::extra_ports(&record["status"]["vifs"]));
+        if let Ok(ledger) = Ledger::read(&record) {
+            prop_assert_eq!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap(), ledger);
+        }
+    }
 }

@@ -10,6 +10,7 @@ pub mod events;
 pub mod finalizers;
 pub mod grpc;
 pub mod health;
+pub mod index;
 pub mod kubernetes;
 pub mod lease;
 pub mod locks;
@@ -19,4 +20,4 @@ pub mod shards;
 pub mod subscription;
 pub mod telemetry;
 
-pub use service::{Service, Stop, host_name, stop_on_signal};
+pub use service::{Service, Stop, allow_open_files, host_name, stop_on_signal};

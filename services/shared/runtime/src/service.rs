@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::{encoding::text, registry::Registry};
 use tokio::{
     net::TcpListener,
@@ -121,5 +122,14 @@ pub fn host_name() -> Result<String> {
             .context("cannot read the host name")?
             .to_string_lossy()
             .to_lowercase()),
+    }
+}
+
+/// Raises the soft limit to the hard one. containerd and systemd set it to 1024.
+pub fn allow_open_files() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
     }
 }

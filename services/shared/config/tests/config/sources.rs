@@ -127,3 +127,10 @@ fn utf16_is_read_and_other_encodings_matter_only_in_values() {
     let errors = load_with(b"[neutron]\npassword = gr\xfcn", &[]).unwrap_err().to_string();
     assert_has(&errors, ":2: [neutron] password: expected text in UTF-8");
 }
+
+#[test]
+fn a_file_may_have_one_mebibyte() {
+    load_with("#".repeat(1 << 20), &[]).unwrap();
+    let refusal = load_with("#".repeat((1 << 20) + 1), &[]).unwrap_err().to_string();
+    assert!(refusal.contains("kuryr.conf: cannot read this file: it is larger than 1 MiB"), "{refusal}");
+}

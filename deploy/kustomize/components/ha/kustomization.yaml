@@ -1,0 +1,27 @@
+# Two replicas of each control service, kept apart, of which a drain takes one at a time.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - budgets.yaml
+replicas:
+  - {name: kuryr-watcher, count: 2}
+  - {name: kuryr-ipam-port, count: 2}
+  - {name: kuryr-lb, count: 2}
+  - {name: kuryr-policy, count: 2}
+patches:
+  - target: {kind: Deployment, labelSelector: app.kubernetes.io/name=kuryr}
+    patch: |
+      - op: add
+        path: /spec/template/spec/affinity
+        value:
+          podAntiAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              - topologyKey: kubernetes.io/hostname
+                labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
+                matchLabelKeys: [app.kubernetes.io/component]
+            preferredDuringSchedulingIgnoredDuringExecution:
+              - weight: 100
+                podAffinityTerm:
+                  topologyKey: topology.kubernetes.io/zone
+                  labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
+                  matchLabelKeys: [app.kubernetes.io/component]

@@ -1,0 +1,159 @@
+//! The real programs, over real sockets and in real time, against the fakes with a generated cluster.
+
+mod agents;
+mod cluster;
+mod programs;
+mod server;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use tokio::time::{Instant, interval, sleep};
+
+use self::{
+    agents::Agents,
+    cluster::{OPEN, PODS_PER_NODE, Shape},
+    programs::Programs,
+    server::Server,
+};
+use crate::process::ROLES;
+
+const SECOND: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(1800);
+
+struct Trial {
+    shape: Shape,
+    server: Arc<Server>,
+    agents: Arc<Agents>,
+    programs: Programs,
+    figures: Vec<(String, String)>,
+}
+
+/// Gives each figure's name and value.
+pub async fn measure(program: &str, nodes: usize) -> Result<Vec<(String, String)>> {
+    kuryr_runtime::allow_open_files();
+    let (shape, server) = (Shape { nodes }, Server::start().await?);
+    let mut programs = Programs::new(program, &shape.found(&server))?;
+    programs.start()?;
+    let agents = Agents::start(&server, &programs.config()?, shape).await?;
+    let mut trial = Trial { shape, server, agents, programs, figures: Vec::new() };
+    trial.fill().await?;
+    trial.cold_start().await?;
+    trial.assign_from_stock().await?;
+    trial.start_under_policy().await?;
+    for (role, bytes) in ROLES.into_iter().zip(trial.programs.peak_memory()?) {
+        trial.note(&format!("Peak memory of {role}"), format!("{} MiB", bytes >> 20));
+    }
+    trial.note("Watches on the API server", trial.server.watches());
+    trial.agents.stop.cancel();
+    Ok(trial.figures)
+}
+
+impl Trial {
+    fn note(&mut self, name: &str, value: impl ToString) {
+        eprintln!("{name}: {}", value.to_string());
+        self.figures.push((name.into(), value.to_string()));
+    }
+
+    async fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let start = Instant::now();
+        while !is_done(self) {
+            self.programs.check()?;
+            ensure!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+            sleep(SECOND / 20).await;
+        }
+        eprintln!("{what} after {:.1?}", start.elapsed());
+        Ok(())
+    }
+
+    async fn until_quiet(&mut self) -> Result<()> {
+        let start = Instant::now();
+        let is_quiet = |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > 10 * SECOND;
+        self.until("nothing is written", is_quiet).await
+    }
+
+    async fn until_served(&mut self) -> Result<()> {
+        self.until("every pod is served", |it| it.agents.waiting() == 0).await
+    }
+
+    /// Kuryr itself makes all records and resources.
+    async fn fill(&mut self) -> Result<()> {
+        let (shape, pods) = (self.shape, self.shape.nodes * PODS_PER_NODE);
+        self.note("Nodes", shape.nodes);
+        shape.add_policies(&mut self.server.api.lock());
+        self.until_quiet().await?;
+        for number in 0..pods {
+            self.agents.add(shape.pod(number));
+            if number % 1000 == 999 {
+                self.until("the backlog is short", |it| it.agents.waiting() < 2000).await?;
+            }
+        }
+        self.until_served().await?;
+        self.until("every pod has its record", |it| it.server.api.lock().count("kuryrports") == pods).await?;
+        shape.add_services(&mut self.server.api.lock());
+        self.until_quiet().await?;
+        let counts = ["pods", "services", "networkpolicies"].map(|it| self.server.api.lock().count(it));
+        let balancers = self.server.cloud.lock().octavia.all("loadbalancer").count();
+        ensure!(balancers == counts[1], "{} Services have {balancers} load balancers", counts[1]);
+        self.note("Pods, Services, policies", format!("{counts:?}").trim_matches(['[', ']']));
+        self.agents.take_waits();
+        Ok(())
+    }
+
+    async fn cold_start(&mut self) -> Result<()> {
+        self.programs.stop().await?;
+        let (start, writes) = (Instant::now(), self.server.cloud_writes.load(Relaxed));
+        self.agents.add(cluster::pod(OPEN, "first", "any", 0));
+        self.programs.start()?;
+        self.until_served().await?;
+        self.note("Cold start, until a new pod is served", format!("{:.1?}", start.elapsed()));
+        self.programs.until_ready().await?;
+        self.note("↳ until each service has compared all with the cloud", format!("{:.1?}", start.elapsed()));
+        self.until_quiet().await?;
+        self.note("↳ cloud writes", self.server.cloud_writes.load(Relaxed) - writes);
+        self.agents.take_waits();
+        Ok(())
+    }
+
+    /// No node gets more pods than it has in stock.
+    async fn assign_from_stock(&mut self) -> Result<()> {
+        let (start, mut pace, count) =
+            (Instant::now(), interval(SECOND / 500), 5000.min(2 * self.shape.nodes));
+        for number in 0..count {
+            pace.tick().await;
+            self.agents.add(cluster::pod(OPEN, &format!("warm-{number}"), "any", number % self.shape.nodes));
+        }
+        self.until_served().await?;
+        let (rate, waits) = (count as f64 / start.elapsed().as_secs_f64(), self.agents.take_waits());
+        self.note("Pods served from stock a second, of 500 offered", format!("{rate:.0}"));
+        let [median, tail] = [50, 99].map(|share| waits[waits.len() * share / 100]);
+        self.note("↳ creation until the agent hears: median, p99", format!("{median:.0?}, {tail:.0?}"));
+        self.until_quiet().await
+    }
+
+    /// Each is a peer of two policies. What the services use meanwhile with nothing to do is taken off.
+    async fn start_under_policy(&mut self) -> Result<()> {
+        const COUNT: usize = 500;
+        let (start, before, mut pace) =
+            (Instant::now(), self.programs.processor_time()?, interval(SECOND / 50));
+        for number in 0..COUNT {
+            pace.tick().await;
+            self.agents.add(self.shape.peer(number));
+        }
+        self.until_served().await?;
+        self.until_quiet().await?;
+        let (time, after) = (start.elapsed(), self.programs.processor_time()?);
+        sleep(time).await;
+        let idle = self.programs.processor_time()? - after;
+        let each = (after - before).saturating_sub(idle) / COUNT as u32;
+        self.note("CPU time of all services for one pod under policy", format!("{each:.1?}"));
+        self.note(
+            "Their share of one core when idle",
+            format!("{:.0}%", 100.0 * idle.div_duration_f64(time)),
+        );
+        Ok(())
+    }
+}
