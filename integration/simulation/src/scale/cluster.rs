@@ -91,7 +91,10 @@ watch_reconcile_period = 0
 [neutron]
 auth_url = {url}/v3
 endpoint_override = {url}
+auth_type = password
 username = kuryr
+user_domain_id = default
+project_id = {PROJECT}
 password = any
 max_requests_per_second = 0
 [octavia_defaults]
