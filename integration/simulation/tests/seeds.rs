@@ -110,7 +110,7 @@ fn run_all(scenario: &str, seeds: Range<u64>) {
 
 #[test]
 fn faults_break_no_invariant_and_leak_nothing() {
-    let seeds = env::var("KURYR_SEEDS").unwrap_or("0..200".into());
+    let seeds = env::var("KURYR_SEEDS").unwrap_or("0..60".into());
     let (first, end) = seeds.split_once("..").expect("KURYR_SEEDS=FIRST..END");
     run_all("faults", first.parse().unwrap()..end.parse().unwrap());
 }

@@ -9,7 +9,7 @@ use kube::{
     Api,
     api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
 };
-use kuryr_proto::Kind;
+use kuryr_proto::{Key, Kind};
 use kuryr_records::{
     KuryrNode, Ledger,
     ledger::{Holder, Keep},
@@ -204,8 +204,12 @@ impl Ipam {
             }
             written => (written.map_err(failed("write its KuryrNode"))?, true),
         };
-        stored.iter().for_each(|stored| self.versions.advance(Kind::KuryrNode, stored.version));
+        let version = stored.as_ref().map(|stored| stored.version);
         let touched = self.view.lock().change(|view, touched| view.store(name, stored, touched));
+        if let Some(version) = version {
+            let key = Key { kind: Kind::KuryrNode, namespace: String::new(), name: name.to_owned() };
+            self.versions.wrote(key, version);
+        }
         if !won {
             // The other writer may have made ports that neither of us has recorded.
             self.with_work(name, Work::require_audit);

@@ -40,7 +40,7 @@ use kuryr_runtime::{
     lease::Leases,
     queue::Queue,
     shards::Shards,
-    subscription::{Source, Subscription},
+    subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -64,6 +64,7 @@ struct Lb {
     brake: Brake,
     timeouts: Counter,
     view: Mutex<View>,
+    versions: Versions,
     survey: tokio::sync::Mutex<Option<Arc<Survey>>>,
     memories: Mutex<HashMap<ObjectName, Arc<tokio::sync::Mutex<Memory>>>>,
     queue: Arc<Queue<ObjectName>>,
@@ -126,6 +127,7 @@ pub async fn run(
         ),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         view: Mutex::new(view),
+        versions: subscription.versions.clone(),
         survey: Default::default(),
         memories: Mutex::default(),
         queue: queue.clone(),

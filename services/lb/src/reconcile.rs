@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::octavia::Collection;
 use kuryr_config::ProjectDriver;
-use kuryr_proto::{ObjectName, Service};
+use kuryr_proto::{Key, Kind, ObjectName, Service};
 use kuryr_runtime::{events::Subject, queue::Outcome};
 use tokio::time::Instant;
 
@@ -61,7 +61,10 @@ impl Lb {
             None => self.release(service, &mut record, &mut memory).await,
         };
         if let Some(written) = record.stored.filter(|written| Some(written) != view.record.as_ref()) {
+            let version = written.resource_version;
             self.view.lock().wrote(&name, view.record.as_ref(), written);
+            let ObjectName { namespace, name } = name.clone();
+            self.versions.wrote(Key { kind: Kind::KuryrLoadBalancer, namespace, name }, version);
         }
         memory.problem = outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
         if let Some(service) = service.filter(|_| outcome.is_err()) {

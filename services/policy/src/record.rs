@@ -9,7 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use kuryr_proto::{self as proto, Kind, selector::Term};
+use kuryr_proto::{self as proto, Key, Kind, selector::Term};
 use kuryr_records::{
     KuryrGroupSet, KuryrNetworkPolicy,
     group_set::{Owner, Spec, policy_key},
@@ -60,8 +60,9 @@ impl Record<'_> {
             Some(_) => api.replace(&name, &PostParams::default(), &record).await,
         };
         let written = proto::KuryrGroupSet::from(written.map_err(failed("write its KuryrGroupSet"))?);
-        self.policy.versions.advance(Kind::KuryrGroupSet, written.resource_version);
         self.policy.cluster.lock().wrote(self.owner, written.clone());
+        let key = Key { kind: Kind::KuryrGroupSet, namespace: String::new(), name };
+        self.policy.versions.wrote(key, written.resource_version);
         self.stored = Some(written);
         Ok(())
     }

@@ -13,7 +13,7 @@ use kuryr_proto::{
     Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
 };
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Streaming, service::Routes, transport::Endpoint};
 
 use crate::{
@@ -28,6 +28,8 @@ use crate::{
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 /// A replica may have to list the cluster again before it answers.
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
+/// How long the watcher may take to show an object that this process wrote.
+const ECHO: Duration = Duration::from_secs(30);
 
 /// Where the stream comes from.
 #[derive(Clone)]
@@ -60,15 +62,32 @@ pub enum Change {
 
 /// The newest resource version of each kind that this process has seen or written.
 #[derive(Clone, Default)]
-pub struct Versions(Arc<Mutex<HashMap<Kind, u64>>>);
+pub struct Versions {
+    newest: Arc<Mutex<HashMap<Kind, u64>>>,
+    /// Own writes that the stream may have yet to show.
+    unheard: Arc<Mutex<HashMap<Key, Instant>>>,
+}
 
 impl Versions {
     pub fn advance(&self, kind: Kind, version: u64) {
-        self.0.lock().entry(kind).and_modify(|known| *known = version.max(*known)).or_insert(version);
+        self.newest.lock().entry(kind).and_modify(|known| *known = version.max(*known)).or_insert(version);
+    }
+
+    /// Call it after putting an own write into a view. The watcher says nothing of an object that came and went
+    /// unseen, so if it does not show this one in time, the subscription gives its removal.
+    pub fn wrote(&self, key: Key, version: u64) {
+        self.advance(key.kind, version);
+        self.unheard.lock().insert(key, Instant::now());
+    }
+
+    fn take_overdue(&self, known: &HashSet<Key>) -> Vec<Key> {
+        let mut unheard = self.unheard.lock();
+        unheard.retain(|key, _| !known.contains(key));
+        unheard.extract_if(|_, since| since.elapsed() >= ECHO).map(|(key, _)| key).collect()
     }
 
     fn all(&self) -> Vec<Version> {
-        let versions = self.0.lock();
+        let versions = self.newest.lock();
         versions
             .iter()
             .map(|(kind, version)| Version { kind: (*kind).into(), resource_version: *version })
@@ -136,13 +155,21 @@ impl Subscription {
                 self.stream.insert(open(&self.source, request).await?)
             }
         };
-        let message =
-            stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
-        let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
-        for version in &message.versions {
-            self.versions.advance(version.kind(), version.resource_version);
+        let mut changes = None;
+        if let Ok(message) = timeout(ECHO / 3, stream.message()).await {
+            let message = message.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
+            let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+            for version in &message.versions {
+                self.versions.advance(version.kind(), version.resource_version);
+            }
+            changes = self.assembler.accept(message);
         }
-        Ok(self.assembler.accept(message))
+        if self.assembler.snapshot.is_none() {
+            for key in self.versions.take_overdue(&self.assembler.known) {
+                changes.get_or_insert_default().push(Change::Remove(key));
+            }
+        }
+        Ok(changes)
     }
 }
 
@@ -248,6 +275,16 @@ mod tests {
             snapshot_complete,
             versions: Vec::new(),
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_own_write_that_the_stream_never_shows_is_taken_back_once() {
+        let (versions, known) = (Versions::default(), HashSet::from([node("shown").key()]));
+        ["shown", "ghost"].into_iter().for_each(|name| versions.wrote(node(name).key(), 1));
+        assert_eq!(versions.take_overdue(&known), []);
+        tokio::time::advance(ECHO).await;
+        assert_eq!(versions.take_overdue(&HashSet::new()), [node("ghost").key()]);
+        assert_eq!(versions.take_overdue(&HashSet::new()), []);
     }
 
     #[test]
