@@ -63,6 +63,8 @@ pub struct Interface {
     pub mac: Option<String>,
     /// If all are full, the namespace gets another network.
     pub may_grow: bool,
+    /// A further network is being built, or Neutron has yet to describe it.
+    pub network_to_come: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

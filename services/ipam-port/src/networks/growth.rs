@@ -24,7 +24,8 @@ pub fn next_network(view: &View, name: &str) -> Option<String> {
         let main =
             node.wants_of(pod).filter(|wants| wants.orders().is_some())?.interfaces.as_ref()?.first()?;
         let unserved = node.node.is_some() && pod.addresses.is_empty() && node.held_by(pod).is_empty();
-        (main.may_grow && unserved && !view.is_kept_for(&pod.object_name())).then_some(main)
+        (main.may_grow && !main.network_to_come && unserved && !view.is_kept_for(&pod.object_name()))
+            .then_some(main)
     };
     let waiting: Vec<_> = pods.filter_map(waiting).collect();
     let free = |id: &String| view.size_of(id).map_or(u64::MAX, |size| view.usage(id).free(size));
@@ -33,4 +34,51 @@ pub fn next_network(view: &View, name: &str) -> Option<String> {
     let unused =
         (2..).map(|number| format!("{name}-{number}")).find(|new| !namespace.networks.contains_key(new));
     unused.filter(|_| waiting.len() as u64 > free)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use kuryr_config::Config;
+    use kuryr_proto::{Namespace, Node, object::Body};
+    use kuryr_records::ledger::Subnet;
+    use kuryr_runtime::subscription::Change;
+
+    use super::*;
+    use crate::facts::{Answer, Question};
+
+    fn route(view: &mut View, name: &str) {
+        let (namespace, router_id, subnets) = ("ns".into(), "router".into(), vec![name.into()]);
+        let network = KuryrNetwork { namespace, name: name.into(), subnets, router_id, ..Default::default() };
+        view.apply(vec![Change::Upsert(Body::KuryrNetwork(network))]);
+    }
+
+    fn describe_as_full(view: &mut View, id: &str, cidr: &str) {
+        let (project, namespace, cidr) = ("cluster".into(), "uid".into(), cidr.parse().unwrap());
+        let subnet = Subnet { id: id.into(), project, namespace, cidr, size: 0, ..Subnet::default() };
+        view.change(|view, touched| {
+            view.learn(&Question::Subnet(id.into()), Answer::Subnet(subnet), touched)
+        });
+    }
+
+    #[test]
+    fn a_routed_network_whose_size_is_not_known_yet_is_not_taken_for_full() {
+        let config = "[kubernetes]\npod_subnets_driver = namespace\n[neutron_defaults]\nproject = cluster";
+        let mut view = View::new(Arc::new(Config::from_text(config).unwrap()));
+        let (namespace, node, life) = ("ns".into(), "node".into(), Life::Live.into());
+        let objects = [
+            Body::Namespace(Namespace { name: "ns".into(), uid: "uid".into(), ..Default::default() }),
+            Body::Node(Node { name: "node".into(), ..Default::default() }),
+            Body::Pod(Pod { namespace, name: "pod".into(), node, life, ..Default::default() }),
+        ];
+        view.apply(objects.map(Change::Upsert).into());
+        route(&mut view, "ns");
+        describe_as_full(&mut view, "ns", "10.128.0.0/30");
+        assert_eq!(next_network(&view, "ns").as_deref(), Some("ns-2"));
+        route(&mut view, "ns-2");
+        assert_eq!(next_network(&view, "ns"), None);
+        describe_as_full(&mut view, "ns-2", "10.128.0.4/30");
+        assert_eq!(next_network(&view, "ns").as_deref(), Some("ns-3"));
+    }
 }

@@ -86,7 +86,10 @@ impl Resolver<'_> {
                 Ok(network) => interface.networks.push(network),
                 // The order holds: no pod passes over a network that is about to be there.
                 Err(Stall::Pending) if interface.networks.is_empty() => return Err(Stall::Pending),
-                Err(Stall::Pending) => break,
+                Err(Stall::Pending) => {
+                    interface.network_to_come = true;
+                    break;
+                }
                 Err(refusal) => drop(stall.get_or_insert(refusal)),
             }
         }
