@@ -62,11 +62,19 @@ pub struct Connections(Process);
 impl Connections {
     #[track_caller]
     pub fn assert_none_lost(&self, during: &str) {
+        let lost = self.lost();
+        assert!(
+            lost == 0,
+            "{lost} of {} connections were lost during {during}",
+            self.0.log().lines().count()
+        );
+    }
+
+    #[track_caller]
+    pub fn lost(&self) -> usize {
         let count = || self.0.log().lines().count();
         let so_far = count();
         eventually("connections are still tried", || such_that(count(), |now| *now >= so_far + 3));
-        let log = self.0.log();
-        let lost = log.matches("lost").count();
-        assert!(lost == 0, "{lost} of {} connections were lost during {during}", log.lines().count());
+        self.0.log().matches("lost").count()
     }
 }
