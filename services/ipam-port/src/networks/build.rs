@@ -112,7 +112,10 @@ impl Ipam {
             status["routerId"] = json!(null);
             self.write_status(record, status).await?;
         }
-        let router = self.route(&network, &subnets).await.map_err(hitch("AddingSubnetToRouterFailed"))?;
+        let router = self
+            .route(&network, &subnets, !record.router_id.is_empty())
+            .await
+            .map_err(hitch("AddingSubnetToRouterFailed"))?;
         if record.router_id != router || !record.problem.is_empty() {
             self.write_status(record, json!({"routerId": router, "problem": null})).await?;
             let message = format!("the network {} is on the router {router}", network.id);

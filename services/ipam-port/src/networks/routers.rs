@@ -1,6 +1,7 @@
 //! Joins a namespace's subnets to the shared router, and to their project's own.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use jiff::{SignedDuration, Timestamp};
 use kuryr_cloud::{
     Error, ErrorKind, Priority,
     neutron::{HostRoute, Interface, Network, Neutron, NewPort, Port, Router, Subnet, SubnetPool, WantedIp},
@@ -20,6 +21,14 @@ async fn ports_on(
     let mut ports = neutron.ports(&[filters, &[("network_id", &network.id)]].concat()).await?;
     ports.retain(|port| port.network_id == network.id);
     Ok(ports)
+}
+
+/// Neutron lists an interface long before the call that adds it has told the switches, and we may have given up on
+/// that call. Some interfaces never turn ACTIVE, so age counts too.
+fn may_be_unfinished(interface: &Port, now: Timestamp) -> bool {
+    const SLOWEST_CALL: SignedDuration = SignedDuration::from_secs(90);
+    let is_young = |made: Timestamp| now.duration_since(made).abs() < SLOWEST_CALL;
+    interface.status != "ACTIVE" && interface.created_at.parse().is_ok_and(is_young)
 }
 
 pub async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
@@ -103,7 +112,12 @@ impl Ipam {
     }
 
     /// Returns the router that is the subnets' gateway.
-    pub(super) async fn route(&self, network: &Network, subnets: &[Subnet]) -> Result<String> {
+    pub(super) async fn route(
+        &self,
+        network: &Network,
+        subnets: &[Subnet],
+        was_routed: bool,
+    ) -> Result<String> {
         let (neutron, shared) = (self.ports.cloud.neutron(Priority::Urgent), self.pod_router());
         // Only a network that was there before can have any.
         let routed =
@@ -114,6 +128,9 @@ impl Ipam {
         for subnet in subnets {
             let gateway = routed.iter().find(|port| port.address_on(&subnet.id) == subnet.gateway_ip);
             gateways.push(match gateway {
+                Some(port) if !was_routed && may_be_unfinished(port, crate::now()) => {
+                    bail!("Neutron is still adding the router interface {}", port.id)
+                }
                 Some(port) => port.device_id.clone(),
                 None => {
                     let _alone = if own_router { take_turn(&self.networks.routing).await } else { None };
@@ -176,6 +193,24 @@ impl Ipam {
             // Another replica has just given it one.
             Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
             deleted => deleted,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_that_is_only_listed_counts_once_it_is_active_or_old() {
+        for (status, made, is_unfinished) in
+            [("DOWN", "10:21:53", true), ("ACTIVE", "10:21:53", false), ("DOWN", "10:20:00", false)]
+        {
+            let port =
+                serde_json::json!({"id": "a", "status": status, "created_at": format!("2026-12-26T{made}Z")});
+            let (port, now) =
+                (serde_json::from_value(port).unwrap(), "2026-12-26T10:22:24Z".parse().unwrap());
+            assert_eq!(may_be_unfinished(&port, now), is_unfinished, "{status} since {made}");
         }
     }
 }
