@@ -15,11 +15,11 @@ use crate::{
     Agent,
     attachments::{self, Attachment},
     binding,
-    links::Link,
+    links::{self, Link},
     netns::Netns,
     plumbing::Locked,
     view::{Caller, View},
-    wiring::Wiring,
+    wiring::{Tag, Wiring},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -171,7 +171,7 @@ impl Agent {
 
     pub(crate) async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
         let attachments = self.plumbing.attachments.find(id);
-        if attachments.is_empty() {
+        if attachments.is_empty() && !self.has_inherited_link(netns, &id.ifname).await {
             return Err(Error::Gone(format!(
                 "the sandbox {:?} has no port as {:?}",
                 id.container_id, id.ifname
@@ -182,6 +182,19 @@ impl Agent {
             self.verify(&self.plumbing.lock(attachment.wiring.tag()).await, attachment, &sandbox).await?;
         }
         Ok(())
+    }
+
+    /// Whether the link is that of a held port which the original has plugged. A runtime would replace a sandbox
+    /// that fails its CHECK.
+    async fn has_inherited_link(&self, netns: &str, name: &str) -> bool {
+        let (Ok(sandbox), name) = (self.sandbox(netns).await, name.to_owned()) else { return false };
+        let Ok(Some(link)) = sandbox.run(async move |handle| links::find(handle, &name).await).await else {
+            return false;
+        };
+        self.view.borrow().ledger().into_iter().flat_map(|ledger| &ledger.ports).any(|port| {
+            let is_unknown = || self.plumbing.attachments.of_port(&Tag::of(&port.id)).is_none();
+            port.mac == link.mac && port.holder.is_some() && is_unknown()
+        })
     }
 
     pub(crate) async fn verify(

@@ -41,6 +41,26 @@ impl Leftovers {
         Ok(Self { plumbing, ports, dir, _service: service })
     }
 
+    /// Leaves running pods and the host plugged, for the original's daemon, and removes the rest.
+    pub async fn hand_back(self) -> Result<()> {
+        for tag in self.ports {
+            let port = self.plumbing.lock(tag).await;
+            match self.plumbing.attachments.of_port(&port.tag) {
+                Some(attachment) if attachment.is_hosts() => {}
+                Some(attachment) => {
+                    if attachment.wiring.kind.is_on_switch() {
+                        self.plumbing.switch.disown(&attachment.wiring).await?;
+                    }
+                    // It would keep the sandbox, and so its VLAN ID, after the pod has gone.
+                    files::remove(&port.pin())?;
+                    self.plumbing.attachments.remove(&port.tag)?;
+                }
+                None => port.cut_off().await?,
+            }
+        }
+        node_ports::remove().await
+    }
+
     pub async fn remove(self) -> Result<()> {
         for tag in self.ports {
             let port = self.plumbing.lock(tag).await;

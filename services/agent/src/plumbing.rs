@@ -111,8 +111,16 @@ impl Locked<'_> {
 
     /// Whether the switch has an interface that this agent made for the port.
     pub fn is_plugged(&self) -> bool {
+        self.has_interface(true)
+    }
+
+    pub fn is_plugged_by_another(&self) -> bool {
+        self.has_interface(false)
+    }
+
+    fn has_interface(&self, ours: bool) -> bool {
         let state = self.plumbing.switch.state.borrow();
-        state.interfaces().any(|interface| interface.ours && Tag::of(&interface.port_id) == self.tag)
+        state.interfaces().any(|interface| interface.ours == ours && Tag::of(&interface.port_id) == self.tag)
     }
 
     /// Gives a plugged port to a sandbox, and returns the host's end. What a failure leaves is for `detach`.

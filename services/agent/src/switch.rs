@@ -229,6 +229,13 @@ impl Switch {
         Ok(())
     }
 
+    /// Leaves the port on the switch, as if the original had plugged it.
+    pub async fn disown(&self, wiring: &Wiring) -> Result<()> {
+        let mutation = json!({"op": "mutate", "table": "Interface", "where": [["name", "==", wiring.link_on_switch()]],
+                              "mutations": [["external_ids", "delete", ["set", [OWNER]]]]});
+        self.transact(vec![mutation]).await.map(drop)
+    }
+
     /// Whether OVN still keeps a connection tracking zone for the port. It flushes a zone when it lets go of it.
     async fn tracks(&self, wiring: &Wiring) -> Result<bool> {
         let select = json!({"op": "select", "table": "Bridge", "where": [["name", "==", wiring.bridge]], "columns": ["external_ids"]});

@@ -108,6 +108,11 @@ impl Agent {
                     );
                 }
             }
+            // The original has served the node in between, and given the port to a pod of its own.
+            (Goal::Evicted, Some(_), _) if port.is_plugged_by_another() => {
+                self.plumbing.attachments.remove(&tag)?;
+                self.upkeep.push(tag);
+            }
             (Goal::Evicted, Some(attachment), _) => {
                 port.detach().await?;
                 tracing::info!("pod {}: unplugged, as its port was released", attachment.pod);

@@ -14,9 +14,7 @@ use tracing::Instrument;
 use crate::{
     Ipam,
     class::{Class, Order},
-    driver,
-    inquiry::is_uuid,
-    now,
+    driver, now,
     site::Site,
     work::{Cause, Failure, Finding, Job, Report},
 };
@@ -210,7 +208,7 @@ impl Ipam {
         Ok(())
     }
 
-    async fn take(
+    pub(crate) async fn take(
         &self,
         site: &Site,
         port: &Port,
@@ -227,57 +225,5 @@ impl Ipam {
         }
         report.findings.push(Finding::Seen(sighting));
         Ok(())
-    }
-
-    /// All or nothing: half an audit could show a running pod's port as nobody's.
-    async fn audit(&self, node: &str, ids: &[String]) -> Result<Vec<Finding>, Error> {
-        let (priority, mut report) = (Priority::Urgent, Report::default());
-        let mut ports = self.ports.list(Some(node), priority).await?;
-        // One that a record names can be any text.
-        for id in ids.iter().filter(|id| is_uuid(id)) {
-            if ports.iter().all(|port| port.id != *id) {
-                match self
-                    .ports
-                    .cloud
-                    .neutron(priority)
-                    .port(id)
-                    .await?
-                    .filter(|port| self.ports.may_claim(port))
-                {
-                    Some(port) => ports.push(port),
-                    None => report.findings.push(Finding::Gone(id.clone())),
-                }
-            }
-        }
-        // Whatever Neutron says of it, a port has one ledger.
-        ports.retain(|port| !self.view.lock().is_listed_elsewhere(node, &port.id));
-        if self.with_work(node, |work| std::mem::take(&mut work.takes_orphans)) != Some(true) {
-            self.leave_out_orphans(node, &mut ports);
-        }
-        let mut site = self.plain_site(node);
-        if ports.iter().any(|port| self.ports.driver_of(port, &site).is_nested()) {
-            self.find_parents(&mut [&mut site], priority).await?;
-        }
-        for port in &ports {
-            self.take(&site, port, priority, &mut report).await?;
-        }
-        Ok(report.findings)
-    }
-
-    /// What a ledger takes in and cannot use is deleted, and only the sweep knows how much that would be in all.
-    fn leave_out_orphans(&self, node: &str, ports: &mut Vec<Port>) {
-        let view = self.view.lock();
-        let node = view.node(node);
-        let (signs, mut room) = (node.signs_of_ports(), node.room_for_strays(&self.policy.limits));
-        let is_claimed = |port: &Port| {
-            signs.contains(&port.id)
-                || port.fixed_ips.iter().any(|ip| signs.contains(&ip.ip_address.to_string()))
-        };
-        ports.sort_by_key(|port| !is_claimed(port));
-        ports.retain(|port| {
-            let (listed, fits) = (node.ports().iter().any(|it| it.id == port.id), room > 0);
-            room = room.saturating_sub(usize::from(!listed));
-            listed || fits || is_claimed(port)
-        });
     }
 }

@@ -14,12 +14,14 @@
 
 mod allotment;
 mod api;
+mod audit;
 mod class;
 mod driver;
 mod facts;
 mod floating;
 mod freshness;
 mod host;
+mod inheritance;
 mod inquiry;
 mod jobs;
 mod keeper;
@@ -63,6 +65,10 @@ use tokio::sync::Notify;
 use crate::{
     facts::Question, keeper::Keeper, metrics::Metrics, networks::Networks, plan::Policy, ports::Ports,
     view::View, work::Work,
+};
+pub use crate::{
+    inheritance::{Bequest, is_inherited},
+    site::{Site, choose_parent},
 };
 
 const KINDS: [Kind; 7] = [

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use kuryr_cloud::neutron::Quota;
 use kuryr_records::ledger::Subnet;
+use kuryr_runtime::telemetry::label_value;
 use prometheus_client::{
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,
 };
 
@@ -13,8 +14,9 @@ use crate::view::NodeView;
 
 type Label = [(&'static str, &'static str); 1];
 
-#[derive(Default)]
 pub struct Metrics {
+    pub overdue: Counter,
+    latency: Histogram,
     starts: Family<Label, Counter>,
     ports: Family<Label, Gauge>,
     waiting: Gauge,
@@ -24,7 +26,27 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &mut Registry) -> Self {
-        let metrics = Self::default();
+        // The original's buckets begin at ten seconds.
+        let buckets = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0].into_iter();
+        let metrics = Self {
+            overdue: Counter::default(),
+            latency: Histogram::new(buckets.chain((1..=12).map(|tens| f64::from(10 * tens)))),
+            starts: Family::default(),
+            ports: Family::default(),
+            waiting: Gauge::default(),
+            quota: Family::default(),
+            addresses: Family::default(),
+        };
+        registry.register(
+            "kuryr_pod_creation_latency",
+            "Seconds for which a scheduled pod waits for its ports",
+            metrics.latency.clone(),
+        );
+        registry.register(
+            "kuryr_port_readiness",
+            "Pods' ports that stayed DOWN too long",
+            metrics.overdue.clone(),
+        );
         registry.register(
             "kuryr_port_assignments",
             "Ports given to pods, from stock or new",
@@ -45,7 +67,8 @@ impl Metrics {
         metrics
     }
 
-    pub fn count_start(&self, warm: bool) {
+    pub fn count_start(&self, warm: bool, seconds: f64) {
+        self.latency.observe(seconds);
         self.starts.get_or_create(&[("start", if warm { "warm" } else { "cold" })]).inc();
     }
 
@@ -80,9 +103,7 @@ impl Metrics {
     }
 
     fn record_addresses(&self, subnet: &Subnet, free_addresses: u64) {
-        // The encoder does not escape label values.
-        let name = subnet.network_name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels = [("subnet_id", subnet.id.clone()), ("subnet_name", name)];
+        let labels = [("subnet_id", subnet.id.clone()), ("subnet_name", label_value(&subnet.network_name))];
         self.addresses.get_or_create(&labels).set(free_addresses.try_into().unwrap_or(i64::MAX));
     }
 }

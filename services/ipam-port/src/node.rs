@@ -9,7 +9,7 @@ use kube::{
     Api,
     api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
 };
-use kuryr_proto::{Key, Kind};
+use kuryr_proto::Kind;
 use kuryr_records::{
     KuryrNode, Ledger,
     ledger::{Holder, Keep},
@@ -24,7 +24,7 @@ use tracing::{Span, info_span};
 
 use crate::{
     Ipam, driver, now,
-    plan::{Confirmed, Input, Plan, missing_holders, plan},
+    plan::{Confirmed, Input, Plan, Served, missing_holders, plan},
     stock::pinned_size,
     view::{NodeView, Stored},
     work::{Failure, Job, Work},
@@ -62,7 +62,7 @@ impl Ipam {
         let planned = self.with_work_of(&name, tenure, |work| (plan(&input, work), work.findings.len()));
         let Some((mut plan, recorded)) = planned else { return Ok(None) };
 
-        let traces = plan.served.iter().map(|(pod, warm)| {
+        let traces = plan.served.iter().map(|Served { pod, warm, .. }| {
             PodTrace::of(pod.runtime_uid()).join(info_span!("assign port", node = name, warm))
         });
         let traces: Vec<_> = traces.collect();
@@ -207,8 +207,7 @@ impl Ipam {
         let version = stored.as_ref().map(|stored| stored.version);
         let touched = self.view.lock().change(|view, touched| view.store(name, stored, touched));
         if let Some(version) = version {
-            let key = Key { kind: Kind::KuryrNode, namespace: String::new(), name: name.to_owned() };
-            self.versions.wrote(key, version);
+            self.versions.wrote(Kind::KuryrNode, "", name, version);
         }
         if !won {
             // The other writer may have made ports that neither of us has recorded.
@@ -228,8 +227,9 @@ impl Ipam {
     }
 
     fn report(&self, view: &NodeView, plan: &Plan, problem: Option<Failure>) {
-        for (pod, warm) in &plan.served {
-            self.metrics.count_start(*warm);
+        self.metrics.overdue.inc_by(plan.overdue);
+        for Served { pod, warm, since } in &plan.served {
+            self.metrics.count_start(*warm, now().duration_since(*since).as_secs_f64());
             let ports = plan.ledger.held_by(&pod.object_name(), pod.runtime_uid());
             tracing::debug!(
                 "pod {} holds {:?}",

@@ -5,6 +5,7 @@ mod creates;
 mod host;
 mod moves;
 mod readiness;
+mod reunite;
 mod serve;
 mod shelves;
 #[cfg(test)]
@@ -52,6 +53,7 @@ pub struct Policy {
     pub host_ports: bool,
     /// How long a subport may stay DOWN.
     pub activation: Duration,
+    pub kuryrport_delay: Duration,
 }
 
 impl Policy {
@@ -63,6 +65,7 @@ impl Policy {
             drivers: Drivers::new(config),
             host_ports: !config.host_port.subnets.is_empty(),
             activation: config.pod_vif_nested.activation_timeout,
+            kuryrport_delay: config.kubernetes.kuryrport_delay,
         }
     }
 
@@ -98,14 +101,25 @@ pub struct Input<'a> {
     pub now: Timestamp,
 }
 
+/// A pod that gets its ports.
+#[derive(Debug)]
+pub struct Served {
+    pub pod: Pod,
+    /// They were in stock.
+    pub warm: bool,
+    /// When it began to wait.
+    pub since: Timestamp,
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
     pub ledger: Ledger,
     pub jobs: Vec<Job>,
     /// When to plan again even if nothing changes.
     pub wake: Option<Timestamp>,
-    /// The pods that get a port, and whether it was in stock.
-    pub served: Vec<(Pod, bool)>,
+    pub served: Vec<Served>,
+    /// How many held ports have just passed their time to turn ACTIVE.
+    pub overdue: u64,
     /// Held ports that vanished from Neutron.
     pub lost: Vec<Port>,
     /// Pods that lack something, each with an Event's reason and message.
@@ -296,6 +310,10 @@ impl<'a> Planner<'a> {
                         true => self.work.damaged.remove(&seen.id),
                         false => self.work.damaged.insert(seen.id.clone()),
                     };
+                    match seen.unmarked {
+                        true => self.work.inherited.insert(seen.id.clone()),
+                        false => self.work.inherited.remove(&seen.id),
+                    };
                     match ports[at].state {
                         State::Held | State::Cooling | State::Deleting => {}
                         _ if ports[at].keep.is_some() => {}
@@ -310,6 +328,7 @@ impl<'a> Planner<'a> {
         }
         let listed = |id: &String| ports.iter().any(|port| port.id == *id);
         self.work.damaged.retain(listed);
+        self.work.inherited.retain(listed);
         self.work.setbacks.retain(|id, _| listed(id));
     }
 
@@ -326,54 +345,6 @@ impl<'a> Planner<'a> {
         }
         for since in self.work.mirrorless.clone().into_values() {
             self.due(since + MIRROR_GRACE);
-        }
-    }
-
-    /// Gives running pods back their own ports, as after the loss of the ledger. This is part of the write
-    /// that adopts those ports: the agent would unplug a pod whose port it saw idle.
-    fn reunite(&mut self) {
-        let Input { view, now, .. } = *self.input;
-        let portless = view.portless(&self.plan.ledger.ports);
-        self.work.audited_pods.retain(|uid| portless.iter().any(|pod| pod.uid == *uid));
-        for pod in portless {
-            let record = view.records.get(&pod.object_name());
-            let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
-            let id = record.map(|record| record.port_id.as_str());
-            let wanted = view.wants_of(pod).and_then(|wants| wants.interfaces.as_deref()).unwrap_or_default();
-            let available = |port: &Port| {
-                let newly_found = view.ports().iter().all(|known| known.id != port.id);
-                let passing = port.keep.as_ref().is_some_and(|keep| !keep.moving_to.is_empty());
-                // A KuryrPort is its namespace's to write, and must not lead to what is another's.
-                let in_project =
-                    view.wants_of(pod).is_some_and(|wants| wants.project.as_ref() == Some(&port.project));
-                let its_own = match newly_found {
-                    true => in_project || wanted.iter().any(|each| each.can_use(port)),
-                    false => wanted.iter().any(|each| each.can_use(port)) && port.state != State::Deleting,
-                };
-                let anothers = port.keep.as_ref().is_some_and(|keep| keep.pod() != pod.object_name());
-                port.state != State::Held && its_own && !anothers && !passing
-            };
-            let own = |port: &&mut Port| {
-                // Two tenants' networks can have the same address.
-                let has_address =
-                    port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()))
-                        && wanted.first().is_none_or(|main| main.can_use(port));
-                available(port) && (id == Some(&port.id) || has_address)
-            };
-            let ports = &mut self.plan.ledger.ports;
-            let Some(main) = ports.iter_mut().find(own) else {
-                if (id.is_some() || !pod.addresses.is_empty()) && !self.work.audited_pods.contains(&pod.uid) {
-                    self.strangers.push((pod, id));
-                }
-                continue;
-            };
-            hold(main, pod, wanted.first().unwrap_or(&Interface::default()), now);
-            for (name, id) in record.iter().flat_map(|record| &record.extra_ports) {
-                let unknown = Interface { name: name.clone(), ..Interface::default() };
-                let interface = wanted.iter().find(|each| each.name == *name).unwrap_or(&unknown);
-                let extra = ports.iter_mut().filter(|port| port.id == *id && available(port));
-                extra.for_each(|port| hold(port, pod, interface, now));
-            }
         }
     }
 

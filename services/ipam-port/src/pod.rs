@@ -28,9 +28,8 @@ use tokio::time::timeout;
 
 use crate::{Ipam, now, view::View};
 
-/// How long the mirror waits for the pod to start, which saves a write and leaves the API server to kubelet.
-const PATIENCE: Duration = Duration::from_secs(20);
-/// While so many of its node's pods are starting, it waits for them too.
+/// The mirror waits for its pod to start, which saves a write and leaves the API server to kubelet. While so many
+/// of its node's pods are starting, it waits for them too.
 const BURST: usize = 3;
 /// How long a write is given to show in the view, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
@@ -85,14 +84,12 @@ fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
     }
     // kubelet reports an address only after ADD, and ADD returns only when the port works.
     let started = port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()));
-    if !started && now < port.since + PATIENCE {
-        return Some(Step::Wait(port.since + PATIENCE));
+    let latest = port.since + view.config.kubernetes.kuryrport_delay;
+    if !started && now < latest {
+        return Some(Step::Wait(latest));
     }
     let is_starting = |other: &Pod| other.life() == Life::Live && other.addresses.is_empty();
-    if record.is_none()
-        && now < port.since + PATIENCE
-        && node.pods.values().filter(|it| is_starting(it)).count() >= BURST
-    {
+    if record.is_none() && now < latest && node.pods.values().filter(|it| is_starting(it)).count() >= BURST {
         return Some(Step::Wait(now + ECHO));
     }
     // kubelet could not replace a mirror pod that a finalizer held.
@@ -156,7 +153,8 @@ impl Ipam {
             let view = self.view.lock();
             let node =
                 view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
-            self.shards.tenure(node)?;
+            // A KuryrPort with no node is a decoy for the original.
+            self.shards.tenure(node).filter(|_| !node.is_empty() || view.pod(&key).is_some())?;
             next_step(&view, &key, now())
         };
         self.explain(&key);
@@ -220,7 +218,7 @@ impl Ipam {
                 finalizers::set(&pods, &key.name, uid, POD_FINALIZER, false).await
             }
             Step::Create { pod, port, vifs } => {
-                match records.create(&PostParams::default(), &record(pod, vifs)).await {
+                match records.create(&PostParams::default(), &KuryrPort::of(pod, vifs.clone())).await {
                     Ok(_) => {
                         let message = format!("the pod has the Neutron port {port}");
                         self.events.normal(Subject::pod(pod), "KuryrPortUpdatedWithVIFs", message);
@@ -249,20 +247,4 @@ impl Ipam {
             }
         }
     }
-}
-
-fn record(pod: &Pod, vifs: &Value) -> KuryrPort {
-    let spec = kuryr_port::Spec {
-        pod_uid: pod.uid.clone(),
-        pod_node_name: pod.node.clone(),
-        pod_static: Some(pod.is_static()),
-    };
-    let mut record = KuryrPort::new(&pod.name, spec);
-    record.status = Some(kuryr_port::Status { vifs: vifs.clone() });
-    record.metadata.finalizers = Some(vec![kuryr_port::FINALIZER.to_owned()]);
-    // A node's name can be longer than a label's value.
-    let label = (pod.node.len() <= 63).then(|| (kuryr_port::NODE_LABEL.to_owned(), pod.node.clone()));
-    record.metadata.labels = Some(BTreeMap::from_iter(label));
-    record.metadata.owner_references = Some(vec![finalizers::owner("Pod", &pod.name, &pod.uid)]);
-    record
 }

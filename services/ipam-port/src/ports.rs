@@ -24,6 +24,7 @@ use crate::{
 };
 
 pub const DEVICE_OWNER: &str = "compute:kuryr";
+pub const SUBPORT_OWNER: &str = "trunk:subport";
 /// Keeps a chosen address or MAC out of stock, even if its pod is gone by the time that the port is found.
 const BESPOKE_TAG: &str = "kuryr-bespoke";
 /// Never a UUID, which would make Neutron tell Nova of every change.
@@ -150,7 +151,7 @@ impl Ports {
         let (driver, node) = self.marks.detail(&port.description)?;
         let driver = VifDriver::parse(driver).ok().filter(|driver| driver.is_nested() && !node.is_empty())?;
         let by_nova = driver == VifDriver::NestedDpdk && port.device_owner.starts_with("compute:");
-        (by_nova || [DEVICE_OWNER, "trunk:subport", ""].contains(&&*port.device_owner))
+        (by_nova || [DEVICE_OWNER, SUBPORT_OWNER, ""].contains(&&*port.device_owner))
             .then_some((driver, node))
     }
 
@@ -176,6 +177,7 @@ impl Ports {
     /// cluster has marked it, or someone has attached it elsewhere.
     pub fn may_claim(&self, port: &Port) -> bool {
         (port.device_owner == DEVICE_OWNER && !self.marks.is_another_cluster_s(&port.description))
+            || (port.device_owner == SUBPORT_OWNER && port.description.is_empty())
             || self.nested_mark(port).is_some()
     }
 
@@ -337,6 +339,7 @@ impl Ports {
             active,
             enabled,
             bespoke: port.tags.iter().any(|tag| tag == BESPOKE_TAG),
+            unmarked: port.description.is_empty(),
             intact: enabled
                 && self.node_of(port) == Some(&site.node)
                 && self.completed_tags(&port.tags, driver).is_none(),

@@ -80,7 +80,7 @@ impl Ipam {
 }
 
 /// An admin sees every project's ports, and tenants' ranges overlap, so an address alone proves nothing.
-fn choose_parent<'a>(
+pub fn choose_parent<'a>(
     node: &Node,
     ports: &'a [Port],
     subnets: &BTreeSet<String>,

@@ -36,6 +36,10 @@ impl Ipam {
         for name in &everything.nodes | &by_node.keys().cloned().collect() {
             let (view, mut seen) = (self.view.lock(), by_node.remove(&name).unwrap_or_default());
             let node = view.node(&name);
+            // The original may have left a pool there.
+            if node.node.is_some() && node.ports().is_empty() {
+                self.with_work(&name, Work::want_first_audit);
+            }
             let listed = Vec::from_iter(node.ports().iter().map(|port| (port, seen.remove(&*port.id))));
             let mut kept = listed.into_iter().filter(|(port, _)| port.state != State::Deleting);
             if kept.any(|(port, seen)| seen.is_none_or(|seen| drifted(port, &seen))) {

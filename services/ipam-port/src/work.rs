@@ -41,6 +41,8 @@ pub struct Sighting {
     pub enabled: bool,
     /// It was made with a chosen address or MAC.
     pub bespoke: bool,
+    /// It is as the original made it.
+    pub unmarked: bool,
     /// It is enabled, and has our marks and tags.
     pub intact: bool,
 }
@@ -242,8 +244,8 @@ pub struct Work {
     pub cleared: BTreeSet<String>,
     /// Since when each held port has been waiting for groups to be completed.
     pub awaiting_groups: BTreeMap<String, Timestamp>,
-    /// Pods that found no port in stock.
-    pub kept_waiting: BTreeSet<String>,
+    /// Since when each pod that found no port in stock has been waiting.
+    pub kept_waiting: BTreeMap<String, Timestamp>,
     pub refilling: bool,
     pub polling: bool,
     pub polled: Timestamp,
@@ -254,6 +256,10 @@ pub struct Work {
     pub host: HostWork,
     /// Ports that differ from what we made in a way that the ledger does not show.
     pub damaged: BTreeSet<String>,
+    /// Those of them that are as the original made them.
+    pub inherited: BTreeSet<String>,
+    /// Held ports that have been counted for staying DOWN.
+    pub overdue: BTreeSet<String>,
     pub audit: Audit,
     /// The next audit takes in even the strays that the node has no use for, which are then deleted.
     pub takes_orphans: bool,
@@ -295,6 +301,13 @@ impl Work {
             Audit::BeforeCreate => Audit::Required,
             unchanged => unchanged,
         };
+    }
+
+    /// Without waiting for a reason to create a port.
+    pub fn want_first_audit(&mut self) {
+        if self.audit == Audit::BeforeCreate {
+            self.want_audit();
+        }
     }
 
     pub fn require_audit(&mut self) {

@@ -1,4 +1,4 @@
-//! `cargo install` makes no links, so the original's program names are these small programs.
+//! `cargo install` makes no links, so the program's other names are these small programs.
 
 use std::{
     env,

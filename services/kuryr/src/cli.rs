@@ -1,5 +1,8 @@
 //! The command line.
 
+mod operator;
+mod pool;
+
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
@@ -7,6 +10,8 @@ use std::{
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use kuryr_config::{Source, Sources};
+
+pub use self::{operator::*, pool::*};
 
 /// Neutron ports for Kubernetes pods, and Octavia load balancers for Services.
 #[derive(Debug, Parser)]
@@ -18,6 +23,25 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Make or find what a cluster needs in the cloud, and write its kustomize overlay
+    Init(InitArgs),
+    /// Check the cloud and the nodes, and say how to fix each finding
+    Doctor(OperatorArgs),
+    /// Show the services, the ports, and all that is stuck
+    Status(OperatorArgs),
+    /// Show an object's cloud resources, and what it waits for
+    Describe(DescribeArgs),
+    /// List drift and orphans, and change nothing
+    Audit(OperatorArgs),
+    /// Remove from the cloud all that a cluster created, even if it is gone
+    Purge(PurgeArgs),
+    /// Prepare a takeover from the original Kuryr-Kubernetes (also run as kuryr-k8s-status)
+    #[command(subcommand)]
+    Upgrade(Upgrade),
+    /// Hand the cluster back to the original
+    Downgrade(DowngradeArgs),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
     /// Watch Kubernetes and stream it to the other services
     Watcher(ConfigArgs),
     /// Give pods their Neutron ports, and keep the stock
@@ -42,6 +66,46 @@ pub enum Command {
     Explain(ExplainArgs),
     /// Remove what a stopped Kuryr has left; pods lose their network
     Uninstall(UninstallArgs),
+}
+
+impl Command {
+    pub fn code_of_errors(&self) -> u8 {
+        if matches!(self, Self::Upgrade(Upgrade::Check(_))) { 255 } else { 1 }
+    }
+
+    fn config(&mut self) -> Option<&mut ConfigArgs> {
+        match self {
+            Self::Watcher(config)
+            | Self::IpamPort(config)
+            | Self::Lb(config)
+            | Self::Policy(config)
+            | Self::Agent(config)
+            | Self::Controller(config)
+            | Self::CheckConfig(config)
+            | Self::Uninstall(UninstallArgs { config, .. })
+            | Self::Downgrade(DowngradeArgs { config, .. }) => Some(config),
+            Self::Doctor(operator)
+            | Self::Status(operator)
+            | Self::Audit(operator)
+            | Self::Describe(DescribeArgs { operator, .. })
+            | Self::Purge(PurgeArgs { operator, .. })
+            | Self::Upgrade(Upgrade::Check(operator) | Upgrade::Convert(operator)) => {
+                Some(&mut operator.config)
+            }
+            Self::Init(_)
+            | Self::Completion { .. }
+            | Self::Crds
+            | Self::InstallCni(_)
+            | Self::Pool(_)
+            | Self::Explain(_) => None,
+        }
+    }
+}
+
+pub fn completion(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kuryr", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 #[derive(Debug, Args)]
@@ -110,62 +174,9 @@ pub struct InstallArgs {
     /// A plugin list to install in place of the built-in one
     #[arg(long, value_name = "FILE")]
     pub conf: Option<PathBuf>,
-}
-
-#[derive(Debug, Args)]
-pub struct PoolArgs {
-    #[command(subcommand)]
-    pub action: PoolAction,
-    /// By default $KUBECONFIG, then ~/.kube/config
-    #[arg(long, value_name = "FILE", global = true)]
-    pub kubeconfig: Option<PathBuf>,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum PoolAction {
-    /// Show each node's ports by state
-    List {
-        #[command(flatten)]
-        nodes: Nodes,
-        #[arg(short, long, value_enum, default_value_t = Output::Table)]
-        output: Output,
-    },
-    /// Keep exactly this many idle ports on the nodes, until `reset`
-    Fill {
-        #[command(flatten)]
-        nodes: Nodes,
-        /// Idle ports for each node
-        #[arg(long, value_parser = clap::value_parser!(u32).range(..=i64::from(kuryr_records::LARGEST_POOL)))]
-        size: u32,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Delete the nodes' idle ports and keep none, until `reset`
-    Drain {
-        #[command(flatten)]
-        nodes: Nodes,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Let the nodes' stocks follow the configuration and demand again
-    Reset {
-        #[command(flatten)]
-        nodes: Nodes,
-    },
-}
-
-#[derive(Debug, Args)]
-pub struct Nodes {
-    /// All nodes if none is named
-    #[arg(value_name = "NODE")]
-    pub names: Vec<String>,
-}
-
-#[derive(Debug, Args)]
-pub struct Wait {
-    /// Stop waiting after this long with no progress; 0 does not wait
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
-    pub timeout: u64,
+    /// First wait until the original's daemon no longer listens on this address
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub after: Option<std::net::SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -183,18 +194,18 @@ pub fn parse(args: impl IntoIterator<Item = OsString>) -> Command {
     if let Some((_, command)) = implied.iter().find(|(name, _)| *name == called) {
         args.splice(..1, ["kuryr".into(), command.into()]);
     }
+    if called == "kuryr-k8s-status" {
+        // The original takes its options ahead of the command too.
+        if let Some(at) = args.iter().position(|arg| arg == "upgrade").filter(|at| at + 1 < args.len()) {
+            args[1..at + 2].rotate_right(2);
+        } else if args.get(1).is_some_and(|arg| arg == "version") {
+            args[1] = "--version".into();
+        }
+    }
     let matches = Cli::command().get_matches_from(args);
     let mut command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
-    if let Command::Watcher(args)
-    | Command::IpamPort(args)
-    | Command::Lb(args)
-    | Command::Policy(args)
-    | Command::Agent(args)
-    | Command::Controller(args)
-    | Command::Uninstall(UninstallArgs { config: args, .. })
-    | Command::CheckConfig(args) = &mut command
-        && let Some((_, matches)) = matches.subcommand()
-    {
+    let innermost = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last();
+    if let Some((args, matches)) = command.config().zip(innermost) {
         args.sources = Sources { paths: in_given_order(args, matches), program: called, debug: args.debug };
     }
     command
@@ -219,5 +230,13 @@ mod tests {
         let Command::Agent(args) = parse(line.split(' ').map(Into::into)) else { panic!("not the agent") };
         assert_eq!(format!("{:?}", args.sources.paths), r#"[File("a"), Dir("b"), File("c")]"#);
         assert!(args.sources.debug && args.sources.program == "kuryr-daemon");
+    }
+
+    #[test]
+    fn the_original_s_status_program_takes_its_options_on_either_side() {
+        Cli::command().debug_assert();
+        let line = "kuryr-k8s-status --config-file a upgrade check --config-file b";
+        let Command::Upgrade(Upgrade::Check(args)) = parse(line.split(' ').map(Into::into)) else { panic!() };
+        assert_eq!(format!("{:?}", args.config.sources.paths), r#"[File("a"), File("b")]"#);
     }
 }

@@ -1,28 +1,44 @@
 //! One module for each group of commands.
 
+mod audit;
+mod describe;
+mod doctor;
+mod downgrade;
 mod explain;
+mod init;
 mod install;
 mod pool;
+mod purge;
 mod serve;
+mod status;
 mod uninstall;
+mod upgrade;
 
-use std::{
-    io::{ErrorKind, Write},
-    path::Path,
-    time::Duration,
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::{
+    cli::{self, Command, Upgrade},
+    terminal::print,
 };
-
-use anyhow::{Context, Result};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-
-use crate::cli::Command;
 use serve::Role;
 
 /// The services wait on I/O. More threads would only cost memory on every node.
 const THREADS: usize = 2;
 
-pub fn run(command: Command) -> Result<()> {
-    match command {
+pub fn run(command: Command) -> Result<ExitCode> {
+    let done = match command {
+        Command::Doctor(args) => return block_on(doctor::run(args)),
+        Command::Audit(args) => return block_on(audit::run(args)),
+        Command::Upgrade(Upgrade::Check(args)) => return block_on(upgrade::check(args)),
+        Command::Upgrade(Upgrade::Convert(args)) => block_on(upgrade::convert(args)),
+        Command::Downgrade(args) => block_on(downgrade::run(args)),
+        Command::Init(args) => block_on(init::run(args)),
+        Command::Status(args) => block_on(status::run(args)),
+        Command::Describe(args) => block_on(describe::run(args)),
+        Command::Purge(args) => block_on(purge::run(args)),
+        Command::Completion { shell } => print(&cli::completion(shell)),
         Command::Watcher(args) => block_on(serve::run(Role::Watcher, args.sources)),
         Command::IpamPort(args) => block_on(serve::run(Role::IpamPort, args.sources)),
         Command::Lb(args) => block_on(serve::run(Role::Lb, args.sources)),
@@ -35,36 +51,16 @@ pub fn run(command: Command) -> Result<()> {
         Command::InstallCni(args) => install::run(&args),
         Command::Pool(args) => block_on(pool::run(args)),
         Command::Uninstall(args) => block_on(uninstall::run(args)),
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build()?;
     let result = runtime.block_on(work);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
-}
-
-/// As the operator, not as one of the services.
-async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Client> {
-    let mut config = match kubeconfig {
-        Some(path) => {
-            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?
-        }
-        None => kube::Config::infer().await.context("no kubeconfig; set KUBECONFIG, or pass --kubeconfig")?,
-    };
-    config.read_timeout = Some(Duration::from_secs(30));
-    Ok(config.try_into()?)
-}
-
-/// A reader that has seen enough, such as `head`, is no error.
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }
 
 fn check_config(sources: &kuryr_config::Sources) -> Result<()> {

@@ -2,18 +2,22 @@
 
 mod cli;
 mod commands;
+mod estate;
+mod operator;
+mod snapshot;
+mod terminal;
+mod waits;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     use_built_in_name_services();
-    match commands::run(cli::parse(std::env::args_os())) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let command = cli::parse(std::env::args_os());
+    let failure = command.code_of_errors();
+    commands::run(command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(failure)
+    })
 }
 
 /// A static program can crash on loading the host's NSS modules, which belong to another glibc.

@@ -255,7 +255,7 @@ impl Lb {
         let (pause, waited) =
             (memory.next_poll(), memory.pending_since.map_or(Duration::ZERO, |since| since.elapsed()));
         if waited < limit && waited + pause >= limit {
-            self.timeouts.inc();
+            self.metrics.timeouts.inc();
         }
         let complaint = || {
             format!(

@@ -129,7 +129,11 @@ impl Lb {
         if ip.port_id.is_none() {
             self.neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?;
         }
-        if ours && self.marks.tags.iter().any(|tag| !ip.tags.contains(tag)) {
+        // That of the original, which only the record has shown to be ours so far.
+        if was_allocated && ip.description == "kuryr_lb" {
+            self.neutron.describe_floating_ip(&ip, &description).await?;
+        }
+        if (ours || was_allocated) && self.marks.tags.iter().any(|tag| !ip.tags.contains(tag)) {
             let tags = std::collections::BTreeSet::from_iter(ip.tags.iter().chain(&self.marks.tags).cloned());
             self.neutron.set_floating_ip_tags(&ip.id, &Vec::from_iter(tags)).await?;
         }

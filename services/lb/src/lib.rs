@@ -16,6 +16,7 @@ mod floating;
 mod guard;
 mod marks;
 mod memory;
+mod metrics;
 mod plan;
 mod reconcile;
 mod record;
@@ -43,9 +44,9 @@ use kuryr_runtime::{
     subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
 
-use crate::{marks::Marks, memory::Memory, router::Router, survey::Survey, view::View};
+use crate::{marks::Marks, memory::Memory, metrics::Metrics, router::Router, survey::Survey, view::View};
+pub use crate::{plan::provider_name, survey::Surveyor};
 
 const KINDS: [Kind; 4] = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
 /// Long enough for Octavia to take a pool of thousands in one call.
@@ -62,7 +63,7 @@ struct Lb {
     shards: Shards,
     events: Events,
     brake: Brake,
-    timeouts: Counter,
+    metrics: Metrics,
     view: Mutex<View>,
     versions: Versions,
     survey: tokio::sync::Mutex<Option<Arc<Survey>>>,
@@ -92,12 +93,8 @@ pub async fn run(
     let defaults = &config.neutron_defaults;
     let cloud = Cloud::open(cloud, &mut service.registry)?;
     let brake = Brake::new(&config.kubernetes, &mut service.registry);
-    let (queue, timeouts) = (Queue::new("service", &mut service.registry), Counter::default());
-    service.registry.register(
-        "kuryr_load_balancer_readiness",
-        "Load balancers that stayed pending too long",
-        timeouts.clone(),
-    );
+    let (queue, metrics) =
+        (Queue::new("service", &mut service.registry), Metrics::new(&mut service.registry));
     let guarded = config.kubernetes.groups_driver == GroupsDriver::Policy;
     let mut kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
     kinds.extend(router::kinds(&config.ingress));
@@ -134,7 +131,7 @@ pub async fn run(
         config: config.clone(),
         brake,
         client,
-        timeouts,
+        metrics,
     });
     // Enough to keep Octavia's slots busy while others talk to Kubernetes or Neutron.
     let workers = 4 * config.octavia_defaults.max_concurrent_requests as usize;

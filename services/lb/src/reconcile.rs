@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::octavia::Collection;
-use kuryr_config::ProjectDriver;
-use kuryr_proto::{Key, Kind, ObjectName, Service};
+use kuryr_config::{GroupsDriver, ProjectDriver};
+use kuryr_proto::{Kind, ObjectName, Service};
 use kuryr_runtime::{events::Subject, queue::Outcome};
 use tokio::time::Instant;
 
@@ -14,6 +14,7 @@ use crate::{
     balancer::{Address, Claim},
     desired::{Desired, Exposure, Vip, cluster_ip, desire, parse_ip},
     guard::limit_sources,
+    marks::is_marked,
     memory::{Memory, Turn},
     plan::{self, Tree, Write, bodies::Bodies, provider_name},
     record::{self, Record},
@@ -23,6 +24,8 @@ use crate::{
 
 /// How long a new Service waits for its first EndpointSlice, so that one call can carry its members.
 const FIRST_SLICE: Duration = Duration::from_secs(1);
+/// How long the original's limits on a listener stay, while policy has yet to say what replaces them.
+const FIRST_GUARD: Duration = Duration::from_secs(60);
 /// OVN's provider learns of a floating IP from a database event, after Neutron has answered.
 const FLOATING_IP_SETTLE: Duration = Duration::from_secs(1);
 
@@ -49,6 +52,7 @@ impl Lb {
             (self.shards.tenure(&name.to_string()), stale.or(held.map(|service| service.uid.as_str())))
         else {
             self.memories.lock().remove(&name);
+            self.metrics.forget(&name);
             return Ok(None);
         };
         let service = view.service.as_ref().filter(|service| service.uid == uid);
@@ -63,8 +67,7 @@ impl Lb {
         if let Some(written) = record.stored.filter(|written| Some(written) != view.record.as_ref()) {
             let version = written.resource_version;
             self.view.lock().wrote(&name, view.record.as_ref(), written);
-            let ObjectName { namespace, name } = name.clone();
-            self.versions.wrote(Key { kind: Kind::KuryrLoadBalancer, namespace, name }, version);
+            self.versions.wrote(Kind::KuryrLoadBalancer, &name.namespace, &name.name, version);
         }
         memory.problem = outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
         if let Some(service) = service.filter(|_| outcome.is_err()) {
@@ -115,6 +118,7 @@ impl Lb {
             Some(tree) => Some(tree),
             None => self.observe(&claim, memory).await?,
         };
+        self.metrics.show(record.name, tree.as_ref());
         let borrowed = tree.as_ref().is_some_and(|tree| claim.is_borrowed(&tree.balancer));
         // An existing load balancer changes its provider only on the operator's word.
         let keeps_provider = borrowed || self.config.kubernetes.octavia_provider.is_none();
@@ -135,6 +139,15 @@ impl Lb {
             let cause = "no floating IP, because loadBalancerSourceRanges are not set on an installer's load balancer";
             desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
             desired.exposure = Exposure::None;
+        }
+        if !borrowed
+            && view.guard.is_none()
+            && tree.as_ref().is_some_and(|tree| self.is_guarded_by_original(tree))
+        {
+            let waited = memory.first_seen.get_or_insert_with(Instant::now).elapsed();
+            if let Some(left) = FIRST_GUARD.checked_sub(waited) {
+                return Ok(Some(left));
+            }
         }
         let guarded = !borrowed && limit_sources(&mut desired, service, view.guard.as_ref());
         // Before any listener opens.
@@ -220,6 +233,15 @@ impl Lb {
             Turn::Refused(why) => Err(anyhow!(why)),
             Turn::Done => published.map(|()| None),
         }
+    }
+
+    fn is_guarded_by_original(&self, tree: &Tree) -> bool {
+        self.config.kubernetes.groups_driver == GroupsDriver::Policy
+            && !is_marked(&tree.balancer.description)
+            && tree
+                .listeners
+                .iter()
+                .any(|listener| !listener.allowed_cidrs.is_empty() || !listener.admin_state_up)
     }
 
     fn project_of(&self, namespace: &str) -> Result<Option<String>> {

@@ -92,7 +92,7 @@ impl<'a> Record<'a> {
             record.status = Some(klb::Status::default());
             record.metadata.finalizers = Some(vec![klb::FINALIZER.to_owned()]);
             record.metadata.owner_references =
-                Some(vec![finalizers::owner("Service", &self.name.name, &self.service_uid)]);
+                Some(vec![kuryr_records::owner("Service", &self.name.name, &self.service_uid)]);
             record.annotations_mut().insert(klb::MEMBER_ADDRESSES.to_owned(), join(&addresses));
             let created = self.records.create(&PostParams::default(), &record).await;
             self.stored =

@@ -4,9 +4,13 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use k8s_openapi::api::networking::v1::ServiceCIDR;
-use kube::{Api, api::ListParams};
-use kuryr_cloud::neutron::{Port, Subnet, VALUES_PER_FILTER};
+use kube::Client;
+use kuryr_cloud::{
+    neutron::{Neutron, Port, Subnet, VALUES_PER_FILTER},
+    octavia::Octavia,
+};
+use kuryr_config::Config;
+use kuryr_runtime::kubernetes::cluster_ip_ranges;
 
 use crate::{Lb, desired::Vip, plan::provider_name};
 
@@ -108,14 +112,34 @@ impl Lb {
     }
 
     pub(crate) async fn read_survey(&self) -> Result<Survey> {
+        let Self { config, neutron, octavia, client, .. } = self;
+        Surveyor { config, neutron, octavia, client }.read().await
+    }
+}
+
+pub struct Surveyor<'a> {
+    pub config: &'a Config,
+    pub neutron: &'a Neutron,
+    pub octavia: &'a Octavia,
+    pub client: &'a Client,
+}
+
+impl Surveyor<'_> {
+    /// Octavia's version, and the provider for new load balancers.
+    pub async fn offer(&self) -> Result<((u32, u32), String)> {
         let version = self.octavia.version().await?;
         let configured = self.config.kubernetes.octavia_provider.as_deref();
         let provider = match version >= (2, 6) {
             true => choose_provider(configured, &self.octavia.providers().await?)?,
             false => configured.unwrap_or("amphora").to_owned(),
         };
+        Ok((version, provider))
+    }
+
+    async fn read(&self) -> Result<Survey> {
+        let (version, provider) = self.offer().await?;
         let (mut service_subnets, mut problems, mut routed) = (Vec::new(), Vec::new(), BTreeSet::new());
-        let ranges = self.cluster_ip_ranges().await;
+        let ranges = cluster_ip_ranges(self.client).await;
         for id in self.config.neutron_defaults.service_subnets() {
             let subnet = self.neutron.subnet(&id).await;
             let subnet = subnet
@@ -142,22 +166,19 @@ impl Lb {
     }
 
     /// Returns a service subnet's problems, and adds the subnets of its routers to `routed`.
-    async fn inspect(
+    pub async fn inspect(
         &self,
         subnet: &Subnet,
         ranges: &[IpNet],
         routed: &mut BTreeSet<String>,
     ) -> Result<Vec<String>> {
-        let on_network = |owners: &[&'static str]| {
-            let owners = owners.iter().map(|owner| ("device_owner", *owner));
-            owners.chain([("network_id", subnet.network_id.as_str())]).collect::<Vec<_>>()
-        };
-        let dhcp_ports = self.neutron.ports(&on_network(&["network:dhcp", "network:distributed"])).await?;
+        let owners = ["network:dhcp", "network:distributed"].map(|owner| ("device_owner", owner));
+        let dhcp_ports =
+            self.neutron.ports(&[&owners[..], &[("network_id", &subnet.network_id)]].concat()).await?;
         let mut problems = clashes(subnet, &dhcp_ports, ranges);
 
-        let mut routers = self.neutron.ports(&on_network(&Port::ROUTER_OWNERS)).await?;
-        routers.retain(|port| port.address_on(&subnet.id).is_some());
-        for router in routers.iter().map(|port| port.device_id.as_str()).collect::<BTreeSet<_>>() {
+        let routers = self.neutron.routers_of(subnet).await?;
+        for router in &routers {
             let mut ports = self.neutron.ports(&[("device_id", router)]).await?;
             ports.retain(Port::is_router_interface);
             routed.extend(ports.into_iter().flat_map(|port| port.fixed_ips).map(|ip| ip.subnet_id));
@@ -167,22 +188,13 @@ impl Lb {
             self.config.neutron_defaults.pod_subnets().into_iter().find(|id| flat && !routed.contains(id));
         match (routers.first(), pod_subnet) {
             (None, _) => problems.push(format!("the service subnet is on no router; run `openstack router add subnet ROUTER {}`", subnet.id)),
-            (Some(port), Some(pods)) => problems.push(format!(
-                "the pod subnet is not on the service subnet's router; run `openstack router add subnet {} {pods}`",
-                port.device_id
+            (Some(router), Some(pods)) => problems.push(format!(
+                "the pod subnet is not on the service subnet's router; run `openstack router add subnet {router} {pods}`"
             )),
             _ => {}
         }
 
         Ok(problems)
-    }
-
-    /// Clusters before 1.33 do not tell; a clash then shows when a Service meets it.
-    async fn cluster_ip_ranges(&self) -> Vec<IpNet> {
-        let ranges = Api::<ServiceCIDR>::all(self.client.clone()).list(&ListParams::default()).await;
-        let ranges = ranges.inspect_err(|error| tracing::debug!("cannot list ServiceCIDRs: {error}"));
-        let cidrs = ranges.into_iter().flatten().flat_map(|range| range.spec?.cidrs).flatten();
-        cidrs.filter_map(|cidr| cidr.parse().ok()).collect()
     }
 }
 

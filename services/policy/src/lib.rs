@@ -6,12 +6,14 @@
 //!                     └─> verdict ─> api
 //! ```
 //!
-//! `cluster`, `peers`, `rule`, `translate` and `verdict` are pure.
+//! `cluster`, `peers`, `preview`, `rule`, `translate` and `verdict` are pure.
 
 mod api;
 mod cluster;
 mod groups;
+mod inheritance;
 mod peers;
+pub mod preview;
 mod reconcile;
 mod record;
 mod rule;
@@ -43,6 +45,7 @@ use kuryr_runtime::{
     subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{cluster::Cluster, reconcile::Memory, rule::Rule};
 
@@ -67,6 +70,7 @@ struct Policy {
     defaults: Mutex<Option<Arc<BTreeSet<Rule>>>>,
     memories: Mutex<HashMap<Owner, Arc<tokio::sync::Mutex<Memory>>>>,
     queue: Arc<Queue<Owner>>,
+    started: Instant,
 }
 
 pub async fn run(
@@ -112,6 +116,7 @@ pub async fn run(
         defaults: Mutex::default(),
         memories: Mutex::default(),
         queue: queue.clone(),
+        started: Instant::now(),
         config: config.clone(),
         brake,
         client,

@@ -43,6 +43,9 @@ impl Policy {
         if memory.tenure.replace(tenure).is_some_and(|earlier| earlier != tenure) {
             (memory.observed, memory.mirrored) = (None, None);
         }
+        if self.awaits_takeover(&owner) {
+            return Ok(Some(RETRY));
+        }
         let defaults = self.defaults.lock().clone();
         // The sweep reads them, and queues this again.
         let Some(defaults) = defaults.or_else(|| (owner != Owner::Defaults).then(Arc::default)) else {
@@ -103,6 +106,11 @@ impl Policy {
             let addresses = addresses.into_iter().collect();
             record.write(Spec { subject: plan.subject.clone(), addresses, ..before.clone() }).await?;
         }
+        let inherited = self.inherited(owner);
+        if let Some(policy) = &inherited {
+            memory.strays.extend(self.original_group(policy, &plan.project).await?);
+            memory.observed = None;
+        }
         let mut observed = match memory.observed.take() {
             Some(observed) => observed,
             None => {
@@ -124,6 +132,9 @@ impl Policy {
         self.remove_what_is_surplus(plan, &chosen, &mut observed).await.context("cannot remove a rule")?;
         added?;
         record.write(published(plan, &chosen, &observed)).await?;
+        if let Some(policy) = &inherited {
+            self.release(policy).await?;
+        }
 
         let unhindered =
             self.delete_retired(&chosen, &mut observed).await.context("cannot delete a group")?;

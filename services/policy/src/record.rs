@@ -9,7 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use kuryr_proto::{self as proto, Key, Kind, selector::Term};
+use kuryr_proto::{self as proto, Kind, selector::Term};
 use kuryr_records::{
     KuryrGroupSet, KuryrNetworkPolicy,
     group_set::{Owner, Spec, policy_key},
@@ -61,8 +61,7 @@ impl Record<'_> {
         };
         let written = proto::KuryrGroupSet::from(written.map_err(failed("write its KuryrGroupSet"))?);
         self.policy.cluster.lock().wrote(self.owner, written.clone());
-        let key = Key { kind: Kind::KuryrGroupSet, namespace: String::new(), name };
-        self.policy.versions.wrote(key, written.resource_version);
+        self.policy.versions.wrote(Kind::KuryrGroupSet, "", &name, written.resource_version);
         self.stored = Some(written);
         Ok(())
     }
@@ -131,7 +130,7 @@ impl Record<'_> {
             policy.namespace, policy.name
         );
         record.annotations_mut().insert(mirror::LINK.to_owned(), link);
-        let owner = finalizers::owner("NetworkPolicy", &policy.name, &policy.uid);
+        let owner = kuryr_records::owner("NetworkPolicy", &policy.name, &policy.uid);
         record
             .owner_references_mut()
             .push(OwnerReference { api_version: "networking.k8s.io/v1".into(), ..owner });

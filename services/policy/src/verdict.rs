@@ -9,7 +9,10 @@ use kuryr_proto::{
     network_policy::{Peer, Ports},
 };
 
-use crate::{cluster::Cluster, rule::Direction};
+use crate::{
+    cluster::{Cluster, within},
+    rule::Direction,
+};
 
 /// A pod at one of its addresses, or an address outside the cluster.
 #[derive(Clone, Copy, Debug)]
@@ -51,9 +54,8 @@ impl<'a> Connection<'a> {
     /// A connection needs both directions' consent.
     pub fn judge<'c>(&self, cluster: &'c Cluster, direction: Direction) -> Verdict<'c> {
         let ((own, other), mut verdict) = (self.ends(direction), Verdict::default());
-        for policy in
-            cluster.policies.values().filter(|policy| own.pod.is_some_and(|pod| policy.selects(pod)))
-        {
+        let Some(pod) = own.pod else { return verdict };
+        for policy in within(&cluster.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
             let Some(all) = (if direction == Direction::Ingress { &policy.ingress } else { &policy.egress })
             else {
                 continue;

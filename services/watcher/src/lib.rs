@@ -6,6 +6,7 @@
 
 mod access;
 mod hub;
+mod listing;
 mod mirror;
 mod normalize;
 mod server;
@@ -27,6 +28,7 @@ use kuryr_runtime::{
 use tokio::net::{UdpSocket, lookup_host};
 use tonic::{service::Routes, transport::Identity};
 
+pub use crate::listing::list_once;
 use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server};
 
 /// Watches the whole cluster, for any subscriber that may read it.

@@ -6,10 +6,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use futures::StreamExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{
     Client,
-    api::{GetParams, ListParams, WatchEvent, WatchParams},
+    api::{GetParams, WatchEvent, WatchParams},
     core::Request,
 };
 use kuryr_config::Config;
@@ -23,7 +22,6 @@ use kuryr_runtime::{
 };
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
-use serde::Deserialize;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until, timeout},
@@ -31,10 +29,10 @@ use tokio::{
 
 use crate::{
     hub::Hub,
+    listing,
     normalize::{Watched, resource},
 };
 
-const PAGE: u32 = 500;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
 /// How long after the API server should have ended a watch it counts as silently lost.
 const OVERDUE: Duration = Duration::from_secs(3);
@@ -88,16 +86,11 @@ impl Mirrors {
 
     pub fn add<T: Watched>(&mut self, service: &mut Service, field_selector: Option<String>) {
         let (group, plural) = resource(T::KIND).unwrap_or_default();
-        let path = if group.is_empty() {
-            format!("/api/v1/{plural}")
-        } else {
-            format!("/apis/{group}/{}/{plural}", T::VERSION)
-        };
         let mirror = Mirror {
             hub: self.hub.clone(),
             progress: self.kinds.entry(T::KIND).or_default().clone(),
             client: self.client.clone(),
-            request: Request::new(path),
+            request: listing::request::<T>(),
             name: [plural, group].join(".").trim_end_matches('.').to_owned(),
             field_selector,
             timeout: self.timeout,
@@ -167,13 +160,6 @@ struct Mirror {
     lists: Counter,
 }
 
-#[derive(Deserialize)]
-struct Page<T> {
-    metadata: ListMeta,
-    /// An empty list of metadata has `null` here.
-    items: Option<Vec<T>>,
-}
-
 #[derive(Clone, Copy)]
 enum Next {
     List,
@@ -229,19 +215,9 @@ impl Mirror {
     }
 
     async fn list<T: Watched>(&self) -> Result<Next> {
-        let (began, mut listed) = (Instant::now(), HashMap::new());
-        let mut params = ListParams::default().limit(PAGE);
-        params.field_selector = self.field_selector.clone();
-        let version = loop {
-            let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
-            let page = timeout(self.timeout, self.client.request::<Page<T>>(list(&self.request, &params)?))
-                .await??;
-            listed.extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body)));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                break page.metadata.resource_version.unwrap_or_default().parse()?;
-            }
-        };
+        let began = Instant::now();
+        let (listed, version) =
+            listing::list::<T>(&self.client, self.field_selector.clone(), self.timeout).await?;
         self.check_list(T::KIND, &listed).await?;
         let mut hub = self.hub.lock();
         hub.replace(T::KIND, listed);

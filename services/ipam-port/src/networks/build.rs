@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use kuryr_cloud::{
-    Error, Priority,
+    Error, Marks, Priority,
     neutron::{Network, Subnet},
 };
 use kuryr_proto::KuryrNetwork;
@@ -24,17 +24,20 @@ impl Ipam {
     ) -> Result<Vec<Network>, Error> {
         let project = Guard::new(&self.view.lock(), &name.record.namespace)
             .project(self.config.kubernetes.namespace_project_driver);
+        let legacy_name = format!("ns/{}-net", name.record.namespace);
         let (neutron, name) = (self.ports.cloud.neutron(Priority::Urgent), name.to_string());
         let mut networks = neutron.networks(&[("name", &name)]).await?;
         // Its project's members can rename it, and it would then be lost for good.
         if !recorded.is_empty() && networks.iter().all(|each| each.id != recorded) {
             let renamed = neutron.networks(&[("id", recorded)]).await?.into_iter().find(|each| {
-                let ours = each.description == self.ports.marks.description
+                let is_legacy = each.name == legacy_name && !Marks::is_managed(&each.description);
+                let ours = (each.description == self.ports.marks.description || is_legacy)
                     && project.as_ref() == Ok(&each.project_id);
                 each.id == recorded && ours && NetworkName::parse(&each.name).is_none()
             });
             if let Some(renamed) = renamed {
-                networks.push(neutron.rename_network(&renamed.id, &name).await?);
+                networks
+                    .push(neutron.relabel_network(&renamed.id, &name, &self.ports.marks.description).await?);
             }
         }
         networks.retain(|each| {
@@ -162,7 +165,8 @@ impl Ipam {
         }
     }
 
-    /// Sets the tags, which no create call takes, and deletes the twins that a lost reply has left.
+    /// Marks the original's, sets the tags, which no create call takes, and deletes the twins that a lost reply
+    /// has left.
     async fn tidy(
         &self,
         network: &Network,
@@ -171,6 +175,13 @@ impl Ipam {
         others: &[Network],
     ) -> Result<()> {
         let neutron = self.ports.cloud.neutron(Priority::Background);
+        let mark = &self.ports.marks.description;
+        for subnet in subnets.iter().filter(|subnet| subnet.description != *mark) {
+            neutron.describe_subnet(&subnet.id, mark).await?;
+        }
+        if network.description != *mark {
+            neutron.relabel_network(&network.id, &network.name, mark).await?;
+        }
         if let Some(tags) = self.ports.marks.completed_tags(&network.tags) {
             neutron.set_network_tags(&network.id, &tags).await?;
         }

@@ -158,7 +158,11 @@ impl Planner<'_> {
         }
         let (wants, around) = (self.input.view.wants_of_holder(port), self.input.around);
         let mut class = wants.map_or_else(|| Class::of(port), |wants| wants.class_of(port));
-        if self.work.awaiting_groups.get(&id).is_some_and(|since| self.input.now < *since + GRACE) {
+        // The original's groups enforce the same policies, so they stay for as long as ours take. Only the port's
+        // lack of marks shows that, so it gets none meanwhile.
+        let awaiting = self.work.awaiting_groups.get(&id);
+        let stays_inherited = awaiting.is_some() && self.work.inherited.contains(&id);
+        if stays_inherited || awaiting.is_some_and(|since| self.input.now < *since + GRACE) {
             class.groups.clone_from(&port.groups);
         }
         let unwanted = |present: &Floating| match wants.and_then(|wants| wants.floating_ip) {
@@ -191,7 +195,7 @@ impl Planner<'_> {
                 Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, driver, urgent: false }
             }
             (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
-            (State::Held | State::Idle, _) if self.work.damaged.contains(&id) => {
+            (State::Held | State::Idle, _) if self.work.damaged.contains(&id) && !stays_inherited => {
                 Job::Repair { id, name, class, driver, urgent: false }
             }
             (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },

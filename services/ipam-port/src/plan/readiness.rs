@@ -21,11 +21,31 @@ fn is_down(port: &Port) -> bool {
 }
 
 impl Planner<'_> {
+    /// The held ports of pods that have not started in time. If the original's daemon serves the node, it waits
+    /// for their KuryrPorts to say that they are active, under OVN too.
+    fn awaited_ports(&mut self) -> BTreeSet<String> {
+        let Input { view, policy, .. } = *self.input;
+        let unstarted = self.plan.ledger.ports.iter().filter(|port| {
+            let pod = port.holder.as_ref().and_then(|holder| view.pod_of(holder));
+            port.binding.ovn && !port.active && pod.is_some_and(|pod| pod.addresses.is_empty())
+        });
+        let unstarted =
+            Vec::from_iter(unstarted.map(|port| (port.id.clone(), port.since + policy.kuryrport_delay)));
+        unstarted.into_iter().filter(|(_, at)| self.due(*at)).map(|(id, _)| id).collect()
+    }
+
     /// Ask often at first, then ever less.
     pub(super) fn poll(&mut self) {
-        let earlier = std::mem::take(&mut self.work.down);
+        let (earlier, awaited) = (std::mem::take(&mut self.work.down), self.awaited_ports());
         let since = |port: &Port| earlier.get(&port.id).copied().unwrap_or(self.input.now);
-        let down: Vec<_> = self.plan.ledger.ports.iter().filter(|port| is_down(port)).collect();
+        let ports = self.plan.ledger.ports.iter();
+        let down: Vec<_> = ports.filter(|port| is_down(port) || awaited.contains(&port.id)).collect();
+        let is_overdue = |port: &&&Port| {
+            port.state == State::Held && self.input.now >= since(port) + self.input.policy.activation
+        };
+        let overdue = BTreeSet::from_iter(down.iter().filter(is_overdue).map(|port| port.id.clone()));
+        self.plan.overdue = overdue.difference(&self.work.overdue).count() as u64;
+        self.work.overdue = overdue;
         self.work.down = down.iter().map(|port| (port.id.clone(), since(port))).collect();
         let latest = down.iter().map(|port| port.since.max(since(port))).max();
         let Some(latest) = latest.filter(|_| !self.work.polling) else { return };

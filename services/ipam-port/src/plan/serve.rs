@@ -3,7 +3,7 @@
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::ledger::{Address, Port, State};
 
-use super::{Input, Planner, enter, hold};
+use super::{Input, Planner, Served, enter, hold};
 use crate::{
     class::{Class, Order},
     wants::{Interface, Reason},
@@ -36,7 +36,7 @@ impl<'a> Planner<'a> {
         let mut waiting = view.portless(&self.plan.ledger.ports);
         let stranger = |pod: &Pod| self.strangers.iter().any(|(other, _)| other.uid == pod.uid);
         waiting.retain(|pod| pod.life() == Life::Live && view.node.is_some() && !stranger(pod));
-        self.work.kept_waiting.retain(|uid| waiting.iter().any(|pod| pod.uid == *uid));
+        self.work.kept_waiting.retain(|uid, _| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
         waiting.retain(|pod| self.work.cleared.contains(&pod.uid));
         let mut waiting: Vec<_> =
@@ -67,15 +67,16 @@ impl<'a> Planner<'a> {
                 complete = false;
             }
             if !complete {
-                self.work.kept_waiting.insert(pod.uid.clone());
+                self.work.kept_waiting.entry(pod.uid.clone()).or_insert(now);
                 continue;
             }
             let stocked = |at: usize| view.ports().iter().any(|old| old.id == self.plan.ledger.ports[at].id);
-            let warm = found.iter().all(|(at, _)| stocked(*at)) && !self.work.kept_waiting.contains(&pod.uid);
+            let since = self.work.kept_waiting.get(&pod.uid).copied();
+            let warm = found.iter().all(|(at, _)| stocked(*at)) && since.is_none();
             for (at, interface) in found {
                 hold(&mut self.plan.ledger.ports[at], pod, interface, now);
             }
-            self.plan.served.push((pod.clone(), warm));
+            self.plan.served.push(Served { pod: pod.clone(), warm, since: since.unwrap_or(now) });
         }
         needs
     }

@@ -5,8 +5,7 @@ use kuryr_proto::{ExplainRequest, explain_response::Side, policy_client::PolicyC
 use kuryr_runtime::grpc::socket_path;
 use tonic::transport::Endpoint;
 
-use super::print;
-use crate::cli::ExplainArgs;
+use crate::{cli::ExplainArgs, terminal::print};
 
 pub async fn run(ExplainArgs { source, destination, port, runtime_dir }: ExplainArgs) -> Result<()> {
     let (number, protocol) = port.split_once('/').unwrap_or((&port, "TCP"));

@@ -4,13 +4,16 @@ use std::{
     env,
     fs::{self, File, Permissions},
     io::Write,
+    net::TcpStream,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    thread::sleep,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cli::InstallArgs;
+use crate::{cli::InstallArgs, terminal::print};
 
 const PLUGIN: &str = "kuryr-cni";
 const CONF_NAME: &str = "10-kuryr.conflist";
@@ -24,6 +27,13 @@ pub fn run(args: &InstallArgs) -> Result<()> {
     let source = env::current_exe()?.with_file_name(PLUGIN);
     let plugin = fs::read(&source)
         .with_context(|| format!("cannot read {}; install {PLUGIN} beside kuryr", source.display()))?;
+    // The original's daemon needs its own plugin for as long as it serves the node.
+    if let Some(daemon) = args.after.filter(|daemon| TcpStream::connect(daemon).is_ok()) {
+        print(&format!("the original's daemon listens on {daemon}; waiting until it has been stopped\n"))?;
+        while TcpStream::connect(daemon).is_ok() {
+            sleep(Duration::from_secs(1));
+        }
+    }
     // The plugin first: the runtime calls it as soon as it sees the configuration.
     install(&args.bin_dir, PLUGIN, &plugin, 0o755)?;
     install(&args.conf_dir, CONF_NAME, &conf, 0o644)
@@ -55,8 +65,8 @@ fn install(dir: &Path, name: &str, content: &[u8], mode: u32) -> Result<()> {
         fs::rename(&part, &path)
     };
     if fs::read(&path).is_ok_and(|present| present == content) {
-        return super::print(&format!("{} is up to date\n", path.display()));
+        return print(&format!("{} is up to date\n", path.display()));
     }
     write().with_context(|| format!("cannot write {}", path.display()))?;
-    super::print(&format!("installed {}\n", path.display()))
+    print(&format!("installed {}\n", path.display()))
 }

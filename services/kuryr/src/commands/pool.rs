@@ -17,7 +17,11 @@ use kuryr_runtime::kubernetes::{describe, status};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::{Output, PoolAction, PoolArgs};
+use crate::{
+    cli::{Output, PoolAction, PoolArgs},
+    operator::kube_config,
+    terminal::{progress, table},
+};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -34,7 +38,7 @@ struct Stock {
 }
 
 pub async fn run(args: PoolArgs) -> Result<()> {
-    let client = super::connect(args.kubeconfig.as_deref()).await?;
+    let client = kube_config(args.kubeconfig.as_deref()).await?.try_into()?;
     let (names, size, patience) = match args.action {
         PoolAction::List { nodes, output } => return show(&read(&client, &nodes.names).await?, output),
         PoolAction::Fill { nodes, size, wait } => (nodes.names, Some(size), wait.timeout),
@@ -58,9 +62,14 @@ pub async fn run(args: PoolArgs) -> Result<()> {
 
 async fn await_size(client: &Client, names: &[String], size: u32, patience: Duration) -> Result<()> {
     let (mut last, mut moved) = (Vec::new(), Instant::now());
+    let mut bar = None;
     loop {
         let mut stocks = read(client, names).await?;
         stocks.retain(|stock| stock.counts.idle != size || stock.counts.in_transit > 0);
+        let to_go: u64 =
+            stocks.iter().map(|it| u64::from(it.counts.idle.abs_diff(size) + it.counts.in_transit)).sum();
+        let bar = bar.get_or_insert_with(|| progress("Ports", to_go as usize));
+        bar.set_position(bar.length().unwrap_or(0).saturating_sub(to_go));
         let Some(first) = stocks.first() else { return Ok(()) };
         let state = format!(
             "{} has {} of {size} idle ports; {} node(s) to go",
@@ -69,7 +78,9 @@ async fn await_size(client: &Client, names: &[String], size: u32, patience: Dura
             stocks.len()
         );
         if stocks != last {
-            eprintln!("{state}");
+            if bar.is_hidden() {
+                eprintln!("{state}");
+            }
             (last, moved) = (stocks, Instant::now());
         } else if moved.elapsed() > patience {
             bail!(
@@ -112,24 +123,11 @@ async fn read(client: &Client, names: &[String]) -> Result<Vec<Stock>> {
 }
 
 fn show(stocks: &[Stock], output: Output) -> Result<()> {
-    if let Output::Json = output {
-        return super::print(&(serde_json::to_string_pretty(stocks)? + "\n"));
-    }
-    let mut table = comfy_table::Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header([
-        "NODE",
-        "HELD",
-        "IDLE",
-        "IN-TRANSIT",
-        "SIZE",
-    ]);
-    for Stock { node, counts, pinned, problem } in stocks {
+    let row = |Stock { node, counts, pinned, problem }: &Stock| {
+        problem.iter().for_each(|problem| eprintln!("warning: {node}: {problem}"));
         let [held, idle, in_transit] =
             [counts.held, counts.idle, counts.in_transit].map(|count| count.to_string());
-        let size = pinned.as_deref().map_or("auto".into(), |size| size.escape_debug().to_string());
-        table.add_row([node.clone(), held, idle, in_transit, size]);
-        problem.iter().for_each(|problem| eprintln!("warning: {node}: {problem}"));
-    }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
-    super::print(&(table.trim_fmt() + "\n"))
+        [node.clone(), held, idle, in_transit, pinned.clone().unwrap_or("auto".into())]
+    };
+    output.show(stocks, || table(["NODE", "HELD", "IDLE", "IN-TRANSIT", "SIZE"], stocks.iter().map(row)))
 }

@@ -1,58 +1,51 @@
 //! `kuryr uninstall`. Every step can run twice, so after a failure the same command goes on.
 
-mod cloud;
 mod kubernetes;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, ResourceExt};
-use kuryr_runtime::{host_name, kubernetes::failed};
+use kuryr_runtime::{host_name, kubernetes::cluster_id};
 
-use crate::cli::{Uninstall, UninstallArgs};
-
-/// Says what goes, and lets it go only if the operator has agreed.
-#[derive(Clone, Copy)]
-struct Consent(bool);
-
-impl Consent {
-    /// True if it is to be done.
-    fn to(self, what: impl std::fmt::Display) -> Result<bool> {
-        super::print(&format!("{} {what}\n", if self.0 { "removing" } else { "would remove" }))?;
-        Ok(self.0)
-    }
-}
+pub use self::kubernetes::remove_leases;
+use crate::{
+    cli::{Uninstall, UninstallArgs},
+    estate::Estate,
+    operator::{Installation, connect, require_stopped},
+    terminal::{Consent, print},
+};
 
 pub async fn run(args: UninstallArgs) -> Result<()> {
     let (config, consent) = (std::sync::Arc::new(args.config.sources.load()?), Consent(args.yes));
     match args.part {
         Uninstall::Cluster => {
             config.require_controller()?;
-            let client = super::connect(args.kubeconfig.as_deref()).await?;
-            let system = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await;
-            let uid = system.map_err(failed("read the cluster"))?.uid();
-            let id = config.kubernetes.cluster_id.clone().or(uid).unwrap_or_default();
-            let cloud = cloud::Leftovers::new(&config, args.config.sources, &id).await?;
-            kubernetes::require_stopped(&client, consent).await?;
+            let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+            let cloud = Installation::of((*config).clone()).cloud()?;
+            let estate =
+                Estate::new(&config, &cloud, &cluster_id(&client, &config.kubernetes).await?).await?;
+            estate.require_lent_router_unused().await?;
+            if args.yes {
+                require_stopped(&client).await?;
+            }
             // First, since admission webhooks lose their network with the cloud's part.
             kubernetes::remove(&client, consent).await?;
-            cloud.remove(consent).await?;
+            let things = estate.list().await?;
+            things.iter().try_for_each(|thing| consent.to_remove(thing).map(drop))?;
+            if args.yes {
+                estate.remove(&things).await?;
+            }
         }
         Uninstall::Node => {
             let node = kuryr_agent::Leftovers::find(config.clone(), &host_name()?).await?;
             // First, so that the runtime stops calling.
             for path in super::install::files(&args.bin_dir, &config.cni_daemon.cni_conf_dir) {
-                if path.symlink_metadata().is_ok() && consent.to(path.display())? {
+                if path.symlink_metadata().is_ok() && consent.to_remove(path.display())? {
                     std::fs::remove_file(path)?;
                 }
             }
-            if consent.to(&node)? {
+            if consent.to_remove(&node)? {
                 node.remove().await?;
             }
         }
     }
-    super::print(if args.yes {
-        "done\n"
-    } else {
-        "nothing has changed; add --yes, and pods lose their network\n"
-    })
+    print(if args.yes { "done\n" } else { "nothing has changed; add --yes, and pods lose their network\n" })
 }

@@ -104,6 +104,7 @@ pub fn worlds() -> impl Strategy<Value = World> {
                 name: format!("policy-{number}"),
                 uid: format!("{number}"),
                 generation: 1,
+                has_finalizer: false,
                 pods: Some(pods),
                 ingress: ingress.or_else(|| egress.is_none().then(Rules::default)),
                 egress,

@@ -39,6 +39,29 @@ pub(crate) fn load(name: &str, clouds_file: Option<&Path>) -> Result<Options, Er
     Ok(secrets.unwrap_or_default().over(options))
 }
 
+/// By name, the files that hold just this cloud's login, for a process that has them in `folder`.
+pub fn export(
+    name: &str,
+    clouds_file: Option<&Path>,
+    folder: &Path,
+) -> Result<Vec<(&'static str, Vec<u8>)>, Error> {
+    let (mut options, mut files) = (load(name, clouds_file)?, Vec::new());
+    for (file, path) in
+        [("ca.crt", &mut options.cacert), ("tls.crt", &mut options.cert), ("tls.key", &mut options.key)]
+    {
+        let Some(path) = path else { continue };
+        let unreadable = |error| Error::config(format!("cannot read {}: {error}", path.display()));
+        files.push((file, fs::read(&path).map_err(unreadable)?));
+        *path = folder.join(file);
+    }
+    // JSON is YAML too.
+    files.push((
+        "clouds.yaml",
+        format!("{:#}\n", serde_json::json!({"clouds": {name: options}})).into_bytes(),
+    ));
+    Ok(files)
+}
+
 fn path_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

@@ -30,8 +30,17 @@ const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
 /// A clock that runs ahead must not cause a login for each call. A token that ends sooner gets a 401.
 const SHORTEST_LIFE: Duration = Duration::from_secs(60);
 
+/// What the token says of its holder.
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    /// Empty if the token has another scope.
+    pub project: String,
+    pub roles: Vec<String>,
+}
+
 pub(crate) struct Login {
     pub session: Session,
+    pub account: Account,
     /// The deadline of one try.
     pub timeout: Duration,
     pub renew_at: Instant,
@@ -72,7 +81,11 @@ pub(crate) async fn log_in(
     let life = life.unwrap_or_default().max(SHORTEST_LIFE);
     let expires_at = Instant::now() + life;
     let renew_at = expires_at - RENEWAL_MARGIN.min(life / 2);
-    Ok(Login { session, timeout: profile.timeout, renew_at, expires_at })
+    let account = Account {
+        project: issued.project["id"].as_str().unwrap_or_default().to_owned(),
+        roles: issued.roles.iter().filter_map(|role| role["name"].as_str()).map(str::to_owned).collect(),
+    };
+    Ok(Login { session, account, timeout: profile.timeout, renew_at, expires_at })
 }
 
 fn secret_header(text: &str) -> Option<HeaderValue> {
@@ -97,6 +110,10 @@ fn fault(status: StatusCode, body: &[u8]) -> Option<Fault> {
 struct Issued {
     expires_at: jiff::Timestamp,
     catalog: Option<Vec<CatalogEntry>>,
+    #[serde(default)]
+    project: serde_json::Value,
+    #[serde(default)]
+    roles: Vec<serde_json::Value>,
 }
 
 #[derive(Debug, Deserialize)]

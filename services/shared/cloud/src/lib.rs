@@ -34,7 +34,9 @@ use crate::access::Access;
 use crate::admission::Gate;
 pub use crate::call::Reply;
 use crate::client::Client;
+pub use crate::clouds_yaml::export;
 pub use crate::error::{Error, ErrorKind};
+pub use crate::keystone::Account;
 pub use crate::marks::Marks;
 use crate::metrics::Metrics;
 use crate::neutron::{Extensions, Neutron};
@@ -127,7 +129,7 @@ impl Cloud {
     }
 
     /// Has or gets a valid token. Nothing is sent while a fresh one is cached.
-    pub async fn authenticate(&self) -> Result<(), Error> {
-        self.access.login().await.map(drop)
+    pub async fn authenticate(&self) -> Result<Account, Error> {
+        Ok(self.access.login().await?.account.clone())
     }
 }

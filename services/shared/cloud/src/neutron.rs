@@ -23,7 +23,7 @@ pub use self::networks::{
 pub use self::qos::{QosPolicy, QosRule};
 pub use self::trunks::{Subport, Trunk};
 pub use self::types::{
-    AddressPair, AddressUse, FixedIp, NewPort, Port, PortChange, Quota, VifDetails, WantedIp,
+    AddressPair, AddressUse, Agent, FixedIp, NewPort, Port, PortChange, Quota, VifDetails, WantedIp,
 };
 use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
@@ -146,8 +146,13 @@ impl Neutron {
         }
     }
 
+    /// Only admins see any.
+    pub async fn agents(&self) -> Result<Vec<Agent>, Error> {
+        self.client.list(self.call(Method::GET, "agent", &["agents"]), "agents").await
+    }
+
     /// No lock is held across the call, or an urgent caller could wait for a background one.
-    async fn extensions(&self) -> Result<Arc<BTreeSet<String>>, Error> {
+    pub async fn extensions(&self) -> Result<Arc<BTreeSet<String>>, Error> {
         if let Some(known) = self.extensions.lock().clone() {
             return Ok(known);
         }

@@ -87,6 +87,13 @@ impl Octavia {
         Ok(providers.into_iter().map(|provider| provider.name).collect())
     }
 
+    /// How many load balancers the project may have; `None` if there is no limit.
+    pub async fn balancer_quota(&self, project: &str) -> Result<Option<u64>, Error> {
+        let quota: Value =
+            self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project]), "quota").await?;
+        Ok(quota["load_balancer"].as_u64())
+    }
+
     /// All that match and are not deleted. An admin is shown every project's unless `project_id` is given.
     pub async fn load_balancers(&self, filters: &[(&str, &str)]) -> Result<Vec<LoadBalancer>, Error> {
         let mut found: Vec<LoadBalancer> = self.list(Collection::LoadBalancers, filters).await?;

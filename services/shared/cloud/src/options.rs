@@ -4,9 +4,9 @@
 
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Options {
     pub auth_type: Option<String>,
@@ -23,7 +23,7 @@ pub(crate) struct Options {
     pub api_timeout: Option<f64>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Auth {
     pub auth_url: Option<String>,

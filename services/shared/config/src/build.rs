@@ -140,6 +140,7 @@ fn kubernetes(s: Section, stocked_drivers: Vec<VifDriver>) -> Kubernetes {
         watch_connection_timeout: s.seconds("watch_connection_timeout"),
         watch_read_timeout: s.seconds("watch_read_timeout"),
         watch_reconcile_period: s.positive("watch_reconcile_period").map(Duration::from_secs),
+        kuryrport_delay: s.seconds("kuryrport_delay"),
         max_orphans: s.int("max_orphans"),
         cluster_id: s.text("cluster_id"),
         lease_namespace: s.required("lease_namespace"),

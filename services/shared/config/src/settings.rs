@@ -68,6 +68,7 @@ pub struct Kubernetes {
     pub watch_read_timeout: Duration,
     /// The sweep's period; `None` turns it off.
     pub watch_reconcile_period: Option<Duration>,
+    pub kuryrport_delay: Duration,
     pub max_orphans: u32,
     /// `None` stands for the UID of `kube-system`.
     pub cluster_id: Option<String>,

@@ -19,6 +19,7 @@ pub const EGRESS: &str = "egress";
 #[kube(doc = "The security groups of one NetworkPolicy, node or namespace.")]
 #[kube(printcolumn = r#"{"name": "Subject", "type": "string", "jsonPath": ".spec.subject"}"#)]
 #[kube(printcolumn = r#"{"name": "Groups", "type": "string", "jsonPath": ".spec.groups"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     /// The owner's name, with its namespace if it has one.

@@ -21,7 +21,10 @@ pub mod router;
 pub mod vif;
 mod wire;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::CustomResourceExt;
 
 pub use group_set::KuryrGroupSet;
@@ -67,6 +70,17 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         version.subresources = None;
     }
     crds
+}
+
+/// A reference to an object of the core group, as the original writes it.
+pub fn owner(kind: &str, name: &str, uid: &str) -> OwnerReference {
+    OwnerReference {
+        api_version: "v1".into(),
+        kind: kind.into(),
+        name: name.into(),
+        uid: uid.into(),
+        ..Default::default()
+    }
 }
 
 /// For fields that are stored only when they say something.

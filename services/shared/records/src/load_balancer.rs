@@ -26,6 +26,7 @@ pub const GUARDED_ADDRESSES: &str = "openstack.org/kuryr-guarded-addresses";
     printcolumn = r#"{"name": "Provider", "type": "string", "jsonPath": ".status.loadbalancer.provider"}"#
 )]
 #[kube(printcolumn = r#"{"name": "Load-balancer", "type": "string", "jsonPath": ".status.loadbalancer.id"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 pub struct Spec {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ip: String,

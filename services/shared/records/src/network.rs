@@ -20,6 +20,7 @@ pub const FINALIZER: &str = "kuryrnetwork.finalizers.kuryr.openstack.org";
 #[kube(printcolumn = r#"{"name": "Used", "type": "integer", "jsonPath": ".status.used"}"#)]
 #[kube(printcolumn = r#"{"name": "Free", "type": "integer", "jsonPath": ".status.free"}"#)]
 #[kube(printcolumn = r#"{"name": "Problem", "type": "string", "jsonPath": ".status.problem"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = unchangeable()))]
 pub struct Spec {

@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// Only the original sets it, on both the policy and this record.
+pub const FINALIZER: &str = "kuryr.openstack.org/networkpolicy-finalizer";
 /// An annotation that the original needs: the policy's path in the API.
 pub const LINK: &str = "networkPolicyLink";
 
@@ -12,6 +14,8 @@ pub const LINK: &str = "networkPolicyLink";
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrNetworkPolicy", namespaced, shortname = "knp")]
 #[kube(status = "Status", doc = "The security group of the NetworkPolicy with the same name.")]
 #[kube(printcolumn = r#"{"name": "SG-ID", "type": "string", "jsonPath": ".status.securityGroupId"}"#)]
+#[kube(printcolumn = r#"{"name": "Types", "type": "string", "jsonPath": ".spec.policyTypes"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
     #[schemars(schema_with = "crate::any_object")]

@@ -19,6 +19,7 @@ pub const NAME: &str = "kuryr";
 #[kube(doc = "The Octavia load balancer that serves Ingresses and Routes.")]
 #[kube(printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.address"}"#)]
 #[kube(printcolumn = r#"{"name": "Load-balancer", "type": "string", "jsonPath": ".spec.loadBalancerId"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     /// Written before anything is added to that load balancer.

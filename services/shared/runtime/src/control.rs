@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use kuryr_config::Kubernetes;
 use tokio::time::sleep;
 use tonic::service::Routes;
@@ -11,8 +11,9 @@ use crate::{
     Service,
     backoff::Backoff,
     grpc::RuntimeDir,
-    health::Probe,
-    kubernetes::Cluster,
+    health::{Condition, Probe},
+    kubernetes::{Cluster, cluster_id},
+    original,
     shards::Shards,
     subscription::{Change, Subscription},
 };
@@ -67,27 +68,35 @@ impl Service {
         self.wait().await
     }
 
-    /// Waits for the cluster's ID and the first whole snapshot; `None` if the service is stopped first.
-    /// Before these, nothing can be decided, and no shard should be taken from a replica that works.
+    /// Waits for the cluster's ID, the first whole snapshot and the original's end; `None` if the service is
+    /// stopped first. Before these, nothing can be decided, and no shard should be taken from a replica that works.
     pub async fn learn_cluster(
         &self,
         cluster: &Cluster,
         settings: &Kubernetes,
         subscription: &mut Subscription,
     ) -> Option<(String, Vec<Change>)> {
-        let (condition, mut backoff) = (self.health.condition("kubernetes", Probe::Ready), RETRY);
+        let [reachable, alone] =
+            ["kubernetes", "takeover"].map(|name| self.health.condition(name, Probe::Ready));
         let learn = async {
-            loop {
-                let id = cluster.id(settings).await;
-                condition.set(&id);
-                match id {
-                    Ok(id) => {
-                        tracing::info!("this cluster's ID is {id}");
-                        return (id, subscription.next().await);
-                    }
-                    Err(_) => sleep(backoff.failed()).await,
-                }
+            let id = persist(&reachable, || cluster_id(&cluster.client, settings)).await;
+            tracing::info!("this cluster's ID is {id}");
+            let (client, namespace) = (&cluster.client, &settings.lease_namespace);
+            let mut snapshot = subscription.next().await;
+            let look_for_original = || async move {
+                let is_first = !original::has_been_succeeded(client, namespace).await?;
+                ensure!(
+                    !is_first || !original::is_running(client, namespace, self.name).await?,
+                    "the original's controller is running; nothing is written until it has been stopped"
+                );
+                Ok(is_first)
+            };
+            if original::has_left_traces(&snapshot) && persist(&alone, look_for_original).await {
+                // It has made ports and load balancers meanwhile.
+                snapshot = subscription.start_over().await;
             }
+            alone.pass();
+            (id, snapshot)
         };
         self.stop.run_until_cancelled(learn).await
     }
@@ -122,5 +131,18 @@ impl Service {
                 }
             }
         });
+    }
+}
+
+/// Tries until it succeeds, and shows meanwhile why it does not.
+async fn persist<T, F: Future<Output = Result<T>>>(condition: &Condition, attempt: impl Fn() -> F) -> T {
+    let mut backoff = RETRY;
+    loop {
+        let result = attempt().await;
+        condition.set(&result);
+        match result {
+            Ok(value) => return value,
+            Err(_) => sleep(backoff.failed()).await,
+        }
     }
 }

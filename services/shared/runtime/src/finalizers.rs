@@ -3,7 +3,6 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
@@ -65,6 +64,10 @@ pub async fn add_to_record<K: Object>(api: &Api<K>, name: &str, uid: &str, final
     Ok(())
 }
 
+pub async fn take_off_record<K: Object>(api: &Api<K>, name: &str, uid: &str, finalizer: &str) -> Result<()> {
+    or_gone(set_on_record(api, name, uid, finalizer, false).await).map_err(failed("remove the finalizer"))
+}
+
 /// Takes our finalizer off one of our records, and deletes it.
 pub async fn remove_record<K: Object>(api: &Api<K>, name: &str, uid: &str, finalizer: &str) -> Result<()> {
     let remove = async {
@@ -75,15 +78,4 @@ pub async fn remove_record<K: Object>(api: &Api<K>, name: &str, uid: &str, final
         Ok(())
     };
     or_gone(remove.await).map_err(failed(&format!("remove its {}", K::kind(&()))))
-}
-
-/// A reference to an object of the core group, as the original writes it.
-pub fn owner(kind: &str, name: &str, uid: &str) -> OwnerReference {
-    OwnerReference {
-        api_version: "v1".into(),
-        kind: kind.into(),
-        name: name.into(),
-        uid: uid.into(),
-        ..Default::default()
-    }
 }

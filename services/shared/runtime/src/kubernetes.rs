@@ -4,9 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
-use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use ipnet::IpNet;
+use k8s_openapi::{
+    api::{core::v1::Namespace, networking::v1::ServiceCIDR},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::{
     Api, Client,
+    api::ListParams,
     client::{Body, ClientBuilder},
     config::{KubeConfigOptions, Kubeconfig},
 };
@@ -57,19 +62,27 @@ impl Cluster {
             .build();
         Ok(Self { client, url })
     }
+}
 
-    /// What marks this cluster's resources in the cloud.
-    pub(crate) async fn id(&self, settings: &Kubernetes) -> Result<String> {
-        if let Some(id) = &settings.cluster_id {
-            return Ok(id.clone());
-        }
-        let namespace = Api::<Namespace>::all(self.client.clone()).get_metadata("kube-system").await;
-        namespace
-            .context("cannot read the namespace kube-system")?
-            .metadata
-            .uid
-            .context("kube-system has no UID")
+/// What marks this cluster's resources in the cloud.
+pub async fn cluster_id(client: &Client, settings: &Kubernetes) -> Result<String> {
+    if let Some(id) = &settings.cluster_id {
+        return Ok(id.clone());
     }
+    let namespace = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await;
+    namespace
+        .map_err(failed("read the namespace kube-system"))?
+        .metadata
+        .uid
+        .context("kube-system has no UID")
+}
+
+/// Empty for a cluster before 1.33, which does not tell.
+pub async fn cluster_ip_ranges(client: &Client) -> Vec<IpNet> {
+    let ranges = Api::<ServiceCIDR>::all(client.clone()).list(&ListParams::default()).await;
+    let ranges = ranges.inspect_err(|error| tracing::debug!("cannot list ServiceCIDRs: {error}"));
+    let cidrs = ranges.into_iter().flatten().flat_map(|range| range.spec?.cidrs).flatten();
+    cidrs.filter_map(|cidr| cidr.parse().ok()).collect()
 }
 
 /// The file of the token with which this process calls the API server, if it has one.

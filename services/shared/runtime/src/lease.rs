@@ -118,12 +118,12 @@ async fn call<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> Res
     result.map_err(|error| anyhow!("cannot {what}: {}", describe(&error)))
 }
 
-pub(crate) fn holder(lease: &Lease) -> Option<&str> {
+pub fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref()
 }
 
 /// A replica's own Lease is the one that names itself as holder.
-pub(crate) fn is_replica(lease: &Lease) -> bool {
+pub fn is_replica(lease: &Lease) -> bool {
     holder(lease) == lease.metadata.name.as_deref()
 }
 

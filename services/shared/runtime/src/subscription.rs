@@ -75,8 +75,9 @@ impl Versions {
 
     /// Call it after putting an own write into a view. The watcher says nothing of an object that came and went
     /// unseen, so if it does not show this one in time, the subscription gives its removal.
-    pub fn wrote(&self, key: Key, version: u64) {
-        self.advance(key.kind, version);
+    pub fn wrote(&self, kind: Kind, namespace: &str, name: &str, version: u64) {
+        self.advance(kind, version);
+        let key = Key { kind, namespace: namespace.to_owned(), name: name.to_owned() };
         self.unheard.lock().insert(key, Instant::now());
     }
 
@@ -143,6 +144,12 @@ impl Subscription {
                 }
             }
         }
+    }
+
+    /// A new snapshot, for a caller that has dropped all that it was given.
+    pub(crate) async fn start_over(&mut self) -> Vec<Change> {
+        (self.stream, self.assembler) = (None, Assembler::default());
+        self.next().await
     }
 
     async fn receive(&mut self) -> Result<Option<Vec<Change>>> {
@@ -280,7 +287,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_own_write_that_the_stream_never_shows_is_taken_back_once() {
         let (versions, known) = (Versions::default(), HashSet::from([node("shown").key()]));
-        ["shown", "ghost"].into_iter().for_each(|name| versions.wrote(node(name).key(), 1));
+        ["shown", "ghost"].into_iter().for_each(|name| versions.wrote(Kind::Node, "", name, 1));
         assert_eq!(versions.take_overdue(&known), []);
         tokio::time::advance(ECHO).await;
         assert_eq!(versions.take_overdue(&HashSet::new()), [node("ghost").key()]);

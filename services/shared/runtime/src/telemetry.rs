@@ -168,3 +168,8 @@ impl IdGenerator for Ids {
         NEXT_IDS.get().map_or_else(|| RandomIdGenerator::default().new_span_id(), |trace| trace.1)
     }
 }
+
+/// Prometheus's encoder escapes nothing.
+pub fn label_value(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}

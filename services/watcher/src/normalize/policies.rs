@@ -16,6 +16,7 @@ use kuryr_proto::{
 };
 
 pub use kuryr_records::KuryrGroupSet;
+use kuryr_records::network_policy::FINALIZER;
 
 use super::{Watched, protocol};
 
@@ -33,6 +34,7 @@ impl Watched for NetworkPolicy {
         let ingress = spec.ingress.into_iter().flatten().map(|each| rule(each.from, each.ports));
         let egress = spec.egress.into_iter().flatten().map(|each| rule(each.to, each.ports));
         Body::NetworkPolicy(proto::NetworkPolicy {
+            has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),

@@ -223,7 +223,7 @@ impl World {
                 assert!(port.is_held_by(&pod.uid), "{} lost its port: {port:?}", pod.name);
             }
         }
-        for (pod, _) in &plan.served {
+        for crate::plan::Served { pod, .. } in &plan.served {
             let port = plan.ledger.held_by(&pod.object_name(), pod.runtime_uid())[0];
             assert_eq!(
                 self.neutron.get(&port.id).map(|(host, _)| *host),
@@ -335,6 +335,7 @@ impl World {
             active: None,
             enabled: true,
             bespoke: order.is_particular(),
+            unmarked: false,
             intact: true,
         };
         self.neutron.insert(port.id.clone(), (node, port.clone()));

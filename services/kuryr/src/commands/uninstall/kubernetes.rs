@@ -1,8 +1,6 @@
 //! Kuryr's finalizers, records, CRDs and Leases.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::{
@@ -20,13 +18,14 @@ use kube::{
 use kuryr_records::load_balancer::summarize;
 use kuryr_runtime::{
     finalizers::{self, Object},
-    kubernetes::{failed, or_gone, status},
-    lease::{RENEWAL, ROLE_LABEL},
+    kubernetes::{failed, or_gone},
 };
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::Consent;
+use crate::{
+    operator::{leases, list},
+    terminal::Consent,
+};
 
 const GUARD: &str = "kuryr-guard";
 const GUARDED_LABEL: &str = "app.kubernetes.io/name";
@@ -35,44 +34,6 @@ const GUARDED_LABEL: &str = "app.kubernetes.io/name";
 fn is_ours(finalizer: &str) -> bool {
     let domain = finalizer.split('/').next().unwrap_or_default();
     domain == "kuryr.openstack.org" || domain.ends_with(".kuryr.openstack.org")
-}
-
-/// None of a kind that the cluster does not have.
-async fn list<K: Clone + DeserializeOwned + std::fmt::Debug>(api: &Api<K>, labels: &str) -> Result<Vec<K>> {
-    let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(500));
-    loop {
-        let page = match api.list(&params).await {
-            Err(error) if status(&error) == Some(404) => return Ok(all),
-            page => page.map_err(failed("list what Kuryr has left"))?,
-        };
-        all.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
-}
-
-/// A service that runs would put back what is removed. Renewals show it, whatever its clock says.
-pub async fn require_stopped(client: &Client, consent: Consent) -> Result<()> {
-    let api = Api::<Lease>::all(client.clone());
-    let versions = async || {
-        let leases = list(&api, ROLE_LABEL).await?;
-        anyhow::Ok(BTreeSet::from_iter(
-            leases.iter().map(|lease| (lease.name_any(), lease.resource_version())),
-        ))
-    };
-    if consent.0 {
-        let before = versions().await?;
-        tokio::time::sleep(3 * RENEWAL).await;
-        let renewed = Vec::from_iter(versions().await?.difference(&before).map(|(name, _)| name.clone()));
-        ensure!(
-            renewed.is_empty(),
-            "Kuryr still runs ({}); stop it first, with `kubectl delete -k` or systemctl",
-            renewed.join(", ")
-        );
-    }
-    Ok(())
 }
 
 pub async fn remove(client: &Client, consent: Consent) -> Result<()> {
@@ -85,8 +46,12 @@ pub async fn remove(client: &Client, consent: Consent) -> Result<()> {
     }
     lift_guard(Api::<ValidatingAdmissionPolicyBinding>::all(client.clone()), consent).await?;
     lift_guard(Api::<ValidatingAdmissionPolicy>::all(client.clone()), consent).await?;
-    let leases = list(&Api::<Lease>::all(client.clone()), ROLE_LABEL).await?;
-    if !leases.is_empty() && consent.to(format!("{} Leases", leases.len()))? {
+    remove_leases(client, consent).await
+}
+
+pub async fn remove_leases(client: &Client, consent: Consent) -> Result<()> {
+    let leases = leases(client).await?;
+    if !leases.is_empty() && consent.to_remove(format!("{} Leases", leases.len()))? {
         for lease in leases {
             let api = Api::<Lease>::namespaced(client.clone(), &lease.namespace().unwrap_or_default());
             let deleted = api.delete(&lease.name_any(), &DeleteParams::default()).await;
@@ -100,9 +65,11 @@ async fn release<K>(client: &Client, consent: Consent) -> Result<()>
 where
     K: Object + Resource<Scope = NamespaceResourceScope>,
 {
-    let mut held = list(&Api::<K>::all(client.clone()), "").await?;
+    let mut held = list(&Api::<K>::all(client.clone()), ListParams::default()).await?;
     held.retain(|object| object.finalizers().iter().any(|finalizer| is_ours(finalizer)));
-    if !held.is_empty() && consent.to(format!("the finalizers of {} {}", held.len(), K::plural(&())))? {
+    if !held.is_empty()
+        && consent.to_remove(format!("the finalizers of {} {}", held.len(), K::plural(&())))?
+    {
         for object in held {
             let api = Api::<K>::namespaced(client.clone(), &object.namespace().unwrap_or_default());
             for finalizer in object.finalizers().iter().filter(|finalizer| is_ours(finalizer)) {
@@ -131,9 +98,9 @@ async fn remove_kind(client: &Client, crd: &CustomResourceDefinition, consent: C
     let (crds, name) = (Api::<CustomResourceDefinition>::all(client.clone()), crd.name_any());
     let kind = GroupVersionKind::gvk(&crd.spec.group, &crd.spec.versions[0].name, &crd.spec.names.kind);
     let kind = ApiResource::from_gvk_with_plural(&kind, &crd.spec.names.plural);
-    let records = list(&Api::<DynamicObject>::all_with(client.clone(), &kind), "").await?;
+    let records = list(&Api::<DynamicObject>::all_with(client.clone(), &kind), ListParams::default()).await?;
     if crds.get_metadata_opt(&name).await.map_err(failed("read a CRD"))?.is_none()
-        || !consent.to(format!("the CRD {name}, with {} records", records.len()))?
+        || !consent.to_remove(format!("the CRD {name}, with {} records", records.len()))?
     {
         return Ok(());
     }
@@ -172,7 +139,7 @@ async fn unpublish(client: &Client, record: &DynamicObject) -> Result<()> {
 }
 
 async fn unpublish_router(client: &Client, address: &str) -> Result<()> {
-    for ingress in list(&Api::<Ingress>::all(client.clone()), "").await? {
+    for ingress in list(&Api::<Ingress>::all(client.clone()), ListParams::default()).await? {
         let api = Api::<Ingress>::namespaced(client.clone(), &ingress.namespace().unwrap_or_default());
         let name = ingress.name_any();
         let mut entries = ingress.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
@@ -187,7 +154,7 @@ async fn unpublish_router(client: &Client, address: &str) -> Result<()> {
 
 async fn lift_guard<K: Object>(api: Api<K>, consent: Consent) -> Result<()> {
     let Some(guard) = api.get_opt(GUARD).await.map_err(failed("read the guard"))? else { return Ok(()) };
-    if consent.to(format!("the {} {GUARD}", K::kind(&())))? {
+    if consent.to_remove(format!("the {} {GUARD}", K::kind(&())))? {
         let patched = api.patch_metadata(GUARD, &PatchParams::default(), &without_finalizers(&guard)).await;
         or_gone(patched).map_err(failed("remove the guard's finalizer"))?;
         or_gone(api.delete(GUARD, &DeleteParams::default()).await).map_err(failed("delete the guard"))?;

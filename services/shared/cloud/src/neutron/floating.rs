@@ -68,6 +68,14 @@ impl Neutron {
         self.update(FLOATING_IP, id, json!({ "port_id": port }), if_revision).await
     }
 
+    pub async fn describe_floating_ip(
+        &self,
+        ip: &FloatingIp,
+        description: &str,
+    ) -> Result<FloatingIp, Error> {
+        self.update(FLOATING_IP, &ip.id, json!({ "description": description }), None).await
+    }
+
     /// Succeeds also if it is already gone.
     pub async fn delete_floating_ip(&self, id: &str) -> Result<(), Error> {
         self.delete(FLOATING_IP, id).await

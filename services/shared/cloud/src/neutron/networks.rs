@@ -1,5 +1,6 @@
 //! Networks, subnets, subnet pools and routers.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -7,7 +8,7 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Neutron, Resource};
+use super::{Neutron, Port, Resource};
 use crate::Error;
 use crate::call::or_empty;
 
@@ -15,6 +16,12 @@ const NETWORK: Resource =
     Resource { one: "network", many: "networks", tags: "network_tags", not_found: "NetworkNotFound" };
 const SUBNET: Resource =
     Resource { one: "subnet", many: "subnets", tags: "subnet_tags", not_found: "SubnetNotFound" };
+const POOL: Resource = Resource {
+    one: "subnetpool",
+    many: "subnetpools",
+    tags: "subnetpool_tags",
+    not_found: "SubnetPoolNotFound",
+};
 const ROUTER: Resource =
     Resource { one: "router", many: "routers", tags: "router_tags", not_found: "RouterNotFound" };
 
@@ -58,6 +65,8 @@ pub struct Subnet {
     pub id: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub name: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub description: String,
     pub network_id: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub project_id: String,
@@ -99,7 +108,7 @@ pub struct HostRoute {
     pub nexthop: IpAddr,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct AllocationPool {
     pub start: IpAddr,
     pub end: IpAddr,
@@ -108,6 +117,10 @@ pub struct AllocationPool {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct SubnetPool {
     pub id: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub name: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub description: String,
     pub ip_version: u8,
     pub prefixes: Vec<IpNet>,
     /// Neutron sends it as a number or as text, by version.
@@ -183,8 +196,8 @@ impl Neutron {
         self.create(NETWORK, label.with(json!({ "mtu": mtu }))).await
     }
 
-    pub async fn rename_network(&self, id: &str, name: &str) -> Result<Network, Error> {
-        self.update(NETWORK, id, json!({ "name": name }), None).await
+    pub async fn relabel_network(&self, id: &str, name: &str, description: &str) -> Result<Network, Error> {
+        self.update(NETWORK, id, json!({ "name": name, "description": description }), None).await
     }
 
     pub async fn set_network_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
@@ -219,8 +232,28 @@ impl Neutron {
         self.create(SUBNET, label.with(fields)).await
     }
 
+    /// Without DHCP. `own` gives the gateway, and the only addresses that Neutron may hand out.
+    pub async fn create_subnet_at(
+        &self,
+        label: Label<'_>,
+        network: &str,
+        cidr: IpNet,
+        own: Option<(IpAddr, AllocationPool)>,
+    ) -> Result<Subnet, Error> {
+        let (gateway, pool) = own.unzip();
+        let fields = json!({
+            "network_id": network, "cidr": cidr, "ip_version": if cidr.addr().is_ipv4() { 4 } else { 6 },
+            "enable_dhcp": false, "gateway_ip": gateway, "allocation_pools": pool.map(|pool| [pool]),
+        });
+        self.create(SUBNET, label.with(fields)).await
+    }
+
     pub async fn set_host_routes(&self, id: &str, routes: &[HostRoute]) -> Result<Subnet, Error> {
         self.update(SUBNET, id, json!({ "host_routes": routes }), None).await
+    }
+
+    pub async fn describe_subnet(&self, id: &str, description: &str) -> Result<Subnet, Error> {
+        self.update(SUBNET, id, json!({ "description": description }), None).await
     }
 
     pub async fn set_subnet_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
@@ -233,7 +266,35 @@ impl Neutron {
     }
 
     pub async fn subnet_pool(&self, id: &str) -> Result<SubnetPool, Error> {
-        self.client.fetch(&self.call(Method::GET, "subnetpool", &["subnetpools", id]), "subnetpool").await
+        self.get(POOL, id).await
+    }
+
+    pub async fn subnet_pools(&self, filters: &[(&str, &str)]) -> Result<Vec<SubnetPool>, Error> {
+        self.list(POOL, filters.to_vec()).await
+    }
+
+    pub async fn create_subnet_pool(
+        &self,
+        label: Label<'_>,
+        range: IpNet,
+        length: u8,
+    ) -> Result<SubnetPool, Error> {
+        self.create(POOL, label.with(json!({ "prefixes": [range], "default_prefixlen": length }))).await
+    }
+
+    /// Succeeds also if it is already gone.
+    pub async fn delete_subnet_pool(&self, id: &str) -> Result<(), Error> {
+        self.delete(POOL, id).await
+    }
+
+    /// The IDs of the routers that a subnet is on.
+    pub async fn routers_of(&self, subnet: &Subnet) -> Result<Vec<String>, Error> {
+        let owners = Port::ROUTER_OWNERS.map(|owner| ("device_owner", owner));
+        let ports = self.ports(&[&owners[..], &[("network_id", &subnet.network_id)]].concat()).await?;
+        let ports = ports
+            .into_iter()
+            .filter(|port| port.is_router_interface() && port.address_on(&subnet.id).is_some());
+        Ok(Vec::from_iter(BTreeSet::from_iter(ports.map(|port| port.device_id))))
     }
 
     pub async fn router(&self, id: &str) -> Result<Router, Error> {

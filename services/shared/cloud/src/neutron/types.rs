@@ -3,7 +3,7 @@
 //! Neutron leaves out what an extension or its policy does not provide, and sends `null` for much that is
 //! empty. Both read as the empty value. Only what identifies a resource is required.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -83,6 +83,11 @@ impl Port {
 
     pub fn address_on(&self, subnet: &str) -> Option<IpAddr> {
         self.fixed_ips.iter().find(|ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
+    }
+
+    /// Whether the set has its ID, or one of its addresses.
+    pub fn is_among(&self, signs: &HashSet<String>) -> bool {
+        signs.contains(&self.id) || self.fixed_ips.iter().any(|ip| signs.contains(&ip.ip_address.to_string()))
     }
 
     /// What a listing asks for: every field above.
@@ -263,4 +268,11 @@ impl Availability {
 #[derive(Deserialize)]
 pub(super) struct Extension {
     pub alias: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Agent {
+    pub host: String,
+    pub agent_type: String,
+    pub alive: bool,
 }

@@ -101,6 +101,9 @@ pub const KUBERNETES: &[Opt] = &[
     opt("watch_read_timeout", SECONDS, "60", "Seconds to wait for the API server's answer."),
     opt("watch_reconcile_period", SECONDS_OR_ZERO, "120",
         "Seconds between sweeps for orphans and drift. 0 turns the sweep off.").optional(),
+    opt("kuryrport_delay", SECONDS_OR_ZERO, "20",
+        "Seconds for which a pod that has not started gets no KuryrPort. The original's daemon waits for that \
+         record, so set 0 while it serves some nodes.").added(),
     opt("max_orphans", Int(0, i32::MAX as i64), "20",
         "A sweep that finds more orphans of one kind deletes none, and asks the operator.").added(),
     opt("cluster_id", ClusterId, "",

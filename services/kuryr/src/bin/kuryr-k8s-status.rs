@@ -1,0 +1,6 @@
+#[path = "../alias.rs"]
+mod alias;
+
+fn main() -> std::process::ExitCode {
+    alias::exec()
+}

@@ -1,0 +1,127 @@
+//! The arguments of the commands that look at a whole installation.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, ValueEnum};
+use ipnet::Ipv4Net;
+
+use super::{ConfigArgs, Output};
+
+/// With no configuration given, that of the installation is read from the cluster.
+#[derive(Debug, Args)]
+pub struct OperatorArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    /// By default $KUBECONFIG, then ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    #[arg(short, long, value_enum, default_value_t = Output::Table)]
+    pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct DescribeArgs {
+    pub kind: Described,
+    pub name: String,
+    /// By default that of the kubeconfig's context
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    #[command(flatten)]
+    pub operator: OperatorArgs,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Described {
+    #[value(alias = "po")]
+    Pod,
+    #[value(alias = "svc")]
+    Service,
+    #[value(alias = "ns")]
+    Namespace,
+}
+
+#[derive(Debug, Args)]
+pub struct PurgeArgs {
+    /// By default that of the kubeconfig's cluster; without either, the IDs in the cloud are listed
+    #[arg(long, value_name = "ID")]
+    pub cluster_id: Option<String>,
+    /// An entry of clouds.yaml, in place of a configuration
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["config_file", "config_dir"])]
+    pub cloud: Option<String>,
+    /// Do not ask
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub operator: OperatorArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct InitArgs {
+    /// Where the nodes find Kuryr's image, with its tag
+    #[arg(long, value_name = "REFERENCE")]
+    pub image: String,
+    /// The entry of clouds.yaml to log in with, here and in the cluster
+    #[arg(long, value_name = "NAME", env = "OS_CLOUD")]
+    pub cloud: String,
+    /// Where to write the overlay
+    #[arg(long, value_name = "DIR", default_value = "kuryr")]
+    pub dir: PathBuf,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+    /// One subnet for all pods, in place of one for each namespace
+    #[arg(long)]
+    pub flat: bool,
+    /// By default kubeadm's podSubnet, else 10.128.0.0/14
+    #[arg(long, value_name = "CIDR")]
+    pub pod_range: Option<Ipv4Net>,
+    /// The range of cluster IPs; by default the cluster is asked
+    #[arg(long, value_name = "CIDR")]
+    pub service_range: Option<Ipv4Net>,
+    /// For the own ports of nodes that are not VMs
+    #[arg(long, value_name = "CIDR", default_value = "100.64.0.0/16")]
+    pub host_range: Ipv4Net,
+    /// A name or an ID; needed if the cloud has several
+    #[arg(long, value_name = "NETWORK")]
+    pub external_network: Option<String>,
+    /// How the nodes reach the API server; by default the kubeconfig's server
+    #[arg(long, value_name = "URL")]
+    pub api_root: Option<String>,
+    /// By default $KUBECONFIG, then ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    #[arg(short, long, value_enum, default_value_t = Output::Table)]
+    pub output: Output,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Upgrade {
+    /// Show what a takeover adopts, changes and closes; exits with 0, 1 for warnings, 2 for failures, 255 on an error
+    Check(OperatorArgs),
+    /// Turn the annotations of the original's releases before Victoria into records
+    #[command(alias = "update-annotations")]
+    Convert(OperatorArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct DowngradeArgs {
+    pub step: Downgrade,
+    /// Without this, only list what would be done
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    /// By default $KUBECONFIG, then ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Downgrade {
+    /// With the control services stopped: leave records on which the original can start
+    Prepare,
+    /// On a node whose agent has stopped: remove idle links, and leave running pods to the original's daemon
+    Node,
+    /// Once the original has given pods its own security groups: delete ours
+    Finish,
+}

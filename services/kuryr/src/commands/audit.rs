@@ -1,0 +1,174 @@
+//! `kuryr audit`: the records beside the cloud. It needs no service, and changes nothing.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::Client;
+use kuryr_cloud::neutron::Port;
+use kuryr_records::ledger::{self, State};
+use kuryr_runtime::kubernetes::cluster_id;
+use serde::Serialize;
+
+use crate::{
+    cli::OperatorArgs,
+    estate::{Estate, Thing},
+    operator::{Installation, connect},
+    snapshot::Snapshot,
+    terminal::{progress, table},
+};
+
+/// Longer than a change takes to reach both sides.
+const SECOND_LOOK: Duration = Duration::from_secs(5);
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Difference {
+    /// `orphan` or `drift`.
+    finding: &'static str,
+    kind: &'static str,
+    id: String,
+    details: String,
+}
+
+fn drift(kind: &'static str, id: &str, details: String) -> Difference {
+    Difference { finding: "drift", kind, id: id.to_owned(), details }
+}
+
+pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
+    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+    let installation = Installation::read(&client, &args.config.sources).await?;
+    let id = cluster_id(&client, &installation.config.kubernetes).await?;
+    let estate = Estate::new(&installation.config, &installation.cloud()?, &id).await?;
+    let mut found = compare(&client, &estate).await?;
+    if !found.is_empty() {
+        tokio::time::sleep(SECOND_LOOK).await;
+        let again = compare(&client, &estate).await?;
+        found.retain(|difference| again.contains(difference));
+    }
+    let row =
+        |it: &Difference| [it.finding.to_owned(), it.kind.to_owned(), it.id.clone(), it.details.clone()];
+    args.output.show(&found, || match found.is_empty() {
+        true => "The cloud agrees with the records.\n".into(),
+        false => table(["FINDING", "RESOURCE", "ID", "DETAILS"], found.iter().map(row)),
+    })?;
+    Ok(ExitCode::from(u8::from(!found.is_empty())))
+}
+
+async fn compare(client: &Client, estate: &Estate) -> Result<BTreeSet<Difference>> {
+    let (things, cluster) = (estate.list().await?, Snapshot::read(client, None).await?);
+    let mut found = BTreeSet::from_iter(orphans(&things, &cluster).chain(drifted(&things, &cluster)));
+    let records = Vec::from_iter(cluster.balancers.iter().filter(|(_, it)| !it.load_balancer_id.is_empty()));
+    let bar = progress("Reading load balancers", records.len());
+    let reads = stream::iter(records).map(async |(service, record)| {
+        let (id, mut members) = (&record.load_balancer_id, BTreeSet::new());
+        let state = estate.octavia.load_balancer(id).await?.map(|balancer| balancer.provisioning_status);
+        for pool in if state.is_some() { estate.octavia.pools(id).await? } else { Vec::new() } {
+            members.extend(estate.octavia.members(&pool.id).await?.into_iter().map(|member| member.address));
+        }
+        bar.inc(1);
+        let listed = BTreeSet::from_iter(record.member_addresses.iter().cloned());
+        // Under policy, the record also lists the clients that a listener admits.
+        let is_backend =
+            |address: &&String| record.guarded_addresses.is_empty() || members.contains(*address);
+        let differing = Vec::from_iter(listed.symmetric_difference(&members).filter(is_backend));
+        let problem = match state.as_deref() {
+            None => Some("it is missing".to_owned()),
+            Some("ERROR") => Some("it is in ERROR".to_owned()),
+            _ => {
+                (!differing.is_empty()).then(|| format!("its members and the record differ in {differing:?}"))
+            }
+        };
+        anyhow::Ok(problem.map(|problem| drift("load balancer", id, format!("of {service}: {problem}"))))
+    });
+    found.extend(reads.buffer_unordered(4).try_collect::<Vec<_>>().await?.into_iter().flatten());
+    Ok(found)
+}
+
+fn orphans<'a>(things: &'a [Thing], cluster: &'a Snapshot) -> impl Iterator<Item = Difference> {
+    let mut known = HashSet::new();
+    for (_, ledger) in cluster.ledgers() {
+        known.extend(ledger.ports.iter().flat_map(|port| [&port.id, &port.qos_policy]));
+        known.extend(ledger.host.iter().map(|host| &host.port_id));
+    }
+    known.extend(cluster.networks.values().flat_map(|network| [&network.network_id, &network.router_id]));
+    known.extend(cluster.group_sets.values().flat_map(|set| set.groups.values().chain(&set.others)));
+    for record in cluster.balancers.values() {
+        known.extend(record.floating_ip.iter().map(|ip| &ip.id).chain([&record.load_balancer_id]));
+    }
+    let is_orphan = move |thing: &&Thing| match thing {
+        // The HTTP router has its own record, and address pairs go with their ports.
+        Thing::Certificate(_) | Thing::Pairs(..) => false,
+        Thing::Balancer(it) if it.description.ends_with(" router") => false,
+        Thing::FloatingIp(it) if it.description.ends_with(" router") => false,
+        Thing::FloatingIp(it) if it.port_id.as_ref().is_some_and(|port| known.contains(port)) => false,
+        Thing::Port(it) if it.is_router_interface() => false,
+        thing => !known.contains(&thing.label().id.to_owned()),
+    };
+    things.iter().filter(is_orphan).map(Thing::label).map(|it| Difference {
+        finding: "orphan",
+        kind: it.kind,
+        id: it.id.to_owned(),
+        details: format!("no record names it ({})", it.name),
+    })
+}
+
+fn drifted(things: &[Thing], cluster: &Snapshot) -> Vec<Difference> {
+    let present: HashMap<_, _> = things.iter().map(|thing| (thing.label().id, thing)).collect();
+    let lost = |kind, id: &String, owner: String| {
+        (!id.is_empty() && !present.contains_key(&**id))
+            .then(|| drift(kind, id, format!("of {owner}: it is missing, or has lost its mark")))
+    };
+    let mut found = Vec::new();
+    for (node, ledger) in &cluster.ledgers {
+        let Ok(ledger) = ledger.as_ref().map_err(|why| found.push(drift("KuryrNode", node, why.to_string())))
+        else {
+            continue;
+        };
+        for port in ledger.ports.iter().filter(|port| port.state != State::Deleting) {
+            let owner = port.holder.as_ref().map_or(node.clone(), |holder| holder.pod().to_string());
+            found.extend(match present.get(&*port.id) {
+                Some(Thing::Port(seen)) => {
+                    change(port, seen).map(|it| drift("port", &port.id, format!("of {owner}: {it}")))
+                }
+                _ => lost("port", &port.id, owner),
+            });
+        }
+        let host = ledger.host.iter().filter(|host| !host.adopted);
+        found.extend(host.filter_map(|host| lost("port", &host.port_id, node.clone())));
+    }
+    for (name, network) in cluster.networks.iter().filter(|(_, network)| network.existing_subnets.is_empty())
+    {
+        found.extend(lost("network", &network.network_id, name.to_string()));
+    }
+    for set in cluster.group_sets.values() {
+        let owner = if set.subject.is_empty() { &set.name } else { &set.subject };
+        found.extend(set.groups.values().filter_map(|id| lost("security group", id, owner.clone())));
+    }
+    for (name, record) in &cluster.balancers {
+        let Some(ip) = record.floating_ip.as_ref().filter(|ip| ip.allocated) else { continue };
+        found.extend(match present.get(&*ip.id) {
+            Some(Thing::FloatingIp(seen)) if seen.port_id.as_ref() != Some(&record.vip_port_id) => Some(
+                drift("floating IP", &ip.id, format!("of {name}: it does not lead to the load balancer")),
+            ),
+            _ => lost("floating IP", &ip.id, name.to_string()),
+        });
+    }
+    found
+}
+
+fn change(listed: &ledger::Port, seen: &Port) -> Option<String> {
+    let addresses = BTreeSet::from_iter(seen.fixed_ips.iter().map(|ip| ip.ip_address));
+    if BTreeSet::from_iter(&seen.security_groups) != BTreeSet::from_iter(&listed.groups) {
+        Some(format!("its groups are {:?}, not {:?}", seen.security_groups, listed.groups))
+    } else if addresses != listed.addresses.iter().map(|address| address.ip).collect() {
+        Some(format!("its addresses have become {addresses:?}"))
+    } else {
+        // That of a MACVLAN link only reserves an address.
+        (!seen.admin_state_up && listed.binding.kind != kuryr_records::binding::Kind::Macvlan)
+            .then(|| "it is disabled".to_owned())
+    }
+}

@@ -1,0 +1,128 @@
+//! `kuryr doctor`. Each check gives its findings, and one that cannot run hides no other.
+
+mod account;
+mod layout;
+mod nodes;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use kube::Client;
+use kuryr_cloud::{Priority, neutron::Neutron, octavia::Octavia};
+use kuryr_config::{Config, VifDriver};
+use kuryr_proto::Node;
+
+use crate::{
+    cli::OperatorArgs,
+    operator::{Installation, connect},
+    snapshot::Snapshot,
+    terminal::{Finding, exit_code, plain, progress},
+};
+
+struct Doctor<'a> {
+    config: &'a Config,
+    client: &'a Client,
+    cluster: &'a Snapshot,
+    neutron: Neutron,
+    octavia: Octavia,
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+impl Report {
+    fn add(&mut self, check: &'static str, found: Result<Vec<Finding>>) {
+        let unable =
+            |error| Finding::failure(format!("{error:#}"), "put that right, so that this check can run");
+        let mut found = found.unwrap_or_else(|error| vec![unable(error)]);
+        found.extend(found.is_empty().then(|| Finding::success("")));
+        self.0.extend(found.into_iter().map(|finding| Finding { check, ..finding }));
+    }
+
+    fn for_people(&self) -> String {
+        let lines = self.0.iter().flat_map(|finding| {
+            let head = format!(
+                "{:9}{:15}{}",
+                format!("{:?}", finding.result),
+                finding.check,
+                plain(&finding.details)
+            );
+            [head].into_iter().chain(finding.notes().into_iter().map(|note| format!("{:24}{note}", "")))
+        });
+        lines.map(|line| line.trim_end().to_owned() + "\n").collect()
+    }
+}
+
+pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
+    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+    let installation = Installation::read(&client, &args.config.sources).await?;
+    let (config, mut report) = (&installation.config, Report::default());
+    let cluster = Snapshot::read(&client, None).await?;
+    report.add("configuration", Ok(configuration(config)));
+    let login = async {
+        let cloud = installation.cloud()?;
+        anyhow::Ok((cloud.authenticate().await?, cloud))
+    };
+    match login.await {
+        Err(error) => {
+            let fix =
+                "correct [neutron] or clouds.yaml; `openstack token issue` must work with the same values";
+            report.add("credentials", Ok(vec![Finding::failure(format!("{error:#}"), fix)]));
+        }
+        Ok((account, cloud)) => {
+            let (neutron, octavia) =
+                (cloud.neutron(Priority::Urgent), cloud.octavia(&config.octavia_defaults));
+            let doctor = Doctor { config, client: &client, cluster: &cluster, neutron, octavia };
+            let busy = progress("Checking the cloud", 0);
+            report.add("credentials", Ok(doctor.roles(&account)));
+            report.add("extensions", doctor.extensions().await);
+            report.add("provider", doctor.provider().await);
+            report.add("quota", doctor.quota().await);
+            doctor.check_layout(&mut report).await;
+            drop(busy);
+            report.add("switches", doctor.switches().await);
+            report.add("agents", Ok(doctor.agents().await));
+        }
+    }
+    report.add("services", Ok(services(&cluster)));
+    args.output.show(&report.0, || report.for_people())?;
+    Ok(exit_code(&report.0))
+}
+
+pub fn configuration(config: &Config) -> Vec<Finding> {
+    let fix = "edit kuryr.conf; `kuryr check-config` shows the effective settings";
+    let gaps = config.require_controller().err().map(|gaps| gaps.to_string()).unwrap_or_default();
+    let warnings = config.warnings.iter().cloned().chain(config.controller_warnings());
+    gaps.lines()
+        .map(|gap| Finding::failure(gap, fix))
+        .chain(warnings.map(|it| Finding::warning(it, fix)))
+        .collect()
+}
+
+fn services(cluster: &Snapshot) -> Vec<Finding> {
+    if cluster.workers.is_empty() {
+        return vec![Finding::warning("Kuryr has not run in this cluster yet", "apply the overlay")];
+    }
+    let roles =
+        cluster.workers.keys().map(String::as_str).filter(|role| *role != "watcher").chain(["watcher"]);
+    let down = |role| {
+        let fix = format!("see `kubectl -n kube-system logs deployment/kuryr-{role}`");
+        Finding::failure(format!("no replica of {role} runs"), fix)
+    };
+    roles.filter(|role| !cluster.is_running(role)).map(down).collect()
+}
+
+impl Doctor<'_> {
+    fn driver_of(&self, node: &Node) -> VifDriver {
+        VifDriver::parse(&node.vif_driver).unwrap_or(self.config.kubernetes.pod_vif_driver)
+    }
+
+    fn nodes_with(&self, driver: VifDriver) -> Vec<&Node> {
+        let nodes = self.cluster.nodes.values().filter(|_| self.config.kubernetes.pods);
+        nodes.filter(|node| self.driver_of(node) == driver).collect()
+    }
+
+    fn uses(&self, driver: VifDriver) -> bool {
+        !self.nodes_with(driver).is_empty()
+    }
+}

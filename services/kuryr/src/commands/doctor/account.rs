@@ -1,0 +1,142 @@
+//! What the cloud offers to the account: roles, extensions, Octavia's provider and quota.
+
+use anyhow::Result;
+use kuryr_cloud::{Account, ErrorKind};
+use kuryr_config::{GroupsDriver, ProjectDriver, VifDriver};
+
+use super::Doctor;
+use crate::terminal::Finding;
+
+const QUOTAS: [(&str, &str); 6] = [
+    ("port", "--ports"),
+    ("network", "--networks"),
+    ("subnet", "--subnets"),
+    ("security_group", "--secgroups"),
+    ("security_group_rule", "--secgroup-rules"),
+    ("floatingip", "--floating-ips"),
+];
+
+/// Less than a tenth is left, which is where stock stops growing.
+fn shortage(what: &str, used: u64, limit: u64, fix: String) -> Option<Finding> {
+    let details = format!("{used} of the project's {limit} {what}s are in use");
+    match used >= limit {
+        true => Some(Finding::failure(details, fix)),
+        false => (10 * (limit - used) < limit).then(|| Finding::warning(details, fix)),
+    }
+}
+
+impl Doctor<'_> {
+    /// By OpenStack's default policies, which a cloud can have changed.
+    pub(super) fn roles(&self, account: &Account) -> Vec<Finding> {
+        let (settings, project) = (&self.config.kubernetes, self.config.neutron_defaults.project.as_ref());
+        let by_annotation =
+            [settings.pod_project_driver, settings.service_project_driver, settings.namespace_project_driver];
+        let for_others =
+            by_annotation.contains(&ProjectDriver::Annotation) || project != Some(&account.project);
+        let needs: [(bool, &str, &[&str]); 4] = [
+            (true, "creating anything", &["member", "admin"]),
+            (self.uses(VifDriver::NeutronVif), "binding ports to nodes", &["admin", "service"]),
+            (for_others, "creating resources in another project than the token's", &["admin"]),
+            (settings.services, "creating load balancers", &["load-balancer_member", "member", "admin"]),
+        ];
+        let lacks = |roles: &[&str]| !account.roles.iter().any(|role| roles.contains(&role.as_str()));
+        let unmet = needs.into_iter().filter(|(applies, _, roles)| *applies && lacks(roles));
+        let finding = |(_, work, roles): (bool, &str, &[&str])| {
+            Finding::failure(
+                format!("{work} needs the role {}; the account has {:?}", roles.join(" or "), account.roles),
+                format!("openstack role add --user USER --project {} {}", account.project, roles[0]),
+            )
+        };
+        unmet.map(finding).collect()
+    }
+
+    pub(super) async fn extensions(&self) -> Result<Vec<Finding>> {
+        let (settings, offered) = (&self.config.kubernetes, self.neutron.extensions().await?);
+        let needs = [
+            (true, "standard-attr-description", "Kuryr's marks"),
+            (true, "standard-attr-tag", "Kuryr's tags"),
+            (true, "security-group", "pod_security_groups"),
+            (settings.services || settings.namespace_subnets, "router", "Services and namespaces' subnets"),
+            (settings.namespace_subnets, "subnet_allocation", "pod_subnets_driver = namespace"),
+            (self.config.policy.address_groups, "security-groups-remote-address-group", "[policy] peers"),
+            (self.uses(VifDriver::NeutronVif), "binding", "neutron-vif"),
+            (self.uses(VifDriver::NestedVlan), "trunk", "nested-vlan"),
+            (self.uses(VifDriver::NestedMacvlan), "allowed-address-pairs", "nested-macvlan"),
+        ];
+        let finding = |(_, alias, user): (bool, &str, &str)| {
+            Finding::failure(
+                format!("Neutron lacks the extension {alias}, for {user}"),
+                "enable it in Neutron's service_plugins or extension_drivers, or do without that feature",
+            )
+        };
+        Ok(needs
+            .into_iter()
+            .filter(|(applies, alias, _)| *applies && !offered.contains(*alias))
+            .map(finding)
+            .collect())
+    }
+
+    pub(super) async fn provider(&self) -> Result<Vec<Finding>> {
+        let (settings, octavia) = (&self.config.kubernetes, &self.config.octavia_defaults);
+        if !settings.services {
+            return Ok(Vec::new());
+        }
+        let (version, provider) = match self.surveyor().offer().await {
+            Ok(offer) => offer,
+            Err(error) => {
+                let fix =
+                    "to leave Services to kube-proxy, set [kubernetes] enabled_handlers = vif,kuryrport";
+                return Ok(vec![Finding::failure(format!("{error:#}"), fix)]);
+            }
+        };
+        let (is_ovn, mut found) = (provider == "ovn", Vec::new());
+        if let Some(algorithm) =
+            octavia.lb_algorithm.as_ref().filter(|it| is_ovn != (*it == "SOURCE_IP_PORT"))
+        {
+            let details = format!("the provider {provider} does not take the algorithm {algorithm}");
+            found.push(Finding::warning(details, "remove [octavia_defaults] lb_algorithm"));
+        }
+        if !is_ovn && settings.groups_driver == GroupsDriver::Policy {
+            let details =
+                format!("no Service of the provider {provider} can reach a pod that a policy isolates");
+            if version < (2, 12) {
+                found.push(Finding::failure(
+                    details,
+                    "upgrade Octavia to the API version 2.12, for allowed_cidrs",
+                ));
+            } else if !octavia.enforce_sg_rules {
+                found.push(Finding::warning(details, "set [octavia_defaults] enforce_sg_rules = true"));
+            }
+        }
+        found.extend(
+            found
+                .is_empty()
+                .then(|| Finding::success(format!("{provider}, API {}.{}", version.0, version.1))),
+        );
+        Ok(found)
+    }
+
+    pub(super) async fn quota(&self) -> Result<Vec<Finding>> {
+        let Some(project) = &self.config.neutron_defaults.project else { return Ok(Vec::new()) };
+        let quotas = self.neutron.quotas(project).await?;
+        let mut found = Vec::from_iter(QUOTAS.into_iter().filter_map(|(resource, flag)| {
+            let quota = quotas.get(resource)?;
+            let (used, limit) =
+                ((quota.used + quota.reserved).try_into().ok()?, quota.limit.try_into().ok()?);
+            shortage(resource, used, limit, format!("openstack quota set {flag} NUMBER {project}"))
+        }));
+        if self.config.kubernetes.services {
+            let limit = match self.octavia.balancer_quota(project).await {
+                // The provider's check names a missing Octavia, and not every role may read quotas.
+                Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Forbidden) => None,
+                limit => limit?,
+            };
+            if let Some(limit) = limit {
+                let used = self.octavia.load_balancers(&[("project_id", project)]).await?.len() as u64;
+                let fix = format!("openstack loadbalancer quota set --loadbalancer NUMBER {project}");
+                found.extend(shortage("load balancer", used, limit, fix));
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,107 @@
+//! Each node: what Neutron knows of its switch or its trunk, and what its agent says.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+use kuryr_cloud::neutron::{Port, VALUES_PER_FILTER};
+use kuryr_config::VifDriver;
+use kuryr_proto::Node;
+use kuryr_runtime::kubernetes::describe;
+use tokio::time::timeout;
+
+use super::Doctor;
+use crate::terminal::{Finding, progress};
+
+const PARALLEL: usize = 32;
+const DEADLINE: Duration = Duration::from_secs(5);
+
+impl Doctor<'_> {
+    pub(super) async fn switches(&self) -> Result<Vec<Finding>> {
+        let (plain, mut found) = (self.nodes_with(VifDriver::NeutronVif), Vec::new());
+        let mut agents = if plain.is_empty() { Vec::new() } else { self.neutron.agents().await? };
+        agents.retain(|it| {
+            it.agent_type.starts_with("OVN Controller") || it.agent_type == "Open vSwitch agent"
+        });
+        for Node { name, .. } in plain {
+            let (details, fix) = match agents.iter().filter(|it| it.host == *name).map(|it| it.alive).max() {
+                Some(true) => continue,
+                Some(false) => {
+                    ("is down", "start ovn-controller or neutron-openvswitch-agent there".to_owned())
+                }
+                None => (
+                    "is unknown to Neutron",
+                    format!(
+                        "start its controller, and run `ovs-vsctl set open . external_ids:hostname={name}` there"
+                    ),
+                ),
+            };
+            found.push(Finding::failure(format!("the switch of {name} {details}"), fix));
+        }
+        for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER / 2) {
+            let addresses = Vec::from_iter(
+                nodes.iter().flat_map(|it| &it.addresses).map(|it| format!("ip_address={it}")),
+            );
+            let ports =
+                self.neutron.ports(&Vec::from_iter(addresses.iter().map(|it| ("fixed_ips", &**it)))).await?;
+            found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports)));
+        }
+        Ok(found)
+    }
+
+    fn trunk(&self, node: &Node, ports: &[Port]) -> Option<Finding> {
+        let subnets = self.config.pod_vif_nested.worker_nodes_subnets.iter().cloned().collect();
+        let project = self.config.neutron_defaults.project.as_deref();
+        match kuryr_ipam_port::choose_parent(node, ports, &subnets, project) {
+            Ok(parent) => parent.trunk.is_none().then(|| {
+                let fix = format!("openstack network trunk create --parent-port {} {}", parent.id, node.name);
+                Finding::failure(format!("the port of {} has no trunk", node.name), fix)
+            }),
+            Err(problem) => {
+                let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));
+                Some(Finding::failure(details, fix))
+            }
+        }
+    }
+
+    /// Through the API server, which is all that the operator's machine need reach.
+    pub(super) async fn agents(&self) -> Vec<Finding> {
+        let is_installed = self.config.kubernetes.pods && !self.cluster.workers.is_empty();
+        let nodes = Vec::from_iter(self.cluster.nodes.keys().filter(|_| is_installed));
+        let bar = progress("Asking the agents", nodes.len());
+        let answers =
+            stream::iter(nodes).map(async |node| (node, timeout(DEADLINE, self.readiness(node)).await));
+        let answers: Vec<_> = answers.buffered(PARALLEL).inspect(|_| bar.inc(1)).collect().await;
+        let (mut found, mut silent) = (Vec::new(), Vec::new());
+        for (node, answer) in answers {
+            match answer {
+                Ok(Ok((200, _))) => {}
+                Ok(Ok((500, reasons))) => found.extend(reasons.lines().map(|reason| {
+                    Finding::failure(
+                        format!("{node}: {reason}"),
+                        "do as that says; the agent recovers by itself",
+                    )
+                })),
+                Ok(Ok((status, _))) => silent.push(format!("{node}: the API server answered {status}")),
+                Ok(Err(error)) => silent.push(format!("{node}: {}", describe(error.as_ref()))),
+                Err(_) => silent.push(format!("{node}: no answer in {DEADLINE:?}")),
+            }
+        }
+        let fix = format!(
+            "see `kubectl -n kube-system get pods -l app.kubernetes.io/component=agent -o wide`; this check needs \
+             `get` on nodes/proxy, and port {} open to the API server",
+            self.config.cni_health_server.port
+        );
+        found.extend(
+            (!silent.is_empty()).then(|| Finding::warning("these agents cannot be asked", fix).about(silent)),
+        );
+        found
+    }
+
+    async fn readiness(&self, node: &str) -> Result<(u16, String)> {
+        let path = format!("/api/v1/nodes/{node}:{}/proxy/ready", self.config.cni_health_server.port);
+        let (head, body) =
+            self.client.send(http::Request::get(path).body(Vec::new().into())?).await?.into_parts();
+        Ok((head.status.as_u16(), String::from_utf8_lossy(&body.collect_bytes().await?).into_owned()))
+    }
+}

@@ -1,0 +1,204 @@
+//! `kuryr downgrade`. Every step can run twice, and none takes a port from a pod.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+};
+use kuryr_cloud::neutron::PortChange;
+use kuryr_config::Config;
+use kuryr_proto::{ObjectName, Pod, pod::Life};
+use kuryr_records::{
+    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrNode, KuryrPort, Ledger,
+    POD_FINALIZER, kuryr_port, ledger::Port, load_balancer, network, vif,
+};
+use kuryr_runtime::{
+    finalizers::{self, Object},
+    host_name,
+    kubernetes::{cluster_id, failed, or_gone},
+};
+use serde_json::json;
+
+use crate::{
+    cli::{Downgrade, DowngradeArgs},
+    estate::{Estate, Thing},
+    operator::{Installation, connect, list, require_stopped},
+    snapshot::Snapshot,
+    terminal::{Consent, print},
+};
+
+pub async fn run(args: DowngradeArgs) -> Result<()> {
+    let (sources, consent) = (&args.config.sources, Consent(args.yes));
+    if let Downgrade::Node = args.step {
+        let node = kuryr_agent::Leftovers::find(Arc::new(sources.load()?), &host_name()?).await?;
+        if consent.to_remove("idle ports' links, the node ports, and the agent's hold on running pods")? {
+            node.hand_back().await?;
+        }
+    } else {
+        let client = &connect(args.kubeconfig.as_deref(), sources).await?;
+        let installation = Installation::read(client, sources).await?;
+        let config = &installation.config;
+        let estate =
+            &Estate::new(config, &installation.cloud()?, &cluster_id(client, &config.kubernetes).await?)
+                .await?;
+        if args.yes {
+            require_stopped(client).await?;
+        }
+        let handover =
+            Handover { client, config, estate, cluster: &Snapshot::read(client, None).await?, consent };
+        if let Downgrade::Prepare = args.step { handover.prepare().await? } else { handover.finish().await? }
+    }
+    print(if args.yes { "done\n" } else { "nothing has changed; add --yes\n" })
+}
+
+struct Handover<'a> {
+    client: &'a Client,
+    config: &'a Config,
+    estate: &'a Estate,
+    cluster: &'a Snapshot,
+    consent: Consent,
+}
+
+impl Handover<'_> {
+    async fn prepare(&self) -> Result<()> {
+        for (node, ledger) in &self.cluster.ledgers {
+            let ledger = ledger
+                .clone()
+                .map_err(|why| anyhow::anyhow!("the KuryrNode {node} cannot be read: {why}"))?;
+            self.hand_over_ports(node, &ledger).await?;
+        }
+        self.hand_over_networks().await?;
+        // The original leaves this load balancer to the installer.
+        if let Some(record) = self.cluster.balancers.get(&ObjectName::new("default", "kubernetes"))
+            && self.consent.to_remove("the record of default/kubernetes; its load balancer stays")?
+        {
+            let api = Api::<KuryrLoadBalancer>::namespaced(self.client.clone(), "default");
+            finalizers::remove_record(&api, &record.name, &record.uid, load_balancer::FINALIZER).await?;
+        }
+        // The original never compares a group with Neutron, so the rules that it finds in one would stay for good.
+        // With no record it makes a group of its own, and pods keep ours until then.
+        for mirror in
+            list(&Api::<KuryrNetworkPolicy>::all(self.client.clone()), ListParams::default()).await?
+        {
+            if mirror.finalizers().is_empty() {
+                let api = Api::<KuryrNetworkPolicy>::namespaced(
+                    self.client.clone(),
+                    &mirror.namespace().unwrap_or_default(),
+                );
+                self.delete(api, &mirror.name_any()).await?;
+            }
+        }
+        for name in self.cluster.group_sets.keys() {
+            self.delete(Api::<KuryrGroupSet>::all(self.client.clone()), name).await?;
+        }
+        // Without them, our next start looks for the original again.
+        super::uninstall::remove_leases(self.client, self.consent).await
+    }
+
+    async fn delete<K: Object>(&self, api: Api<K>, name: &str) -> Result<()> {
+        if self.consent.to_remove(format!("the {} {name}", K::kind(&())))? {
+            or_gone(api.delete(name, &DeleteParams::default()).await).map_err(failed("delete a record"))?;
+        }
+        Ok(())
+    }
+
+    /// The ledger goes last, since it is all that leads to the idle ports.
+    async fn hand_over_ports(&self, node: &str, ledger: &Ledger) -> Result<()> {
+        for port in &ledger.ports {
+            let pod = port.holder.as_ref().and_then(|holder| {
+                let pod = self.cluster.pods.get(&holder.pod()).filter(|pod| pod.runtime_uid() == holder.uid);
+                pod.filter(|pod| pod.life() != Life::Finished)
+            });
+            match pod {
+                Some(pod) if port.interface().is_empty() => self.hand_over_pod(pod, ledger, port).await?,
+                Some(_) => {}
+                // A static pod can run without its mirror.
+                None if port.holder.as_ref().is_some_and(|holder| holder.is_static) => {}
+                None if self
+                    .consent
+                    .to_remove(format!("the port {}, which no pod on {node} has", port.id))? =>
+                {
+                    self.estate.neutron.delete_port_or_subport(&port.id).await?;
+                }
+                None => {}
+            }
+        }
+        self.delete(Api::<KuryrNode>::all(self.client.clone()), node).await
+    }
+
+    async fn hand_over_pod(&self, pod: &Pod, ledger: &Ledger, main: &Port) -> Result<()> {
+        let key = pod.object_name();
+        // The original takes a port with a pool's name for idle, whoever has it.
+        if main.name == "kuryr-pool-port"
+            && self.consent.to_write(format!("the name of the port {}", main.id))?
+        {
+            let change =
+                PortChange { name: Some(key.to_string().chars().take(255).collect()), ..Default::default() };
+            self.estate.neutron.update_port(&main.id, &change, None).await?;
+        }
+        let record = self.cluster.ports.get(&key);
+        let is_mirrored =
+            record.is_some_and(|it| it.pod_uid == pod.uid && it.port_id == main.id && !it.deleting);
+        if is_mirrored || !self.consent.to_write(format!("the KuryrPort {key}"))? {
+            return Ok(());
+        }
+        let api = Api::<KuryrPort>::namespaced(self.client.clone(), &key.namespace);
+        if let Some(stale) = record {
+            finalizers::remove_record(&api, &key.name, &stale.uid, kuryr_port::FINALIZER).await?;
+        }
+        let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
+        if pod.life() == Life::Live && !pod.is_static() {
+            finalizers::set(&pods, &key.name, &pod.uid, POD_FINALIZER, true).await?;
+        }
+        let places = vif::Places {
+            bridge: self.config.neutron_defaults.bridge(),
+            vhost_sockets: &self.config.vhostuser.mount_point,
+        };
+        let vifs = vif::vifs(ledger, &self.cluster.held_by(pod), !pod.addresses.is_empty(), places);
+        let created = api.create(&PostParams::default(), &KuryrPort::of(pod, vifs)).await;
+        created.map(drop).map_err(failed(&format!("create the KuryrPort {key}")))
+    }
+
+    async fn hand_over_networks(&self) -> Result<()> {
+        for record in list(&Api::<KuryrNetwork>::all(self.client.clone()), ListParams::default()).await? {
+            let key = ObjectName::new(&record.namespace().unwrap_or_default(), &record.name_any());
+            let api = Api::<KuryrNetwork>::namespaced(self.client.clone(), &key.namespace);
+            // The original would delete the user's own network with the namespace.
+            if record.spec.existing_subnets.is_some() {
+                if self.consent.to_remove(format!("the KuryrNetwork {key}; its subnets stay"))? {
+                    finalizers::remove_record(
+                        &api,
+                        &key.name,
+                        &record.uid().unwrap_or_default(),
+                        network::FINALIZER,
+                    )
+                    .await?;
+                }
+            } else if record.spec.project_id.is_none()
+                && self.consent.to_write(format!("the KuryrNetwork {key}"))?
+            {
+                let namespace = self.cluster.namespaces.get(&key.namespace).cloned().unwrap_or_default();
+                let driver = self.config.kubernetes.namespace_project_driver;
+                let project =
+                    self.config.neutron_defaults.project_of(driver, namespace.project.as_deref()).ok();
+                let spec =
+                    json!({"nsName": key.namespace, "nsLabels": namespace.labels, "projectId": project});
+                let patched =
+                    api.patch(&key.name, &PatchParams::default(), &Patch::Merge(json!({"spec": spec}))).await;
+                or_gone(patched).map_err(failed("write a KuryrNetwork"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Neutron refuses to delete a group that a port still has.
+    async fn finish(&self) -> Result<()> {
+        let mut things = self.estate.list().await?;
+        things.retain(|thing| matches!(thing, Thing::Group(_) | Thing::AddressGroup(_)));
+        things.iter().try_for_each(|thing| self.consent.to_remove(thing).map(drop))?;
+        if self.consent.0 { self.estate.remove(&things).await } else { Ok(()) }
+    }
+}

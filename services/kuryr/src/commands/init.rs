@@ -1,0 +1,58 @@
+//! `kuryr init`. Each resource is looked for before it is made, so the command can run again after any failure.
+
+mod cloud;
+mod overlay;
+mod ranges;
+
+use anyhow::{Result, ensure};
+use kube::Client;
+use kuryr_config::Config;
+use kuryr_runtime::kubernetes::cluster_id;
+use serde::Serialize;
+
+use crate::{
+    cli::{InitArgs, Output},
+    operator::{Installation, kube_config},
+    snapshot::Snapshot,
+    terminal::table,
+};
+
+/// One resource or file.
+#[derive(Serialize)]
+struct Step {
+    kind: &'static str,
+    name: String,
+    /// Empty for one that a dry run would create.
+    id: String,
+    outcome: &'static str,
+}
+
+pub async fn run(args: InitArgs) -> Result<()> {
+    let image = overlay::Image::parse(&args.image)?;
+    let kube = kube_config(args.kubeconfig.as_deref()).await?;
+    let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&kube.cluster_url.host().unwrap_or_default());
+    ensure!(
+        args.api_root.is_some() || !is_local,
+        "the nodes cannot reach {}; pass --api-root",
+        kube.cluster_url
+    );
+    let api_root =
+        args.api_root.clone().unwrap_or(kube.cluster_url.to_string().trim_end_matches('/').to_owned());
+    let (client, mut config) = (Client::try_from(kube)?, Config::from_text("")?);
+    config.neutron.cloud = Some(args.cloud.clone());
+    let (id, cluster) =
+        (cluster_id(&client, &config.kubernetes).await?, Snapshot::read(&client, None).await?);
+    let ranges = ranges::Ranges::choose(&args, &client).await?;
+
+    let mut builder = cloud::Builder::new(&Installation::of(config), &args, &id).await?;
+    let built = builder.build(&ranges, &cluster).await;
+    let mut steps = builder.steps;
+    let written = built.and_then(|built| overlay::write(&args, &image, &api_root, &built, &mut steps));
+    let row =
+        |step: &Step| [step.kind.to_owned(), step.name.clone(), step.id.clone(), step.outcome.to_owned()];
+    args.output.show(&steps, || table(["KIND", "NAME", "ID", "OUTCOME"], steps.iter().map(row)))?;
+    if written.is_ok() && !args.dry_run && matches!(args.output, Output::Table) {
+        eprintln!("\nNext: kubectl apply -k {}", args.dir.display());
+    }
+    written
+}

@@ -1,0 +1,238 @@
+//! Finds or makes the router, the subnets, the subnet pool and the security group.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+use kuryr_cloud::{
+    Error, ErrorKind, Priority,
+    neutron::{AllocationPool, Gateway, Interface, Label, Neutron, Rule, Subnet, VALUES_PER_FILTER},
+    octavia::Octavia,
+};
+
+use super::{Step, ranges::Ranges};
+use crate::{
+    cli::InitArgs, estate::mark_of_init, operator::Installation, snapshot::Snapshot, terminal::progress,
+};
+
+/// The IDs for kuryr.conf. What does not apply is empty.
+#[derive(Default)]
+pub struct Built {
+    pub project: String,
+    pub router: String,
+    pub external_network: String,
+    pub pod_subnet: String,
+    pub pool: String,
+    pub group: String,
+    pub service_subnet: String,
+    pub provider: String,
+    pub host_subnet: String,
+    /// Those of nodes that are VMs.
+    pub node_subnets: Vec<String>,
+}
+
+pub struct Builder<'a> {
+    args: &'a InitArgs,
+    neutron: Neutron,
+    octavia: Octavia,
+    project: String,
+    mark: String,
+    pub steps: Vec<Step>,
+}
+
+impl<'a> Builder<'a> {
+    pub async fn new(installation: &Installation, args: &'a InitArgs, cluster_id: &str) -> Result<Self> {
+        let cloud = installation.cloud()?;
+        let project = cloud.authenticate().await?.project;
+        ensure!(!project.is_empty(), "the cloud {:?} must name a project", args.cloud);
+        let (neutron, octavia) =
+            (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
+        Ok(Self { args, neutron, octavia, project, mark: mark_of_init(cluster_id), steps: Vec::new() })
+    }
+
+    /// All that can refuse comes before the first create.
+    pub async fn build(&mut self, ranges: &Ranges, cluster: &Snapshot) -> Result<Built> {
+        let _busy = progress("Preparing the cloud", 0);
+        let (of_vms, hosts) = (self.subnets_of_vms(cluster).await?, IpNet::V4(self.args.host_range.trunc()));
+        let nodes = cluster.nodes.values().flat_map(|node| {
+            let addresses = node.addresses.iter().filter_map(|text| text.parse::<IpAddr>().ok());
+            addresses.map(|address| (format!("the node {}", node.name), address.into()))
+        });
+        let subnets = of_vms.iter().map(|subnet| ("the nodes' subnet".to_owned(), subnet.cidr));
+        ranges.check(
+            nodes.chain(subnets).chain(of_vms.is_empty().then(|| ("--host-range".to_owned(), hosts))),
+        )?;
+        let providers = match self.octavia.providers().await {
+            Err(error) if error.kind() == ErrorKind::Config => Vec::new(), // it is not in the catalog
+            providers => providers?,
+        };
+        let (router, external_network) = self.router(of_vms.first()).await?;
+        let mut built = Built { project: self.project.clone(), router, external_network, ..Built::default() };
+        built.node_subnets = of_vms.into_iter().map(|subnet| subnet.id).collect();
+        if built.node_subnets.is_empty() {
+            built.host_subnet = self.subnet("kuryr-hosts", hosts, None, &built.router).await?;
+        }
+        if let Some(provider) = providers.iter().find(|name| *name == "ovn").or(providers.first()) {
+            let (range, own) = (ranges.services.into(), Some(ranges.neutron_s_half()));
+            built.service_subnet = self.subnet("kuryr-services", range, own, &built.router).await?;
+            built.provider = kuryr_lb::provider_name(provider).to_owned();
+        }
+        match self.args.flat {
+            true => {
+                built.pod_subnet = self.subnet("kuryr-pods", ranges.pods.into(), None, &built.router).await?
+            }
+            false => built.pool = self.pool(ranges).await?,
+        }
+        built.group = self.group().await?;
+        Ok(built)
+    }
+
+    fn own(&self, name: &'static str) -> [(&'static str, &str); 3] {
+        [("project_id", &self.project), ("description", &self.mark), ("name", name)]
+    }
+
+    /// Gives the ID, or nothing in a dry run.
+    async fn ensure(
+        &mut self,
+        (kind, name): (&'static str, &str),
+        found: Option<String>,
+        create: impl AsyncFnOnce(&Neutron, Label) -> Result<String, Error>,
+    ) -> Result<String> {
+        let label = Label { project_id: &self.project, name, description: &self.mark };
+        let (id, outcome) = match found {
+            Some(id) => (id, "found"),
+            None if self.args.dry_run => (String::new(), "would be created"),
+            None => (create(&self.neutron, label).await?, "created"),
+        };
+        self.steps.push(Step { kind, name: name.to_owned(), id: id.clone(), outcome });
+        Ok(id)
+    }
+
+    /// Nodes are VMs if the project has ports with their addresses.
+    async fn subnets_of_vms(&self, cluster: &Snapshot) -> Result<Vec<Subnet>> {
+        let addresses = Vec::from_iter(cluster.nodes.values().flat_map(|node| &node.addresses));
+        let (mut ids, mut subnets) = (BTreeSet::new(), Vec::new());
+        for addresses in addresses.chunks(VALUES_PER_FILTER) {
+            let values = Vec::from_iter(addresses.iter().map(|address| format!("ip_address={address}")));
+            let filters =
+                values.iter().map(|value| ("fixed_ips", &**value)).chain([("project_id", &*self.project)]);
+            let ips = self
+                .neutron
+                .ports(&Vec::from_iter(filters))
+                .await?
+                .into_iter()
+                .flat_map(|port| port.fixed_ips);
+            ids.extend(
+                ips.filter(|ip| addresses.contains(&&ip.ip_address.to_string())).map(|ip| ip.subnet_id),
+            );
+        }
+        for id in ids {
+            subnets.push(self.neutron.subnet(&id).await?);
+        }
+        Ok(subnets)
+    }
+
+    /// With its external network. Pods on VMs must be on the VMs' own.
+    async fn router(&mut self, of_vms: Option<&Subnet>) -> Result<(String, String)> {
+        let found = match of_vms {
+            None => self.neutron.routers(&self.own("kuryr")).await?.pop(),
+            Some(subnet) => match self.neutron.routers_of(subnet).await?.pop() {
+                Some(id) => Some(self.neutron.router(&id).await?),
+                None => bail!(
+                    "the nodes' subnet is on no router; run `openstack router add subnet ROUTER {}`",
+                    subnet.id
+                ),
+            },
+        };
+        let gateway = match &found {
+            Some(router) => router.external_gateway_info.clone(),
+            None => self.gateway().await?,
+        };
+        let external = gateway.as_ref().map(|gateway| gateway.network_id.clone()).unwrap_or_default();
+        let (id, name) = found.map_or((None, "kuryr".into()), |router| (Some(router.id), router.name));
+        let create =
+            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_router(label, gateway).await?.id);
+        Ok((self.ensure(("router", &name), id, create).await?, external))
+    }
+
+    async fn gateway(&self) -> Result<Option<Gateway>> {
+        let all = self.neutron.networks(&[("router:external", "true")]).await?;
+        let wanted = self.args.external_network.as_ref();
+        match Vec::from_iter(
+            all.iter().filter(|it| wanted.is_none_or(|wanted| [&it.id, &it.name].contains(&wanted))),
+        )[..]
+        {
+            [network] => Ok(Some(Gateway { network_id: network.id.clone() })),
+            [] if wanted.is_none() => Ok(None),
+            _ => bail!(
+                "pass one of these as --external-network: {:?}",
+                Vec::from_iter(all.iter().map(|it| &it.name))
+            ),
+        }
+    }
+
+    async fn subnet(
+        &mut self,
+        name: &'static str,
+        range: IpNet,
+        own: Option<(IpAddr, AllocationPool)>,
+        router: &String,
+    ) -> Result<String> {
+        let found = self.neutron.networks(&self.own(name)).await?.pop().map(|network| network.id);
+        let create =
+            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_network(label, None).await?.id);
+        let network = self.ensure(("network", name), found, create).await?;
+        let (found, mut interface) = (self.neutron.subnets(&self.own(name)).await?.pop(), None);
+        if let Some(subnet) = &found {
+            ensure!(
+                subnet.cidr == range,
+                "an earlier run gave {name} the range {}, not {range}",
+                subnet.cidr
+            );
+            interface = self.neutron.routers_of(subnet).await?.contains(router).then(String::new);
+        }
+        let create = async |neutron: &Neutron, label: Label<'_>| {
+            Ok(neutron.create_subnet_at(label, &network, range, own).await?.id)
+        };
+        let id = self.ensure(("subnet", name), found.map(|subnet| subnet.id), create).await?;
+        let attach = async |neutron: &Neutron, _: Label<'_>| {
+            neutron.add_interface(router, Interface::Subnet(&id)).await.map(|()| String::new())
+        };
+        self.ensure(("router interface", &range.to_string()), interface, attach).await?;
+        Ok(id)
+    }
+
+    async fn pool(&mut self, ranges: &Ranges) -> Result<String> {
+        let (name, range) = ("kuryr-pods", IpNet::V4(ranges.pods));
+        let found = self.neutron.subnet_pools(&self.own(name)).await?.pop();
+        if let Some(pool) = found.as_ref().filter(|pool| !pool.prefixes.contains(&range)) {
+            bail!("an earlier run gave {name} the range {:?}, not {range}", pool.prefixes);
+        }
+        let create = async |neutron: &Neutron, label: Label<'_>| {
+            Ok(neutron.create_subnet_pool(label, range, ranges.namespace_length()).await?.id)
+        };
+        self.ensure(("subnet pool", name), found.map(|pool| pool.id), create).await
+    }
+
+    /// A pod that no policy selects is open, as Kubernetes defines. An operator's own ingress rules are kept.
+    async fn group(&mut self) -> Result<String> {
+        let name = "kuryr-pods";
+        let found = self.neutron.security_groups(&self.own(name)).await?.pop();
+        let rule = found.iter().flat_map(|group| &group.rules).find(|rule| rule.direction == "ingress");
+        let rule = rule.map(|rule| rule.id.clone());
+        let create =
+            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_security_group(label).await?.id);
+        let id = self.ensure(("security group", name), found.map(|group| group.id), create).await?;
+        let open = async |neutron: &Neutron, label: Label<'_>| {
+            let group = kuryr_cloud::neutron::SecurityGroup {
+                id: id.clone(),
+                project_id: label.project_id.to_owned(),
+                ..Default::default()
+            };
+            let rule = Rule { direction: "ingress".into(), ethertype: "IPv4".into(), ..Rule::default() };
+            Ok(neutron.create_rules(&group, &[rule]).await?.pop().map(|rule| rule.id).unwrap_or_default())
+        };
+        self.ensure(("rule", "all ingress"), rule, open).await?;
+        Ok(id)
+    }
+}

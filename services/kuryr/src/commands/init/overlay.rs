@@ -1,0 +1,199 @@
+//! Writes the overlay, with the manifests of this very release inside it.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use include_dir::{Dir, include_dir};
+use serde_json::json;
+
+use super::{Step, cloud::Built};
+use crate::{cli::InitArgs, operator::CREDENTIALS};
+
+static MANIFESTS: [(&str, Dir); 2] = [
+    ("base", include_dir!("$CARGO_MANIFEST_DIR/../../deploy/kustomize/base")),
+    ("components", include_dir!("$CARGO_MANIFEST_DIR/../../deploy/kustomize/components")),
+];
+
+/// An entry of kustomize's `images`.
+pub struct Image(serde_json::Value);
+
+impl Image {
+    pub fn parse(reference: &str) -> Result<Self> {
+        let tagged = reference.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let by_digest =
+            reference.split_once('@').map(|(name, digest)| json!({"newName": name, "digest": digest}));
+        let entry = by_digest.or(tagged.map(|(name, tag)| json!({"newName": name, "newTag": tag})));
+        let mut entry = entry.with_context(|| format!("--image {reference:?} has no tag"))?;
+        entry["name"] = json!("kuryr");
+        Ok(Self(entry))
+    }
+}
+
+fn configuration(api_root: &str, built: &Built) -> String {
+    let (is_nested, has_pool) = (!built.node_subnets.is_empty(), built.pod_subnet.is_empty());
+    let only_if = |condition: bool, value| if condition { value } else { "" };
+    let node_subnets = built.node_subnets.join(",");
+    let sections: [(&str, &[(&str, &str)]); 5] = [
+        (
+            "kubernetes",
+            &[
+                ("api_root", api_root),
+                ("ssl_verify_server_crt", "true"),
+                ("enabled_handlers", only_if(built.provider.is_empty(), "vif,kuryrport")),
+                ("endpoints_driver_octavia_provider", &built.provider),
+                ("pod_vif_driver", only_if(is_nested, "nested-vlan")),
+                ("pod_subnets_driver", only_if(has_pool, "namespace")),
+                ("pod_security_groups_driver", "policy"),
+            ],
+        ),
+        (
+            "neutron_defaults",
+            &[
+                ("project", &built.project),
+                ("pod_subnet", &built.pod_subnet),
+                ("pod_security_groups", &built.group),
+                ("service_subnet", &built.service_subnet),
+                ("external_svc_net", &built.external_network),
+            ],
+        ),
+        (
+            "namespace_subnet",
+            &[("pod_subnet_pool", &built.pool), ("pod_router", only_if(has_pool, &built.router))],
+        ),
+        ("pod_vif_nested", &[("worker_nodes_subnets", &node_subnets)]),
+        ("host_port", &[("subnets", &built.host_subnet)]),
+    ];
+    let mut text =
+        "# Begun by `kuryr init`, and yours to edit. `kuryr check-config` lists every option.\n".to_owned();
+    for (section, options) in sections {
+        let given = options.iter().filter(|(_, value)| !value.is_empty());
+        let lines = String::from_iter(given.map(|(name, value)| format!("{name} = {value}\n")));
+        text.extend((!lines.is_empty()).then(|| format!("\n[{section}]\n{lines}")));
+    }
+    text
+}
+
+fn kustomization(image: &Image, secrets: &[String]) -> String {
+    format!(
+        "apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [base]
+# components: [components/ha, components/monitoring]
+images:
+  - {}
+configMapGenerator:
+  - {{name: kuryr-config, namespace: kube-system, files: [kuryr.conf]}}
+secretGenerator:
+  - name: kuryr-credentials
+    namespace: kube-system
+    files: [{}]
+    options: {{disableNameSuffixHash: true}}
+",
+        image.0,
+        secrets.join(", ")
+    )
+}
+
+pub fn write(
+    args: &InitArgs,
+    image: &Image,
+    api_root: &str,
+    built: &Built,
+    steps: &mut Vec<Step>,
+) -> Result<()> {
+    ensure!(
+        !(api_root.to_owned() + &args.cloud).contains(char::is_control),
+        "a name has a control character"
+    );
+    let cloud = args.cloud.replace('$', "$$");
+    let mut secrets = kuryr_cloud::export(&args.cloud, None, Path::new(CREDENTIALS))?;
+    secrets.push((
+        "credentials.conf",
+        format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n").into(),
+    ));
+    let secrets =
+        Vec::from_iter(secrets.into_iter().map(|(name, content)| (format!("secret/{name}"), content)));
+    let names = Vec::from_iter(secrets.iter().map(|(name, _)| name.clone()));
+    let own = [
+        ("kustomization.yaml", kustomization(image, &names)),
+        ("kuryr.conf", configuration(api_root, built)),
+        (".gitignore", "secret/\n".to_owned()),
+    ];
+    let mut note = |path: &Path, outcome| {
+        steps.push(Step { kind: "file", name: path.display().to_string(), id: String::new(), outcome });
+    };
+    for (name, content) in
+        own.map(|(name, text)| (name.to_owned(), text.into_bytes())).into_iter().chain(secrets)
+    {
+        let path = args.dir.join(&name);
+        // The operator may have edited it.
+        let (path, outcome) = match fs::read(&path) {
+            Ok(present) if present == content => (path, "found"),
+            _ if args.dry_run => (path, "would be written"),
+            Ok(_) => (args.dir.join(name + ".new"), "written beside yours, which differs"),
+            Err(_) => (path, "written"),
+        };
+        if outcome.starts_with("written") {
+            write_private(&path, &content).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        note(&path, outcome);
+    }
+    for (name, dir) in &MANIFESTS {
+        let path = args.dir.join(name);
+        if !args.dry_run {
+            let extracted = fs::create_dir_all(&path).and_then(|()| dir.extract(&path));
+            extracted.with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        note(&path, if args.dry_run { "would be written" } else { "written" });
+    }
+    Ok(())
+}
+
+fn write_private(path: &Path, content: &[u8]) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(content)
+}
+
+#[cfg(test)]
+mod tests {
+    use kuryr_config::{Config, VifDriver};
+
+    use super::*;
+
+    #[test]
+    fn a_registry_s_port_is_no_tag() {
+        let entry = |reference| Image::parse(reference).ok().map(|image| image.0);
+        assert_eq!(
+            entry("r:5000/k:1.0"),
+            Some(json!({"name": "kuryr", "newName": "r:5000/k", "newTag": "1.0"}))
+        );
+        assert_eq!(
+            entry("k@sha256:ab"),
+            Some(json!({"name": "kuryr", "newName": "k", "digest": "sha256:ab"}))
+        );
+        assert_eq!(entry("r:5000/k"), None);
+    }
+
+    #[test]
+    fn the_configuration_for_vms_in_a_cloud_without_octavia_is_complete() {
+        let id = || "00000000-0000-4000-8000-000000000000".to_owned();
+        let built = Built {
+            project: id(),
+            router: id(),
+            pool: id(),
+            group: id(),
+            node_subnets: vec![id()],
+            ..Built::default()
+        };
+        let config =
+            Config::from_text(&(configuration("https://api:6443", &built) + "[neutron]\ncloud = c")).unwrap();
+        config.require_controller().unwrap();
+        assert_eq!(config.warnings, [""; 0]);
+        assert!(!config.kubernetes.services && config.kubernetes.pod_vif_driver == VifDriver::NestedVlan);
+    }
+}

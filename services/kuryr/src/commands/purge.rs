@@ -1,0 +1,80 @@
+//! `kuryr purge`. The marks in the cloud are all that it needs.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use kuryr_cloud::{Cloud, Priority};
+use kuryr_config::Config;
+use kuryr_runtime::kubernetes::cluster_id;
+
+use crate::{
+    cli::PurgeArgs,
+    estate::{Estate, Thing, cluster_of},
+    operator::{Installation, connect, require_stopped},
+    terminal::{is_confirmed, table},
+};
+
+pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: PurgeArgs) -> Result<()> {
+    let (sources, client) =
+        (&args.config.sources, connect(args.kubeconfig.as_deref(), &args.config.sources).await);
+    let installation = match (cloud, &client) {
+        (Some(name), _) => {
+            let mut config = Config::from_text("")?;
+            config.neutron.cloud = Some(name);
+            Installation::of(config)
+        }
+        (None, _) if !sources.paths.is_empty() => Installation::of(sources.load()?),
+        (None, Ok(client)) => Installation::read(client, sources).await?,
+        (None, Err(_)) => bail!("with no cluster to ask, pass --cloud or --config-file"),
+    };
+    let (config, cloud) = (&installation.config, installation.cloud()?);
+    let live = match &client {
+        Ok(client) => cluster_id(client, &config.kubernetes).await.ok().map(|id| (client, id)),
+        Err(_) => None,
+    };
+    let Some(id) = named.or(live.as_ref().map(|(_, id)| id.clone())).or(config.kubernetes.cluster_id.clone())
+    else {
+        bail!(
+            "no cluster answers; pass --cluster-id. The cloud has marks of: {:?}",
+            marked_clusters(&cloud).await?
+        );
+    };
+    let estate = Estate::new(config, &cloud, &id).await?.with_what_init_made(&id);
+    estate.require_lent_router_unused().await?;
+    let things = estate.list().await?;
+    let labels = Vec::from_iter(things.iter().map(Thing::label));
+    args.output.show(&labels, || match labels.is_empty() {
+        true => format!("Nothing bears the mark of the cluster {id}.\n"),
+        false => table(
+            ["RESOURCE", "ID", "NAME"],
+            labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from)),
+        ),
+    })?;
+    if things.is_empty() {
+        return Ok(());
+    }
+    let plugged =
+        things.iter().filter(|it| matches!(it, Thing::Port(port) if port.status == "ACTIVE")).count();
+    if plugged > 0 {
+        eprintln!(
+            "warning: {plugged} of these ports are ACTIVE, so the cluster may still have running nodes"
+        );
+    }
+    if !yes && !is_confirmed(&format!("Remove these {} resources of the cluster {id}?", things.len()))? {
+        eprintln!("Nothing has changed; add --yes to remove them.");
+        return Ok(());
+    }
+    if let Some((client, _)) = live.filter(|(_, live)| *live == id) {
+        require_stopped(client).await?;
+    }
+    estate.remove(&things).await?;
+    eprintln!("Removed {} resources.", things.len());
+    Ok(())
+}
+
+async fn marked_clusters(cloud: &Cloud) -> Result<BTreeSet<String>> {
+    let neutron = cloud.neutron(Priority::Urgent);
+    let ports = neutron.ports(&[]).await?.into_iter().map(|port| port.description);
+    let networks = neutron.networks(&[]).await?.into_iter().map(|network| network.description);
+    Ok(ports.chain(networks).filter_map(|text| cluster_of(&text).map(str::to_owned)).collect())
+}

@@ -1,0 +1,204 @@
+//! The state that the original kept in annotations and in other CRDs before Victoria, and the records that it
+//! comes to. The old state stays, and is ignored once its record exists.
+
+mod formats;
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
+};
+use kuryr_proto::ObjectName;
+use kuryr_records::{KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, network_policy};
+use kuryr_runtime::{
+    finalizers::{self, Object},
+    kubernetes::{failed, status},
+};
+use serde::Serialize;
+
+use crate::{operator::list, snapshot::Snapshot, terminal::Finding};
+
+pub struct Record {
+    name: ObjectName,
+    content: Content,
+}
+
+enum Content {
+    Port(Box<KuryrPort>),
+    Balancer(Box<KuryrLoadBalancer>),
+    Network(Box<KuryrNetwork>),
+    /// With the policy's UID.
+    Policy(Box<KuryrNetworkPolicy>, String),
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let kind = match self.content {
+            Content::Port(_) => "KuryrPort",
+            Content::Balancer(_) => "KuryrLoadBalancer",
+            Content::Network(_) => "KuryrNetwork",
+            Content::Policy(..) => "KuryrNetworkPolicy",
+        };
+        write!(f, "{kind} {}", self.name)
+    }
+}
+
+impl Record {
+    pub async fn create(&self, client: &Client) -> Result<()> {
+        match &self.content {
+            Content::Port(record) => self.post(client, &**record).await,
+            Content::Balancer(record) => self.post(client, &**record).await,
+            Content::Network(record) => self.post(client, &**record).await,
+            Content::Policy(record, uid) => {
+                // First, since only the record shows that this has been done.
+                let policies = Api::<NetworkPolicy>::namespaced(client.clone(), &self.name.namespace);
+                finalizers::set(&policies, &self.name.name, uid, network_policy::FINALIZER, true).await?;
+                self.post(client, &**record).await
+            }
+        }
+    }
+
+    async fn post<K>(&self, client: &Client, record: &K) -> Result<()>
+    where
+        K: Object<Scope = k8s_openapi::NamespaceResourceScope> + Serialize,
+    {
+        let created = Api::namespaced(client.clone(), &self.name.namespace)
+            .create(&PostParams::default(), record)
+            .await;
+        let lacks_crd = created.as_ref().is_err_and(|error| status(error) == Some(404));
+        anyhow::ensure!(!lacks_crd, "cannot create the {self}; first run `kuryr crds | kubectl apply -f -`");
+        created.map(drop).map_err(failed(&format!("create the {self}")))
+    }
+}
+
+#[derive(Default)]
+pub struct Legacy {
+    pub records: Vec<Record>,
+    pub malformed: Vec<String>,
+    /// Pods whose annotation is of Queens or before.
+    bare: Vec<String>,
+    /// What no record can hold.
+    chores: Vec<String>,
+}
+
+/// By name. Only the objects that have the annotation, each with its text.
+async fn annotated(client: &Client, kind: [&str; 3], key: &str) -> Result<Vec<(ObjectName, String)>> {
+    let text =
+        |object: &DynamicObject| object.annotations().get(&format!("openstack.org/kuryr-{key}")).cloned();
+    Ok(objects(client, kind).await?.iter().filter_map(|it| Some((name_of(it), text(it)?))).collect())
+}
+
+async fn objects(client: &Client, [group, kind, plural]: [&str; 3]) -> Result<Vec<DynamicObject>> {
+    let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural);
+    list(&Api::all_with(client.clone(), &resource), ListParams::default()).await
+}
+
+fn name_of(object: &DynamicObject) -> ObjectName {
+    ObjectName::new(&object.namespace().unwrap_or_default(), &object.name_any())
+}
+
+impl Legacy {
+    pub async fn read(client: &Client, cluster: &Snapshot) -> Result<Self> {
+        const PODS: [&str; 3] = ["", "Pod", "pods"];
+        let mut legacy = Self::default();
+        for (name, text) in annotated(client, PODS, "vif").await? {
+            let Some(pod) = cluster.pods.get(&name).filter(|_| !cluster.ports.contains_key(&name)) else {
+                continue;
+            };
+            let read = formats::vifs(&text);
+            legacy.bare.extend(read.as_ref().is_ok_and(|(_, is_bare)| *is_bare).then(|| name.to_string()));
+            legacy.add("pod", name, read.map(|(vifs, _)| Content::Port(KuryrPort::of(pod, vifs).into())));
+        }
+        for (name, text) in annotated(client, ["", "Endpoints", "endpoints"], "lbaas-state").await? {
+            let service = cluster.services.get(&name).filter(|_| !cluster.balancers.contains_key(&name));
+            let read = service.and_then(|service| formats::balancer(service, &text).transpose());
+            read.into_iter().for_each(|read| {
+                legacy.add("Endpoints", name.clone(), read.map(|it| Content::Balancer(it.into())))
+            });
+        }
+        let nets = objects(client, ["openstack.org", "KuryrNet", "kuryrnets"]).await?;
+        for (ObjectName { name, .. }, net) in
+            annotated(client, ["", "Namespace", "namespaces"], "net-crd").await?
+        {
+            let key = ObjectName::new(&name, &name);
+            let Some(namespace) =
+                cluster.namespaces.get(&name).filter(|_| !cluster.networks.contains_key(&key))
+            else {
+                continue;
+            };
+            let found =
+                nets.iter().find(|it| it.name_any() == net).with_context(|| format!("no KuryrNet {net:?}"));
+            let group = found.as_ref().ok().and_then(|net| net.data["spec"]["sgId"].as_str());
+            legacy
+                .chores
+                .extend(group.map(|id| format!("the namespace {name}: delete the security group {id}")));
+            let read = found.and_then(|net| formats::network(namespace, &net.data["spec"]));
+            legacy.add("namespace", key, read.map(|record| Content::Network(record.into())));
+        }
+        let converted =
+            objects(client, ["openstack.org", "KuryrNetworkPolicy", "kuryrnetworkpolicies"]).await?;
+        for old in objects(client, ["openstack.org", "KuryrNetPolicy", "kuryrnetpolicies"]).await? {
+            let mut name = name_of(&old);
+            name.name = name.name.strip_prefix("np-").unwrap_or(&name.name).to_owned();
+            if let Some(policy) =
+                cluster.policies.get(&name).filter(|_| converted.iter().all(|it| name_of(it) != name))
+            {
+                let read = formats::policy(policy, &old.data["spec"]);
+                legacy.add(
+                    "policy",
+                    name,
+                    read.map(|record| Content::Policy(record.into(), policy.uid.clone())),
+                );
+            }
+        }
+        for (name, text) in
+            annotated(client, ["route.openshift.io", "Route", "routes"], "route-state").await?
+        {
+            legacy.chores.push(format!("the Route {name}: delete {}", formats::route_parts(&text)));
+        }
+        for (name, _) in annotated(client, PODS, "pci-devices").await? {
+            legacy.chores.push(format!(
+                "the pod {name}: replace it while the original runs, which restores its devices"
+            ));
+        }
+        Ok(legacy)
+    }
+
+    fn add(&mut self, kind: &str, name: ObjectName, content: Result<Content>) {
+        match content {
+            Ok(content) => self.records.push(Record { name, content }),
+            Err(error) => self.malformed.push(format!("{kind} {name}: {error:#}")),
+        }
+    }
+
+    pub fn findings(self) -> Vec<Finding> {
+        let convert = "stop the original's controller, and run `kuryr upgrade convert`";
+        let (of_pods, of_others) =
+            self.malformed.into_iter().partition::<Vec<_>, _>(|it| it.starts_with("pod "));
+        // This one has the original's name and results.
+        let annotations = match (self.bare.is_empty(), of_pods.is_empty()) {
+            (false, _) => {
+                Finding::failure("these have the format of Queens or before", convert).about(self.bare)
+            }
+            (_, false) => Finding::warning("these are malformed", "replace these pods").about(of_pods),
+            _ => Finding::success("none is malformed, or of Queens or before"),
+        };
+        let records = Vec::from_iter(self.records.iter().map(Record::to_string));
+        let state = [
+            Finding::failure("these records are still to be made from annotations", convert).about(records),
+            Finding::failure("these cannot be read", "correct or remove the annotation").about(of_others),
+            Finding::warning(
+                "no record can take these over",
+                "do each by hand; delete only after the takeover",
+            )
+            .about(self.chores),
+        ];
+        let mut state = Vec::from_iter(state.into_iter().filter(|finding| !finding.items.is_empty()));
+        state.extend(state.is_empty().then(|| Finding::success("there is none")));
+        let state = state.into_iter().map(|finding| Finding { check: "Legacy state", ..finding });
+        [Finding { check: "Pod annotations", ..annotations }].into_iter().chain(state).collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! Whether the original's controller still runs. It holds no Lease and may be on any host, so it is known by
+//! what it does: it takes its finalizer off a deleted KuryrPort that has no pod.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams},
+};
+use kuryr_proto::{Pod, object::Body};
+use kuryr_records::{KuryrPort, kuryr_port::FINALIZER};
+use tokio::time::sleep;
+
+use crate::{
+    finalizers,
+    kubernetes::{failed, or_gone, status},
+    lease::{ROLE_LABEL, is_replica},
+    subscription::Change,
+};
+
+/// It answers in a fraction of this.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Whether some Kuryr has served the cluster.
+pub fn has_left_traces(snapshot: &[Change]) -> bool {
+    snapshot.iter().any(|change| match change {
+        Change::Upsert(Body::Pod(pod)) => pod.has_finalizer,
+        Change::Upsert(Body::Service(service)) => service.has_finalizer,
+        Change::Upsert(Body::NetworkPolicy(policy)) => policy.has_finalizer,
+        _ => false,
+    })
+}
+
+/// Shards' Leases outlive their holders, until `kuryr downgrade prepare` or `kuryr uninstall`.
+pub async fn has_been_succeeded(client: &Client, namespace: &str) -> Result<bool> {
+    let leases = Api::<Lease>::namespaced(client.clone(), namespace);
+    let leases =
+        leases.list(&ListParams::default().labels(ROLE_LABEL)).await.map_err(failed("list Leases"))?;
+    Ok(!leases.iter().all(is_replica))
+}
+
+pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Result<bool> {
+    let (api, name) =
+        (Api::<KuryrPort>::namespaced(client.clone(), namespace), format!("kuryr-{service}-decoy"));
+    // With no node, it is none of ipam-port's business.
+    let mut decoy = KuryrPort::of(&Pod { name: name.clone(), ..Pod::default() }, serde_json::json!({}));
+    decoy.metadata.owner_references = None;
+    match api.create(&PostParams::default(), &decoy).await {
+        Err(error) if status(&error) != Some(409) => return Err(failed("create a decoy KuryrPort")(error)),
+        _ => {}
+    }
+    or_gone(api.delete(&name, &DeleteParams::default()).await)
+        .map_err(failed("delete the decoy KuryrPort"))?;
+    sleep(PATIENCE).await;
+    let left = api.get_metadata_opt(&name).await.map_err(failed("read the decoy KuryrPort"))?;
+    let Some(uid) = left.and_then(|left| left.uid()) else { return Ok(true) };
+    finalizers::take_off_record(&api, &name, &uid, FINALIZER).await.map(|()| false)
+}
