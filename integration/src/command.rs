@@ -36,9 +36,15 @@ pub fn kubectl(line: &str) -> Cmd {
     cmd("kubectl").words(line)
 }
 
+/// The operator's program, with the administrator's kubeconfig.
+pub fn kuryr(line: &str) -> Cmd {
+    cmd("/data/bin/kuryr").words(line)
+}
+
 #[derive(Debug)]
 pub struct Outcome {
     pub success: bool,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -67,6 +73,7 @@ impl Cmd {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         Outcome {
             success: output.status.success(),
+            code: output.status.code(),
             stdout: text(&output.stdout),
             stderr: text(&output.stderr),
         }
@@ -74,7 +81,7 @@ impl Cmd {
 
     /// The output, if the program succeeds.
     pub fn attempt(&self) -> Seen<String> {
-        let Outcome { success, stdout, stderr } = self.outcome();
+        let Outcome { success, stdout, stderr, .. } = self.outcome();
         if success { Ok(stdout) } else { Err(format!("`{self}` failed: {stdout}\n{stderr}")) }
     }
 
@@ -89,6 +96,16 @@ impl Cmd {
     #[track_caller]
     pub fn json(&self) -> Value {
         parse(&self.run())
+    }
+
+    /// The exit code and the list of one of `kuryr`'s commands that report findings.
+    #[track_caller]
+    pub fn findings(self) -> (i32, Vec<Value>) {
+        let outcome = self.words("-o json").outcome();
+        match (outcome.code, serde_json::from_str(&outcome.stdout)) {
+            (Some(code), Ok(findings)) => (code, findings),
+            _ => panic!("no findings: {outcome:?}"),
+        }
     }
 
     /// Starts the program in a process group of its own. It dies with the calling thread at the latest.

@@ -29,6 +29,13 @@ impl Namespace {
         Self { name: kube::name(&created).to_owned(), uid: kube::uid(&created).to_owned() }
     }
 
+    /// For a test that has a whole lab to itself, and cleans up nothing.
+    pub fn lasting() -> Self {
+        let namespace = Self::create(&[]);
+        namespace.await_account();
+        namespace
+    }
+
     pub(crate) fn await_account(&self) {
         let account = format!("{}/serviceaccounts/default", self.path());
         eventually("the namespace admits pods", || such_that(kube::get(&account), Value::is_object));

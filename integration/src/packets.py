@@ -57,10 +57,23 @@ def stream(target: str) -> None:
         time.sleep(0.03)
 
 
+def talk(ip: str, port: int) -> None:
+    """One connection to an echo server. TCP repeats what is lost, so only a lasting cut or a reset ends it."""
+    with socket.create_connection((ip, port), timeout=15) as connection:
+        while True:
+            connection.sendall(b"?")
+            if not connection.recv(1):
+                sys.exit("the server has closed the connection")
+            print("made", flush=True)
+            time.sleep(0.2)
+
+
 if __name__ == "__main__":
     command, *arguments = sys.argv[1:]
     if command == "echo":
         echo(int(arguments[0]))
+    elif command == "talk":
+        talk(arguments[0], int(arguments[1]))
     elif command == "stream":
         stream(arguments[0])
     else:

@@ -54,9 +54,17 @@ impl Client {
         process.await_log("made");
         Connections(process)
     }
+
+    /// Keeps one connection to an echo server in use. If it breaks, [`Connections::lost`] panics.
+    #[track_caller]
+    pub fn keep_talking(&self, ip: &str, port: u16) -> Connections {
+        let process = self.packets("talk").arg(ip).arg(port).spawn();
+        process.await_log("made");
+        Connections(process)
+    }
 }
 
-/// About thirty new TCP connections a second.
+/// About thirty new TCP connections a second, or the exchanges in one.
 pub struct Connections(Process);
 
 impl Connections {

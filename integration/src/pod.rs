@@ -221,6 +221,17 @@ impl Pod {
         eventually(&format!("{} pings {ip}", self.name), || self.exec("ping -c 1 -W 2").arg(ip).attempt());
     }
 
+    /// Attempts that reached the pod and found its queue full. busybox queues nine, and starves on a busy host.
+    pub fn overflows(&self) -> usize {
+        let table = self.exec("grep TcpExt /proc/net/netstat").run();
+        let (names, values) = table.split_once('\n').expect("two lines");
+        let mut counters = names.split(' ').zip(values.split(' '));
+        counters
+            .find(|(name, _)| *name == "ListenOverflows")
+            .and_then(|(_, n)| n.parse().ok())
+            .expect("a count")
+    }
+
     /// Waits for an Event about the pod.
     #[track_caller]
     pub fn event(&self, reason: &str) -> Value {

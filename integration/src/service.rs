@@ -52,19 +52,26 @@ impl Lab {
         pod
     }
 
-    /// A ClusterIP Service that leads from TCP port 80 to port 7001 of the backends.
+    /// One that goes when the test ends.
     pub fn service(&self, name: &str) -> ServiceSpec<'_> {
+        ServiceSpec { lab: Some(self), ..self.home().service(name) }
+    }
+}
+
+impl Namespace {
+    /// A ClusterIP Service that leads from TCP port 80 to port 7001 of the backends.
+    pub fn service(&self, name: &str) -> ServiceSpec<'static> {
         let spec = json!({"selector": {"selected": "true"}, "ports": [{"port": 80, "targetPort": 7001}]});
         ServiceSpec {
-            lab: self,
-            object: json!({"metadata": {"namespace": self.namespace, "name": name}, "spec": spec}),
+            lab: None,
+            object: json!({"metadata": {"namespace": self.name, "name": name}, "spec": spec}),
         }
     }
 }
 
 #[must_use]
 pub struct ServiceSpec<'a> {
-    lab: &'a Lab,
+    lab: Option<&'a Lab>,
     object: Value,
 }
 
@@ -100,11 +107,13 @@ impl ServiceSpec<'_> {
         let all = format!("/api/v1/namespaces/{}/services", self.object["metadata"]["namespace"].text());
         let service = Service::from(&kube::create(&all, &self.object));
         let created = service.clone();
-        self.lab.defer(move || {
-            // All at once, so that their load balancers go side by side.
-            kube::delete(&all);
-            created.await_gone();
-        });
+        if let Some(lab) = self.lab {
+            lab.defer(move || {
+                // All at once, so that their load balancers go side by side.
+                kube::delete(&all);
+                created.await_gone();
+            });
+        }
         service
     }
 }

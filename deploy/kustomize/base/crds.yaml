@@ -21,6 +21,9 @@ spec:
     - jsonPath: .spec.groups
       name: Groups
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:
@@ -108,6 +111,9 @@ spec:
     - jsonPath: .status.loadbalancer.id
       name: Load-balancer
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:
@@ -387,6 +393,9 @@ spec:
     - jsonPath: .status.problem
       name: Problem
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:
@@ -504,6 +513,12 @@ spec:
     - jsonPath: .status.securityGroupId
       name: SG-ID
       type: string
+    - jsonPath: .spec.policyTypes
+      name: Types
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:
@@ -978,6 +993,13 @@ spec:
     - jsonPath: .status.vifs.eth0.vif.versioned_object\.data.active
       name: Active
       type: boolean
+    - jsonPath: >-
+        .status.vifs.eth0.vif.versioned_object\.data.network.versioned_object\.data.subnets.versioned_object\.data.objects[0].versioned_object\.data.ips.versioned_object\.data.objects[0].versioned_object\.data.address
+      name: Address
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:
@@ -1033,6 +1055,9 @@ spec:
     - jsonPath: .spec.loadBalancerId
       name: Load-balancer
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1
     schema:
       openAPIV3Schema:

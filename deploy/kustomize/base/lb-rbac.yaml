@@ -52,6 +52,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch, create, update, delete]
+  # The decoy that shows whether the original's controller runs.
+  - apiGroups: [openstack.org]
+    resources: [kuryrports]
+    verbs: [get, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,4 +1,4 @@
-# Holds only Kuryr's Leases, so that its Roles cannot touch those of the control plane.
+# Holds Kuryr's Leases and no workload, so that its Roles cannot touch those of the control plane.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -12,9 +12,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [get, list, watch]
+  # `patch` only takes off the original's finalizer.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
@@ -26,7 +27,7 @@ rules:
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [openstack.org]
     resources: [kuryrnetworkpolicies]
-    verbs: [create, patch]
+    verbs: [get, create, patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -48,6 +49,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch, create, update, delete]
+  # The decoy that shows whether the original's controller runs.
+  - apiGroups: [openstack.org]
+    resources: [kuryrports]
+    verbs: [get, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

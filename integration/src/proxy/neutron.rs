@@ -16,6 +16,8 @@ use crate::Json;
 /// What goes wrong. The harness clears it when a test ends.
 #[derive(Clone, Default)]
 pub struct Faults {
+    /// The list of extensions lacks this one.
+    pub hidden_extension: Option<&'static str>,
     /// Every call gets 503.
     pub down: bool,
     /// Calls with these tokens get 401.
@@ -161,6 +163,9 @@ impl NeutronProxy {
             }
             request.forward(9696).unwrap_or_else(|_| Response::error(502))
         };
+        if let Some(alias) = faults.hidden_extension.filter(|_| call.path.contains("/extensions")) {
+            response.replace(&format!("{alias:?}"), "\"hidden\"");
+        }
         let created = creates && response.status == 201;
 
         let mut state = self.0.lock();

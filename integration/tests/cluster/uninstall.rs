@@ -7,7 +7,7 @@ use kuryr_integration::{
     env, kube, neutron,
     node::{NODE1, NODE2, NODES},
     octavia,
-    pod::{HTTP_PORT, Pod},
+    pod::HTTP_PORT,
     wait::{check, eventually, such_that},
     workload::{self, WORKLOADS},
 };
@@ -26,14 +26,6 @@ fn delete_manifests() {
     let refusal = kubectl("delete -k").arg(OVERLAY).attempt().unwrap_err();
     assert!(refusal.contains("kuryr uninstall"), "{refusal}");
     eventually("Kuryr's pods are gone", || check(WORKLOADS.iter().all(|it| it.pods().is_empty()), "some"));
-}
-
-/// Attempts that reached the pod and found its queue full. busybox queues nine, and starves on a busy host.
-fn overflows(pod: &Pod) -> usize {
-    let table = pod.exec("grep TcpExt /proc/net/netstat").run();
-    let (names, values) = table.split_once('\n').unwrap();
-    let mut counters = names.split(' ').zip(values.split(' '));
-    counters.find(|(name, _)| *name == "ListenOverflows").unwrap().1.parse().unwrap()
 }
 
 fn uninstall(words: &str) -> String {
@@ -69,7 +61,7 @@ fn deleting_the_manifests_twice_disconnects_nothing_and_applying_them_recovers()
     delete_manifests();
     apply();
     workload::await_all();
-    let (lost, overflows) = (connections.iter().map(|each| each.lost()).sum::<usize>(), overflows(&server));
+    let (lost, overflows) = (connections.iter().map(|each| each.lost()).sum::<usize>(), server.overflows());
     println!("{lost} connections were lost, and the server turned {overflows} away");
     assert!(lost <= overflows);
     assert_eq!((server.port().id, web.converges(&["TCP:80 a:7001"]).ids()), (port, balancer));

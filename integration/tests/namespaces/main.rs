@@ -6,10 +6,13 @@
 
 mod addresses;
 mod bandwidth;
+mod commands;
+mod doctor;
 mod exposure;
 mod interfaces;
 mod interruptions;
 mod life_cycle;
+mod monitoring;
 mod networks;
 mod policy;
 mod refusals;

@@ -5,6 +5,7 @@ resources:
   - ../../base
 # components:
 #   - ../../components/ha
+#   - ../../components/monitoring
 #   - ../../components/portmap
 #   - ../../components/host-proc
 images:
