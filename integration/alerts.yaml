@@ -2,13 +2,14 @@
 rule_files: [../deploy/kustomize/components/monitoring/alerts.yaml]
 tests:
   - name: a service with no pod, or no pod that answers
+    interval: 1m
     input_series:
       - {series: 'up{job="kuryr", component="watcher", node="a"}', values: 1x9}
-      - {series: 'up{job="kuryr", component="watcher", node="b"}', values: 0x9}
+      - {series: 'up{job="kuryr", component="watcher", node="b"}', values: 0+0x9}
       - {series: 'up{job="kuryr", component="ipam-port"}', values: 1x9}
-      - {series: 'up{job="kuryr", component="lb"}', values: 0x9}
+      - {series: 'up{job="kuryr", component="lb"}', values: 0+0x9}
       - {series: 'up{job="kuryr", component="agent", node="a"}', values: 1x9}
-      - {series: 'up{job="kuryr", component="agent", node="b"}', values: 0x9}
+      - {series: 'up{job="kuryr", component="agent", node="b"}', values: 0+0x9}
     alert_rule_test:
       - {alertname: KuryrServiceDown, eval_time: 2m}
       - alertname: KuryrServiceDown
@@ -24,6 +25,7 @@ tests:
           - exp_labels: {severity: warning, node: b}
             exp_annotations: {summary: "No pod can start or stop on b. Run `kuryr doctor`."}
   - name: pods that wait while others are served, and then while none is
+    interval: 1m
     input_series:
       - {series: 'kuryr_waiting_pods', values: 3x30}
       - {series: 'kuryr_port_assignments_total{start="warm"}', values: 0+20x10 200x20}
@@ -35,6 +37,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "3 pods wait for a port. Run `kuryr status`."}
   - name: failing calls
+    interval: 1m
     input_series:
       - {series: 'kuryr_cni_request_duration_seconds_count{node="a", error="True"}', values: 0+1x20}
       - {series: 'kuryr_cni_request_duration_seconds_count{node="a", error="False"}', values: 0+9x20}
@@ -53,10 +56,11 @@ tests:
           - exp_labels: {severity: warning, service: Octavia}
             exp_annotations: {summary: "Calls to Octavia fail. Pods start while stock lasts."}
   - name: room
+    interval: 1m
     input_series:
       - {series: 'kuryr_quota_free_count{resource="ports"}', values: 2x20}
       - {series: 'kuryr_quota_free_count{resource="subnets"}', values: -1+0x20}
-      - {series: 'kuryr_port_quota_per_subnet{subnet_name="shop"}', values: 0x20}
+      - {series: 'kuryr_port_quota_per_subnet{subnet_name="shop"}', values: 0+0x20}
       - {series: 'kuryr_port_quota_per_subnet{subnet_name="bank"}', values: 200x20}
     alert_rule_test:
       - alertname: KuryrQuotaLow
@@ -70,11 +74,12 @@ tests:
           - exp_labels: {severity: warning, subnet_name: shop}
             exp_annotations: {summary: "shop has 0 free addresses."}
   - name: load balancers
+    interval: 1m
     input_series:
-      - {series: 'kuryr_critical_lb_state{lb_name="default/kubernetes", kuryr_critical_lb_state="ACTIVE"}', values: 1x10 0x10}
-      - {series: 'kuryr_critical_lb_state{lb_name="default/kubernetes", kuryr_critical_lb_state="ERROR"}', values: 0x10 1x10}
-      - {series: 'kuryr_critical_lb_members_count{lb_name="kube-system/kube-dns"}', values: 0x10 2x10}
-      - {series: 'kuryr_load_balancer_readiness_total', values: 0x10 1x10}
+      - {series: 'kuryr_critical_lb_state{lb_name="default/kubernetes", kuryr_critical_lb_state="ACTIVE"}', values: 1x10 0+0x10}
+      - {series: 'kuryr_critical_lb_state{lb_name="default/kubernetes", kuryr_critical_lb_state="ERROR"}', values: 0+0x10 1x10}
+      - {series: 'kuryr_critical_lb_members_count{lb_name="kube-system/kube-dns"}', values: 0+0x10 2x10}
+      - {series: 'kuryr_load_balancer_readiness_total', values: 0+0x10 1x10}
     alert_rule_test:
       - alertname: KuryrCriticalLoadBalancerDown
         eval_time: 8m
@@ -93,8 +98,9 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Octavia keeps a load balancer PENDING. Look for the Event KuryrLoadBalancerStuck."}
   - name: orphans
+    interval: 1m
     input_series:
-      - {series: 'kuryr_orphans_withheld{component="lb"}', values: 0x2}
+      - {series: 'kuryr_orphans_withheld{component="lb"}', values: 0+0x2}
       - {series: 'kuryr_orphans_withheld{component="ipam-port"}', values: 300x2}
     alert_rule_test:
       - alertname: KuryrDeletionWithheld

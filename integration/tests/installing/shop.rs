@@ -11,7 +11,7 @@ use kuryr_integration::{
     neutron,
     node::{NODE1, Node},
     octavia::{self, Tree},
-    packets::Connections,
+    packets::{Connections, Port},
     pod::{self, HTTP_PORT, Pod},
     service::Service,
     wait::{Seen, check, such_that, within},
@@ -44,6 +44,16 @@ pub fn await_running(pod: &Pod) -> String {
 
 pub fn port_of(pod: &Pod) -> String {
     pod::vif(&pod.active_record())["id"].text().to_owned()
+}
+
+/// The original writes a policy's rules before a new peer has its address, and not again until this changes.
+fn prod_the_original(namespace: &Namespace) {
+    let path = format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies/server", namespace.name);
+    let metadata = &kube::get(&path)["metadata"];
+    if !metadata["finalizers"].items().is_empty() {
+        let counter = json!({"openstack.org/kuryr-counter": metadata["resourceVersion"]});
+        kube::patch(&path, &json!({"metadata": {"annotations": counter}}));
+    }
 }
 
 impl Shop {
@@ -84,6 +94,8 @@ impl Shop {
         let floating_ip =
             within(SLOW, "the Service is published", || web.published().ok_or("not yet".into()));
 
+        prod_the_original(&namespace);
+
         // A guest can stall for longer than a new connection may take, so there the host is the client.
         let inside = if near.is_guest() { Client::on(NODE1) } else { Client::inside(&client) };
         let routes =
@@ -92,10 +104,7 @@ impl Shop {
         for (client, ip, port) in routes {
             within(SLOW, &format!("{ip} answers"), || {
                 client.fetch(ip, port)?;
-                such_that(
-                    client.probe([(&**ip, kuryr_integration::packets::Port::Tcp(ECHO_PORT))])?,
-                    |open| open[0],
-                )
+                such_that(client.probe([(&**ip, Port::Tcp(ECHO_PORT))])?, |open| open[0])
             });
             traffic.push(client.keep_talking(ip, ECHO_PORT));
             traffic.extend((!near.is_guest()).then(|| client.keep_connecting(ip, port)));
@@ -157,6 +166,7 @@ impl Shop {
         let pod = self.namespace.pod(name).labelled("pod", "client").on(node).create();
         let ip = await_running(&pod);
         let inside = Client::inside(&pod);
+        prod_the_original(&self.namespace);
         within(SLOW, &format!("{name} reaches the Service"), || inside.fetch(&self.web.ip, 80));
         NODE1.reaches(&ip, name);
         pod.delete();

@@ -18,7 +18,11 @@ impl Ipam {
         if site.driver.is_nested() {
             self.find_parents(&mut [&mut site], priority).await?;
         }
-        let inherited = if listed.is_empty() { self.find_inherited(&site).await? } else { Vec::new() };
+        let inherited = if self.follows_original && listed.is_empty() {
+            self.find_inherited(&site).await?
+        } else {
+            Vec::new()
+        };
         // One that a record names can be any text, and any other node's port.
         for id in ids.iter().filter(|id| is_uuid(id)) {
             if ports.iter().chain(&inherited).all(|port| port.id != *id) {

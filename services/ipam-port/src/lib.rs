@@ -49,7 +49,7 @@ use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
     brake::Brake,
-    control::News,
+    control::{News, Start},
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
@@ -91,6 +91,7 @@ const CLOUD_WORKERS: usize = 8;
 /// What the parts of the service share. Lock `view` before `work`.
 struct Ipam {
     config: Arc<Config>,
+    follows_original: bool,
     policy: Policy,
     client: kube::Client,
     ports: Ports,
@@ -150,7 +151,7 @@ pub async fn run(
         .serve_http(config.health_server.port, config.prometheus_exporter.controller_exporter_port)
         .await?;
 
-    let Some((cluster_id, snapshot)) =
+    let Some(Start { cluster_id, snapshot, follows_original }) =
         service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;
@@ -172,6 +173,7 @@ pub async fn run(
         carriers: Locks::default(),
         policy: Policy::new(&config),
         config: config.clone(),
+        follows_original,
         brake,
         client,
         metrics,

@@ -34,7 +34,7 @@ use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
     brake::Brake,
-    control::News,
+    control::{News, Start},
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
@@ -101,7 +101,7 @@ pub async fn run(
     let router = Router::new(&config.ingress, &mut service.registry);
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
-    let Some((cluster_id, snapshot)) =
+    let Some(Start { cluster_id, snapshot, .. }) =
         service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;

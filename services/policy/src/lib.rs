@@ -35,7 +35,7 @@ use kuryr_records::group_set::Owner;
 use kuryr_runtime::{
     Service, Stop,
     brake::Brake,
-    control::News,
+    control::{News, Start},
     events::Events,
     grpc::RuntimeDir,
     kubernetes,
@@ -96,7 +96,7 @@ pub async fn run(
     kinds.extend(config.ingress.is_on().then_some(Kind::KuryrRouter));
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(ports.health_port, ports.metrics_port).await?;
-    let Some((cluster_id, snapshot)) =
+    let Some(Start { cluster_id, snapshot, .. }) =
         service.learn_cluster(&kubernetes, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;

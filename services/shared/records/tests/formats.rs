@@ -2,7 +2,7 @@
 
 use kuryr_proto::{NetworkPolicy, Selector, selector::Term};
 use kuryr_records::{
-    KuryrGroupSet, KuryrLoadBalancer, KuryrPort, Ledger, group_set, load_balancer::summarize, vif,
+    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, Ledger, group_set, load_balancer::summarize, vif,
 };
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -91,13 +91,21 @@ fn a_kuryr_port_of_the_original_opens_and_ours_for_the_same_port_is_equal() {
 }
 
 #[test]
-fn a_kuryr_load_balancer_of_the_original_opens_whole() {
+fn each_kind_that_the_original_has_opens_whole_whoever_wrote_it() {
+    fn opens<K: serde::Serialize + serde::de::DeserializeOwned>(kind: &str) {
+        for stored in [fixture(kind), fixture(&format!("original-{kind}"))] {
+            assert_eq!(json!(serde_json::from_value::<K>(stored.clone()).unwrap()), stored);
+        }
+    }
+    opens::<KuryrPort>("kuryrport");
+    opens::<KuryrNetwork>("kuryrnetwork");
+    opens::<KuryrLoadBalancer>("kuryrloadbalancer");
+    opens::<KuryrNetworkPolicy>("kuryrnetworkpolicy");
+}
+
+#[test]
+fn a_kuryr_load_balancer_of_the_original_crosses_the_watcher() {
     let original = fixture("original-kuryrloadbalancer");
-    let record: KuryrLoadBalancer = serde_json::from_value(original.clone()).unwrap();
-    assert_eq!(
-        (json!(record.spec), json!(record.status)),
-        (original["spec"].clone(), original["status"].clone())
-    );
     let summary = summarize(&original);
     assert_eq!(summary.load_balancer_id, original["status"]["loadbalancer"]["id"]);
     assert_eq!(summary.service_uid, original["metadata"]["ownerReferences"][0]["uid"]);

@@ -27,6 +27,13 @@ pub enum News {
     Shards,
 }
 
+/// What a service knows before it decides anything.
+pub struct Start {
+    pub cluster_id: String,
+    pub snapshot: Vec<Change>,
+    pub follows_original: bool,
+}
+
 impl Service {
     pub fn follow(
         &mut self,
@@ -75,7 +82,7 @@ impl Service {
         cluster: &Cluster,
         settings: &Kubernetes,
         subscription: &mut Subscription,
-    ) -> Option<(String, Vec<Change>)> {
+    ) -> Option<Start> {
         let [reachable, alone] =
             ["kubernetes", "takeover"].map(|name| self.health.condition(name, Probe::Ready));
         let learn = async {
@@ -84,19 +91,21 @@ impl Service {
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
             let mut snapshot = subscription.next().await;
             let look_for_original = || async move {
-                let is_first = !original::has_been_succeeded(client, namespace).await?;
+                if original::has_been_succeeded(client, namespace).await? {
+                    return Ok(false);
+                }
                 ensure!(
-                    !is_first || !original::is_running(client, namespace, self.name).await?,
+                    !original::is_running(client, namespace, self.name).await?,
                     "the original's controller is running; nothing is written until it has been stopped"
                 );
-                Ok(is_first)
+                original::note_takeover(client, namespace).await.map(|()| true)
             };
             if original::has_left_traces(&snapshot) && persist(&alone, look_for_original).await {
                 // It has made ports and load balancers meanwhile.
                 snapshot = subscription.start_over().await;
             }
-            alone.pass();
-            (id, snapshot)
+            let follows_original = persist(&alone, || original::was_taken_over(client, namespace)).await;
+            Start { cluster_id: id, snapshot, follows_original }
         };
         self.stop.run_until_cancelled(learn).await
     }

@@ -14,7 +14,7 @@ pub mod index;
 pub mod kubernetes;
 pub mod lease;
 pub mod locks;
-mod original;
+pub mod original;
 pub mod queue;
 mod service;
 pub mod shards;

@@ -23,6 +23,9 @@ use crate::{
 /// It answers in a fraction of this.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// A Lease that nobody holds. It says that the original has served the cluster.
+pub const TAKEOVER: &str = "kuryr-takeover";
+
 /// Whether some Kuryr has served the cluster.
 pub fn has_left_traces(snapshot: &[Change]) -> bool {
     snapshot.iter().any(|change| match change {
@@ -39,6 +42,20 @@ pub async fn has_been_succeeded(client: &Client, namespace: &str) -> Result<bool
     let leases =
         leases.list(&ListParams::default().labels(ROLE_LABEL)).await.map_err(failed("list Leases"))?;
     Ok(!leases.iter().all(is_replica))
+}
+
+pub async fn note_takeover(client: &Client, namespace: &str) -> Result<()> {
+    let mut note = Lease::default();
+    note.metadata.name = Some(TAKEOVER.into());
+    match Api::namespaced(client.clone(), namespace).create(&PostParams::default(), &note).await {
+        Err(error) if status(&error) != Some(409) => Err(failed("note the takeover in a Lease")(error)),
+        _ => Ok(()),
+    }
+}
+
+pub async fn was_taken_over(client: &Client, namespace: &str) -> Result<bool> {
+    let note = Api::<Lease>::namespaced(client.clone(), namespace).get_opt(TAKEOVER).await;
+    Ok(note.map_err(failed("read a Lease"))?.is_some())
 }
 
 pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Result<bool> {

@@ -19,6 +19,7 @@ use kuryr_records::load_balancer::summarize;
 use kuryr_runtime::{
     finalizers::{self, Object},
     kubernetes::{failed, or_gone},
+    original::TAKEOVER,
 };
 use serde_json::json;
 
@@ -50,7 +51,8 @@ pub async fn remove(client: &Client, consent: Consent) -> Result<()> {
 }
 
 pub async fn remove_leases(client: &Client, consent: Consent) -> Result<()> {
-    let leases = leases(client).await?;
+    let takeover = ListParams::default().fields(&format!("metadata.name={TAKEOVER}"));
+    let leases = [leases(client).await?, list(&Api::all(client.clone()), takeover).await?].concat();
     if !leases.is_empty() && consent.to_remove(format!("{} Leases", leases.len()))? {
         for lease in leases {
             let api = Api::<Lease>::namespaced(client.clone(), &lease.namespace().unwrap_or_default());
