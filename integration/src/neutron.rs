@@ -167,6 +167,6 @@ impl PortQuota {
     }
 
     pub fn set(&self, limit: i64) {
-        update("quota", &env("LAB_PROJECT"), json!({"port": limit}));
+        update("quota", &env("LAB_PROJECT"), json!({"port": limit, "force": true}));
     }
 }

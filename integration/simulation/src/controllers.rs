@@ -58,6 +58,9 @@ impl World {
     fn start(&mut self, pod: &Value, entry: &Value) {
         let (neutron, id, binding) = (&self.cloud.neutron, entry["id"].text(), &entry["binding"]);
         let vlan = binding["vlan"].as_u64().map(|vlan| (binding["carrier"].text().to_owned(), vlan));
+        if binding["kind"] == "Vlan" && vlan.is_none() {
+            return self.violate(format!("the pod {:?} holds {id}, which is on no trunk", key(pod)));
+        }
         let is_attached = |(trunk, vlan): &(String, u64)| {
             entry["active"] == true && neutron.trunk_of(id) == Some((trunk, &json!(vlan)))
         };

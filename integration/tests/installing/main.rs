@@ -5,6 +5,7 @@ mod legacy;
 mod shop;
 mod steps;
 mod takeover;
+mod upgrade;
 
 /// `within` for a wait on the original or on a guest, which take their time.
 const SLOW: u64 = 300;

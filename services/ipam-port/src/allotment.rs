@@ -11,7 +11,7 @@ use crate::{
     class::Class,
     plan::Policy,
     stock::{self, Forecast, Grant, Market},
-    view::View,
+    view::Census,
 };
 
 /// Something that ports use up.
@@ -55,7 +55,7 @@ struct Bid<'a> {
 
 /// Pods come first: each that holds or awaits a port takes one from what is left for stock.
 pub fn allot(
-    view: &View,
+    census: &Census,
     policy: &Policy,
     room: impl Fn(&Scope) -> Option<Room>,
     now: Timestamp,
@@ -65,22 +65,25 @@ pub fn allot(
         limits,
         drivers: &policy.drivers,
         common: policy.common.as_ref(),
-        open: &view.open,
+        open: &census.open,
         forecasts: &none,
         now,
     };
-    let forecasts = forecast(view, &market);
+    let forecasts = forecast(census, &market);
     let market = Market { forecasts: &forecasts, ..market };
 
     let (mut allotment, mut bids, mut for_pods) =
         (Allotment::default(), Vec::new(), HashMap::<_, u64>::new());
-    for (name, of_node) in view.nodes() {
+    for (name, of_node, referred) in &census.nodes {
         let Some(node) = &of_node.node else { continue };
-        let shelves = market.shelves(node, of_node, of_node.ports(), &view.referred(of_node));
+        let shelves = market.shelves(node, of_node, of_node.ports(), referred);
         let stocked: BTreeSet<_> = shelves.values().flat_map(|shelf| &shelf.ports).collect();
         let others = of_node.ports().iter().enumerate().filter(|(at, _)| !stocked.contains(at));
         for (_, port) in others.filter(|(_, port)| port.state != State::Deleting) {
-            Scope::all_of(&Class::of(port)).for_each(|scope| *for_pods.entry(scope).or_default() += 1);
+            let subnets = port.addresses.iter().map(|address| Scope::Subnet(address.subnet.clone()));
+            for scope in subnets.chain([Scope::Project(port.project.clone())]) {
+                *for_pods.entry(scope).or_default() += 1;
+            }
         }
         for pod in of_node.waiting() {
             for (_, orders) in of_node.wants_of(pod).and_then(|wants| wants.orders()).into_iter().flatten() {
@@ -144,19 +147,15 @@ fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
     }
 }
 
-fn forecast(view: &View, market: &Market) -> BTreeMap<Class, Forecast> {
+fn forecast(census: &Census, market: &Market) -> BTreeMap<Class, Forecast> {
     let mut totals = BTreeMap::<_, Forecast>::new();
-    let (unscheduled, expiry) = (view.node(""), market.limits.expiry.as_secs() as i64);
+    let (unscheduled, expiry) = (&census.unscheduled, market.limits.expiry.as_secs() as i64);
     // A pod that nothing can schedule must not hold stock for ever.
     let recent = unscheduled.pods.values().filter(|pod| market.now.as_second() - pod.created < expiry);
     for wants in recent.filter(|pod| pod.life() == Life::Live).filter_map(|pod| unscheduled.wants_of(pod)) {
-        wants
-            .stock_classes()
-            .into_iter()
-            .take(1)
-            .for_each(|class| totals.entry(class).or_default().expected += 1);
+        wants.stock_classes.iter().take(1).for_each(|class| totals.entry(class).or_default().expected += 1);
     }
-    for (_, node) in view.nodes() {
+    for (_, node, _) in &census.nodes {
         for (port, (class, recent)) in
             node.ports().iter().filter_map(|port| Some((port, market.sign_of(node, port)?)))
         {
@@ -166,12 +165,12 @@ fn forecast(view: &View, market: &Market) -> BTreeMap<Class, Forecast> {
             (total.trend, total.unsettled) = (total.trend + u32::from(recent), total.unsettled || unsettled);
         }
     }
-    let nodes = view.nodes().filter_map(|(_, view)| view.node.as_ref());
+    let nodes = census.nodes.iter().filter_map(|(_, view, _)| view.node.as_ref());
     let open = nodes.filter(|node| node.ready && !node.cordoned).count().max(1) as u32;
     // Rounded up, one pod of a namespace would put a port on every node of a large cluster.
     let rounded = |total: u32| (2 * total + open) / (2 * open);
-    let share = |(class, Forecast { expected, trend, unsettled }): (Class, Forecast)| {
-        let share = match market.common == Some(&class) {
+    let share = |(class, Forecast { expected, trend, unsettled }): (&Class, Forecast)| {
+        let share = match market.common == Some(class) {
             true => Forecast { expected: expected.div_ceil(open), ..Forecast::default() },
             false => Forecast {
                 expected: rounded(expected),
@@ -179,7 +178,7 @@ fn forecast(view: &View, market: &Market) -> BTreeMap<Class, Forecast> {
                 unsettled: unsettled && rounded(trend) > 0,
             },
         };
-        (share != Forecast::default()).then_some((class, share))
+        (share != Forecast::default()).then(|| (class.clone(), share))
     };
     totals.into_iter().filter_map(share).collect()
 }

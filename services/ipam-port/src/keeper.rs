@@ -83,14 +83,7 @@ impl Ipam {
         let mut next_read = Instant::now();
         loop {
             let began = Instant::now();
-            let allotment = {
-                let view = self.view.lock();
-                let own = view.nodes().filter(|(name, _)| self.shards.tenure(name).is_some());
-                self.metrics.count_ports(own.map(|node| node.1));
-                let subnets = view.listed_subnets();
-                self.metrics.count_addresses(subnets.map(|it| (it, view.usage(&it.id).unused(it.size))));
-                Arc::new(allot(&view, &self.policy, |scope| keeper.room(&view, scope), now()))
-            };
+            let allotment = Arc::new(self.allot());
             let earlier = std::mem::replace(&mut *keeper.allotment.lock(), allotment.clone());
             let changed = allotment.grants.iter().filter(|(node, grants)| {
                 earlier.grants.get(*node) != Some(grants) || earlier.forecasts != allotment.forecasts
@@ -121,6 +114,18 @@ impl Ipam {
             sleep(pause).await;
             let _ = timeout(LONG_WAIT / 2, keeper.changed.notified()).await;
         }
+    }
+
+    fn allot(&self) -> Allotment {
+        let census = {
+            let view = self.view.lock();
+            let subnets = view.listed_subnets();
+            self.metrics.count_addresses(subnets.map(|it| (it, view.usage(&it.id).unused(it.size))));
+            view.census()
+        };
+        let own = census.nodes.iter().filter(|(name, ..)| self.shards.tenure(name).is_some());
+        self.metrics.count_ports(own.map(|(_, node, _)| &**node));
+        allot(&census, &self.policy, |scope| self.keeper.room(&self.view.lock(), scope), now())
     }
 
     /// Those in use, apart from subnets that only we have had ports on.

@@ -355,7 +355,15 @@ impl<'a> Planner<'a> {
             let forgotten =
                 !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
             if forgotten && !self.work.is_busy(&port.id) && self.due(port.since + COOLING) {
-                enter(port, if port.keep.is_some() { State::Kept } else { State::Idle }, now);
+                let next = match port.keep {
+                    Some(_) => State::Kept,
+                    // Its maker died before attaching it, and it was spared in case a pod had it.
+                    None if port.binding.kind.is_nested() && port.binding.carrier.is_empty() => {
+                        State::Deleting
+                    }
+                    None => State::Idle,
+                };
+                enter(port, next, now);
             }
         }
         self.plan.ledger.ports = ports;

@@ -117,7 +117,9 @@ impl Ports {
         let mut nested = self.cloud.neutron(priority).ports(&filters).await?;
         nested
             .retain(|port| self.nested_mark(port).is_some_and(|(_, of)| node.is_none_or(|node| node == of)));
-        Ok([self.list_marked(DEVICE_OWNER, node, priority).await?, nested].concat())
+        let mut ports = self.list_marked(DEVICE_OWNER, node, priority).await?;
+        ports.append(&mut nested);
+        Ok(ports)
     }
 
     /// Those with this owner whose `device_id` names the node, or any node.

@@ -138,10 +138,10 @@ pub struct Market<'a> {
 
 impl Market<'_> {
     /// The class that a held port speaks for, and whether its pod has started lately.
-    pub fn sign_of(&self, view: &NodeView, port: &Port) -> Option<(Class, bool)> {
+    pub fn sign_of<'a>(&self, view: &'a NodeView, port: &Port) -> Option<(&'a Class, bool)> {
         let pod =
             view.pod_of(port.holder.as_ref()?).filter(|pod| pod.life() == Life::Live && !port.bespoke)?;
-        let class = view.wants_of(pod)?.stock_classes().into_iter().find(|class| class.can_take(port))?;
+        let class = view.wants_of(pod)?.stock_classes.iter().find(|class| class.can_take(port))?;
         Some((class, self.now < port.since + self.limits.expiry))
     }
 
@@ -155,10 +155,10 @@ impl Market<'_> {
     ) -> BTreeMap<Class, Shelf> {
         let mut signs = BTreeMap::<_, Signs>::new();
         if let Some(class) = self.common {
-            signs.entry(class.clone()).or_default().common = true;
+            signs.entry(class).or_default().common = true;
         }
         for (class, forecast) in self.forecasts {
-            signs.entry(class.clone()).or_default().forecast = *forecast;
+            signs.entry(class).or_default().forecast = *forecast;
         }
         for (class, recent) in ports.iter().filter_map(|port| self.sign_of(view, port)) {
             let signs = signs.entry(class).or_default();
@@ -168,7 +168,7 @@ impl Market<'_> {
         signs.retain(|class, _| stocked && class.subnets.is_subset(self.open));
         let shelf = |signs| Shelf { demand: Demand::of(self.limits, node, signs), ports: Vec::new() };
         let mut shelves: BTreeMap<_, _> =
-            signs.into_iter().map(|(class, signs)| (class, shelf(signs))).collect();
+            signs.into_iter().map(|(class, signs)| (class.clone(), shelf(signs))).collect();
         for (at, port) in ports.iter().enumerate() {
             let spare = matches!(port.state, State::Idle | State::Changing | State::Cooling);
             if spare && self.can_stock(node, port) && !referred.contains(&port.id) {

@@ -7,17 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use futures::future::join_all;
 use kuryr_cloud::{Priority, neutron::Port};
 use kuryr_proto::SweepResponse;
 use kuryr_records::ledger::State;
 
-use crate::{
-    Ipam,
-    plan::drifted,
-    site::Site,
-    work::{Sighting, Work},
-};
+use crate::{Ipam, plan::drifted, site::Site, work::Work};
 
 /// How long a sweep waits for work in the cloud. Readiness follows the sweep, and one call can hang.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -30,11 +24,17 @@ impl Ipam {
         let listed_before: HashSet<_> =
             self.view.lock().nodes().flat_map(|(_, node)| node.ports()).map(|port| port.id.clone()).collect();
         let ports = self.ports.list(None, Priority::Background).await?;
-        let mut by_node = self.sightings(&ports).await?;
+        let (count, mut by_node) = (ports.len(), self.sort_by_node(&ports).await?);
         let (mut differing, mut everything) = (BTreeSet::new(), self.view.lock().everything());
         let (mut with_strays, mut orphans) = (BTreeSet::new(), 0);
         for name in &everything.nodes | &by_node.keys().cloned().collect() {
-            let (view, mut seen) = (self.view.lock(), by_node.remove(&name).unwrap_or_default());
+            let mut seen = BTreeMap::new();
+            if let Some((site, ports)) = by_node.remove(&name) {
+                seen.extend(ports.into_iter().map(|port| (&*port.id, self.ports.sighting(port, &site))));
+            }
+            // The whole comparison is too long for a starting pod to wait for.
+            tokio::task::consume_budget().await;
+            let view = self.view.lock();
             let node = view.node(&name);
             // The original may have left a pool there.
             if node.node.is_some() && node.ports().is_empty() {
@@ -50,6 +50,7 @@ impl Ipam {
             orphans += strays.saturating_sub(node.room_for_strays(&self.policy.limits));
             with_strays.extend((strays > 0).then_some(name));
         }
+        drop((ports, listed_before));
         if tally.may_delete(orphans, "ports") {
             for node in with_strays {
                 self.with_work(&node, |work| work.takes_orphans = true);
@@ -76,23 +77,15 @@ impl Ipam {
         }
 
         everything.nodes.extend(differing.iter().cloned());
-        join_all(everything.nodes.into_iter().map(|node| self.nodes.push_and_wait(node))).await;
-        join_all(everything.pods.into_iter().map(|pod| self.pods.push_and_wait(pod))).await;
-        tracing::debug!("swept {} ports; nodes to audit: {differing:?}", ports.len());
+        self.nodes.revisit(everything.nodes).await;
+        self.pods.revisit(everything.pods).await;
+        tracing::debug!("swept {count} ports; nodes to audit: {differing:?}");
         others.0.and(others.1).and(others.2)?;
         others.3?;
-        Ok(SweepResponse {
-            ports: ports.len() as u32,
-            drifted_nodes: differing.into_iter().collect(),
-            withheld,
-        })
+        Ok(SweepResponse { ports: count as u32, drifted_nodes: differing.into_iter().collect(), withheld })
     }
 
-    /// By node, then by ID.
-    async fn sightings<'a>(
-        &self,
-        ports: &'a [Port],
-    ) -> Result<BTreeMap<String, BTreeMap<&'a str, Sighting>>> {
+    async fn sort_by_node<'a>(&self, ports: &'a [Port]) -> Result<BTreeMap<String, (Site, Vec<&'a Port>)>> {
         let mut by_node = BTreeMap::<_, Vec<_>>::new();
         for (node, port) in ports.iter().filter_map(|port| Some((self.ports.node_of(port)?, port))) {
             by_node.entry(node).or_default().push(port);
@@ -105,11 +98,7 @@ impl Ipam {
         });
         let mut nested: Vec<_> = nested.map(|(site, _)| site).collect();
         self.find_parents(&mut nested, Priority::Background).await?;
-        let seen = |(site, ports): (Site, Vec<&'a Port>)| {
-            let seen = ports.into_iter().map(|port| (&*port.id, self.ports.sighting(port, &site))).collect();
-            (site.node, seen)
-        };
-        Ok(nodes.into_iter().map(seen).collect())
+        Ok(nodes.into_iter().map(|(site, ports)| (site.node.clone(), (site, ports))).collect())
     }
 
     /// For changes of routes, DNS servers and MTU. Those from the pool come with their networks' sweep.

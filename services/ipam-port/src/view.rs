@@ -52,10 +52,18 @@ pub enum Asker {
     Network(ObjectName),
 }
 
+/// All nodes at one moment. It is quick to take, so a walk through every pod need not lock the view.
+pub struct Census {
+    /// Each with its name, and the ports that `View::referred` gives.
+    pub nodes: Vec<(String, Arc<NodeView>, BTreeSet<String>)>,
+    pub unscheduled: Arc<NodeView>,
+    pub open: Arc<BTreeSet<String>>,
+}
+
 pub struct View {
     pub config: Arc<Config>,
-    /// Unscheduled pods are under the empty name.
-    nodes: BTreeMap<String, NodeView>,
+    /// Unscheduled pods are under the empty name. Work on a node shares it, and a change meanwhile copies it.
+    nodes: BTreeMap<String, Arc<NodeView>>,
     namespaces: BTreeMap<String, NamespaceView>,
     pod_nodes: BTreeMap<ObjectName, String>,
     record_nodes: HashMap<ObjectName, String>,
@@ -115,13 +123,22 @@ impl View {
         }
     }
 
-    pub fn node(&self, name: &str) -> &NodeView {
-        static NOTHING: LazyLock<NodeView> = LazyLock::new(NodeView::default);
+    pub fn node(&self, name: &str) -> &Arc<NodeView> {
+        static NOTHING: LazyLock<Arc<NodeView>> = LazyLock::new(Arc::default);
         self.nodes.get(name).unwrap_or(&NOTHING)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (&String, &NodeView)> {
-        self.nodes.iter().filter(|(name, _)| !name.is_empty())
+        self.nodes.iter().filter(|(name, _)| !name.is_empty()).map(|(name, node)| (name, &**node))
+    }
+
+    pub fn census(&self) -> Census {
+        let count = |(name, node)| (String::clone(name), self.node(name).clone(), self.referred(node));
+        Census {
+            nodes: self.nodes().map(count).collect(),
+            unscheduled: self.node("").clone(),
+            open: self.open.clone(),
+        }
     }
 
     pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -187,11 +204,11 @@ impl View {
         change(self, &mut touched);
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
-            let wants = pod.map(|pod| Arc::new(resolve(self, pod)));
+            let wants = pod.map(|pod| self.node(&pod.node).share(resolve(self, pod)));
             self.set_wants(&key, wants, &mut touched);
         }
         for name in &touched.nodes {
-            if self.nodes.get(name) == Some(&NodeView::default()) {
+            if **self.node(name) == NodeView::default() {
                 self.nodes.remove(name);
             }
         }
@@ -265,7 +282,7 @@ impl View {
 
     fn edit(&mut self, name: &str, touched: &mut Touched) -> &mut NodeView {
         touched.nodes.insert(name.to_owned());
-        self.nodes.entry(name.to_owned()).or_default()
+        Arc::make_mut(self.nodes.entry(name.to_owned()).or_default())
     }
 
     fn edit_namespace(&mut self, name: &str, touched: &mut Touched, edit: impl FnOnce(&mut NamespaceView)) {

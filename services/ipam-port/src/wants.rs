@@ -41,6 +41,8 @@ pub struct Wants {
     pub keep: Option<Option<Keep>>,
     pub notes: Vec<(Reason, String)>,
     pub asked: BTreeSet<Question>,
+    /// Those that the main port can come from stock in.
+    pub stock_classes: Vec<Class>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,8 +131,7 @@ impl Wants {
         Some(interfaces.iter().map(|interface| (interface, orders(interface))).collect())
     }
 
-    /// The classes that the main port can come from stock in.
-    pub fn stock_classes(&self) -> Vec<Class> {
+    fn find_stock_classes(&self) -> Vec<Class> {
         let main = self
             .orders()
             .filter(|_| !self.groups_to_come)
@@ -183,7 +184,7 @@ impl Interface {
 pub fn resolve(view: &View, pod: &Pod) -> Wants {
     let mut resolver =
         Resolver { guard: Guard::new(view, &pod.namespace), pod, notes: Vec::new(), groups_to_come: false };
-    Wants {
+    let wants = Wants {
         project: resolver.part(|each| each.guard.project(view.config.kubernetes.pod_project_driver)),
         interfaces: resolver.part(Resolver::interfaces),
         groups: resolver.part(Resolver::groups),
@@ -193,7 +194,9 @@ pub fn resolve(view: &View, pod: &Pod) -> Wants {
         groups_to_come: resolver.groups_to_come,
         notes: resolver.notes,
         asked: resolver.guard.asked,
-    }
+        stock_classes: Vec::new(),
+    };
+    Wants { stock_classes: wants.find_stock_classes(), ..wants }
 }
 
 struct Resolver<'a> {

@@ -54,7 +54,8 @@ fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<Strin
     match candidates.into_iter().find(|name| offered.contains(name)) {
         Some(name) => Ok(name.to_owned()),
         None => bail!(
-            "Octavia offers the providers {offered:?}; set [kubernetes] endpoints_driver_octavia_provider to one"
+            "Octavia has no provider {:?}; set [kubernetes] endpoints_driver_octavia_provider to one of {offered:?}",
+            configured.unwrap_or("amphora")
         ),
     }
 }

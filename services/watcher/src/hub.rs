@@ -8,9 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use kuryr_proto::{Key, Kind, Object, SubscribeResponse, Version, object::Body};
+use kuryr_proto::{Key, Kind, SubscribeResponse, Version};
 use prost::Message;
 use tokio::sync::Notify;
+
+use crate::packed::Packed;
 
 /// Far below gRPC's limit of 4 MiB, which leaves room for the largest single object.
 const MESSAGE_BYTES: usize = 128 * 1024;
@@ -23,14 +25,14 @@ pub struct Filter {
 }
 
 impl Filter {
-    fn admits(&self, key: &Key, body: &Body) -> bool {
+    fn admits(&self, key: &Key, body: &Packed) -> bool {
         self.kinds.contains(&key.kind) && (self.node.is_empty() || self.node == body.node())
     }
 }
 
 #[derive(Default)]
 pub struct Hub {
-    objects: HashMap<Arc<Key>, Body>,
+    objects: HashMap<Arc<Key>, Packed>,
     by_node: HashMap<String, HashSet<Arc<Key>>>,
     versions: BTreeMap<Kind, u64>,
     /// By the node that they ask for, so that a change costs the same at any number of agents.
@@ -78,7 +80,7 @@ impl Subscriber {
 }
 
 impl Hub {
-    pub fn get(&self, key: &Key) -> Option<&Body> {
+    pub fn get(&self, key: &Key) -> Option<&Packed> {
         self.objects.get(key)
     }
 
@@ -91,7 +93,7 @@ impl Hub {
     }
 
     /// Stores an object, or with `None` removes it. Says whether that changed anything.
-    pub fn set(&mut self, key: Key, new: Option<Body>) -> bool {
+    pub fn set(&mut self, key: Key, new: Option<Packed>) -> bool {
         if self.objects.get(&key) == new.as_ref() {
             return false;
         }
@@ -99,7 +101,7 @@ impl Hub {
             Some((key, old)) => (key, Some(old)),
             None => (Arc::new(key), None),
         };
-        let [from, to] = [&old, &new].map(|body| body.as_ref().map(Body::node));
+        let [from, to] = [&old, &new].map(|body| body.as_ref().map(Packed::node));
         if from != to {
             if let Some((node, keys)) = from.and_then(|node| Some((node, self.by_node.get_mut(node)?))) {
                 keys.remove(&key);
@@ -114,7 +116,7 @@ impl Hub {
         for node in HashSet::from(["", from.unwrap_or_default(), to.unwrap_or_default()]) {
             for subscriber in self.subscribers.get_mut(node).into_iter().flat_map(HashMap::values_mut) {
                 let admitted =
-                    |body: &Option<Body>| body.as_ref().is_some_and(|b| subscriber.filter.admits(&key, b));
+                    |body: &Option<Packed>| body.as_ref().is_some_and(|b| subscriber.filter.admits(&key, b));
                 subscriber.note(&key, admitted(&old), admitted(&new));
             }
         }
@@ -125,7 +127,7 @@ impl Hub {
     pub fn missing_from<'a>(
         &'a self,
         kind: Kind,
-        listed: &'a HashMap<Key, Body>,
+        listed: &'a HashMap<Key, Packed>,
     ) -> impl Iterator<Item = Key> {
         self.objects
             .keys()
@@ -134,7 +136,7 @@ impl Hub {
     }
 
     /// Takes a full listing of one kind.
-    pub fn replace(&mut self, kind: Kind, mut listed: HashMap<Key, Body>) {
+    pub fn replace(&mut self, kind: Kind, mut listed: HashMap<Key, Packed>) {
         for key in Vec::from_iter(self.missing_from(kind, &listed)) {
             self.set(key, None);
         }
@@ -185,9 +187,7 @@ impl Hub {
             subscriber.places.remove(&key);
             bytes += 8 + key.namespace.len() + key.name.len();
             match self.objects.get(&key).filter(|body| subscriber.filter.admits(&key, body)) {
-                Some(body) => {
-                    bytes += message.upserts.push_mut(Object { body: Some(body.clone()) }).encoded_len()
-                }
+                Some(body) => bytes += message.upserts.push_mut(body.unpack()).encoded_len(),
                 None => message.removals.push(Key::clone(&key).into()),
             }
         }
@@ -202,7 +202,7 @@ impl Hub {
 
 #[cfg(test)]
 mod tests {
-    use kuryr_proto::Pod;
+    use kuryr_proto::{Object, Pod, object::Body};
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -216,7 +216,7 @@ mod tests {
     }
 
     fn put(hub: &mut Hub, body: Body) -> bool {
-        hub.set(body.key(), Some(body))
+        hub.set(body.key(), Some(body.into()))
     }
 
     #[test]
@@ -267,7 +267,7 @@ mod tests {
                 match action {
                     0 | 1 => drop(put(&mut hub, body)),
                     2 => drop(hub.set(body.key(), None)),
-                    3 => hub.replace(Kind::Pod, HashMap::from([(body.key(), body)])),
+                    3 => hub.replace(Kind::Pod, HashMap::from([(body.key(), body.into())])),
                     _ => {
                         let message = id.as_ref().and_then(|id| hub.take(id)).unwrap_or_default();
                         for removal in message.removals {
@@ -278,7 +278,7 @@ mod tests {
                 }
             }
             let own = hub.objects.values().filter(|body| node.is_empty() || body.node() == node);
-            prop_assert_eq!(copy, own.map(|body| (body.key(), body.clone())).collect::<HashMap<_, _>>());
+            prop_assert_eq!(copy, own.flat_map(|it| it.unpack().body).map(|body| (body.key(), body)).collect::<HashMap<_, _>>());
         }
     }
 }

@@ -9,6 +9,7 @@ mod hub;
 mod listing;
 mod mirror;
 mod normalize;
+mod packed;
 mod server;
 
 use std::{

@@ -10,7 +10,10 @@ use kuryr_runtime::kubernetes::{describe, status};
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use crate::normalize::{self as n, Watched, resource};
+use crate::{
+    normalize::{self as n, Watched, resource},
+    packed::Packed,
+};
 
 const PAGE: u32 = 500;
 
@@ -33,13 +36,14 @@ pub async fn list<T: Watched>(
     client: &Client,
     field_selector: Option<String>,
     deadline: Duration,
-) -> Result<(HashMap<Key, Body>, u64)> {
+) -> Result<(HashMap<Key, Packed>, u64)> {
     let (mut listed, mut params) =
         (HashMap::new(), ListParams { field_selector, ..ListParams::default().limit(PAGE) });
     loop {
         let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
         let page = timeout(deadline, client.request::<Page<T>>(list(&request::<T>(), &params)?)).await??;
-        listed.extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body)));
+        listed
+            .extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body.into())));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok((listed, page.metadata.resource_version.unwrap_or_default().parse()?));
@@ -65,7 +69,7 @@ pub async fn list_once(client: &Client, kind: Kind, field_selector: Option<Strin
         _ => bail!("no command reads the kind {kind:?}"),
     };
     match listed {
-        Ok((objects, _)) => Ok(objects.into_values().collect()),
+        Ok((objects, _)) => Ok(objects.values().filter_map(|it| it.unpack().body).collect()),
         Err(error) if error.downcast_ref().and_then(status) == Some(404) => Ok(Vec::new()),
         Err(error) => {
             bail!("cannot list {}: {}", resource(kind).unwrap_or_default().1, describe(error.as_ref()))

@@ -31,6 +31,7 @@ use crate::{
     hub::Hub,
     listing,
     normalize::{Watched, resource},
+    packed::Packed,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
@@ -229,7 +230,7 @@ impl Mirror {
     }
 
     /// A broken server can list nothing. Passed on, that would empty every pool and every policy's peers.
-    async fn check_list(&self, kind: Kind, listed: &HashMap<Key, Body>) -> Result<()> {
+    async fn check_list(&self, kind: Kind, listed: &HashMap<Key, Packed>) -> Result<()> {
         ensure!(kind != Kind::Namespace || !listed.is_empty(), "its list lacks even kube-system");
         let missing = self.hub.lock().missing_from(kind, listed).next();
         let Some(Key { namespace, name, .. }) = missing.filter(|_| self.field_selector.is_none()) else {
@@ -290,7 +291,7 @@ impl Mirror {
         let body = object.normalize();
         let (key, mut hub) = (body.key(), self.hub.lock());
         let _span = exists.then(|| pod_start(hub.get(&key), &body));
-        if hub.set(key, exists.then_some(body)) {
+        if hub.set(key, exists.then(|| body.into())) {
             self.changes.inc();
         }
         hub.advance(T::KIND, version);
@@ -303,9 +304,9 @@ fn is_unreachable(error: &kube::Error) -> bool {
 }
 
 /// The root of a pod's trace, if this change is the pod's arrival on a node.
-fn pod_start(old: Option<&Body>, new: &Body) -> Option<tracing::Span> {
+fn pod_start(old: Option<&Packed>, new: &Body) -> Option<tracing::Span> {
     let Body::Pod(pod) = new else { return None };
-    let seen = matches!(old, Some(Body::Pod(old)) if old.uid == pod.uid && !old.node.is_empty());
+    let seen = matches!(old.and_then(|it| it.unpack().body), Some(Body::Pod(old)) if old.uid == pod.uid && !old.node.is_empty());
     (!seen && !pod.node.is_empty() && !pod.host_network && pod.life() == Life::Live).then(|| {
         let span =
             tracing::info_span!("pod scheduled", namespace = pod.namespace, pod = pod.name, node = pod.node);

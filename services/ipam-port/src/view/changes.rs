@@ -176,11 +176,13 @@ impl View {
         }
         before.groups.values().for_each(|id| self.current_groups.set(id, &owner, false));
         after.groups.values().for_each(|id| self.current_groups.set(id, &owner, true));
-        let retired =
-            |id: &String| before.groups.values().any(|old| old == id) && !self.current_groups.has(id);
-        let carriers =
-            self.nodes().filter(|(_, node)| node.ports().iter().flat_map(|port| &port.groups).any(retired));
-        touched.nodes.extend(carriers.map(|(name, _)| name.clone()));
+        let retired = Vec::from_iter(before.groups.values().filter(|id| !self.current_groups.has(id)));
+        for id in retired {
+            let carries = |node: &NodeView| node.ports().iter().any(|port| port.groups.contains(id));
+            touched
+                .nodes
+                .extend(self.nodes().filter(|(_, node)| carries(node)).map(|(name, _)| name.clone()));
+        }
         let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
         let pods: Vec<_> = match owner {
             Owner::Defaults => self.pod_nodes.keys().cloned().collect(),

@@ -54,7 +54,7 @@ impl View {
 
     pub fn is_listed_elsewhere(&self, node: &str, port_id: &str) -> bool {
         let lists = |view: &super::NodeView| view.ports().iter().any(|port| port.id == port_id);
-        !lists(self.node(node)) && self.nodes.values().any(lists)
+        !lists(self.node(node)) && self.nodes().any(|(_, view)| lists(view))
     }
 
     /// Takes a ledger that was just written or read.

@@ -13,6 +13,9 @@ use kuryr_records::{
 
 use crate::{stock::Limits, wants::Wants};
 
+/// More than a node runs. The unscheduled pods can be any number.
+const SHARERS: usize = 256;
+
 /// A ledger as the API server has it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
@@ -50,6 +53,12 @@ impl NodeView {
 
     pub fn wants_of(&self, pod: &Pod) -> Option<&Wants> {
         self.wants.get(&pod.object_name()).map(Arc::as_ref)
+    }
+
+    /// Most of a node's pods want the same as a few others.
+    pub(super) fn share(&self, wants: Wants) -> Arc<Wants> {
+        let same = self.wants.values().take(SHARERS).find(|other| ***other == wants);
+        same.cloned().unwrap_or_else(|| Arc::new(wants))
     }
 
     pub fn wants_of_holder(&self, port: &Port) -> Option<&Wants> {

@@ -43,7 +43,7 @@ impl View {
         let mut around =
             Surroundings { referred: self.referred(node), open: self.open.clone(), ..Default::default() };
         let others = |nodes: &mut dyn Iterator<Item = &String>| -> Vec<&NodeView> {
-            nodes.filter(|other| *other != name).map(|other| self.node(other)).collect()
+            nodes.filter(|other| *other != name).map(|other| &**self.node(other)).collect()
         };
         let lists = |node: &NodeView, id: &str| node.ledger().is_some_and(|ledger| ledger.port(id).is_some());
         for port in node.ports() {

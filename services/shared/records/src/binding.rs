@@ -55,6 +55,10 @@ impl Kind {
     pub fn is_on_switch(self) -> bool {
         matches!(self, Self::Veth | Self::VhostUser)
     }
+
+    pub fn is_nested(self) -> bool {
+        matches!(self, Self::Vlan | Self::Macvlan | Self::Dpdk)
+    }
 }
 
 /// The port through which a node reaches pods and Services.

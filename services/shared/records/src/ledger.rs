@@ -244,7 +244,9 @@ impl Ledger {
 
     /// The ports of a pod: the main one first, then by their interfaces' names. All are given in one write.
     pub fn held_by(&self, pod: &ObjectName, uid: &str) -> Vec<&Port> {
-        let own = |holder: &Holder| holder.uid == uid && holder.pod() == *pod;
+        let own = |holder: &Holder| {
+            holder.uid == uid && holder.name == pod.name && holder.namespace == pod.namespace
+        };
         let mut ports: Vec<_> =
             self.ports.iter().filter(|port| port.holder.as_ref().is_some_and(own)).collect();
         ports.sort_by_key(|port| port.interface());

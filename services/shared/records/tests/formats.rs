@@ -2,7 +2,8 @@
 
 use kuryr_proto::{NetworkPolicy, Selector, selector::Term};
 use kuryr_records::{
-    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, Ledger, group_set, load_balancer::summarize, vif,
+    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, Ledger, group_set,
+    load_balancer::summarize, vif,
 };
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -94,7 +95,12 @@ fn a_kuryr_port_of_the_original_opens_and_ours_for_the_same_port_is_equal() {
 fn each_kind_that_the_original_has_opens_whole_whoever_wrote_it() {
     fn opens<K: serde::Serialize + serde::de::DeserializeOwned>(kind: &str) {
         for stored in [fixture(kind), fixture(&format!("original-{kind}"))] {
-            assert_eq!(json!(serde_json::from_value::<K>(stored.clone()).unwrap()), stored);
+            let mut opened = json!(serde_json::from_value::<K>(stored.clone()).unwrap());
+            // A merge patch clears a field with null, which the API server does not store.
+            if let Some(status) = opened.get_mut("status").and_then(Value::as_object_mut) {
+                status.retain(|_, value| !value.is_null());
+            }
+            assert_eq!(opened, stored);
         }
     }
     opens::<KuryrPort>("kuryrport");

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::anyhow;
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{counter::Counter, gauge::Gauge, histogram::Histogram},
@@ -25,6 +25,8 @@ use tokio::{
 use crate::{Stop, backoff::Backoff};
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(20));
+
+const REVISITS: usize = 64;
 
 pub trait Key: Clone + Hash + Ord + Display + Send + 'static {}
 impl<K: Clone + Hash + Ord + Display + Send + 'static> Key for K {}
@@ -142,6 +144,11 @@ impl<K: Key> Queue<K> {
         self.state.lock().want(key).waiters.push(sender);
         self.changed.notify_one();
         receiver.map(drop)
+    }
+
+    /// As `push_and_wait` for each, but a few at a time, so that news never waits behind all of them.
+    pub async fn revisit(&self, keys: impl IntoIterator<Item = K>) {
+        stream::iter(keys).for_each_concurrent(REVISITS, |key| self.push_and_wait(key)).await;
     }
 
     /// Works until `stop`, then lets the runs under way finish. A run that fails, panics or passes

@@ -235,7 +235,8 @@ async fn ask<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Sta
 #[derive(Default)]
 struct Assembler {
     known: HashSet<Key>,
-    snapshot: Option<HashMap<Key, Body>>,
+    /// Boxed, since a growing table would need room for three times as many.
+    snapshot: Option<HashMap<Key, Box<Body>>>,
 }
 
 impl Assembler {
@@ -245,23 +246,24 @@ impl Assembler {
 
     fn accept(&mut self, message: SubscribeResponse) -> Option<Vec<Change>> {
         // A newer watcher may know kinds that this release does not.
-        let mut upserts: Vec<_> = message.upserts.into_iter().filter_map(|object| object.body).collect();
-        let mut removals: Vec<Key> = message.removals.into_iter().map(Key::from).collect();
-        if let Some(mut snapshot) = self.snapshot.take() {
-            snapshot.extend(upserts.into_iter().map(|body| (body.key(), body)));
-            removals.iter().for_each(|key| drop(snapshot.remove(key)));
-            if !message.snapshot_complete {
-                self.snapshot = Some(snapshot);
-                return None;
-            }
-            removals = self.known.iter().filter(|key| !snapshot.contains_key(key)).cloned().collect();
-            upserts = snapshot.into_values().collect();
-        }
-        removals.retain(|key| self.known.remove(key));
-        self.known.extend(upserts.iter().map(Body::key));
-        Some(
-            removals.into_iter().map(Change::Remove).chain(upserts.into_iter().map(Change::Upsert)).collect(),
-        )
+        let upserts = message.upserts.into_iter().filter_map(|object| object.body);
+        let removals = message.removals.into_iter().map(Key::from);
+        let Some(snapshot) = &mut self.snapshot else { return Some(self.note(removals, upserts)) };
+        snapshot.extend(upserts.map(|body| (body.key(), body.into())));
+        removals.for_each(|key| drop(snapshot.remove(&key)));
+        let snapshot = self.snapshot.take_if(|_| message.snapshot_complete)?;
+        let vanished = Vec::from_iter(self.known.iter().filter(|key| !snapshot.contains_key(key)).cloned());
+        Some(self.note(vanished.into_iter(), snapshot.into_values().map(|body| *body)))
+    }
+
+    fn note(
+        &mut self,
+        removals: impl Iterator<Item = Key>,
+        upserts: impl Iterator<Item = Body>,
+    ) -> Vec<Change> {
+        let mut changes = Vec::from_iter(removals.filter(|key| self.known.remove(key)).map(Change::Remove));
+        changes.extend(upserts.inspect(|body| _ = self.known.insert(body.key())).map(Change::Upsert));
+        changes
     }
 }
 

@@ -184,8 +184,12 @@ impl World {
             pods_gone: missing_holders(view, work, self.now).into_iter().map(|holder| holder.uid).collect(),
             scaled_away: around.scaled_away.iter().map(|keep| keep.pod()).collect(),
         };
-        let allotment =
-            allot(&self.view, &self.policy, |_| Some(Room { capacity: u64::MAX, fresh: true }), self.now);
+        let allotment = allot(
+            &self.view.census(),
+            &self.policy,
+            |_| Some(Room { capacity: u64::MAX, fresh: true }),
+            self.now,
+        );
         let (grants, forecasts) =
             (&allotment.grants.get(node).cloned().unwrap_or_default(), &allotment.forecasts);
         let (policy, subnets, now) = (&self.policy, &self.subnets, self.now);
