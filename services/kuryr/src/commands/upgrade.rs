@@ -19,7 +19,7 @@ pub async fn check(args: OperatorArgs) -> Result<ExitCode> {
     let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
     let (cluster, installation) =
         (Snapshot::read(&client, None).await?, Installation::read(&client, &args.config.sources).await?);
-    let mut findings = legacy::Legacy::read(&client, &cluster).await?.findings();
+    let mut findings = legacy::Legacy::read(&client, &cluster, &installation.config).await?.findings();
     let problems = super::doctor::configuration(&installation.config);
     findings.extend(problems.into_iter().map(|finding| Finding { check: "Configuration", ..finding }));
     if installation.config.require_controller().is_ok() {
@@ -47,7 +47,9 @@ fn as_the_original_s(findings: &[Finding]) -> String {
 
 pub async fn convert(args: OperatorArgs) -> Result<()> {
     let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
-    let legacy = legacy::Legacy::read(&client, &Snapshot::read(&client, None).await?).await?;
+    let (cluster, installation) =
+        (Snapshot::read(&client, None).await?, Installation::read(&client, &args.config.sources).await?);
+    let legacy = legacy::Legacy::read(&client, &cluster, &installation.config).await?;
     let (bar, mut written) = (progress("Converting", legacy.records.len()), Vec::new());
     for record in bar.wrap_iter(legacy.records.iter()) {
         record.create(&client).await?;

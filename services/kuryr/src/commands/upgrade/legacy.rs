@@ -11,6 +11,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
 };
+use kuryr_config::Config;
 use kuryr_proto::ObjectName;
 use kuryr_records::{KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, network_policy};
 use kuryr_runtime::{
@@ -101,7 +102,7 @@ fn name_of(object: &DynamicObject) -> ObjectName {
 }
 
 impl Legacy {
-    pub async fn read(client: &Client, cluster: &Snapshot) -> Result<Self> {
+    pub async fn read(client: &Client, cluster: &Snapshot, config: &Config) -> Result<Self> {
         const PODS: [&str; 3] = ["", "Pod", "pods"];
         let mut legacy = Self::default();
         for (name, text) in annotated(client, PODS, "vif").await? {
@@ -135,7 +136,7 @@ impl Legacy {
             legacy
                 .chores
                 .extend(group.map(|id| format!("the namespace {name}: delete the security group {id}")));
-            let read = found.and_then(|net| formats::network(namespace, &net.data["spec"]));
+            let read = found.and_then(|net| formats::network(namespace, &net.data["spec"], config));
             legacy.add("namespace", key, read.map(|record| Content::Network(record.into())));
         }
         let converted =

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
+use kuryr_config::Config;
 use kuryr_proto::{Namespace, NetworkPolicy, Service};
 use kuryr_records::{
     KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, load_balancer, network, network_policy, owner, vif,
@@ -70,12 +71,19 @@ pub fn balancer(service: &Service, text: &str) -> Result<Option<KuryrLoadBalance
     Ok(Some(record))
 }
 
-pub fn network(namespace: &Namespace, kuryr_net: &Value) -> Result<KuryrNetwork> {
+pub fn network(namespace: &Namespace, kuryr_net: &Value, config: &Config) -> Result<KuryrNetwork> {
     let status: network::Status = serde_json::from_value(kuryr_net.clone())?;
     status.net_id.as_ref().context("its KuryrNet has no netId")?;
     let (ns_name, ns_labels) = (Some(namespace.name.clone()), Some(namespace.labels.clone()));
-    let mut record =
-        KuryrNetwork::new(&namespace.name, network::Spec { ns_name, ns_labels, ..Default::default() });
+    // The original's CRD, which is still installed, requires all three.
+    let project = config
+        .neutron_defaults
+        .project_of(config.kubernetes.namespace_project_driver, namespace.project.as_deref());
+    let project_id = Some(project.map_err(anyhow::Error::msg)?);
+    let mut record = KuryrNetwork::new(
+        &namespace.name,
+        network::Spec { ns_name, project_id, ns_labels, ..Default::default() },
+    );
     record.finalizers_mut().push(network::FINALIZER.into());
     record.status = Some(status);
     Ok(record)
