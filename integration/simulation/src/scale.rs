@@ -1,6 +1,7 @@
-//! The real programs, over real sockets and in real time, against the fakes with a generated cluster.
+//! The real programs, over real sockets and in real time, with a generated cluster and the fake cloud.
 
 mod agents;
+mod api;
 mod cluster;
 mod programs;
 mod server;
@@ -15,11 +16,12 @@ use tokio::time::{Instant, interval, sleep};
 
 use self::{
     agents::Agents,
+    api::{Api, Real},
     cluster::{OPEN, PODS_PER_NODE, Shape},
     programs::Programs,
     server::Server,
 };
-use crate::process::ROLES;
+use crate::{kubernetes::ApiServer, process::ROLES};
 
 const SECOND: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -33,10 +35,14 @@ struct Trial {
 }
 
 /// Gives each figure's name and value.
-pub async fn measure(program: &str, nodes: usize) -> Result<Vec<(String, String)>> {
+pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<Vec<(String, String)>> {
     kuryr_runtime::allow_open_files();
-    let (shape, server) = (Shape { nodes }, Server::start().await?);
-    let mut programs = Programs::new(program, &shape.found(&server))?;
+    let api = match has_real_api {
+        true => Api::Real(Real::connect().await?),
+        false => Api::Fake(ApiServer::new(fastrand::Rng::with_seed(1)).into()),
+    };
+    let (shape, server) = (Shape { nodes }, Server::start(api).await?);
+    let mut programs = Programs::new(program, &shape.found(&server).await)?;
     programs.start()?;
     let agents = Agents::start(&server, &programs.config()?, shape).await?;
     let mut trial = Trial { shape, server, agents, programs, figures: Vec::new() };
@@ -58,9 +64,9 @@ impl Trial {
         self.figures.push((name.into(), value.to_string()));
     }
 
-    async fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+    async fn until(&mut self, what: &str, is_done: impl AsyncFn(&Self) -> bool) -> Result<()> {
         let start = Instant::now();
-        while !is_done(self) {
+        while !is_done(self).await {
             self.programs.check()?;
             ensure!(start.elapsed() < PATIENCE, "waited in vain until {what}");
             sleep(SECOND / 20).await;
@@ -71,34 +77,35 @@ impl Trial {
 
     async fn until_quiet(&mut self) -> Result<()> {
         let start = Instant::now();
-        let is_quiet = |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > 10 * SECOND;
+        let is_quiet = async |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > 10 * SECOND;
         self.until("nothing is written", is_quiet).await
     }
 
     async fn until_served(&mut self) -> Result<()> {
-        self.until("every pod is served", |it| it.agents.waiting() == 0).await
+        self.until("every pod is served", async |it| it.agents.waiting() == 0).await
     }
 
     /// Kuryr itself makes all records and resources.
     async fn fill(&mut self) -> Result<()> {
         let (shape, pods) = (self.shape, self.shape.nodes * PODS_PER_NODE);
         self.note("Nodes", shape.nodes);
-        shape.add_policies(&mut self.server.api.lock());
+        shape.add_policies(&self.server.api).await;
         self.until_quiet().await?;
         for number in 0..pods {
             self.agents.add(shape.pod(number));
             if number % 1000 == 999 {
-                self.until("the backlog is short", |it| it.agents.waiting() < 2000).await?;
+                self.until("the backlog is short", async |it| it.agents.waiting() < 2000).await?;
             }
         }
         self.until_served().await?;
-        self.until("every pod has its record", |it| it.server.api.lock().count("kuryrports") == pods).await?;
-        shape.add_services(&mut self.server.api.lock());
+        self.until("every pod has its record", async |it| it.server.api.count("kuryrports").await == pods)
+            .await?;
+        shape.add_services(&self.server.api).await;
         self.until_quiet().await?;
-        let counts = ["pods", "services", "networkpolicies"].map(|it| self.server.api.lock().count(it));
+        let (services, policies) = (shape.services(), self.server.api.count("networkpolicies").await);
         let balancers = self.server.cloud.lock().octavia.all("loadbalancer").count();
-        ensure!(balancers == counts[1], "{} Services have {balancers} load balancers", counts[1]);
-        self.note("Pods, Services, policies", format!("{counts:?}").trim_matches(['[', ']']));
+        ensure!(balancers == services, "{services} Services have {balancers} load balancers");
+        self.note("Pods, Services, policies", format!("{pods}, {services}, {policies}"));
         self.agents.take_waits();
         Ok(())
     }

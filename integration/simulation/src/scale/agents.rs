@@ -12,7 +12,7 @@ use kuryr_runtime::{
     subscription::{Change, Source, Subscription},
 };
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
@@ -40,28 +40,30 @@ impl Agents {
                 Subscription::new(&service, source.clone(), &[Kind::Pod, Kind::KuryrNode], &node);
             tokio::spawn(agents.stop.clone().run_until_cancelled_owned(async move {
                 loop {
-                    subscription.next().await.into_iter().for_each(|change| agents.hear(change));
+                    for change in subscription.next().await {
+                        agents.hear(change).await;
+                    }
                 }
             }));
         }
         Ok(agents)
     }
 
-    fn hear(&self, change: Change) {
+    async fn hear(&self, change: Change) {
         let Change::Upsert(Body::KuryrNode(record)) = change else { return };
         for port in Ledger::from_wire(record).expect("a ledger that Kuryr wrote").ports {
             let Some(key) = port.holder.map(|holder| (holder.namespace, holder.name)) else { continue };
             let Some(created) = self.waiting.lock().get(&key).copied() else { continue };
             self.waits.lock().push(created.elapsed());
-            let status = json!({"status": {"phase": "Running", "podIPs": [{"ip": port.addresses[0].ip}]}});
-            self.server.api.lock().patch("pods", &key, &status).expect("no pod is deleted");
+            self.server.api.run_pod(&key, &port.addresses[0].ip.to_string()).await;
             self.waiting.lock().remove(&key);
         }
     }
 
     pub fn add(&self, pod: Value) {
         self.waiting.lock().insert(key(&pod), Instant::now());
-        self.server.api.lock().create("pods", pod).expect("a new name");
+        let server = self.server.clone();
+        tokio::spawn(async move { server.api.create("pods", pod).await });
     }
 
     pub fn waiting(&self) -> usize {

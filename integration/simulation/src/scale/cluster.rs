@@ -5,17 +5,14 @@ use std::{collections::BTreeMap, net::Ipv4Addr};
 use kuryr_integration::{Json, kube::name};
 use serde_json::{Value, json};
 
-use super::server::Server;
-use crate::{
-    kubernetes::{ApiServer, key},
-    site::PROJECT,
-};
+use super::{api::Api, server::Server};
+use crate::{kubernetes::key, site::PROJECT};
 
 pub const PODS_PER_NODE: usize = 30;
 const NODES_PER_NAMESPACE: usize = 5;
 const APPS: usize = 10;
 /// A namespace with no policy.
-pub const OPEN: &str = "default";
+pub const OPEN: &str = "open";
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -32,10 +29,6 @@ fn team(number: usize) -> String {
 
 fn address(first: Ipv4Addr, number: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(first.to_bits() + number as u32)
-}
-
-fn add(api: &mut ApiServer, plural: &str, object: Value) {
-    api.create(plural, object).expect("a new name");
 }
 
 /// With the labels and the bulk of a Deployment's.
@@ -57,16 +50,17 @@ impl Shape {
     }
 
     /// Makes the nodes, the namespaces and what an operator would in the cloud. Gives the text of kuryr.conf.
-    pub fn found(self, server: &Server) -> String {
-        let (api, neutron) = (&mut *server.api.lock(), &mut server.cloud.lock().neutron);
+    pub async fn found(self, server: &Server) -> String {
+        let api = &server.api;
         for name in [OPEN.into(), "kube-system".into()].into_iter().chain((0..self.teams()).map(team)) {
-            add(api, "namespaces", json!({"metadata": {"name": name, "labels": {"name": name}}}));
+            api.create("namespaces", json!({"metadata": {"name": name, "labels": {"name": name}}})).await;
         }
         for number in 0..self.nodes {
             let ip = json!({"type": "InternalIP", "address": address([10, 250, 0, 2].into(), number)});
             let status = json!({"conditions": [{"type": "Ready", "status": "True"}], "addresses": [ip]});
-            add(api, "nodes", json!({"metadata": {"name": node_name(number)}, "status": status}));
+            api.create("nodes", json!({"metadata": {"name": node_name(number)}, "status": status})).await;
         }
+        let neutron = &mut server.cloud.lock().neutron;
         let mut make = |kind: &str, mut fields: Value| {
             fields["project_id"] = json!(PROJECT);
             neutron.create(kind, &fields).expect("an empty cloud has room")
@@ -114,7 +108,7 @@ ports_pool_idle_expiry = 86400
     }
 
     /// One admits an app of this and the next namespace. The other lets that app call the first, and DNS.
-    pub fn add_policies(self, api: &mut ApiServer) {
+    pub async fn add_policies(self, api: &Api) {
         let app = |name: &str| json!({"matchLabels": {"app": name}});
         let far = |namespace: &str, name: &str| json!({"namespaceSelector": {"matchLabels": {"name": namespace}}, "podSelector": app(name)});
         for number in 0..self.teams() {
@@ -128,9 +122,13 @@ ports_pool_idle_expiry = 86400
                 ("out", json!({"podSelector": app("app-1"), "policyTypes": ["Egress"], "egress": egress})),
             ] {
                 let metadata = json!({"namespace": team(number), "name": name});
-                add(api, "networkpolicies", json!({"metadata": metadata, "spec": spec}));
+                api.create("networkpolicies", json!({"metadata": metadata, "spec": spec})).await;
             }
         }
+    }
+
+    pub fn services(self) -> usize {
+        self.teams() * APPS
     }
 
     pub fn pod(self, number: usize) -> Value {
@@ -145,9 +143,9 @@ ports_pool_idle_expiry = 86400
     }
 
     /// One for each app, with the pods that run.
-    pub fn add_services(self, api: &mut ApiServer) {
+    pub async fn add_services(self, api: &Api) {
         let mut apps = BTreeMap::<_, Vec<_>>::new();
-        for pod in api.all("pods") {
+        for pod in api.pods().await {
             let target = json!({"kind": "Pod", "namespace": key(&pod).0, "name": name(&pod)});
             let endpoint = json!({"addresses": [pod["status"]["podIPs"][0]["ip"]], "targetRef": target});
             apps.entry((key(&pod).0, pod["metadata"]["labels"]["app"].text().to_owned()))
@@ -162,8 +160,8 @@ ports_pool_idle_expiry = 86400
             let ports = json!([{"name": "", "port": 8080}]);
             let slice =
                 json!({"metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints});
-            add(api, "endpointslices", slice);
-            add(api, "services", json!({"metadata": metadata, "spec": spec}));
+            api.create("endpointslices", slice).await;
+            api.create("services", json!({"metadata": metadata, "spec": spec})).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The fakes behind one HTTP port, with no delays and no faults.
+//! The cloud and the API server behind one HTTP port, with no delays and no faults.
 
 use std::{
     sync::{
@@ -15,14 +15,15 @@ use axum::{
     extract::State,
     serve::ListenerExt,
 };
-use futures::stream;
-use parking_lot::Mutex;
+use futures::{StreamExt, stream};
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 use tokio::{
     net::TcpListener,
     time::{Instant, timeout_at},
 };
 
+use super::api::Api;
 use crate::{
     cloud::Cloud,
     http::{Request, Response},
@@ -31,7 +32,7 @@ use crate::{
 
 pub struct Server {
     pub url: String,
-    pub api: Mutex<ApiServer>,
+    pub api: Api,
     pub cloud: Mutex<Cloud>,
     pub cloud_writes: AtomicUsize,
     pub last_write: Mutex<Instant>,
@@ -40,12 +41,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start() -> Result<Arc<Self>> {
-        let (listener, mut dice) = (TcpListener::bind("127.0.0.1:0").await?, fastrand::Rng::with_seed(1));
+    pub async fn start(api: Api) -> Result<Arc<Self>> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
         let server = Arc::new(Self {
             url: format!("http://{}", listener.local_addr()?),
-            api: Mutex::new(ApiServer::new(dice.fork())),
-            cloud: Mutex::new(Cloud::new(dice)),
+            api,
+            cloud: Mutex::new(Cloud::new(fastrand::Rng::with_seed(1))),
             cloud_writes: AtomicUsize::new(0),
             last_write: Mutex::new(Instant::now()),
             watching: Arc::default(),
@@ -59,7 +60,13 @@ impl Server {
         Arc::strong_count(&self.watching) - 1
     }
 
-    fn answer(&self, request: &Request) -> Response {
+    fn fake(&self) -> MutexGuard<'_, ApiServer> {
+        let Api::Fake(api) = &self.api else { unreachable!("the real one answers for itself") };
+        api.lock()
+    }
+
+    /// Gives None if that is the API server's to do.
+    fn answer(&self, request: &Request) -> Option<Response> {
         let path = request.segments();
         let is_chatter = path.iter().any(|it| ["v3", "leases"].contains(it) || it.ends_with("reviews"));
         let is_cloud = !path.first().is_some_and(|it| it.starts_with("api"));
@@ -68,28 +75,27 @@ impl Server {
             self.cloud_writes.fetch_add(is_cloud.into(), Relaxed);
         }
         match path.last() {
-            _ if is_cloud => self.cloud.lock().handle(request),
+            _ if is_cloud => Some(self.cloud.lock().handle(request)),
             Some(&"tokenreviews" | &"subjectaccessreviews") => {
                 let status = json!({"authenticated": true, "user": {}, "allowed": true});
-                Response::new(201, &json!({"metadata": {}, "spec": {}, "status": status}))
+                Some(Response::new(201, &json!({"metadata": {}, "spec": {}, "status": status})))
             }
-            _ => self.api.lock().handle(request),
+            _ => None,
         }
     }
 
     fn watch(self: Arc<Self>, request: &Request) -> Body {
         let (address, cursor) = (Address::of(request), request.number("resourceVersion"));
         let end = Instant::now() + Duration::from_secs(request.number("timeoutSeconds"));
-        let changes = self.api.lock().changes(&address.plural);
-        let state = Some((self.watching.clone(), self, address, changes, cursor));
-        Body::from_stream(stream::unfold(state, move |state| async move {
-            let (count, server, address, mut changes, mut cursor) = state?;
+        let changes = self.fake().changes(&address.plural);
+        Body::from_stream(stream::unfold(Some((self, address, changes, cursor)), move |state| async move {
+            let (server, address, mut changes, mut cursor) = state?;
             while Instant::now() < end {
-                let lines = server.api.lock().events(&address, &mut cursor);
+                let lines = server.fake().events(&address, &mut cursor);
                 match lines {
                     None => return Some((anyhow::Ok(expiry()), None)),
                     Some(lines) if lines.is_empty() => timeout_at(end, changes.changed()).await.ok()?.ok()?,
-                    Some(lines) => return Some((Ok(lines), Some((count, server, address, changes, cursor)))),
+                    Some(lines) => return Some((Ok(lines), Some((server, address, changes, cursor)))),
                 }
             }
             None
@@ -103,12 +109,18 @@ async fn receive(
     body: Bytes,
 ) -> http::Response<Body> {
     let request = Request::received(&head.method, &head.uri.to_string(), &head.headers, &body);
-    let (status, body) = match request.param("watch") {
-        Some(_) => (200, server.watch(&request)),
-        None => {
-            let Response { status, body } = server.answer(&request);
-            (status, body.into())
+    let whole = |Response { status, body }| (status, Body::from(body));
+    let watching = request.param("watch").map(|_| server.watching.clone());
+    let (status, mut body) = match (server.answer(&request), &server.api) {
+        (Some(response), _) => whole(response),
+        (None, Api::Real(real)) => {
+            real.forward(head, body).await.unwrap_or_else(|error| (502, error.to_string().into()))
         }
+        (None, Api::Fake(_)) if watching.is_some() => (200, server.clone().watch(&request)),
+        (None, Api::Fake(api)) => whole(api.lock().handle(&request)),
     };
+    if let Some(watching) = watching {
+        body = Body::from_stream(body.into_data_stream().inspect(move |_| drop(watching.clone())));
+    }
     http::Response::builder().status(status).header("x-subject-token", "0").body(body).expect("a status")
 }
