@@ -107,12 +107,15 @@ fn inventory() -> BTreeSet<String> {
             node.script("ls /sys/class/net /var/lib/kuryr/attachments; ovs-vsctl list-ports br-int").run();
         all.extend(held.lines().map(|line| format!("{} {line}", node.name)));
     }
+    // Kubernetes can finalize a namespace too early while its API server restarts. Nobody can then change its records.
+    let namespaces = kube::list("/api/v1/namespaces");
+    let is_in_reach = |record: &&Value| {
+        let namespace = record["metadata"]["namespace"].as_str();
+        namespace.is_none_or(|name| namespaces.iter().any(|it| kube::name(it) == name))
+    };
     for plural in ["kuryrports", "kuryrnetworks", "kuryrloadbalancers", "kuryrgroupsets"] {
-        all.extend(
-            kube::list(&format!("{}/{plural}", kube::KURYR))
-                .iter()
-                .map(|it| format!("{plural} {}", kube::name(it))),
-        );
+        let records = kube::list(&format!("{}/{plural}", kube::KURYR));
+        all.extend(records.iter().filter(is_in_reach).map(|it| format!("{plural} {}", kube::name(it))));
     }
     let stock = Vec::from_iter(NODES.into_iter().flat_map(stock::idle));
     all.retain(|line| !stock.iter().any(|port| line.contains(&port.id[..11])));

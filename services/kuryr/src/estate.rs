@@ -20,7 +20,6 @@ use serde::Serialize;
 use crate::terminal::progress;
 
 /// In the order in which they can be removed.
-#[expect(clippy::large_enum_variant, reason = "most are ports")]
 pub enum Thing {
     FloatingIp(FloatingIp),
     Balancer(LoadBalancer),
@@ -158,7 +157,7 @@ impl Estate {
         for vm in others {
             let mut pairs = vm.allowed_address_pairs.clone();
             pairs.retain(|pair| !macs.contains(&(&vm.network_id, &pair.mac_address)));
-            things.extend((pairs != vm.allowed_address_pairs).then(|| Thing::Pairs(vm, pairs)));
+            things.extend((pairs != vm.allowed_address_pairs).then_some(Thing::Pairs(vm, pairs)));
         }
         things.extend(ports.into_iter().map(Thing::Port));
         things.extend(ours!(Thing::Network, neutron.networks(&marked).await?));
