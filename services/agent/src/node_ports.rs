@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, fs, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use kuryr_config::GroupsDriver;
-use kuryr_proto::{Key, Kind, Node, Service, object::Body};
+use kuryr_proto::{Key, Kind, Node, Service, SubscribeRequest, object::Body};
 use kuryr_runtime::{
     events::Subject,
     subscription::{Change, Source, Subscription},
@@ -44,7 +44,9 @@ pub fn start(service: &mut kuryr_runtime::Service, agent: Arc<Agent>, source: So
         return;
     }
     // A stream of its own, since Services belong to no node, and pods must not wait for them.
-    let subscription = Subscription::named("services", service, source, &[Kind::Service], "");
+    let request =
+        SubscribeRequest { kinds: vec![Kind::Service.into()], with_node_ports: true, ..Default::default() };
+    let subscription = Subscription::named("services", service, source, request);
     let (sender, services) = watch::channel(None);
     service.spawn(follow(subscription, sender));
     service.spawn(keep_table(agent, services, node.to_owned()));

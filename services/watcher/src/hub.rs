@@ -193,6 +193,9 @@ impl Hub {
         }
         let next = subscriber.backlog.first_key_value().map_or(u64::MAX, |(number, _)| *number);
         message.snapshot_complete = subscriber.snapshot_end.take_if(|end| next > *end).is_some();
+        if message.snapshot_complete {
+            subscriber.places.shrink_to_fit();
+        }
         let versions = self.versions.iter().filter(|(kind, _)| subscriber.filter.kinds.contains(kind));
         message.versions =
             versions.map(|(kind, v)| Version { kind: (*kind).into(), resource_version: *v }).collect();
@@ -202,10 +205,11 @@ impl Hub {
 
 #[cfg(test)]
 mod tests {
-    use kuryr_proto::{Object, Pod, object::Body};
+    use kuryr_proto::{Object, Pod, Service, object::Body};
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+    use crate::packed::EVERY_NODE;
 
     fn pod(name: impl ToString, node: &str, created: i64) -> Body {
         Body::Pod(Pod { name: name.to_string(), node: node.into(), created, ..Default::default() })
@@ -246,6 +250,24 @@ mod tests {
         assert_eq!(messages.iter().map(|message| message.upserts.len()).sum::<usize>(), 30_000);
         assert!(!put(&mut hub, pod(1, "a", 0)));
         assert_eq!(hub.take(&id), None);
+    }
+
+    #[test]
+    fn an_agent_hears_of_a_service_only_while_it_has_a_node_port() {
+        let service = |name: &str, ports| {
+            let node_ports = vec![Default::default(); ports];
+            Body::Service(Service { name: name.into(), node_ports, ..Default::default() })
+        };
+        let mut hub = Hub::default();
+        put(&mut hub, service("plain", 0));
+        put(&mut hub, service("open", 1));
+        let id =
+            hub.subscribe(Filter { kinds: vec![Kind::Service], node: EVERY_NODE.into() }, Arc::default());
+        assert_eq!(hub.take(&id).unwrap().upserts, [Object { body: Some(service("open", 1)) }]);
+        put(&mut hub, service("other", 0));
+        assert_eq!(hub.take(&id), None);
+        put(&mut hub, service("open", 0));
+        assert_eq!(hub.take(&id).unwrap().removals, [service("open", 0).key().into()]);
     }
 
     proptest! {

@@ -3,6 +3,9 @@
 use kuryr_proto::{Object, object::Body};
 use prost::Message;
 
+/// The `node` of the Services that have node ports, which every agent may ask for. No real node has this name.
+pub const EVERY_NODE: &str = "*";
+
 /// Maps are encoded in the order of their keys, so equal objects have equal bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Packed {
@@ -22,6 +25,10 @@ impl Packed {
 
 impl From<Body> for Packed {
     fn from(body: Body) -> Self {
-        Self { node: body.node().into(), bytes: Object { body: Some(body) }.encode_to_vec().into() }
+        let node = match &body {
+            Body::Service(service) if !service.node_ports.is_empty() => EVERY_NODE,
+            _ => body.node(),
+        };
+        Self { node: node.into(), bytes: Object { body: Some(body) }.encode_to_vec().into() }
     }
 }

@@ -15,7 +15,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, metadata::MetadataMap, service::Routes};
 
-use crate::{access::Gate, hub::Filter, mirror::Mirrors};
+use crate::{access::Gate, hub::Filter, mirror::Mirrors, packed::EVERY_NODE};
 
 const CATCH_UP: Duration = Duration::from_secs(30);
 /// How long a stream can outlive its caller's rights.
@@ -97,7 +97,8 @@ impl Watcher for Server {
             request.kinds.iter().map(|kind| Kind::try_from(*kind).unwrap_or_default()).collect();
         kinds.sort();
         kinds.dedup();
-        let filter = Filter { kinds, node: request.node };
+        let node = if request.with_node_ports { EVERY_NODE.into() } else { request.node };
+        let filter = Filter { kinds, node };
         if let Some(gate) = &self.gate {
             gate.admit(&metadata, &filter).await?;
         }

@@ -109,15 +109,16 @@ pub struct Subscription {
 impl Subscription {
     /// An empty `node` asks for the objects of all nodes.
     pub fn new(service: &Service, source: Source, kinds: &[Kind], node: &str) -> Self {
-        Self::named("watcher", service, source, kinds, node)
+        let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
+        let request = SubscribeRequest { kinds, node: node.to_owned(), ..Default::default() };
+        Self::named("watcher", service, source, request)
     }
 
     /// For a service's second stream, which its readiness lists under `name`.
-    pub fn named(name: &str, service: &Service, source: Source, kinds: &[Kind], node: &str) -> Self {
-        let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
+    pub fn named(name: &str, service: &Service, source: Source, request: SubscribeRequest) -> Self {
         Self {
             source,
-            request: SubscribeRequest { kinds, node: node.to_owned(), not_older_than: Vec::new() },
+            request,
             versions: Versions::default(),
             condition: service.health.condition(name, Probe::Ready),
             backoff: RECONNECT,
