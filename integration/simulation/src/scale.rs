@@ -55,6 +55,7 @@ pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<
     }
     trial.note("Watches on the API server", trial.server.watches());
     trial.agents.stop.cancel();
+    trial.programs.discard_logs();
     Ok(trial.figures)
 }
 
@@ -101,10 +102,11 @@ impl Trial {
         self.until("every pod has its record", async |it| it.server.api.count("kuryrports").await == pods)
             .await?;
         shape.add_services(&self.server.api).await;
-        self.until_quiet().await?;
         let (services, policies) = (shape.services(), self.server.api.count("networkpolicies").await);
-        let balancers = self.server.cloud.lock().octavia.all("loadbalancer").count();
-        ensure!(balancers == services, "{services} Services have {balancers} load balancers");
+        let balancers = |it: &Self| it.server.cloud.lock().octavia.all("loadbalancer").count();
+        self.until("every Service has a load balancer", async |it| balancers(it) >= services).await?;
+        self.until_quiet().await?;
+        ensure!(balancers(self) == services, "{services} Services have {} load balancers", balancers(self));
         self.note("Pods, Services, policies", format!("{pods}, {services}, {policies}"));
         self.agents.take_waits();
         Ok(())

@@ -28,7 +28,7 @@ impl Programs {
     pub fn new(program: &str, settings: &str) -> Result<Self> {
         let listeners = [(); 5].map(|()| TcpListener::bind("127.0.0.1:0").expect("a free port"));
         let [grpc, watcher, ipam, lb, policy] = listeners.map(|it| it.local_addr().expect("a port").port());
-        let dir = tempfile::tempdir()?;
+        let dir = tempfile::Builder::new().prefix("kuryr-scale-").disable_cleanup(true).tempdir()?;
         let path = dir.path().display();
         let own = format!(
             "[DEFAULT]\nruntime_dir = {path}\n\
@@ -45,6 +45,11 @@ impl Programs {
             health_ports: [watcher, ipam, lb, policy],
             children: Vec::new(),
         })
+    }
+
+    /// Those of a trial that fails are kept.
+    pub fn discard_logs(&mut self) {
+        self.dir.disable_cleanup(false);
     }
 
     pub fn config(&self) -> Result<Config> {
