@@ -73,7 +73,7 @@ pub type Answer<T = Response> = Result<T, Response>;
 
 impl Response {
     pub fn new(status: u16, body: &Value) -> Self {
-        Self { status, body: body.to_string() }
+        Self { status, body: serde_json::to_string(body).expect("JSON") }
     }
 
     pub fn json(&self) -> Value {

@@ -9,15 +9,27 @@ use tokio::sync::watch;
 use crate::http::{Answer, Request, Response, stamp, uuid};
 
 /// The events that each collection keeps at least.
-const HISTORY: usize = 20_000;
+const HISTORY: usize = 10_000;
+/// The objects of a collection beyond which it keeps only their text.
+const MANY: usize = 200;
 
 /// The namespace, or nothing, and the name.
 type Key = (String, String);
 
 #[derive(Clone)]
 struct Stored {
-    value: Arc<Value>,
     text: Arc<str>,
+    namespace: Arc<str>,
+    /// Left out where there are many: it takes ten times the room of the text.
+    value: Option<Arc<Value>>,
+}
+
+impl Stored {
+    fn value(&self) -> Arc<Value> {
+        self.value
+            .clone()
+            .unwrap_or_else(|| Arc::new(serde_json::from_str(&self.text).expect("our own text")))
+    }
 }
 
 #[derive(Default)]
@@ -70,9 +82,12 @@ impl Address {
         self.name.is_none()
     }
 
-    fn selects(&self, object: &Value) -> bool {
-        (self.namespace.is_empty() || object["metadata"]["namespace"] == self.namespace)
-            && self.label.as_ref().is_none_or(|(key, value)| object["metadata"]["labels"][key] == *value)
+    fn selects(&self, stored: &Stored) -> bool {
+        (self.namespace.is_empty() || *stored.namespace == self.namespace)
+            && self
+                .label
+                .as_ref()
+                .is_none_or(|(key, value)| stored.value()["metadata"]["labels"][key] == *value)
     }
 }
 
@@ -108,6 +123,13 @@ fn merge(target: &mut Value, patch: &Value) {
     }
 }
 
+fn drop_nulls(value: &mut Value) {
+    if let Some(fields) = value.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+        fields.values_mut().for_each(drop_nulls);
+    }
+}
+
 /// Turns a strategic patch into a merge patch. Kuryr uses it for finalizers alone.
 fn unroll(mut patch: Value, object: &Value) -> Value {
     let removed =
@@ -127,11 +149,11 @@ impl ApiServer {
 
     pub fn all(&self, plural: &str) -> Vec<Arc<Value>> {
         let objects = self.collections.get(plural).into_iter().flat_map(|it| it.objects.values());
-        objects.map(|stored| stored.value.clone()).collect()
+        objects.map(Stored::value).collect()
     }
 
     pub fn get(&self, plural: &str, key: &Key) -> Option<Arc<Value>> {
-        Some(self.collections.get(plural)?.objects.get(key)?.value.clone())
+        Some(self.collections.get(plural)?.objects.get(key)?.value())
     }
 
     pub fn handle(&mut self, request: &Request) -> Response {
@@ -162,9 +184,9 @@ impl ApiServer {
                 self.update(plural, &object, body)
             }
             ("PATCH", Some(object)) if request.content_type.contains("strategic") => {
-                self.patch(plural, &key, &unroll(body, &object))
+                self.patch_object(plural, &object, &unroll(body, &object))
             }
-            ("PATCH", _) => self.patch(plural, &key, &body),
+            ("PATCH", Some(object)) => self.patch_object(plural, &object, &body),
             ("DELETE", _) => self.delete(plural, &key, &body),
             _ => Err(refusal(405, "MethodNotAllowed")),
         }
@@ -178,7 +200,7 @@ impl ApiServer {
         let objects = self.collections.get(&address.plural).into_iter();
         let objects = objects.flat_map(|it| it.objects.range::<Key, _>(&first..));
         let near = objects.take_while(|(key, _)| address.namespace.is_empty() || key.0 == address.namespace);
-        let mut found = near.filter(|(_, it)| address.selects(&it.value));
+        let mut found = near.filter(|(_, it)| address.selects(it));
         let items = Vec::from_iter(found.by_ref().take(limit).map(|(_, it)| &*it.text)).join(",");
         let token = found.next().map(|(key, _)| json!((version, key)).to_string());
         let metadata = json!({"resourceVersion": version.to_string(), "continue": token});
@@ -189,13 +211,13 @@ impl ApiServer {
         self.collections.get(plural).map_or(0, |it| it.objects.len())
     }
 
-    pub fn create(&mut self, plural: &str, fields: Value) -> Answer {
-        let (key, mut object) = (key(&fields), json!({}));
+    pub fn create(&mut self, plural: &str, mut object: Value) -> Answer {
+        let key = key(&object);
         match self.get("namespaces", &(String::new(), key.0.clone())) {
             None if !key.0.is_empty() => return Err(refusal(404, "NotFound")),
             Some(namespace) if is_deleting(&namespace) => return Err(refusal(403, "Forbidden")),
             _ if self.get(plural, &key).is_some() => return Err(refusal(409, "AlreadyExists")),
-            _ => merge(&mut object, &fields),
+            _ => drop_nulls(&mut object),
         }
         let born = json!({"uid": uuid(&mut self.dice), "creationTimestamp": stamp(), "generation": 1});
         merge(&mut object["metadata"], &born);
@@ -204,9 +226,13 @@ impl ApiServer {
 
     pub fn patch(&mut self, plural: &str, key: &Key, patch: &Value) -> Answer {
         let old = self.get(plural, key).ok_or_else(|| refusal(404, "NotFound"))?;
-        let mut new = Value::clone(&old);
+        self.patch_object(plural, &old, patch)
+    }
+
+    fn patch_object(&mut self, plural: &str, old: &Value, patch: &Value) -> Answer {
+        let mut new = old.clone();
         merge(&mut new, patch);
-        self.update(plural, &old, new)
+        self.update(plural, old, new)
     }
 
     fn update(&mut self, plural: &str, old: &Value, mut new: Value) -> Answer {
@@ -256,8 +282,12 @@ impl ApiServer {
         self.version += 1;
         object["metadata"]["resourceVersion"] = json!(self.version.to_string());
         let (key, response) = (key(&object), Response::new(200, &object));
-        let stored = Stored { value: Arc::new(object), text: response.body.as_str().into() };
         let collection = self.collections.entry(plural.into()).or_default();
+        let stored = Stored {
+            text: response.body.as_str().into(),
+            namespace: key.0.as_str().into(),
+            value: (collection.objects.len() < MANY).then(|| Arc::new(object)),
+        };
         match event {
             "DELETED" => collection.objects.remove(&key),
             _ => collection.objects.insert(key, stored.clone()),
@@ -278,7 +308,7 @@ impl ApiServer {
     pub fn events(&self, address: &Address, cursor: &mut u64) -> Option<String> {
         let collection = self.collections.get(&address.plural)?;
         let line = |event: &str, it: &Stored| {
-            address.selects(&it.value).then(|| format!("{{\"type\":\"{event}\",\"object\":{}}}\n", it.text))
+            address.selects(it).then(|| format!("{{\"type\":\"{event}\",\"object\":{}}}\n", it.text))
         };
         match std::mem::replace(cursor, self.version) {
             0 => Some(collection.objects.values().filter_map(|it| line("ADDED", it)).collect()),

@@ -48,11 +48,10 @@ pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<
     let mut trial = Trial { shape, server, agents, programs, figures: Vec::new() };
     trial.fill().await?;
     trial.cold_start().await?;
-    trial.assign_from_stock().await?;
+    trial.assign_from_stock(500).await?;
+    trial.assign_from_stock(100).await?;
     trial.start_under_policy().await?;
-    for (role, bytes) in ROLES.into_iter().zip(trial.programs.peak_memory()?) {
-        trial.note(&format!("Peak memory of {role}"), format!("{} MiB", bytes >> 20));
-    }
+    trial.note_peak_memory("Peak memory since the cold start")?;
     trial.note("Watches on the API server", trial.server.watches());
     trial.agents.stop.cancel();
     trial.programs.discard_logs();
@@ -63,6 +62,12 @@ impl Trial {
     fn note(&mut self, name: &str, value: impl ToString) {
         eprintln!("{name}: {}", value.to_string());
         self.figures.push((name.into(), value.to_string()));
+    }
+
+    fn note_peak_memory(&mut self, name: &str) -> Result<()> {
+        let each = Vec::from_iter(self.programs.peak_memory()?.iter().map(|bytes| (bytes >> 20).to_string()));
+        self.note(&format!("{name}: {}", ROLES.join(", ")), format!("{} MiB", each.join(", ")));
+        Ok(())
     }
 
     async fn until(&mut self, what: &str, is_done: impl AsyncFn(&Self) -> bool) -> Result<()> {
@@ -92,22 +97,33 @@ impl Trial {
         self.note("Nodes", shape.nodes);
         shape.add_policies(&self.server.api).await;
         self.until_quiet().await?;
+        let start = Instant::now();
         for number in 0..pods {
             self.agents.add(shape.pod(number));
             if number % 1000 == 999 {
-                self.until("the backlog is short", async |it| it.agents.waiting() < 2000).await?;
+                let what = format!("most of {} pods are served", number + 1);
+                self.until(&what, async |it| it.agents.waiting() < 2000).await?;
             }
         }
         self.until_served().await?;
         self.until("every pod has its record", async |it| it.server.api.count("kuryrports").await == pods)
             .await?;
-        shape.add_services(&self.server.api).await;
+        let running = std::mem::take(&mut *self.agents.running.lock());
+        shape.add_services(&self.server.api, running).await;
         let (services, policies) = (shape.services(), self.server.api.count("networkpolicies").await);
         let balancers = |it: &Self| it.server.cloud.lock().octavia.all("loadbalancer").count();
-        self.until("every Service has a load balancer", async |it| balancers(it) >= services).await?;
+        self.until("every Service has a load balancer", async |it| {
+            it.server.api.count("kuryrloadbalancers").await == services && balancers(it) >= services
+        })
+        .await?;
         self.until_quiet().await?;
         ensure!(balancers(self) == services, "{services} Services have {} load balancers", balancers(self));
         self.note("Pods, Services, policies", format!("{pods}, {services}, {policies}"));
+        self.note(
+            "Time to make all their resources and records",
+            format!("{:.0?}", *self.server.last_write.lock() - start),
+        );
+        self.note_peak_memory("↳ peak memory")?;
         self.agents.take_waits();
         Ok(())
     }
@@ -115,7 +131,7 @@ impl Trial {
     async fn cold_start(&mut self) -> Result<()> {
         self.programs.stop().await?;
         let (start, writes) = (Instant::now(), self.server.cloud_writes.load(Relaxed));
-        self.agents.add(cluster::pod(OPEN, "first", "any", 0));
+        self.agents.add(cluster::pod(OPEN, "first", "any", self.shape.nodes - 1));
         self.programs.start()?;
         self.until_served().await?;
         self.note("Cold start, until a new pod is served", format!("{:.1?}", start.elapsed()));
@@ -127,20 +143,35 @@ impl Trial {
         Ok(())
     }
 
-    /// No node gets more pods than it has in stock.
-    async fn assign_from_stock(&mut self) -> Result<()> {
+    /// For ten seconds at most. No node gets more pods than it has in stock.
+    async fn assign_from_stock(&mut self, offered: u32) -> Result<()> {
         let (start, mut pace, count) =
-            (Instant::now(), interval(SECOND / 500), 5000.min(2 * self.shape.nodes));
+            (Instant::now(), interval(SECOND / offered), (10 * offered as usize).min(2 * self.shape.nodes));
+        let before = self.programs.processor_times()?;
         for number in 0..count {
             pace.tick().await;
-            self.agents.add(cluster::pod(OPEN, &format!("warm-{number}"), "any", number % self.shape.nodes));
+            self.agents.add(cluster::pod(
+                OPEN,
+                &format!("warm-{offered}-{number}"),
+                "any",
+                number % self.shape.nodes,
+            ));
         }
         self.until_served().await?;
         let (rate, waits) = (count as f64 / start.elapsed().as_secs_f64(), self.agents.take_waits());
-        self.note("Pods served from stock a second, of 500 offered", format!("{rate:.0}"));
+        self.note(&format!("Pods served from stock a second, of {offered} offered"), format!("{rate:.0}"));
         let [median, tail] = [50, 99].map(|share| waits[waits.len() * share / 100]);
         self.note("↳ creation until the agent hears: median, p99", format!("{median:.0?}, {tail:.0?}"));
-        self.until_quiet().await
+        self.until_quiet().await?;
+        let used =
+            self.programs.processor_times()?.into_iter().zip(before).map(|(after, before)| after - before);
+        let each =
+            Vec::from_iter(used.map(|time| format!("{:.1}", time.as_secs_f64() * 1000.0 / count as f64)));
+        self.note(
+            &format!("↳ CPU time for a pod: {}, the fakes", ROLES.join(", ")),
+            format!("{} ms", each.join(", ")),
+        );
+        Ok(())
     }
 
     /// Each is a peer of two policies. What the services use meanwhile with nothing to do is taken off.

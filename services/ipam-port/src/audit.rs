@@ -13,7 +13,7 @@ impl Ipam {
     /// All or nothing: half an audit could show a running pod's port as nobody's.
     pub(crate) async fn audit(&self, node: &str, ids: &[String]) -> Result<Vec<Finding>, Error> {
         let (priority, mut report, mut site) = (Priority::Urgent, Report::default(), self.plain_site(node));
-        let mut ports = self.ports.list(Some(node), priority).await?;
+        let mut ports = self.ports.list(Some(node), priority, Some).await?;
         let listed = Vec::from_iter(self.view.lock().node(node).ports().iter().map(|port| port.id.clone()));
         if site.driver.is_nested() {
             self.find_parents(&mut [&mut site], priority).await?;

@@ -210,7 +210,7 @@ impl Ipam {
     }
 
     async fn host_ports(&self, node: Option<&str>, priority: Priority) -> Result<Vec<Port>, Error> {
-        self.ports.list_marked(DEVICE_OWNER, node, priority).await
+        self.ports.list_marked(DEVICE_OWNER, node, priority, Some).await
     }
 
     async fn host_layout(&self, priority: Priority) -> Result<Layout, Error> {

@@ -88,7 +88,7 @@ impl Ipam {
             let changed = allotment.grants.iter().filter(|(node, grants)| {
                 earlier.grants.get(*node) != Some(grants) || earlier.forecasts != allotment.forecasts
             });
-            changed.for_each(|(node, _)| self.nodes.push(node.clone()));
+            self.nodes.push_behind(changed.map(|(node, _)| node.clone()));
             // However large the cluster, this takes a small share of one core.
             let pause = LEAST_PAUSE.max(began.elapsed() * 20);
 

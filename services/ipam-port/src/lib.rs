@@ -53,18 +53,16 @@ use kuryr_runtime::{
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
-    lease::Leases,
     locks::Locks,
     queue::Queue,
     shards::{Shards, Tenure},
     subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::{
-    facts::Question, keeper::Keeper, metrics::Metrics, networks::Networks, plan::Policy, ports::Ports,
-    view::View, work::Work,
+    facts::Question, keeper::Keeper, metrics::Metrics, networks::Networks, plan::Policy, pod::Echoes,
+    ports::Ports, view::View, work::Work,
 };
 pub use crate::{
     inheritance::{Bequest, is_inherited},
@@ -101,7 +99,7 @@ struct Ipam {
     metrics: Metrics,
     versions: Versions,
     view: Mutex<View>,
-    view_changed: Notify,
+    echoes: Echoes,
     work: Mutex<HashMap<String, (Tenure, Work)>>,
     keeper: Keeper,
     /// By node: one change at a time to its trunk, its address pairs or its NICs.
@@ -151,7 +149,7 @@ pub async fn run(
         .serve_http(config.health_server.port, config.prometheus_exporter.controller_exporter_port)
         .await?;
 
-    let Some(Start { cluster_id, snapshot, follows_original }) =
+    let Some(Start { cluster_id, snapshot, follows_original, candidate }) =
         service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;
@@ -160,14 +158,13 @@ pub async fn run(
     view.apply(snapshot);
 
     let client = cluster.client;
-    let leases = Leases::new(client.clone(), &config.kubernetes.lease_namespace, "ipam-port");
     let ipam = Arc::new(Ipam {
         ports: Ports::new(cloud, &cluster_id, &config),
-        shards: Shards::start(&mut service, leases),
+        shards: candidate.stand(&mut service),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         versions: subscription.versions.clone(),
         view: Mutex::new(view),
-        view_changed: Notify::new(),
+        echoes: Echoes::default(),
         work: Mutex::default(),
         keeper: Keeper::default(),
         carriers: Locks::default(),
@@ -217,7 +214,10 @@ impl Ipam {
             News::Cluster(changes) => self.view.lock().apply(changes),
             News::Shards => {
                 self.work.lock().retain(|node, (tenure, _)| self.shards.tenure(node) == Some(*tenure));
-                self.view.lock().everything()
+                let view = self.view.lock();
+                self.nodes.push_behind(view.node_names());
+                self.pods.push_behind(view.pod_names());
+                view.pressing()
             }
         };
         for node in &touched.audits {
@@ -239,7 +239,6 @@ impl Ipam {
             touched.namespaces.into_iter().for_each(|name| self.networks.namespaces.push(name));
             touched.networks.into_iter().for_each(|key| self.networks.records.push(key));
         }
-        self.view_changed.notify_waiters();
         self.keeper.wake();
     }
 

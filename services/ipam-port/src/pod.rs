@@ -1,8 +1,12 @@
 //! Mirrors the ledger for one pod: its KuryrPort, finalizers, annotations and Events. No pod waits for any of this.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
@@ -23,16 +27,25 @@ use kuryr_runtime::{
     kubernetes::{failed, or_gone, status},
     queue::Outcome,
 };
+use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::Instant;
 
-use crate::{Ipam, now, view::View};
+use crate::{
+    Ipam, now,
+    view::{NodeView, View},
+};
 
 /// The mirror waits for its pod to start, which saves a write and leaves the API server to kubelet. While so many
 /// of its node's pods are starting, it waits for them too.
 const BURST: usize = 3;
 /// How long a write is given to show in the view, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
+
+/// Each pod's last write, and until when it is not repeated. The write's own event queues the pod again, but so
+/// can an earlier one.
+#[derive(Default)]
+pub struct Echoes(Mutex<HashMap<ObjectName, (Step, Instant)>>);
 
 #[derive(Clone, Debug, PartialEq)]
 enum Step {
@@ -44,13 +57,12 @@ enum Step {
         uid: String,
     },
     Create {
-        pod: Box<Pod>,
         port: String,
-        vifs: Value,
+        active: bool,
     },
+    /// Shows the ports as active.
     Update {
         uid: String,
-        vifs: Value,
     },
     /// A value of `None` removes the annotation.
     Annotate {
@@ -97,18 +109,11 @@ fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
         return Some(Step::AddFinalizer { uid: pod.uid.clone() });
     }
     let active = started || port.active;
-    let places = vif::Places {
-        bridge: view.config.neutron_defaults.bridge(),
-        vhost_sockets: &view.config.vhostuser.mount_point,
-    };
-    let vifs = || vif::vifs(ledger, &ports, active, places);
     match record {
         None if view.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
-        None => Some(Step::Create { pod: pod.clone().into(), port: port.id.clone(), vifs: vifs() }),
+        None => Some(Step::Create { port: port.id.clone(), active }),
         Some(record) if record.deleting || record.port_id != port.id => remove,
-        Some(record) if active && !record.active => {
-            Some(Step::Update { uid: record.uid.clone(), vifs: vifs() })
-        }
+        Some(record) if active && !record.active => Some(Step::Update { uid: record.uid.clone() }),
         Some(_) => {
             let floating = port.floating.and_then(|floating| floating.attached).map(|ip| ip.to_string());
             let mut values = BTreeMap::from([(FLOATING_IP_ADDRESS, floating)]);
@@ -155,28 +160,23 @@ impl Ipam {
                 view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
             // A KuryrPort with no node is a decoy for the original.
             self.shards.tenure(node).filter(|_| !node.is_empty() || view.pod(&key).is_some())?;
-            next_step(&view, &key, now())
+            Some((next_step(&view, &key, now())?, view.node(node).clone()))
         };
         self.explain(&key);
-        let step = match next() {
-            None => return Ok(None),
-            Some(Step::Wait(until)) => {
+        let (step, last) = (next(), self.echoes.0.lock().remove(&key));
+        let (step, due) = match (step, last) {
+            (None, _) => return Ok(None),
+            (Some((Step::Wait(until), _)), _) => {
                 return Ok(Some(until.duration_since(now()).try_into().unwrap_or_default()));
             }
-            Some(step) => step,
-        };
-        self.carry_out(&key, &step).await?;
-        // The write's own event queues the pod again. An earlier event must not make us repeat it.
-        let echo = async {
-            loop {
-                let changed = self.view_changed.notified();
-                if next().as_ref() != Some(&step) {
-                    break;
-                }
-                changed.await;
+            (Some((step, _)), Some((done, due))) if step == done && Instant::now() < due => (step, due),
+            (Some((step, node)), _) => {
+                self.carry_out(&key, &step, node).await?;
+                (step, Instant::now() + ECHO)
             }
         };
-        Ok(timeout(ECHO, echo).await.err().map(|_| ECHO))
+        self.echoes.0.lock().insert(key, (step, due));
+        Ok(Some(due - Instant::now()))
     }
 
     /// Says what of its wishes a pod does not get.
@@ -207,7 +207,18 @@ impl Ipam {
         }))
     }
 
-    async fn carry_out(&self, key: &ObjectName, step: &Step) -> Result<()> {
+    /// The pod, and the `vifs` of its KuryrPort.
+    fn vifs(&self, key: &ObjectName, node: Arc<NodeView>, active: bool) -> Result<(Pod, Value)> {
+        let (pod, ledger) = node.pods.get(key).zip(node.ledger()).context("it holds no port")?;
+        let places = vif::Places {
+            bridge: self.config.neutron_defaults.bridge(),
+            vhost_sockets: &self.config.vhostuser.mount_point,
+        };
+        Ok((pod.clone(), vif::vifs(ledger, &node.held_by(pod), active, places)))
+    }
+
+    /// `node` is as it was when the step was chosen.
+    async fn carry_out(&self, key: &ObjectName, step: &Step, node: Arc<NodeView>) -> Result<()> {
         let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
         let records = Api::<KuryrPort>::namespaced(self.client.clone(), &key.namespace);
         let params = PatchParams::default();
@@ -217,18 +228,20 @@ impl Ipam {
             Step::RemoveFinalizer { uid } => {
                 finalizers::set(&pods, &key.name, uid, POD_FINALIZER, false).await
             }
-            Step::Create { pod, port, vifs } => {
-                match records.create(&PostParams::default(), &KuryrPort::of(pod, vifs.clone())).await {
+            Step::Create { port, active } => {
+                let (pod, vifs) = self.vifs(key, node, *active)?;
+                match records.create(&PostParams::default(), &KuryrPort::of(&pod, vifs)).await {
                     Ok(_) => {
                         let message = format!("the pod has the Neutron port {port}");
-                        self.events.normal(Subject::pod(pod), "KuryrPortUpdatedWithVIFs", message);
+                        self.events.normal(Subject::pod(&pod), "KuryrPortUpdatedWithVIFs", message);
                         Ok(())
                     }
                     Err(error) if status(&error) == Some(409) => Ok(()),
                     Err(error) => Err(failed("create its KuryrPort")(error)),
                 }
             }
-            Step::Update { uid, vifs } => {
+            Step::Update { uid } => {
+                let (_, vifs) = self.vifs(key, node, true)?;
                 let patch = Patch::Merge(json!({"metadata": {"uid": uid}, "status": {"vifs": vifs}}));
                 or_gone(records.patch_metadata(&key.name, &params, &patch).await)
                     .map_err(failed("update its KuryrPort"))

@@ -106,37 +106,47 @@ impl Ports {
         subnet
     }
 
-    /// The marked ports of one node, or of all.
-    pub async fn list(&self, node: Option<&str>, priority: Priority) -> Result<Vec<Port>, Error> {
+    /// What `keep` makes of the marked ports of one node, or of all.
+    pub async fn list<Kept>(
+        &self,
+        node: Option<&str>,
+        priority: Priority,
+        keep: impl Fn(Port) -> Option<Kept>,
+    ) -> Result<Vec<Kept>, Error> {
         let drivers = VifDriver::ALL.into_iter().filter(|driver| driver.is_nested());
         let filters: Vec<_> = match node {
             Some(node) => drivers.map(|driver| ("description", self.description(driver, node))).collect(),
             None => vec![("tags", [self.marks.tags.last().map_or("", |tag| tag), NESTED_TAG].join(","))],
         };
         let filters: Vec<_> = filters.iter().map(|(key, value)| (*key, value.as_str())).collect();
-        let mut nested = self.cloud.neutron(priority).ports(&filters).await?;
-        nested
-            .retain(|port| self.nested_mark(port).is_some_and(|(_, of)| node.is_none_or(|node| node == of)));
-        let mut ports = self.list_marked(DEVICE_OWNER, node, priority).await?;
+        let is_marked =
+            |port: &Port| self.nested_mark(port).is_some_and(|(_, of)| node.is_none_or(|node| node == of));
+        let neutron = self.cloud.neutron(priority);
+        let mut nested =
+            neutron.sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep)).await?;
+        let mut ports = self.list_marked(DEVICE_OWNER, node, priority, keep).await?;
         ports.append(&mut nested);
         Ok(ports)
     }
 
     /// Those with this owner whose `device_id` names the node, or any node.
-    pub async fn list_marked(
+    pub async fn list_marked<Kept>(
         &self,
         owner: &str,
         node: Option<&str>,
         priority: Priority,
-    ) -> Result<Vec<Port>, Error> {
+        keep: impl Fn(Port) -> Option<Kept>,
+    ) -> Result<Vec<Kept>, Error> {
         let device = node.map(device_id);
         let mut filters = vec![("device_owner", owner), ("description", self.marks.description.as_str())];
         filters.extend(device.as_deref().map(|device| ("device_id", device)));
-        let mut ports = self.cloud.neutron(priority).ports(&filters).await?;
         // The database compares without case, and a Neutron may ignore a filter.
-        ports
-            .retain(|port| self.marked_for(port, owner).is_some_and(|of| node.is_none_or(|node| node == of)));
-        Ok(ports)
+        let is_marked =
+            |port: &Port| self.marked_for(port, owner).is_some_and(|of| node.is_none_or(|node| node == of));
+        self.cloud
+            .neutron(priority)
+            .sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep))
+            .await
     }
 
     /// The node whose pods' port this provably is.

@@ -2,6 +2,7 @@
 //! is made, so a difference only earns the node an audit; nothing is changed on its word.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
@@ -11,7 +12,7 @@ use kuryr_cloud::{Priority, neutron::Port};
 use kuryr_proto::SweepResponse;
 use kuryr_records::ledger::State;
 
-use crate::{Ipam, plan::drifted, site::Site, work::Work};
+use crate::{Ipam, plan::drifted, site::Site, view::NodeView, work::Work};
 
 /// How long a sweep waits for work in the cloud. Readiness follows the sweep, and one call can hang.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -20,18 +21,17 @@ impl Ipam {
     pub(crate) async fn sweep(&self, max_orphans: u32) -> Result<SweepResponse> {
         self.read_subnets().await?;
         self.read_all_rooms().await?;
+        // Or each node whose first refill is waiting for its turn would ask.
+        self.ports.cloud.neutron(Priority::Background).extensions().await?;
         let tally = self.brake.begin(&self.events, max_orphans);
         let listed_before: HashSet<_> =
             self.view.lock().nodes().flat_map(|(_, node)| node.ports()).map(|port| port.id.clone()).collect();
-        let ports = self.ports.list(None, Priority::Background).await?;
-        let (count, mut by_node) = (ports.len(), self.sort_by_node(&ports).await?);
-        let (mut differing, mut everything) = (BTreeSet::new(), self.view.lock().everything());
+        let mut by_node = self.glance_at_ports().await?;
+        let count: usize = by_node.values().map(Vec::len).sum();
+        let (mut differing, mut nodes) = (BTreeSet::new(), self.view.lock().node_names());
         let (mut with_strays, mut orphans) = (BTreeSet::new(), 0);
-        for name in &everything.nodes | &by_node.keys().cloned().collect() {
-            let mut seen = BTreeMap::new();
-            if let Some((site, ports)) = by_node.remove(&name) {
-                seen.extend(ports.into_iter().map(|port| (&*port.id, self.ports.sighting(port, &site))));
-            }
+        for name in &nodes | &by_node.keys().cloned().collect() {
+            let mut seen = BTreeMap::from_iter(by_node.remove(&name).unwrap_or_default());
             // The whole comparison is too long for a starting pod to wait for.
             tokio::task::consume_budget().await;
             let view = self.view.lock();
@@ -42,15 +42,15 @@ impl Ipam {
             }
             let listed = Vec::from_iter(node.ports().iter().map(|port| (port, seen.remove(&*port.id))));
             let mut kept = listed.into_iter().filter(|(port, _)| port.state != State::Deleting);
-            if kept.any(|(port, seen)| seen.is_none_or(|seen| drifted(port, &seen))) {
+            if kept.any(|(_, has_drifted)| has_drifted != Some(false)) {
                 differing.insert(name.clone());
             }
             // The others were deleted during the listing, or have lost their ledger since and count next time.
-            let strays = seen.keys().filter(|id| !listed_before.contains(**id)).count();
+            let strays = seen.keys().filter(|id| !listed_before.contains(*id)).count();
             orphans += strays.saturating_sub(node.room_for_strays(&self.policy.limits));
             with_strays.extend((strays > 0).then_some(name));
         }
-        drop((ports, listed_before));
+        drop(listed_before);
         if tally.may_delete(orphans, "ports") {
             for node in with_strays {
                 self.with_work(&node, |work| work.takes_orphans = true);
@@ -66,7 +66,7 @@ impl Ipam {
             self.sweep_answers(),
             self.sweep_hosts()
         );
-        let is_known = |node: &&String| everything.nodes.contains(*node);
+        let is_known = |node: &&String| nodes.contains(*node);
         let (mut hosts, gone): (Vec<_>, Vec<_>) = others.3.iter().flatten().partition(is_known);
         if tally.may_delete(gone.len(), "hosts' ports") {
             hosts.extend(gone);
@@ -76,29 +76,43 @@ impl Ipam {
             differing.extend(self.with_work(node, |work| work.host.doubted = true).map(|()| node.clone()));
         }
 
-        everything.nodes.extend(differing.iter().cloned());
-        self.nodes.revisit(everything.nodes).await;
-        self.pods.revisit(everything.pods).await;
+        nodes.extend(differing.iter().cloned());
+        self.nodes.revisit(nodes).await;
+        let pods = self.view.lock().pod_names();
+        self.pods.revisit(pods).await;
         tracing::debug!("swept {count} ports; nodes to audit: {differing:?}");
         others.0.and(others.1).and(others.2)?;
         others.3?;
         Ok(SweepResponse { ports: count as u32, drifted_nodes: differing.into_iter().collect(), withheld })
     }
 
-    async fn sort_by_node<'a>(&self, ports: &'a [Port]) -> Result<BTreeMap<String, (Site, Vec<&'a Port>)>> {
+    /// By node, each port's ID and whether it differs from its entry in the ledger. No more is kept of the listing,
+    /// which takes a third as much room as the whole view.
+    async fn glance_at_ports(&self) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
+        let sites = self.nested_sites().await?;
+        let glance = |port: Port| {
+            let node = self.ports.node_of(&port)?.to_owned();
+            let site = sites.get(&node).map_or_else(|| Cow::Owned(self.plain_site(&node)), Cow::Borrowed);
+            let (seen, view) = (self.ports.sighting(&port, &site), self.view.lock().node(&node).clone());
+            let entry = view.ledger().and_then(|ledger| ledger.port(&port.id));
+            Some((node, port.id, entry.is_some_and(|entry| drifted(entry, &seen))))
+        };
         let mut by_node = BTreeMap::<_, Vec<_>>::new();
-        for (node, port) in ports.iter().filter_map(|port| Some((self.ports.node_of(port)?, port))) {
-            by_node.entry(node).or_default().push(port);
+        for (node, id, has_drifted) in self.ports.list(None, Priority::Background, glance).await? {
+            by_node.entry(node).or_default().push((id, has_drifted));
         }
-        let mut nodes: Vec<_> =
-            by_node.into_iter().map(|(node, ports)| (self.plain_site(node), ports)).collect();
-        let nested = nodes.iter_mut().filter(|(site, ports)| {
-            let is_nested = |port: &&Port| self.ports.driver_of(port, site).is_nested();
-            self.shards.tenure(&site.node).is_some() && ports.iter().any(is_nested)
-        });
-        let mut nested: Vec<_> = nested.map(|(site, _)| site).collect();
-        self.find_parents(&mut nested, Priority::Background).await?;
-        Ok(nodes.into_iter().map(|(site, ports)| (site.node.clone(), (site, ports))).collect())
+        Ok(by_node)
+    }
+
+    /// With their parents, for this replica's nodes that have nested ports.
+    async fn nested_sites(&self) -> Result<BTreeMap<String, Site>> {
+        let is_nested = |node: &NodeView| node.ports().iter().any(|port| port.binding.kind.is_nested());
+        let names =
+            Vec::from_iter(self.view.lock().nodes().filter(|it| is_nested(it.1)).map(|it| it.0.clone()));
+        let own = names.iter().filter(|name| self.shards.tenure(name).is_some());
+        let mut sites = Vec::from_iter(own.map(|name| self.plain_site(name)));
+        self.find_parents(&mut Vec::from_iter(&mut sites), Priority::Background).await?;
+        Ok(sites.into_iter().map(|site| (site.node.clone(), site)).collect())
     }
 
     /// For changes of routes, DNS servers and MTU. Those from the pool come with their networks' sweep.

@@ -187,10 +187,26 @@ impl View {
         }
     }
 
-    pub fn everything(&self) -> Touched {
+    /// With those that only a port in passage names.
+    pub fn node_names(&self) -> BTreeSet<String> {
+        self.nodes().map(|(name, _)| name).chain(self.senders.keys()).cloned().collect()
+    }
+
+    /// With those of which only the record is left.
+    pub fn pod_names(&self) -> BTreeSet<ObjectName> {
+        let left = self.record_nodes.keys().filter(|key| !self.pod_nodes.contains_key(key));
+        self.pod_nodes.keys().chain(left).cloned().collect()
+    }
+
+    /// What to look at first when shards move: all but the bulk, which is the other nodes and the pods.
+    pub fn pressing(&self) -> Touched {
         Touched {
-            nodes: self.nodes().map(|(name, _)| name).chain(self.senders.keys()).cloned().collect(),
-            pods: self.pod_nodes.keys().chain(self.record_nodes.keys()).cloned().collect(),
+            nodes: self
+                .nodes()
+                .filter(|(_, node)| !node.waiting().is_empty())
+                .map(|it| it.0.clone())
+                .collect(),
+            pods: BTreeSet::new(),
             namespaces: self.namespaces.keys().cloned().collect(),
             networks: self.networks().map(|each| ObjectName::new(&each.namespace, &each.name)).collect(),
             questions: self.questions().filter(|each| self.answer(each).is_none()).cloned().collect(),

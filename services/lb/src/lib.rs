@@ -38,7 +38,6 @@ use kuryr_runtime::{
     events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
-    lease::Leases,
     queue::Queue,
     shards::Shards,
     subscription::{Source, Subscription, Versions},
@@ -101,7 +100,7 @@ pub async fn run(
     let router = Router::new(&config.ingress, &mut service.registry);
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
-    let Some(Start { cluster_id, snapshot, .. }) =
+    let Some(Start { cluster_id, snapshot, candidate, .. }) =
         service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;
@@ -118,10 +117,7 @@ pub async fn run(
         octavia: cloud.octavia(&config.octavia_defaults),
         barbican: cloud.barbican(),
         router,
-        shards: Shards::start(
-            &mut service,
-            Leases::new(client.clone(), &config.kubernetes.lease_namespace, "lb"),
-        ),
+        shards: candidate.stand(&mut service),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         view: Mutex::new(view),
         versions: subscription.versions.clone(),
@@ -164,7 +160,10 @@ impl Lb {
                 let rerouted = rerouted || self.router.leads_to_any(&touched);
                 (Vec::from_iter(touched), rerouted)
             }
-            News::Shards => (self.view.lock().names(), true),
+            News::Shards => {
+                self.queue.push_behind(self.view.lock().names());
+                (Vec::new(), true)
+            }
         };
         if rerouted {
             self.router.wake();

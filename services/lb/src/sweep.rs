@@ -81,8 +81,7 @@ impl Lb {
         let tally = self.brake.begin(&self.events, max_orphans);
         let (orphans, withheld) = (self.delete_orphans(owned, &tally).await?, tally.end());
         let names = self.view.lock().names();
-        let services = join_all(names.into_iter().map(|name| self.queue.push_and_wait(name)));
-        tokio::join!(services, self.router.sweep(thorough));
+        tokio::join!(self.queue.revisit(names), self.router.sweep(thorough));
         Ok(SweepServicesResponse { load_balancers, orphans, withheld })
     }
 

@@ -39,7 +39,6 @@ use kuryr_runtime::{
     events::Events,
     grpc::RuntimeDir,
     kubernetes,
-    lease::Leases,
     queue::Queue,
     shards::Shards,
     subscription::{Source, Subscription, Versions},
@@ -96,7 +95,7 @@ pub async fn run(
     kinds.extend(config.ingress.is_on().then_some(Kind::KuryrRouter));
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(ports.health_port, ports.metrics_port).await?;
-    let Some(Start { cluster_id, snapshot, .. }) =
+    let Some(Start { cluster_id, snapshot, candidate, .. }) =
         service.learn_cluster(&kubernetes, &config.kubernetes, &mut subscription).await
     else {
         return service.wait().await;
@@ -105,11 +104,10 @@ pub async fn run(
     cluster.apply(snapshot);
 
     let client = kubernetes.client;
-    let leases = Leases::new(client.clone(), &config.kubernetes.lease_namespace, "policy");
     let policy = Arc::new(Policy {
         marks: Marks::new(&cluster_id, config.neutron_defaults.tags(&cluster_id)),
         neutron: cloud.neutron(Priority::Urgent),
-        shards: Shards::start(&mut service, leases),
+        shards: candidate.stand(&mut service),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         versions: subscription.versions.clone(),
         cluster: Mutex::new(cluster),
@@ -127,12 +125,15 @@ pub async fn run(
         queue.run(WORKERS, DEADLINE, stop, |owner| worker.clone().reconcile(owner)).await;
         Ok(())
     });
-    service.follow(subscription, &policy.shards, move |news| {
-        let touched = match news {
-            News::Cluster(changes) => follower.cluster.lock().apply(changes),
-            News::Shards => follower.cluster.lock().owners(),
-        };
-        touched.into_iter().for_each(|owner| follower.queue.push(owner));
+    service.follow(subscription, &policy.shards, move |news| match news {
+        News::Cluster(changes) => {
+            let touched = follower.cluster.lock().apply(changes);
+            touched.into_iter().for_each(|owner| follower.queue.push(owner));
+        }
+        News::Shards => {
+            let owners = follower.cluster.lock().owners();
+            follower.queue.push_behind(owners);
+        }
     });
     service.sweep_regularly("neutron", &policy.shards, config.kubernetes.watch_reconcile_period, move || {
         let policy = sweeper.clone();

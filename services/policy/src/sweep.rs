@@ -7,7 +7,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use futures::future::join_all;
 use kuryr_cloud::neutron::{AddressGroup, SecurityGroup};
 use kuryr_proto::SweepGroupsResponse;
 use kuryr_records::group_set::Owner;
@@ -64,7 +63,7 @@ impl Policy {
                 (memory.observed, memory.strays) = (None, contents.into_keys().collect());
             }
         }
-        join_all(owners.into_iter().map(|owner| self.queue.push_and_wait(owner))).await;
+        self.queue.revisit(owners).await;
         defaults.map(|()| SweepGroupsResponse { groups: groups.len() as u32, withheld })
     }
 

@@ -40,12 +40,12 @@ fn matches(resource: &Value, query: &[(String, String)]) -> bool {
         if key == "fixed_ips" { value.split('=').next().unwrap_or_default() } else { key }
     }
     let holds = |(key, value): &(String, String)| match (key.as_str(), value.split_once('=')) {
-        ("fields" | "limit" | "marker", _) => true,
         ("tags", _) => value.split(',').all(|tag| resource["tags"].items().iter().any(|own| own == tag)),
         ("fixed_ips", Some((field, value))) => resource[key].items().iter().any(|ip| ip[field] == value),
         _ => resource[key] == *value,
     };
-    query.iter().all(|filter| query.iter().any(|other| group(other) == group(filter) && holds(other)))
+    let filters = query.iter().filter(|(key, _)| !matches!(key.as_str(), "fields" | "limit" | "marker"));
+    filters.clone().all(|filter| filters.clone().any(|other| group(other) == group(filter) && holds(other)))
 }
 
 impl Neutron {

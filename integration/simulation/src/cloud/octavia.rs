@@ -122,7 +122,7 @@ impl Octavia {
         let field = |key: &str| if key == "load_balancer_id" { "balancer".into() } else { key.to_owned() };
         let mut query = Vec::from_iter(query.iter().map(|(key, value)| (field(key), value.clone())));
         query.push(("kind".into(), many.trim_end_matches('s').into()));
-        let mut found = self.parts.narrow(&query).unwrap_or_default();
+        let mut found = self.parts.narrow(&query).unwrap_or_else(|| self.parts.after("").collect());
         found.retain(|part| query.iter().all(|(key, value)| part[key] == *value));
         Response::new(200, &json!({many: found}))
     }

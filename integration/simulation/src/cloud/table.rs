@@ -7,8 +7,9 @@ use kuryr_runtime::index::Index;
 use serde_json::Value;
 
 /// The most telling first.
-const INDEXED: [&str; 9] = [
+const INDEXED: [&str; 11] = [
     "ip_address",
+    "vip_address",
     "name",
     "device_id",
     "port_id",
@@ -17,7 +18,10 @@ const INDEXED: [&str; 9] = [
     "balancer",
     "network_id",
     "kind",
+    "description",
 ];
+
+const MANY: usize = 1000;
 
 #[derive(Default)]
 pub struct Table {
@@ -53,9 +57,16 @@ impl Table {
         }
     }
 
-    /// The rows that can match a query, if one of its filters is indexed.
+    /// The rows that can match a query, if the index of one of its filters leaves few.
     pub fn narrow(&self, query: &[(String, String)]) -> Option<Vec<&Value>> {
-        let name = ["id"].into_iter().chain(INDEXED).find(|name| query.iter().any(|it| it.0 == *name))?;
+        // With so many, reading on from the marker is quicker than sorting them for each page.
+        let is_telling =
+            |name: &'static str, value: &String| self.index.get(&(name, value.clone())).nth(MANY).is_none();
+        let narrows = |name: &&'static str| {
+            let mut values = query.iter().filter(|it| it.0 == *name).peekable();
+            values.peek().is_some() && values.all(|it| is_telling(name, &it.1))
+        };
+        let name = ["id"].into_iter().chain(INDEXED).find(narrows)?;
         let mut rows =
             Vec::from_iter(query.iter().filter(|it| it.0 == name).flat_map(|it| self.with(name, &it.1)));
         rows.sort_by_key(|row| row["id"].text());

@@ -26,13 +26,16 @@ pub struct Agents {
     /// When each pod that has no port yet was created.
     waiting: Mutex<HashMap<(String, String), Instant>>,
     waits: Mutex<Vec<Duration>>,
+    /// Each pod's address.
+    pub running: Mutex<Vec<((String, String), String)>>,
     pub stop: Stop,
 }
 
 impl Agents {
     pub async fn start(server: &Arc<Server>, config: &Config, shape: Shape) -> Result<Arc<Self>> {
         let (waiting, waits, stop) = (Mutex::default(), Mutex::default(), Stop::new());
-        let agents = Arc::new(Self { server: server.clone(), waiting, waits, stop });
+        let agents =
+            Arc::new(Self { server: server.clone(), waiting, waits, running: Mutex::default(), stop });
         let source = Source::shared(config, &Cluster::new(&config.kubernetes).await?).context("no token")?;
         for node in (0..shape.nodes).map(node_name) {
             let (agents, service) = (agents.clone(), Service::new("agent", Stop::new()));
@@ -55,7 +58,9 @@ impl Agents {
             let Some(key) = port.holder.map(|holder| (holder.namespace, holder.name)) else { continue };
             let Some(created) = self.waiting.lock().get(&key).copied() else { continue };
             self.waits.lock().push(created.elapsed());
-            self.server.api.run_pod(&key, &port.addresses[0].ip.to_string()).await;
+            let ip = port.addresses[0].ip.to_string();
+            self.server.api.run_pod(&key, &ip).await;
+            self.running.lock().push((key.clone(), ip));
             self.waiting.lock().remove(&key);
         }
     }

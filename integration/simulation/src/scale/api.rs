@@ -1,7 +1,5 @@
 //! The API server of a trial: the fake, or the real one that `KUBECONFIG` names.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use axum::body::{Body, Bytes};
 use http::{
@@ -97,16 +95,6 @@ impl Api {
                 let page = real.call(Method::GET, &(collection(plural, "") + "?limit=1"), &json!({})).await;
                 let rest = page["metadata"]["remainingItemCount"].as_u64().unwrap_or_default();
                 page["items"].as_array().map_or(0, Vec::len) + rest as usize
-            }
-        }
-    }
-
-    pub async fn pods(&self) -> Vec<Arc<Value>> {
-        match self {
-            Self::Fake(api) => api.lock().all("pods"),
-            Self::Real(real) => {
-                let list = real.call(Method::GET, &collection("pods", ""), &json!({})).await;
-                list["items"].as_array().into_iter().flatten().cloned().map(Arc::new).collect()
             }
         }
     }

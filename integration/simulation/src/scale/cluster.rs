@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
-use kuryr_integration::{Json, kube::name};
 use serde_json::{Value, json};
 
 use super::{api::Api, server::Server};
-use crate::{kubernetes::key, site::PROJECT};
+use crate::site::PROJECT;
 
 pub const PODS_PER_NODE: usize = 30;
 const NODES_PER_NAMESPACE: usize = 5;
@@ -143,16 +142,16 @@ ports_pool_idle_expiry = 86400
     }
 
     /// One for each app, with the pods that run.
-    pub async fn add_services(self, api: &Api) {
+    pub async fn add_services(self, api: &Api, running: Vec<((String, String), String)>) {
         let mut apps = BTreeMap::<_, Vec<_>>::new();
-        for pod in api.pods().await {
-            let target = json!({"kind": "Pod", "namespace": key(&pod).0, "name": name(&pod)});
-            let endpoint = json!({"addresses": [pod["status"]["podIPs"][0]["ip"]], "targetRef": target});
-            apps.entry((key(&pod).0, pod["metadata"]["labels"]["app"].text().to_owned()))
-                .or_default()
-                .push(endpoint);
+        for ((namespace, name), ip) in running {
+            let app = name.rsplitn(3, '-').last().unwrap_or_default().to_owned();
+            apps.entry((namespace, app)).or_default().push((name, ip));
         }
-        for (number, ((namespace, app), endpoints)) in apps.into_iter().enumerate() {
+        for (number, ((namespace, app), pods)) in apps.into_iter().enumerate() {
+            let endpoints = Value::from_iter(pods.iter().map(|(name, ip)| {
+                json!({"addresses": [ip], "targetRef": {"kind": "Pod", "namespace": namespace, "name": name}})
+            }));
             let metadata =
                 json!({"namespace": namespace, "name": app, "labels": {"kubernetes.io/service-name": app}});
             let ip = address([10, 96, 0, 2].into(), number);

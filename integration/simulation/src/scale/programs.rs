@@ -112,9 +112,17 @@ impl Programs {
         })
     }
 
-    pub fn processor_time(&self) -> Result<Duration> {
+    /// That of each, and then our own.
+    pub fn processor_times(&self) -> Result<Vec<Duration>> {
         let user_and_system =
             |it: &str| it.split(' ').skip(13).take(2).map(|it| it.parse::<u64>().ok()).sum();
-        Ok(TICK * self.read("stat", user_and_system)?.iter().sum::<u64>() as u32)
+        let mut ticks = self.read("stat", user_and_system)?;
+        ticks.extend(user_and_system(&fs::read_to_string("/proc/self/stat")?));
+        Ok(ticks.into_iter().map(|ticks| TICK * ticks as u32).collect())
+    }
+
+    /// That of all together.
+    pub fn processor_time(&self) -> Result<Duration> {
+        Ok(self.processor_times()?[..ROLES.len()].iter().sum())
     }
 }

@@ -95,6 +95,14 @@ impl View {
             self.edit(&node, touched).pods.remove(&key);
         }
         if let Some(pod) = pod {
+            // No plan looks at the finalizer.
+            if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
+                && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
+            {
+                self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod);
+                touched.pods.insert(key);
+                return;
+            }
             self.pod_nodes.insert(key.clone(), pod.node.clone());
             self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod);
             self.stale.insert(key.clone());
@@ -109,6 +117,10 @@ impl View {
         }
         if let Some(record) = record {
             self.record_nodes.insert(key.clone(), record.node.clone());
+            // A plan needs a record only to find a port that the ledger lacks.
+            let ports = self.pod(&key).map(|pod| self.node(&record.node).held_by(pod)).unwrap_or_default();
+            let is_news = record.extra_ports.len() + 1 != ports.len() || ports[0].id != record.port_id;
+            let touched = if is_news { &mut *touched } else { &mut Touched::default() };
             self.edit(&record.node.clone(), touched).records.insert(key.clone(), record);
         }
         touched.pods.insert(key);

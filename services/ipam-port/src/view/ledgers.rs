@@ -1,7 +1,5 @@
 //! The indexes over all ledgers.
 
-use std::collections::HashMap;
-
 use kuryr_records::ledger::{Port, State, Subnet};
 
 use super::{Stored, Touched, View};
@@ -64,25 +62,28 @@ impl View {
         if before.is_some() && node.stored.is_none() {
             touched.audits.push(name.to_owned());
         }
-        let (before, after) = (before.and_then(|stored| stored.ledger.ok()), node.ledger().cloned());
+        let before = before.and_then(|stored| stored.ledger.ok());
         if before.is_none() {
             touched.pods.extend(node.pods.keys().cloned());
         }
-        let (before, after) = (before.unwrap_or_default(), after.unwrap_or_default());
-        // One index entry can stand for several ports, so all go out before any comes in.
-        before.ports.iter().for_each(|port| self.index(name, port, false));
-        after.ports.iter().for_each(|port| self.index(name, port, true));
-        self.subnets.extend(after.subnets.iter().map(|subnet| (subnet.id.clone(), subnet.clone())));
-
-        let by_id = |ports| <[Port]>::iter(ports).map(|port| (&port.id, port)).collect::<HashMap<_, _>>();
-        let (old, new) = (by_id(&before.ports), by_id(&after.ports));
-        let arrived =
-            after.ports.iter().filter(|port| old.get(&port.id) != Some(port)).map(|port| (port, true));
-        let left =
-            before.ports.iter().filter(|port| new.get(&port.id) != Some(port)).map(|port| (port, false));
-        for (port, present) in arrived.chain(left) {
-            self.note_change(port, present, touched);
-        }
+        let (before, after) = (before.unwrap_or_default().ports, self.node(name).clone());
+        let (arrived, left) = (lacking(after.ports(), &before), lacking(&before, after.ports()));
+        left.iter().for_each(|port| self.index(name, port, false));
+        // One index entry can stand for several ports, and one of them may have just left.
+        let shares = |port: &&Port| {
+            let is_at = |ip| left.iter().flat_map(|gone| &gone.addresses).any(|address| address.ip == ip);
+            port.keep.is_some() || port.addresses.iter().any(|address| is_at(address.ip))
+        };
+        after
+            .ports()
+            .iter()
+            .filter(shares)
+            .chain(arrived.iter().copied())
+            .for_each(|port| self.index(name, port, true));
+        let subnets = after.ledger().into_iter().flat_map(|ledger| &ledger.subnets);
+        self.subnets.extend(subnets.map(|subnet| (subnet.id.clone(), subnet.clone())));
+        arrived.iter().for_each(|port| self.note_change(port, true, touched));
+        left.iter().for_each(|port| self.note_change(port, false, touched));
     }
 
     fn index(&mut self, node: &str, port: &Port, present: bool) {
@@ -132,4 +133,10 @@ impl View {
             touched.namespaces.insert(network.namespace.clone());
         }
     }
+}
+
+/// Those of `ports` that `others` do not have in the same state. Most are at the same position in both.
+fn lacking<'a>(ports: &'a [Port], others: &[Port]) -> Vec<&'a Port> {
+    let is_lacking = |(at, port): &(usize, &Port)| others.get(*at) != Some(port) && !others.contains(port);
+    ports.iter().enumerate().filter(is_lacking).map(|(_, port)| port).collect()
 }

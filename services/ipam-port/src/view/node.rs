@@ -69,9 +69,12 @@ impl NodeView {
     pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
         let holders =
             ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
-        let holders: HashSet<_> =
-            holders.map(|holder| (&*holder.namespace, &*holder.name, &*holder.uid)).collect();
-        let portless = |pod: &&Pod| !holders.contains(&(&*pod.namespace, &*pod.name, pod.runtime_uid()));
+        // Every plan asks several times, and sorting so few is quicker than hashing them.
+        let mut holders =
+            Vec::from_iter(holders.map(|holder| (&*holder.uid, &*holder.name, &*holder.namespace)));
+        holders.sort_unstable();
+        let portless =
+            |pod: &&Pod| holders.binary_search(&(pod.runtime_uid(), &*pod.name, &*pod.namespace)).is_err();
         self.pods.values().filter(|pod| pod.life() != Life::Finished).filter(portless).collect()
     }
 

@@ -1,5 +1,6 @@
 //! One request to a service, and what its reply means.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -9,8 +10,12 @@ use reqwest::{Method, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::{Error, ErrorKind, Priority, Silence};
+
+/// The members of a reply, each still as text.
+type Members<'a> = HashMap<String, &'a RawValue>;
 
 /// What sets one OpenStack service apart.
 #[derive(Clone, Copy)]
@@ -163,20 +168,20 @@ impl Call {
 
     /// The member `key` of a successful reply.
     pub fn read<T: DeserializeOwned>(&self, reply: &Reply, key: &str) -> Result<T, Error> {
-        self.take(reply, &mut self.object(reply)?, key)
+        self.member(reply, &self.members(reply)?, key)
     }
 
-    pub fn object(&self, reply: &Reply) -> Result<serde_json::Map<String, Value>, Error> {
+    pub fn members<'a>(&self, reply: &'a Reply) -> Result<Members<'a>, Error> {
         serde_json::from_slice(&reply.body).map_err(|cause| self.unreadable(reply, cause))
     }
 
-    pub fn take<T: DeserializeOwned>(
+    pub fn member<T: DeserializeOwned>(
         &self,
         reply: &Reply,
-        object: &mut serde_json::Map<String, Value>,
+        members: &Members,
         key: &str,
     ) -> Result<T, Error> {
-        serde_json::from_value(object.remove(key).unwrap_or_default())
+        serde_json::from_str(members.get(key).map_or("null", |member| member.get()))
             .map_err(|cause| self.unreadable(reply, format!("{key}: {cause}")))
     }
 

@@ -68,14 +68,24 @@ impl Client {
     }
 
     /// Every page of the collection `key`, or an error: never a part.
-    pub async fn list<T: DeserializeOwned>(&self, mut call: Call, key: &str) -> Result<Vec<T>, Error> {
+    pub async fn list<T: DeserializeOwned>(&self, call: Call, key: &str) -> Result<Vec<T>, Error> {
+        self.sift(call, key, Some).await
+    }
+
+    /// As `list`, but of each page it holds on only to what `keep` makes of the items.
+    pub async fn sift<T: DeserializeOwned, Kept>(
+        &self,
+        mut call: Call,
+        key: &str,
+        keep: impl Fn(T) -> Option<Kept>,
+    ) -> Result<Vec<Kept>, Error> {
         let mut items = Vec::new();
         let mut visited = HashSet::new();
         loop {
             let reply = self.send(&call).await?;
-            let mut page = call.object(&reply)?;
-            items.extend(call.take::<Vec<T>>(&reply, &mut page, key)?);
-            let links: Option<Vec<Link>> = call.take(&reply, &mut page, &format!("{key}_links"))?;
+            let page = call.members(&reply)?;
+            items.extend(call.member::<Vec<T>>(&reply, &page, key)?.into_iter().filter_map(&keep));
+            let links: Option<Vec<Link>> = call.member(&reply, &page, &format!("{key}_links"))?;
             let Some(next) = links.into_iter().flatten().find(|link| link.rel == "next") else {
                 return Ok(items);
             };

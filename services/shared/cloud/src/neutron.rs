@@ -85,9 +85,18 @@ impl Neutron {
 
     /// All ports that match. A `limit` among the filters sets the size of a page.
     pub async fn ports(&self, filters: &[(&str, &str)]) -> Result<Vec<Port>, Error> {
+        self.sift_ports(filters, Some).await
+    }
+
+    /// For a listing too large to hold: gives what `keep` makes of each port, as its page arrives.
+    pub async fn sift_ports<Kept>(
+        &self,
+        filters: &[(&str, &str)],
+        keep: impl Fn(Port) -> Option<Kept>,
+    ) -> Result<Vec<Kept>, Error> {
         let mut query = filters.to_vec();
         query.extend(Port::FIELDS.map(|field| ("fields", field)));
-        self.list(PORT, query).await
+        self.sift(PORT, query, keep).await
     }
 
     /// Makes `count` like ports in one call. Where Neutron takes no tags on create, they come without.
@@ -186,8 +195,17 @@ impl Neutron {
     async fn list<T: DeserializeOwned>(
         &self,
         what: Resource,
-        mut query: Vec<(&str, &str)>,
+        query: Vec<(&str, &str)>,
     ) -> Result<Vec<T>, Error> {
+        self.sift(what, query, Some).await
+    }
+
+    async fn sift<T: DeserializeOwned, Kept>(
+        &self,
+        what: Resource,
+        mut query: Vec<(&str, &str)>,
+        keep: impl Fn(T) -> Option<Kept>,
+    ) -> Result<Vec<Kept>, Error> {
         if !query.iter().any(|&(name, _)| name == "limit") {
             query.push(("limit", PAGE_SIZE));
         }
@@ -195,7 +213,7 @@ impl Neutron {
         let call = Call { query, ..self.call(Method::GET, what.one, &what.path(&[])) };
         let mut restarts = 0;
         loop {
-            match self.client.list(call.clone(), &what.plural()).await {
+            match self.client.sift(call.clone(), &what.plural(), &keep).await {
                 // The item that marks the end of a page was deleted before the next page was read.
                 Err(error) if error.is(what.not_found) && restarts < LISTING_RESTARTS => restarts += 1,
                 Err(error) if error.is(what.not_found) => return Err(error.into_kind(ErrorKind::Unavailable)),

@@ -13,8 +13,9 @@ use crate::{
     grpc::RuntimeDir,
     health::{Condition, Probe},
     kubernetes::{Cluster, cluster_id},
+    lease::Leases,
     original,
-    shards::Shards,
+    shards::{Candidate, Shards},
     subscription::{Change, Subscription},
 };
 
@@ -32,6 +33,7 @@ pub struct Start {
     pub cluster_id: String,
     pub snapshot: Vec<Change>,
     pub follows_original: bool,
+    pub candidate: Candidate,
 }
 
 impl Service {
@@ -78,11 +80,14 @@ impl Service {
     /// Waits for the cluster's ID, the first whole snapshot and the original's end; `None` if the service is
     /// stopped first. Before these, nothing can be decided, and no shard should be taken from a replica that works.
     pub async fn learn_cluster(
-        &self,
+        &mut self,
         cluster: &Cluster,
         settings: &Kubernetes,
         subscription: &mut Subscription,
     ) -> Option<Start> {
+        let (name, leases) =
+            (self.name, Leases::new(cluster.client.clone(), &settings.lease_namespace, self.name));
+        let candidate = Candidate::new(self, leases);
         let [reachable, alone] =
             ["kubernetes", "takeover"].map(|name| self.health.condition(name, Probe::Ready));
         let learn = async {
@@ -95,7 +100,7 @@ impl Service {
                     return Ok(false);
                 }
                 ensure!(
-                    !original::is_running(client, namespace, self.name).await?,
+                    !original::is_running(client, namespace, name).await?,
                     "the original's controller is running; nothing is written until it has been stopped"
                 );
                 original::note_takeover(client, namespace).await.map(|()| true)
@@ -105,7 +110,7 @@ impl Service {
                 snapshot = subscription.start_over().await;
             }
             let follows_original = persist(&alone, || original::was_taken_over(client, namespace)).await;
-            Start { cluster_id: id, snapshot, follows_original }
+            Start { cluster_id: id, snapshot, follows_original, candidate }
         };
         self.stop.run_until_cancelled(learn).await
     }

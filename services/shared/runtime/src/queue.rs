@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     fmt::Display,
     hash::Hash,
+    ops::Bound,
     panic::AssertUnwindSafe,
     sync::Arc,
     time::Duration,
@@ -27,6 +28,8 @@ use crate::{Stop, backoff::Backoff};
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(20));
 
 const REVISITS: usize = 64;
+/// However much news there is, one turn in so many goes to the keys that were put behind it.
+const TURNS: usize = 8;
 
 pub trait Key: Clone + Hash + Ord + Display + Send + 'static {}
 impl<K: Clone + Hash + Ord + Display + Send + 'static> Key for K {}
@@ -46,6 +49,11 @@ pub struct Queue<K> {
 struct State<K> {
     entries: HashMap<K, Entry>,
     ready: VecDeque<K>,
+    /// Bare keys, since these can be all that there are.
+    behind: BTreeSet<K>,
+    /// The last of `behind` to be taken. They go round, so none is passed over for good.
+    last_behind: Option<K>,
+    turn: usize,
     timers: BTreeSet<(Instant, K)>,
 }
 
@@ -74,10 +82,28 @@ impl<K: Key> State<K> {
     }
 
     fn start_next(&mut self) -> Option<(K, Vec<oneshot::Sender<()>>)> {
+        self.turn += 1;
+        while self.ready.is_empty() || self.turn.is_multiple_of(TURNS) {
+            let Some(key) = self.take_from_behind() else { break };
+            let is_idle = self.entries.get(&key).is_none_or(|entry| !entry.wanted && !entry.running);
+            self.want(key);
+            if is_idle {
+                self.ready.rotate_right(1);
+                break;
+            }
+        }
         let key = self.ready.pop_front()?;
+        self.behind.remove(&key);
         let entry = self.entries.get_mut(&key)?;
         (entry.wanted, entry.running) = (false, true);
         Some((key, std::mem::take(&mut entry.waiters)))
+    }
+
+    fn take_from_behind(&mut self) -> Option<K> {
+        let after = self.last_behind.take().map_or(Bound::Unbounded, Bound::Excluded);
+        self.last_behind =
+            self.behind.range((after, Bound::Unbounded)).next().or(self.behind.first()).cloned();
+        self.behind.take(self.last_behind.as_ref()?)
     }
 
     fn finish(&mut self, key: K, outcome: &Outcome) {
@@ -99,6 +125,10 @@ impl<K: Key> State<K> {
         }
     }
 
+    fn depth(&self) -> usize {
+        self.ready.len() + self.behind.len()
+    }
+
     /// Readies the keys whose time has come, and says when the next one's will.
     fn fire_timers(&mut self) -> Option<Instant> {
         loop {
@@ -118,6 +148,9 @@ impl<K: Key> Queue<K> {
             state: Mutex::new(State {
                 entries: HashMap::new(),
                 ready: VecDeque::new(),
+                behind: BTreeSet::new(),
+                last_behind: None,
+                turn: 0,
                 timers: BTreeSet::new(),
             }),
             changed: Notify::new(),
@@ -135,6 +168,13 @@ impl<K: Key> Queue<K> {
     /// Asks for a run that starts after this call.
     pub fn push(&self, key: K) {
         self.state.lock().want(key);
+        self.changed.notify_one();
+    }
+
+    /// As `push` for each, but news goes first.
+    pub fn push_behind(&self, keys: impl IntoIterator<Item = K>) {
+        let mut keys = BTreeSet::from_iter(keys);
+        self.state.lock().behind.append(&mut keys);
         self.changed.notify_one();
     }
 
@@ -173,7 +213,7 @@ impl<K: Key> Queue<K> {
                     drop(waiters);
                 });
             }
-            self.depth.set(self.state.lock().ready.len() as i64);
+            self.depth.set(self.state.lock().depth() as i64);
             tokio::select! {
                 () = stop.cancelled() => break,
                 () = self.changed.notified() => {}
@@ -235,6 +275,30 @@ mod tests {
         assert_eq!(runs.recv().await, Some((1, SECOND)));
         assert!(timeout(100 * SECOND, runs.recv()).await.is_err());
         assert!(queue.state.lock().entries.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn news_passes_the_keys_put_behind_it_and_starves_none_of_them() {
+        let (queue, mut runs) = start(|_, _| sleep(SECOND).map(|()| Ok(None)));
+        queue.push_behind(0..100);
+        [99].into_iter().chain(100..120).for_each(|key| queue.push(key));
+        let mut order = Vec::new();
+        while let Ok(Some((key, _))) = timeout(100 * SECOND, runs.recv()).await {
+            order.push(key);
+        }
+        assert_eq!(order[..9], [99, 100, 101, 102, 103, 104, 105, 0, 106]);
+        order.sort();
+        assert_eq!(order, Vec::from_iter(0..120));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_put_behind_during_its_run_runs_once_more() {
+        let (queue, mut runs) = start(|_, _| sleep(SECOND).map(|()| Ok(None)));
+        queue.push(1);
+        runs.recv().await;
+        queue.push_behind([1]);
+        assert_eq!(runs.recv().await, Some((1, SECOND)));
+        assert!(timeout(100 * SECOND, runs.recv()).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]

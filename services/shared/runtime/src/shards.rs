@@ -48,12 +48,26 @@ pub struct Tenure(Instant);
 #[derive(Clone)]
 pub struct Shards(watch::Receiver<Held>);
 
-impl Shards {
-    pub fn start(service: &mut Service, leases: Leases) -> Self {
-        let (held, receiver) = watch::channel(Held::default());
-        let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
+/// A replica that only watches the others. It takes as long to tell that one is dead as to learn a large
+/// cluster, so the two are done side by side.
+pub struct Candidate {
+    leases: Leases,
+    liveness: Arc<Mutex<Liveness>>,
+    moved: Arc<Notify>,
+}
+
+impl Candidate {
+    pub fn new(service: &mut Service, leases: Leases) -> Self {
         let (moved, liveness) = (Arc::new(Notify::new()), Arc::<Mutex<Liveness>>::default());
         service.spawn(notice_moves(leases.clone(), liveness.clone(), moved.clone()));
+        Self { leases, liveness, moved }
+    }
+
+    /// From now on it takes its share.
+    pub fn stand(self, service: &mut Service) -> Shards {
+        let Self { leases, liveness, moved } = self;
+        let (held, receiver) = watch::channel(Held::default());
+        let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
         let mut replica = Replica { identity: leases.new_identity(), leases, liveness, held };
         service.spawn_draining(async move {
             while !stop.is_cancelled() {
@@ -76,9 +90,11 @@ impl Shards {
             replica.leases.remove(&replica.identity, None).await;
             Ok(())
         });
-        Self(receiver)
+        Shards(receiver)
     }
+}
 
+impl Shards {
     /// `None` unless this replica may work on the key now.
     pub fn tenure(&self, key: &str) -> Option<Tenure> {
         let held = self.0.borrow();
@@ -195,7 +211,8 @@ async fn notice_moves(leases: Leases, liveness: Arc<Mutex<Liveness>>, moved: Arc
             let mut events = leases.api().watch(&params, "0").await.ok()?.boxed();
             loop {
                 match events.next().await?.ok()? {
-                    WatchEvent::Added(lease) | WatchEvent::Deleted(lease) if lease::is_replica(&lease) => {}
+                    WatchEvent::Added(lease) if lease::is_replica(&lease) => _ = liveness.lock().saw(&lease),
+                    WatchEvent::Deleted(lease) if lease::is_replica(&lease) => {}
                     WatchEvent::Modified(lease) if lease::holder(&lease).is_none() => {}
                     WatchEvent::Modified(lease) if lease::is_replica(&lease) => {
                         liveness.lock().saw(&lease);

@@ -168,7 +168,7 @@ impl World {
     }
 
     pub fn reconcile(&mut self) {
-        for question in self.view.everything().questions {
+        for question in self.view.pressing().questions {
             let answer = Answer::Subnet(self.subnets[SUBNET].clone());
             self.view.change(|view, touched| view.learn(&question, answer, touched));
         }
