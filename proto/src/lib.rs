@@ -13,6 +13,12 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const AGENT_SOCKET: &str = "/run/kuryr/agent/grpc.sock";
 
 impl Pod {
+    /// For a view of all pods: decoding leaves room for four in each list.
+    pub fn trimmed(mut self) -> Self {
+        (self.addresses, self.named_ports) = (self.addresses.to_vec(), self.named_ports.to_vec());
+        self
+    }
+
     /// The UID in the pod's CNI calls. It outlives the mirrors of a static pod.
     pub fn runtime_uid(&self) -> &str {
         if self.is_static() { &self.static_uid } else { &self.uid }

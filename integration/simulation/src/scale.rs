@@ -82,8 +82,9 @@ impl Trial {
     }
 
     async fn until_quiet(&mut self) -> Result<()> {
-        let start = Instant::now();
-        let is_quiet = async |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > 10 * SECOND;
+        // Stock is shared out less often in a larger cluster.
+        let (start, lull) = (Instant::now(), 10 * SECOND + SECOND * self.shape.nodes as u32 / 500);
+        let is_quiet = async |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > lull;
         self.until("nothing is written", is_quiet).await
     }
 

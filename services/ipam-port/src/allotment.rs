@@ -79,11 +79,16 @@ pub fn allot(
         let shelves = market.shelves(node, of_node, of_node.ports(), referred);
         let stocked: BTreeSet<_> = shelves.values().flat_map(|shelf| &shelf.ports).collect();
         let others = of_node.ports().iter().enumerate().filter(|(at, _)| !stocked.contains(at));
+        let (mut subnets, mut projects) = (BTreeMap::<_, u64>::new(), BTreeMap::<_, u64>::new());
         for (_, port) in others.filter(|(_, port)| port.state != State::Deleting) {
-            let subnets = port.addresses.iter().map(|address| Scope::Subnet(address.subnet.clone()));
-            for scope in subnets.chain([Scope::Project(port.project.clone())]) {
-                *for_pods.entry(scope).or_default() += 1;
-            }
+            port.addresses.iter().for_each(|address| *subnets.entry(&address.subnet).or_default() += 1);
+            *projects.entry(&port.project).or_default() += 1;
+        }
+        let subnets = subnets.into_iter().map(|(id, count)| (Scope::Subnet(id.clone()), count));
+        for (scope, count) in
+            subnets.chain(projects.into_iter().map(|(id, count)| (Scope::Project(id.clone()), count)))
+        {
+            *for_pods.entry(scope).or_default() += count;
         }
         for pod in of_node.waiting() {
             for (_, orders) in of_node.wants_of(pod).and_then(|wants| wants.orders()).into_iter().flatten() {

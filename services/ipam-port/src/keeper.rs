@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use futures::future::join_all;
 use kuryr_cloud::{Error, ErrorKind, Priority};
+use kuryr_runtime::at_length;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -83,16 +84,17 @@ impl Ipam {
         let mut next_read = Instant::now();
         loop {
             let began = Instant::now();
-            let allotment = Arc::new(self.allot());
+            let allotment = Arc::new(at_length(|| self.allot()));
             let earlier = std::mem::replace(&mut *keeper.allotment.lock(), allotment.clone());
             let changed = allotment.grants.iter().filter(|(node, grants)| {
                 earlier.grants.get(*node) != Some(grants) || earlier.forecasts != allotment.forecasts
             });
             self.nodes.push_behind(changed.map(|(node, _)| node.clone()));
             // However large the cluster, this takes a small share of one core.
-            let pause = LEAST_PAUSE.max(began.elapsed() * 20);
-
-            if began >= next_read {
+            let pause = LEAST_PAUSE.max(began.elapsed() * 15);
+            // The readings come after the pause, or in a large cluster they would be stale before they were used.
+            sleep(pause).await;
+            if Instant::now() >= next_read {
                 let stuck = allotment.waits.iter().filter(|(scope, since)| {
                     now().as_second() - **since >= LONG_WAIT.as_secs() as i64
                         && keeper.age(scope) >= LONG_WAIT
@@ -111,7 +113,6 @@ impl Ipam {
                         + if reads.iter().any(Result::is_ok) { LONG_WAIT / 5 } else { LONG_WAIT };
                 }
             }
-            sleep(pause).await;
             let _ = timeout(LONG_WAIT / 2, keeper.changed.notified()).await;
         }
     }

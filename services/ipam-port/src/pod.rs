@@ -214,7 +214,7 @@ impl Ipam {
             bridge: self.config.neutron_defaults.bridge(),
             vhost_sockets: &self.config.vhostuser.mount_point,
         };
-        Ok((pod.clone(), vif::vifs(ledger, &node.held_by(pod), active, places)))
+        Ok((Pod::clone(pod), vif::vifs(ledger, &node.held_by(pod), active, places)))
     }
 
     /// `node` is as it was when the step was chosen.

@@ -66,7 +66,7 @@ pub struct View {
     nodes: BTreeMap<String, Arc<NodeView>>,
     namespaces: BTreeMap<String, NamespaceView>,
     pod_nodes: BTreeMap<ObjectName, String>,
-    record_nodes: HashMap<ObjectName, String>,
+    record_nodes: BTreeMap<ObjectName, String>,
     /// Pods whose wants are out of date, until the end of the present change.
     stale: BTreeSet<ObjectName>,
     /// Kept only while somebody asks.
@@ -103,7 +103,7 @@ impl View {
             nodes: BTreeMap::new(),
             namespaces: BTreeMap::new(),
             pod_nodes: BTreeMap::new(),
-            record_nodes: HashMap::new(),
+            record_nodes: BTreeMap::new(),
             stale: BTreeSet::new(),
             answers: HashMap::new(),
             askers: Index::default(),
@@ -156,7 +156,7 @@ impl View {
     }
 
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
-        self.node(self.pod_nodes.get(key)?).pods.get(key)
+        self.node(self.pod_nodes.get(key)?).pods.get(key).map(Arc::as_ref)
     }
 
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
@@ -165,7 +165,7 @@ impl View {
     }
 
     pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
-        self.node(self.record_nodes.get(key)?).records.get(key)
+        self.node(self.record_nodes.get(key)?).records.get(key).map(Arc::as_ref)
     }
 
     pub fn answer(&self, question: &Question) -> Option<&Answer> {

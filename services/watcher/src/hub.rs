@@ -38,6 +38,7 @@ pub struct Hub {
     /// By the node that they ask for, so that a change costs the same at any number of agents.
     subscribers: HashMap<String, HashMap<u64, Subscriber>>,
     last_id: u64,
+    nodes: u32,
 }
 
 #[derive(Clone)]
@@ -101,6 +102,9 @@ impl Hub {
             Some((key, old)) => (key, Some(old)),
             None => (Arc::new(key), None),
         };
+        if key.kind == Kind::Node {
+            self.nodes = self.nodes + u32::from(new.is_some()) - u32::from(old.is_some());
+        }
         let [from, to] = [&old, &new].map(|body| body.as_ref().map(Packed::node));
         if from != to {
             if let Some((node, keys)) = from.and_then(|node| Some((node, self.by_node.get_mut(node)?))) {
@@ -147,10 +151,12 @@ impl Hub {
 
     /// `wake` is notified whenever `take` may have something new.
     pub fn subscribe(&mut self, filter: Filter, wake: Arc<Notify>) -> SubscriberId {
-        let candidates: Vec<_> = match filter.node.as_str() {
-            "" => self.objects.keys().collect(),
-            node => self.by_node.get(node).into_iter().flatten().collect(),
+        let mut candidates: Vec<_> = match filter.node.as_str() {
+            "" => self.by_node.iter().collect(),
+            node => self.by_node.get_key_value(node).into_iter().collect(),
         };
+        // Node by node, a subscriber builds its view several times as fast, since it stays within its caches.
+        candidates.sort_unstable_by_key(|(node, _)| *node);
         self.last_id += 1;
         let id = SubscriberId(filter.node.clone(), self.last_id);
         let mut subscriber = Subscriber {
@@ -161,8 +167,11 @@ impl Hub {
             last_place: 0,
             snapshot_end: None,
         };
-        for key in candidates {
-            subscriber.note(key, false, subscriber.filter.kinds.contains(&key.kind));
+        for (_, keys) in candidates {
+            let mut keys =
+                Vec::from_iter(keys.iter().filter(|key| subscriber.filter.kinds.contains(&key.kind)));
+            keys.sort_unstable();
+            keys.into_iter().for_each(|key| subscriber.note(key, false, true));
         }
         subscriber.snapshot_end = Some(subscriber.last_place);
         self.subscribers.entry(id.0.clone()).or_default().insert(id.1, subscriber);
@@ -181,7 +190,7 @@ impl Hub {
     /// The subscriber's next message, if there is anything to say.
     pub fn take(&mut self, id: &SubscriberId) -> Option<SubscribeResponse> {
         let subscriber = self.subscribers.get_mut(&id.0)?.get_mut(&id.1)?;
-        let (mut message, mut bytes) = (SubscribeResponse::default(), 0);
+        let (mut message, mut bytes) = (SubscribeResponse { nodes: self.nodes, ..Default::default() }, 0);
         while bytes < MESSAGE_BYTES {
             let Some((_, key)) = subscriber.backlog.pop_first() else { break };
             subscriber.places.remove(&key);

@@ -3,6 +3,7 @@
 mod machines;
 mod networks;
 mod policies;
+mod pruning;
 mod routing;
 mod services;
 
@@ -58,6 +59,7 @@ pub trait Watched: DeserializeOwned + Clone + Send + 'static {
 
 #[derive(Clone, Deserialize)]
 pub struct Object<Spec, Status> {
+    #[serde(deserialize_with = "pruning::metadata")]
     metadata: ObjectMeta,
     #[serde(default)]
     spec: Spec,
@@ -68,7 +70,8 @@ pub struct Object<Spec, Status> {
 pub type Pod = Object<PodSpec, PodStatus>;
 pub type Node = Object<NodeSpec, NodeStatus>;
 pub type KuryrNode = Object<Value, Unused>;
-pub type KuryrPort = Object<Value, Value>;
+/// As far as `status.vifs.NAME.vif.DATA.id`.
+pub type KuryrPort = Object<Value, pruning::Shallow<5>>;
 
 #[derive(Clone, Default, Deserialize)]
 pub struct Unused {}
@@ -258,7 +261,7 @@ impl Watched for KuryrPort {
     }
 
     fn normalize(self) -> Body {
-        let Self { metadata, spec, status } = self;
+        let Self { metadata, spec, status: pruning::Shallow(status) } = self;
         let text = |key| spec[key].as_str().unwrap_or_default().to_owned();
         let mut port = proto::KuryrPort {
             deleting: metadata.deletion_timestamp.is_some(),

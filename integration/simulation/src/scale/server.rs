@@ -19,7 +19,7 @@ use futures::{StreamExt, stream};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 use tokio::{
-    net::TcpListener,
+    net::TcpSocket,
     time::{Instant, timeout_at},
 };
 
@@ -42,7 +42,10 @@ pub struct Server {
 
 impl Server {
     pub async fn start(api: Api) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let socket = TcpSocket::new_v4()?;
+        socket.bind(([127, 0, 0, 1], 0).into())?;
+        // As the API server's.
+        let listener = socket.listen(4096)?;
         let server = Arc::new(Self {
             url: format!("http://{}", listener.local_addr()?),
             api,

@@ -86,7 +86,9 @@ impl<'a> Planner<'a> {
         let Input { view, around, now, .. } = *self.input;
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.state == State::Kept) {
             let Some(keep) = port.keep.as_ref().filter(|keep| keep.moving_to.is_empty()) else { continue };
-            let Some(pod) = view.pods.get(&keep.pod()).filter(|pod| pod.life() == Life::Live) else {
+            let Some(pod): Option<&Pod> =
+                view.pods.get(&keep.pod()).map(AsRef::as_ref).filter(|pod| pod.life() == Life::Live)
+            else {
                 continue;
             };
             let Some(wants) = view.wants_of(pod).filter(|wants| wants.is_complete()) else { continue };

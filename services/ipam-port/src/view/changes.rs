@@ -94,17 +94,17 @@ impl View {
             self.pod_nodes.remove(&key);
             self.edit(&node, touched).pods.remove(&key);
         }
-        if let Some(pod) = pod {
+        if let Some(pod) = pod.map(Pod::trimmed) {
             // No plan looks at the finalizer.
             if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
                 && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
             {
-                self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod);
+                self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod.into());
                 touched.pods.insert(key);
                 return;
             }
             self.pod_nodes.insert(key.clone(), pod.node.clone());
-            self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod);
+            self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod.into());
             self.stale.insert(key.clone());
         }
         touched.nodes.extend(self.keepers.get(&key).cloned());
@@ -121,7 +121,7 @@ impl View {
             let ports = self.pod(&key).map(|pod| self.node(&record.node).held_by(pod)).unwrap_or_default();
             let is_news = record.extra_ports.len() + 1 != ports.len() || ports[0].id != record.port_id;
             let touched = if is_news { &mut *touched } else { &mut Touched::default() };
-            self.edit(&record.node.clone(), touched).records.insert(key.clone(), record);
+            self.edit(&record.node.clone(), touched).records.insert(key.clone(), record.into());
         }
         touched.pods.insert(key);
     }
@@ -157,7 +157,7 @@ impl View {
         });
         // Pods of any namespace can name it.
         let attaches = |pod: &&Pod| pod.annotations.contains_key(ATTACHMENTS);
-        let pods = self.nodes.values().flat_map(|node| node.pods.values()).filter(attaches);
+        let pods = self.nodes.values().flat_map(|node| node.pods.values()).map(Arc::as_ref).filter(attaches);
         self.stale.extend(pods.map(Pod::object_name));
     }
 

@@ -58,7 +58,8 @@ impl View {
     /// Takes a ledger that was just written or read.
     pub fn store(&mut self, name: &str, stored: Option<Stored>, touched: &mut Touched) {
         let node = self.edit(name, touched);
-        let before = std::mem::replace(&mut node.stored, stored);
+        // A copy has none of the spare room that decoding leaves, which is a third of a ledger.
+        let before = std::mem::replace(&mut node.stored, stored.as_ref().cloned());
         if before.is_some() && node.stored.is_none() {
             touched.audits.push(name.to_owned());
         }

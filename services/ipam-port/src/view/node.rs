@@ -28,10 +28,10 @@ pub struct NodeView {
     pub node: Option<Node>,
     pub stored: Option<Stored>,
     /// Without those on the host's network.
-    pub pods: BTreeMap<ObjectName, Pod>,
+    pub pods: BTreeMap<ObjectName, Arc<Pod>>,
     /// Of the pods that have not finished.
     pub wants: BTreeMap<ObjectName, Arc<Wants>>,
-    pub records: BTreeMap<ObjectName, KuryrPort>,
+    pub records: BTreeMap<ObjectName, Arc<KuryrPort>>,
 }
 
 impl NodeView {
@@ -48,7 +48,7 @@ impl NodeView {
     }
 
     pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
-        self.pods.get(&holder.pod()).filter(|pod| pod.runtime_uid() == holder.uid)
+        self.pods.get(&holder.pod()).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
     }
 
     pub fn wants_of(&self, pod: &Pod) -> Option<&Wants> {
@@ -75,7 +75,12 @@ impl NodeView {
         holders.sort_unstable();
         let portless =
             |pod: &&Pod| holders.binary_search(&(pod.runtime_uid(), &*pod.name, &*pod.namespace)).is_err();
-        self.pods.values().filter(|pod| pod.life() != Life::Finished).filter(portless).collect()
+        self.pods
+            .values()
+            .map(Arc::as_ref)
+            .filter(|pod| pod.life() != Life::Finished)
+            .filter(portless)
+            .collect()
     }
 
     /// How many ports the node can use that its ledger lacks. Any more are orphans.

@@ -132,7 +132,7 @@ impl Cluster {
             self.residents.set(&pod.node, &key, present);
             self.touch_pod(pod, touched);
         }
-        self.pods.extend(pod.map(|pod| (key, pod)));
+        self.pods.extend(pod.map(|pod| (key, pod.trimmed())));
     }
 
     fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kuryr_config::Kubernetes;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tonic::service::Routes;
 
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+const FIRST_SHARDS: Duration = Duration::from_millis(500);
 
 /// What a control service turns into work.
 pub enum News {
@@ -129,6 +130,8 @@ impl Service {
         let (condition, mut shards, mut backoff) =
             (self.health.condition(cloud, Probe::Ready), shards.clone(), RETRY);
         self.spawn(async move {
+            // Or the first shards would come during the first sweep, and call for another.
+            let _ = timeout(FIRST_SHARDS, shards.changed()).await;
             loop {
                 let result = sweep().await;
                 condition.set(&result);

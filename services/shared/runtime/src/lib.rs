@@ -22,3 +22,11 @@ pub mod subscription;
 pub mod telemetry;
 
 pub use service::{Service, Stop, allow_open_files, host_name, stop_on_signal};
+
+/// Runs a computation that is long in a large cluster, while another thread takes over this one's tasks.
+pub fn at_length<T>(compute: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(compute),
+        _ => compute(),
+    }
+}

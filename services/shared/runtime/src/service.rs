@@ -1,7 +1,7 @@
 //! The frame of one service: its tasks, probes and metrics, and how it stops.
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
     time::Duration,
 };
@@ -11,7 +11,7 @@ use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::{encoding::text, registry::Registry};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
     task::JoinSet,
     time::timeout,
@@ -23,6 +23,8 @@ pub type Stop = tokio_util::sync::CancellationToken;
 
 /// How long tasks get to finish. Whatever is cut short then is safe to cut short, as in a crash.
 const DRAIN: Duration = Duration::from_secs(4);
+/// Connections not yet accepted. The default is 128, and thousands of agents come back to a watcher.
+const BACKLOG: u32 = 4096;
 
 pub struct Service {
     pub name: &'static str,
@@ -89,9 +91,14 @@ impl Service {
 
 /// Listens on every address of both families, or of IPv4 where the host has no IPv6.
 pub(crate) async fn listen(port: u16) -> Result<TcpListener> {
-    let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+    let bind = |socket: TcpSocket, any: IpAddr| {
+        socket.set_reuseaddr(true)?;
+        socket.bind((any, port).into())?;
+        socket.listen(BACKLOG)
+    };
+    let listener = match TcpSocket::new_v6().and_then(|it| bind(it, Ipv6Addr::UNSPECIFIED.into())) {
         Err(error) if error.kind() != std::io::ErrorKind::AddrInUse => {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+            TcpSocket::new_v4().and_then(|it| bind(it, Ipv4Addr::UNSPECIFIED.into()))
         }
         bound => bound,
     };

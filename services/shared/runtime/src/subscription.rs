@@ -1,11 +1,8 @@
 //! The watcher's client: one stream of changes that outlives connections and replicas.
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+mod assembler;
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_config::Config;
@@ -16,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Streaming, service::Routes, transport::Endpoint};
 
+use self::assembler::Assembler;
 use crate::{
     Service,
     backoff::Backoff,
@@ -26,6 +24,8 @@ use crate::{
 };
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+/// Each agent's try costs the API server a list of Leases and two reviews, so all together try at most this often.
+const TURN: Duration = Duration::from_millis(2);
 /// A replica may have to list the cluster again before it answers.
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
 /// How long the watcher may take to show an object that this process wrote.
@@ -81,9 +81,9 @@ impl Versions {
         self.unheard.lock().insert(key, Instant::now());
     }
 
-    fn take_overdue(&self, known: &HashSet<Key>) -> Vec<Key> {
+    fn take_overdue(&self, is_known: impl Fn(&Key) -> bool) -> Vec<Key> {
         let mut unheard = self.unheard.lock();
-        unheard.retain(|key, _| !known.contains(key));
+        unheard.retain(|key, _| !is_known(key));
         unheard.extract_if(|_, since| since.elapsed() >= ECHO).map(|(key, _)| key).collect()
     }
 
@@ -104,6 +104,8 @@ pub struct Subscription {
     backoff: Backoff,
     stream: Option<Streaming<SubscribeResponse>>,
     assembler: Assembler,
+    /// How many lose their streams when this one does.
+    crowd: u32,
 }
 
 impl Subscription {
@@ -124,11 +126,12 @@ impl Subscription {
             backoff: RECONNECT,
             stream: None,
             assembler: Assembler::default(),
+            crowd: 0,
         }
     }
 
-    /// The next changes. The first call gives a whole snapshot, and so does the first after each
-    /// reconnection, with removals for what vanished meanwhile: no caller ever sees part of one.
+    /// The next changes. The first call gives a whole snapshot, and the first after each reconnection gives all
+    /// that a new one changes: no caller ever sees part of one.
     pub async fn next(&mut self) -> Vec<Change> {
         loop {
             match self.receive().await {
@@ -139,9 +142,9 @@ impl Subscription {
                 }
                 Ok(None) => {}
                 Err(error) => {
-                    self.stream = None;
+                    let is_first = self.stream.take().is_some();
                     self.condition.fail(error);
-                    sleep(self.backoff.failed()).await;
+                    sleep(self.backoff.failed().max(stagger(self.crowd, is_first))).await;
                 }
             }
         }
@@ -170,15 +173,23 @@ impl Subscription {
             for version in &message.versions {
                 self.versions.advance(version.kind(), version.resource_version);
             }
+            if !self.request.node.is_empty() || self.request.with_node_ports {
+                self.crowd = message.nodes;
+            }
             changes = self.assembler.accept(message);
         }
-        if self.assembler.snapshot.is_none() {
-            for key in self.versions.take_overdue(&self.assembler.known) {
+        if !self.assembler.is_in_snapshot() {
+            for key in self.versions.take_overdue(|key| self.assembler.knows(key)) {
                 changes.get_or_insert_default().push(Change::Remove(key));
             }
         }
         Ok(changes)
     }
+}
+
+/// The least wait before a try, for one of a crowd.
+fn stagger(crowd: u32, is_first: bool) -> Duration {
+    (TURN * crowd).mul_f64(fastrand::f64() + if is_first { 0.0 } else { 0.5 })
 }
 
 async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<SubscribeResponse>> {
@@ -232,45 +243,9 @@ async fn ask<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Sta
     Ok(response.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
 }
 
-/// Holds a snapshot back until its marker, and works out what it no longer has.
-#[derive(Default)]
-struct Assembler {
-    known: HashSet<Key>,
-    /// Boxed, since a growing table would need room for three times as many.
-    snapshot: Option<HashMap<Key, Box<Body>>>,
-}
-
-impl Assembler {
-    fn begin_snapshot(&mut self) {
-        self.snapshot = Some(HashMap::new());
-    }
-
-    fn accept(&mut self, message: SubscribeResponse) -> Option<Vec<Change>> {
-        // A newer watcher may know kinds that this release does not.
-        let upserts = message.upserts.into_iter().filter_map(|object| object.body);
-        let removals = message.removals.into_iter().map(Key::from);
-        let Some(snapshot) = &mut self.snapshot else { return Some(self.note(removals, upserts)) };
-        snapshot.extend(upserts.map(|body| (body.key(), body.into())));
-        removals.for_each(|key| drop(snapshot.remove(&key)));
-        let snapshot = self.snapshot.take_if(|_| message.snapshot_complete)?;
-        let vanished = Vec::from_iter(self.known.iter().filter(|key| !snapshot.contains_key(key)).cloned());
-        Some(self.note(vanished.into_iter(), snapshot.into_values().map(|body| *body)))
-    }
-
-    fn note(
-        &mut self,
-        removals: impl Iterator<Item = Key>,
-        upserts: impl Iterator<Item = Body>,
-    ) -> Vec<Change> {
-        let mut changes = Vec::from_iter(removals.filter(|key| self.known.remove(key)).map(Change::Remove));
-        changes.extend(upserts.inspect(|body| _ = self.known.insert(body.key())).map(Change::Upsert));
-        changes
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use kuryr_proto::{Node, Object};
+    use kuryr_proto::Node;
 
     use super::*;
 
@@ -278,41 +253,23 @@ mod tests {
         Body::Node(Node { name: name.into(), ..Default::default() })
     }
 
-    fn message(upserts: &[&str], removals: &[&str], snapshot_complete: bool) -> SubscribeResponse {
-        SubscribeResponse {
-            upserts: upserts.iter().map(|name| Object { body: Some(node(name)) }).collect(),
-            removals: removals.iter().map(|name| node(name).key().into()).collect(),
-            snapshot_complete,
-            versions: Vec::new(),
-        }
-    }
-
     #[tokio::test(start_paused = true)]
     async fn an_own_write_that_the_stream_never_shows_is_taken_back_once() {
-        let (versions, known) = (Versions::default(), HashSet::from([node("shown").key()]));
+        let (versions, known) = (Versions::default(), |key: &Key| key.name == "shown");
         ["shown", "ghost"].into_iter().for_each(|name| versions.wrote(Kind::Node, "", name, 1));
-        assert_eq!(versions.take_overdue(&known), []);
+        assert_eq!(versions.take_overdue(known), []);
         tokio::time::advance(ECHO).await;
-        assert_eq!(versions.take_overdue(&HashSet::new()), [node("ghost").key()]);
-        assert_eq!(versions.take_overdue(&HashSet::new()), []);
+        assert_eq!(versions.take_overdue(|_| false), [node("ghost").key()]);
+        assert_eq!(versions.take_overdue(|_| false), []);
     }
 
     #[test]
-    fn only_a_whole_snapshot_removes_what_vanished_between_connections() {
-        let mut assembler = Assembler::default();
-        assembler.begin_snapshot();
-        assert_eq!(assembler.accept(message(&["a"], &[], false)), None);
-        assert_eq!(assembler.accept(message(&["b"], &[], true)).unwrap().len(), 2);
-
-        assembler.begin_snapshot();
-        assert_eq!(assembler.accept(message(&["cut-off"], &[], false)), None);
-        assembler.begin_snapshot();
-        assert_eq!(assembler.accept(message(&["b", "brief"], &[], false)), None);
-        let changes = assembler.accept(message(&[], &["brief"], true));
-        assert_eq!(changes, Some(vec![Change::Remove(node("a").key()), Change::Upsert(node("b"))]));
-        assert_eq!(
-            assembler.accept(message(&[], &["b"], false)),
-            Some(vec![Change::Remove(node("b").key())])
-        );
+    fn agents_come_back_at_the_same_rate_in_a_cluster_of_any_size() {
+        fastrand::seed(1);
+        for nodes in [1000, 5000] {
+            let first_second = (0..nodes).filter(|_| stagger(nodes, true) < Duration::from_secs(1)).count();
+            assert!((350..650).contains(&first_second), "{first_second} of {nodes}");
+            assert!((0..100).all(|_| stagger(nodes, false) >= TURN * nodes / 2));
+        }
     }
 }
