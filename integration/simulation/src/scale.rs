@@ -24,6 +24,8 @@ use self::{
 use crate::{kubernetes::ApiServer, process::ROLES};
 
 const SECOND: Duration = Duration::from_secs(1);
+/// Pods a second.
+const TARGET_RATE: u32 = 500;
 const PATIENCE: Duration = Duration::from_secs(1800);
 
 struct Trial {
@@ -48,8 +50,9 @@ pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<
     let mut trial = Trial { shape, server, agents, programs, figures: Vec::new() };
     trial.fill().await?;
     trial.cold_start().await?;
-    trial.assign_from_stock(500).await?;
-    trial.assign_from_stock(100).await?;
+    for offered in [TARGET_RATE, 200, 100] {
+        trial.assign_from_stock(offered).await?;
+    }
     trial.start_under_policy().await?;
     trial.note_peak_memory("Peak memory since the cold start")?;
     trial.note("Watches on the API server", trial.server.watches());
@@ -67,6 +70,14 @@ impl Trial {
     fn note_peak_memory(&mut self, name: &str) -> Result<()> {
         let each = Vec::from_iter(self.programs.peak_memory()?.iter().map(|bytes| (bytes >> 20).to_string()));
         self.note(&format!("{name}: {}", ROLES.join(", ")), format!("{} MiB", each.join(", ")));
+        Ok(())
+    }
+
+    fn note_processor_times(&mut self, name: &str, before: &[Duration], factor: f64) -> Result<()> {
+        let used =
+            self.programs.processor_times()?.into_iter().zip(before).map(|(now, before)| now - *before);
+        let each = Vec::from_iter(used.map(|time| format!("{:.1}", time.as_secs_f64() * factor)));
+        self.note(&format!("{name}: {}, the fakes", ROLES.join(", ")), each.join(", "));
         Ok(())
     }
 
@@ -134,8 +145,10 @@ impl Trial {
         let (start, writes) = (Instant::now(), self.server.cloud_writes.load(Relaxed));
         self.agents.add(cluster::pod(OPEN, "first", "any", self.shape.nodes - 1));
         self.programs.start()?;
+        let before = self.programs.processor_times()?;
         self.until_served().await?;
         self.note("Cold start, until a new pod is served", format!("{:.1?}", start.elapsed()));
+        self.note_processor_times("↳ CPU time, in s", &before, 1.0)?;
         self.programs.until_ready().await?;
         self.note("↳ until each service has compared all with the cloud", format!("{:.1?}", start.elapsed()));
         self.until_quiet().await?;
@@ -164,14 +177,10 @@ impl Trial {
         let [median, tail] = [50, 99].map(|share| waits[waits.len() * share / 100]);
         self.note("↳ creation until the agent hears: median, p99", format!("{median:.0?}, {tail:.0?}"));
         self.until_quiet().await?;
-        let used =
-            self.programs.processor_times()?.into_iter().zip(before).map(|(after, before)| after - before);
-        let each =
-            Vec::from_iter(used.map(|time| format!("{:.1}", time.as_secs_f64() * 1000.0 / count as f64)));
-        self.note(
-            &format!("↳ CPU time for a pod: {}, the fakes", ROLES.join(", ")),
-            format!("{} ms", each.join(", ")),
-        );
+        // At the lower rates, most of it would be the time between the pods.
+        if offered == TARGET_RATE {
+            self.note_processor_times("↳ CPU time for a pod, in ms", &before, 1000.0 / count as f64)?;
+        }
         Ok(())
     }
 

@@ -155,7 +155,7 @@ pub async fn run(
         return service.wait().await;
     };
     let mut view = View::new(config.clone());
-    view.apply(snapshot);
+    view.apply(snapshot.into_iter().flatten());
 
     let client = cluster.client;
     let ipam = Arc::new(Ipam {

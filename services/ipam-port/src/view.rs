@@ -60,12 +60,20 @@ pub struct Census {
     pub open: Arc<BTreeSet<String>>,
 }
 
+type Labels = BTreeMap<String, String>;
+
+struct Placement {
+    node: String,
+    /// Shared among replicas, since they would take more room than the rest of each pod.
+    labels: Arc<Labels>,
+}
+
 pub struct View {
     pub config: Arc<Config>,
     /// Unscheduled pods are under the empty name. Work on a node shares it, and a change meanwhile copies it.
     nodes: BTreeMap<String, Arc<NodeView>>,
     namespaces: BTreeMap<String, NamespaceView>,
-    pod_nodes: BTreeMap<ObjectName, String>,
+    placements: BTreeMap<ObjectName, Placement>,
     record_nodes: BTreeMap<ObjectName, String>,
     /// Pods whose wants are out of date, until the end of the present change.
     stale: BTreeSet<ObjectName>,
@@ -102,7 +110,7 @@ impl View {
             config,
             nodes: BTreeMap::new(),
             namespaces: BTreeMap::new(),
-            pod_nodes: BTreeMap::new(),
+            placements: BTreeMap::new(),
             record_nodes: BTreeMap::new(),
             stale: BTreeSet::new(),
             answers: HashMap::new(),
@@ -155,12 +163,17 @@ impl View {
         self.namespaces.values().flat_map(|namespace| namespace.networks.values())
     }
 
+    fn node_of(&self, pod: &ObjectName) -> Option<&String> {
+        self.placements.get(pod).map(|placement| &placement.node)
+    }
+
+    /// Without its labels, which only its wants depend on.
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
-        self.node(self.pod_nodes.get(key)?).pods.get(key).map(Arc::as_ref)
+        self.node(self.node_of(key)?).pods.get(key).map(Arc::as_ref)
     }
 
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
-        let pods = self.pod_nodes.range(ObjectName::new(namespace, "")..);
+        let pods = self.placements.range(ObjectName::new(namespace, "")..);
         pods.take_while(move |(key, _)| key.namespace == namespace).filter_map(|(key, _)| self.pod(key))
     }
 
@@ -194,8 +207,8 @@ impl View {
 
     /// With those of which only the record is left.
     pub fn pod_names(&self) -> BTreeSet<ObjectName> {
-        let left = self.record_nodes.keys().filter(|key| !self.pod_nodes.contains_key(key));
-        self.pod_nodes.keys().chain(left).cloned().collect()
+        let left = self.record_nodes.keys().filter(|key| !self.placements.contains_key(key));
+        self.placements.keys().chain(left).cloned().collect()
     }
 
     /// What to look at first when shards move: all but the bulk, which is the other nodes and the pods.
@@ -220,7 +233,9 @@ impl View {
         change(self, &mut touched);
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
-            let wants = pod.map(|pod| self.node(&pod.node).share(resolve(self, pod)));
+            let pod =
+                pod.map(|pod| Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() });
+            let wants = pod.map(|pod| self.node(&pod.node).share(resolve(self, &pod)));
             self.set_wants(&key, wants, &mut touched);
         }
         for name in &touched.nodes {
@@ -232,7 +247,7 @@ impl View {
         touched
     }
 
-    pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
+    pub fn apply(&mut self, changes: impl IntoIterator<Item = Change>) -> Touched {
         self.change(|view, touched| {
             for change in changes {
                 match change {
@@ -279,7 +294,7 @@ impl View {
     fn set_wants(&mut self, key: &ObjectName, wants: Option<Arc<Wants>>, touched: &mut Touched) {
         let asked = wants.as_ref().map(|wants| wants.asked.clone()).unwrap_or_default();
         self.set_asked(Asker::Pod(key.clone()), asked, touched);
-        let Some(node) = self.pod_nodes.get(key).cloned() else { return };
+        let Some(node) = self.node_of(key).cloned() else { return };
         if self.node(&node).wants.get(key) == wants.as_ref() {
             return;
         }

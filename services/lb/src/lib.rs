@@ -106,8 +106,10 @@ pub async fn run(
         return service.wait().await;
     };
     let mut view = View::default();
-    router.apply(&snapshot);
-    view.apply(snapshot);
+    for part in snapshot {
+        router.apply(&part);
+        view.apply(part);
+    }
 
     let client = cluster.client;
     let lb = Arc::new(Lb {

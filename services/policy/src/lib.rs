@@ -101,7 +101,7 @@ pub async fn run(
         return service.wait().await;
     };
     let mut cluster = Cluster::default();
-    cluster.apply(snapshot);
+    snapshot.into_iter().for_each(|part| drop(cluster.apply(part)));
 
     let client = kubernetes.client;
     let policy = Arc::new(Policy {

@@ -41,14 +41,15 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     kuryr_runtime::allow_open_files();
 
     // The key never leaves this process; subscribers pin the certificate.
-    let key = rcgen::generate_simple_self_signed(["kuryr-watcher".to_owned()])?;
-    let identity = Identity::from_pem(key.cert.pem(), key.signing_key.serialize_pem());
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let certificate = rcgen::CertificateParams::new(["kuryr-watcher".to_owned()])?.self_signed(&key)?;
+    let identity = Identity::from_pem(certificate.pem(), key.serialize_pem());
     let guarded = Server::routes(mirrors.clone(), Some(Gate::new(cluster.client.clone())), &service);
     service.serve_tls(config.watcher.port, identity, guarded).await?;
     service.serve_locally(dir, Server::routes(mirrors, None, &service))?;
     service.serve_http(config.watcher.health_port, config.watcher.metrics_port).await?;
 
-    let fingerprint = fingerprint(key.cert.der());
+    let fingerprint = fingerprint(certificate.der());
     let directory = Directory::new(cluster.client.clone(), &config.kubernetes.lease_namespace);
     directory.publish(&mut service, move || {
         let (config, cluster, fingerprint) = (config.clone(), cluster.clone(), fingerprint.clone());

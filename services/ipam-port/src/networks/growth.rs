@@ -72,7 +72,7 @@ mod tests {
             Body::Node(Node { name: "node".into(), ..Default::default() }),
             Body::Pod(Pod { namespace, name: "pod".into(), node, life, ..Default::default() }),
         ];
-        view.apply(objects.map(Change::Upsert).into());
+        view.apply(objects.map(Change::Upsert));
         route(&mut view, "ns");
         describe_as_full(&mut view, "ns", "10.128.0.0/30");
         assert_eq!(next_network(&view, "ns").as_deref(), Some("ns-2"));

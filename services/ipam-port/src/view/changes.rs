@@ -7,7 +7,7 @@ use kuryr_proto::{
 };
 use kuryr_records::{Ledger, annotations::ATTACHMENTS, group_set::Owner};
 
-use super::{Asker, NodeView, Stored, Touched, View, put};
+use super::{Asker, Labels, NodeView, Placement, Stored, Touched, View, put};
 
 impl View {
     pub fn upsert(&mut self, body: Body, touched: &mut Touched) {
@@ -87,28 +87,37 @@ impl View {
     }
 
     fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
-        if let Some(node) = self.pod_nodes.get(&key).cloned()
+        if let Some(node) = self.node_of(&key).cloned()
             && pod.as_ref().is_none_or(|pod| pod.node != node)
         {
             self.set_wants(&key, None, touched);
-            self.pod_nodes.remove(&key);
+            self.placements.remove(&key);
             self.edit(&node, touched).pods.remove(&key);
         }
-        if let Some(pod) = pod.map(Pod::trimmed) {
+        if let Some(mut pod) = pod.map(Pod::trimmed) {
+            let labels = self.share_labels(&key, std::mem::take(&mut pod.labels));
             // No plan looks at the finalizer.
             if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
+                && labels == self.placements[&key].labels
                 && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
             {
                 self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod.into());
                 touched.pods.insert(key);
                 return;
             }
-            self.pod_nodes.insert(key.clone(), pod.node.clone());
+            self.placements.insert(key.clone(), Placement { node: pod.node.clone(), labels });
             self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod.into());
             self.stale.insert(key.clone());
         }
         touched.nodes.extend(self.keepers.get(&key).cloned());
         touched.pods.insert(key);
+    }
+
+    /// Replicas have names that begin alike.
+    fn share_labels(&self, key: &ObjectName, labels: Labels) -> Arc<Labels> {
+        let neighbours = self.placements.range(key..).take(1).chain(self.placements.range(..key).next_back());
+        let same = neighbours.map(|(_, placement)| &placement.labels).find(|other| ***other == labels);
+        same.cloned().unwrap_or_else(|| labels.into())
     }
 
     fn set_record(&mut self, key: ObjectName, record: Option<KuryrPort>, touched: &mut Touched) {
@@ -182,7 +191,7 @@ impl View {
         });
         let regrouped = regrouped.filter_map(|pod| pod.rsplit_once('/')?.0.split_once('/'));
         let regrouped = regrouped.map(|(namespace, name)| ObjectName::new(namespace, name));
-        self.stale.extend(regrouped.filter(|pod| self.pod_nodes.contains_key(pod)));
+        self.stale.extend(regrouped.filter(|pod| self.placements.contains_key(pod)));
         if (before.generation, &before.groups) == (after.generation, &after.groups) {
             return;
         }
@@ -197,7 +206,7 @@ impl View {
         }
         let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
         let pods: Vec<_> = match owner {
-            Owner::Defaults => self.pod_nodes.keys().cloned().collect(),
+            Owner::Defaults => self.placements.keys().cloned().collect(),
             Owner::Node(_) => self.node(subject).pods.keys().cloned().collect(),
             _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
         };

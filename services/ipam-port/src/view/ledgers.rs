@@ -106,16 +106,14 @@ impl View {
                 step(&mut usage.listed, true);
                 step(&mut usage.held, port.state == State::Held || port.keep.is_some());
             });
-            touched
-                .nodes
-                .extend(self.coveters.get(address).filter_map(|pod| self.pod_nodes.get(pod)).cloned());
+            touched.nodes.extend(self.coveters.get(address).filter_map(|pod| self.node_of(pod)).cloned());
         }
         if let Some(holder) = &port.holder {
             touched.pods.insert(holder.pod());
             self.stale.insert(holder.pod());
         }
         if let Some(keep) = &port.keep {
-            let concerned = self.keepers.get(&keep.pod()).chain(self.pod_nodes.get(&keep.pod()));
+            let concerned = self.keepers.get(&keep.pod()).chain(self.node_of(&keep.pod()));
             touched.nodes.extend(concerned.chain([&keep.moving_to]).cloned());
         }
     }

@@ -27,7 +27,7 @@ pub struct Stored {
 pub struct NodeView {
     pub node: Option<Node>,
     pub stored: Option<Stored>,
-    /// Without those on the host's network.
+    /// Without those on the host's network, and without their labels.
     pub pods: BTreeMap<ObjectName, Arc<Pod>>,
     /// Of the pods that have not finished.
     pub wants: BTreeMap<ObjectName, Arc<Wants>>,

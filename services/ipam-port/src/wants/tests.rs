@@ -73,7 +73,7 @@ fn wants(annotations: &[(&str, &str)], others: Vec<Body>) -> Wants {
         Body::KuryrNetwork(network("ns", "first")),
         Body::Pod(pod.clone()),
     ];
-    let mut questions = view.apply(usual.into_iter().chain(others).map(Change::Upsert).collect()).questions;
+    let mut questions = view.apply(usual.into_iter().chain(others).map(Change::Upsert)).questions;
     while let Some(question) = questions.pop_first() {
         questions
             .extend(view.change(|view, touched| view.learn(&question, cloud(&question), touched)).questions);

@@ -16,7 +16,7 @@ use crate::{
     lease::Leases,
     original,
     shards::{Candidate, Shards},
-    subscription::{Change, Subscription},
+    subscription::{Change, Parts, Subscription},
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
@@ -32,7 +32,7 @@ pub enum News {
 /// What a service knows before it decides anything.
 pub struct Start {
     pub cluster_id: String,
-    pub snapshot: Vec<Change>,
+    pub snapshot: Parts,
     pub follows_original: bool,
     pub candidate: Candidate,
 }
@@ -95,7 +95,7 @@ impl Service {
             let id = persist(&reachable, || cluster_id(&cluster.client, settings)).await;
             tracing::info!("this cluster's ID is {id}");
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
-            let mut snapshot = subscription.next().await;
+            let mut snapshot = subscription.next_in_parts().await;
             let look_for_original = || async move {
                 if original::has_been_succeeded(client, namespace).await? {
                     return Ok(false);
@@ -106,7 +106,9 @@ impl Service {
                 );
                 original::note_takeover(client, namespace).await.map(|()| true)
             };
-            if original::has_left_traces(&snapshot) && persist(&alone, look_for_original).await {
+            if snapshot.iter().any(|part| original::has_left_traces(part))
+                && persist(&alone, look_for_original).await
+            {
                 // It has made ports and load balancers meanwhile.
                 snapshot = subscription.start_over().await;
             }

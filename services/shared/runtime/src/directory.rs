@@ -111,12 +111,7 @@ struct Pin {
 
 impl Pin {
     fn new(fingerprint: String) -> Self {
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but every other client here uses it"
-        )]
-        let algorithms = crypto::ring::default_provider().signature_verification_algorithms;
-        Self { fingerprint, algorithms }
+        Self { fingerprint, algorithms: crate::tls::provider().signature_verification_algorithms }
     }
 }
 

@@ -20,6 +20,7 @@ mod service;
 pub mod shards;
 pub mod subscription;
 pub mod telemetry;
+mod tls;
 
 pub use service::{Service, Stop, allow_open_files, host_name, stop_on_signal};
 

@@ -60,6 +60,9 @@ pub enum Change {
     Remove(Key),
 }
 
+/// Changes that belong together. In parts, a snapshot can be freed as fast as a view is built from it.
+pub type Parts = Vec<Vec<Change>>;
+
 /// The newest resource version of each kind that this process has seen or written.
 #[derive(Clone, Default)]
 pub struct Versions {
@@ -133,6 +136,10 @@ impl Subscription {
     /// The next changes. The first call gives a whole snapshot, and the first after each reconnection gives all
     /// that a new one changes: no caller ever sees part of one.
     pub async fn next(&mut self) -> Vec<Change> {
+        self.next_in_parts().await.into_iter().flatten().collect()
+    }
+
+    pub(crate) async fn next_in_parts(&mut self) -> Parts {
         loop {
             match self.receive().await {
                 Ok(Some(changes)) => {
@@ -151,12 +158,12 @@ impl Subscription {
     }
 
     /// A new snapshot, for a caller that has dropped all that it was given.
-    pub(crate) async fn start_over(&mut self) -> Vec<Change> {
+    pub(crate) async fn start_over(&mut self) -> Parts {
         (self.stream, self.assembler) = (None, Assembler::default());
-        self.next().await
+        self.next_in_parts().await
     }
 
-    async fn receive(&mut self) -> Result<Option<Vec<Change>>> {
+    async fn receive(&mut self) -> Result<Option<Parts>> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             None => {
@@ -180,7 +187,7 @@ impl Subscription {
         }
         if !self.assembler.is_in_snapshot() {
             for key in self.versions.take_overdue(|key| self.assembler.knows(key)) {
-                changes.get_or_insert_default().push(Change::Remove(key));
+                changes.get_or_insert_default().push(vec![Change::Remove(key)]);
             }
         }
         Ok(changes)

@@ -7,7 +7,7 @@ use std::{
 
 use kuryr_proto::{Key, SubscribeResponse, object::Body};
 
-use super::Change;
+use super::{Change, Parts};
 
 /// Holds a snapshot back until its marker, and works out how it differs from what the subscriber has. What is the
 /// same is dropped as it arrives, so a restart of the watcher does not double the subscriber's memory.
@@ -15,7 +15,7 @@ use super::Change;
 pub struct Assembler {
     known: HashMap<Key, Known>,
     /// What the snapshot under way has changed, in order.
-    held_back: Option<Vec<Change>>,
+    held_back: Option<Parts>,
     snapshots: u32,
     hasher: RandomState,
 }
@@ -39,19 +39,23 @@ impl Assembler {
         self.known.contains_key(key)
     }
 
-    pub fn accept(&mut self, message: SubscribeResponse) -> Option<Vec<Change>> {
+    pub fn accept(&mut self, message: SubscribeResponse) -> Option<Parts> {
         // A newer watcher may know kinds that this release does not.
         let upserts = message.upserts.into_iter().filter_map(|object| object.body).map(Change::Upsert);
         let changes = message.removals.into_iter().map(|it| Change::Remove(it.into())).chain(upserts);
-        let Some(mut held_back) = self.held_back.take() else { return Some(self.note(changes.collect())) };
-        held_back.extend(changes.filter(|change| self.check_off(change)));
+        let Some(mut held_back) = self.held_back.take() else {
+            return Some(vec![self.note(changes.collect())]);
+        };
+        let mut part = Vec::from_iter(changes.filter(|change| self.check_off(change)));
+        part.shrink_to_fit();
+        held_back.push(part);
         if !message.snapshot_complete {
             self.held_back = Some(held_back);
             return None;
         }
         let vanished = self.known.iter().filter(|(_, known)| known.snapshot != self.snapshots);
-        held_back.splice(..0, Vec::from_iter(vanished.map(|(key, _)| Change::Remove(key.clone()))));
-        Some(self.note(held_back))
+        held_back.insert(0, vanished.map(|(key, _)| Change::Remove(key.clone())).collect());
+        Some(held_back.into_iter().map(|part| self.note(part)).collect())
     }
 
     /// Says whether this part of a snapshot is news. A second word of an object is, since it may undo the first.
@@ -113,13 +117,13 @@ mod tests {
         assembler.begin_snapshot();
         assert_eq!(assembler.accept(message(1, Some(0), false)), None);
         assert_eq!(assembler.accept(message(2, Some(0), false)), None);
-        assert_eq!(assembler.accept(message(3, Some(0), true)).unwrap().len(), 3);
+        assert_eq!(assembler.accept(message(3, Some(0), true)).unwrap().concat().len(), 3);
 
         assembler.begin_snapshot();
         assert_eq!(assembler.accept(message(2, Some(0), false)), None);
-        assert_eq!(assembler.held_back, Some(vec![]));
+        assert_eq!(assembler.held_back, Some(vec![vec![]]));
         let changes = assembler.accept(message(3, Some(1), true));
-        assert_eq!(changes, Some(vec![Change::Remove(node(1, 0).key()), Change::Upsert(node(3, 1))]));
+        assert_eq!(changes.unwrap().concat(), [Change::Remove(node(1, 0).key()), Change::Upsert(node(3, 1))]);
     }
 
     proptest! {
@@ -142,7 +146,7 @@ mod tests {
                 let changes = assembler.accept(message(name, state, action == 1 && !is_whole));
                 is_whole |= action == 1;
                 prop_assert_eq!(changes.is_some(), is_whole);
-                for change in changes.into_iter().flatten() {
+                for change in changes.into_iter().flatten().flatten() {
                     match change {
                         Change::Upsert(body) => drop(copy.insert(body.key(), body)),
                         Change::Remove(key) => prop_assert!(copy.remove(&key).is_some()),
