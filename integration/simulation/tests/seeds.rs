@@ -15,6 +15,9 @@ use kuryr_simulation::scenarios;
 use parking_lot::Mutex;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Takes the place of the C library's, so that hash maps and `select!` have the same order in every run.
 #[expect(unsafe_code, reason = "there is no other way to seed the standard library's hasher")]
 #[unsafe(no_mangle)]
@@ -91,7 +94,8 @@ fn run_all(scenario: &str, seeds: Range<u64>) {
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed < seeds.end)
         {
-            let failure = run(scenario, seed).err();
+            // Thousands of seeds take long, so a failure is shown at once.
+            let failure = run(scenario, seed).err().inspect(|failure| eprintln!("{failure}"));
             failures.lock().extend(failure);
         }
     };
@@ -110,7 +114,7 @@ fn run_all(scenario: &str, seeds: Range<u64>) {
 
 #[test]
 fn faults_break_no_invariant_and_leak_nothing() {
-    let seeds = env::var("KURYR_SEEDS").unwrap_or("0..60".into());
+    let seeds = env::var("KURYR_SEEDS").unwrap_or("0..200".into());
     let (first, end) = seeds.split_once("..").expect("KURYR_SEEDS=FIRST..END");
     run_all("faults", first.parse().unwrap()..end.parse().unwrap());
 }

@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams, PostParams},
@@ -265,11 +266,39 @@ impl Ipam {
     }
 
     async fn write_status(&self, record: &mut proto::KuryrNetwork, status: Value) -> Result<()> {
-        let patch = Patch::Merge(json!({"metadata": {"uid": record.uid}, "status": status}));
+        self.patch_status(record, json!({"uid": record.uid}), status).await
+    }
+
+    /// False if another replica has named subnets meanwhile, on which pods may run by now. Ours are then twins.
+    async fn write_addressing(&self, record: &mut proto::KuryrNetwork, status: Value) -> Result<bool> {
+        let live = self.network_api(&record.namespace).get(&record.name).await.map_err(failed("read it"))?;
+        let live = self.take_network(live);
+        if (&live.uid, &live.subnets) != (&record.uid, &record.subnets) {
+            self.networks.doubted.lock().insert(ObjectName::new(&record.namespace, &record.name));
+            *record = live;
+            return Ok(false);
+        }
+        let metadata = json!({"resourceVersion": live.resource_version.to_string()});
+        self.patch_status(record, metadata, status).await.map(|()| true)
+    }
+
+    async fn patch_status(
+        &self,
+        record: &mut proto::KuryrNetwork,
+        metadata: Value,
+        status: Value,
+    ) -> Result<()> {
+        let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
         let written =
             self.network_api(&record.namespace).patch(&record.name, &PatchParams::default(), &patch).await;
         *record = self.take_network(written.map_err(failed("write its status"))?);
         Ok(())
+    }
+
+    /// By a live read.
+    async fn is_namespace(&self, name: &str, uid: &str) -> Result<bool> {
+        let namespace = Api::<core::Namespace>::all(self.client.clone()).get_metadata_opt(name).await;
+        Ok(namespace.map_err(failed("read the namespace"))?.and_then(|it| it.uid()).as_deref() == Some(uid))
     }
 
     async fn add_finalizer(&self, record: &proto::KuryrNetwork) -> Result<()> {

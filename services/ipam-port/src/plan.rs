@@ -31,7 +31,7 @@ use crate::{
     stock::{Forecast, Grant, Limits},
     view::{NodeView, Surroundings},
     wants::{FloatingIp, Interface},
-    work::{Finding, Job, Sighting, Work},
+    work::{Audit, Finding, Job, Sighting, Work},
 };
 
 /// How long a freed port rests, so that the node, and whatever follows endpoints, can forget its last pod.
@@ -247,7 +247,8 @@ impl<'a> Planner<'a> {
 
     fn record_findings(&mut self) {
         let (ports, now) = (&mut self.plan.ledger.ports, self.input.now);
-        let mut recovering = false;
+        let (mut recovering, is_due) = (false, matches!(self.work.audit, Audit::Required | Audit::Running));
+        let is_lost = self.input.view.stored.is_none() && is_due;
         for finding in &self.work.findings {
             match finding {
                 Finding::Audited => recovering = self.input.view.ports().is_empty(),
@@ -295,6 +296,8 @@ impl<'a> Planner<'a> {
                         .filter(|port| port.id == *id)
                         .for_each(|port| port.name.clone_from(name));
                 }
+                // With this port in it, a lost ledger would pass for whole. The audit finds the port again.
+                Finding::Seen(_) if is_lost && !recovering => {}
                 Finding::Seen(seen) => {
                     let at = ports.iter().position(|port| port.id == seen.id).unwrap_or(ports.len());
                     if at == ports.len() {
@@ -355,12 +358,17 @@ impl<'a> Planner<'a> {
             let forgotten =
                 !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
             if forgotten && !self.work.is_busy(&port.id) && self.due(port.since + COOLING) {
+                if !self.work.is_audited {
+                    self.work.want_first_audit();
+                    continue;
+                }
                 let next = match port.keep {
                     Some(_) => State::Kept,
                     // Its maker died before attaching it, and it was spared in case a pod had it.
                     None if port.binding.kind.is_nested() && port.binding.carrier.is_empty() => {
                         State::Deleting
                     }
+                    None if self.work.damaged.contains(&port.id) => State::Changing,
                     None => State::Idle,
                 };
                 enter(port, next, now);

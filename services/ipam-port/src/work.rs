@@ -254,13 +254,15 @@ pub struct Work {
     /// The calls under way that change ports.
     pub chores: Vec<Job>,
     pub host: HostWork,
-    /// Ports that differ from what we made in a way that the ledger does not show.
+    /// Ports that differ from what we made in a way that the ledger does not show, or may after a failed repair.
     pub damaged: BTreeSet<String>,
     /// Those of them that are as the original made them.
     pub inherited: BTreeSet<String>,
     /// Held ports that have been counted for staying DOWN.
     pub overdue: BTreeSet<String>,
     pub audit: Audit,
+    /// Until the first audit, a port may have groups that an earlier replica set and did not live to record.
+    pub is_audited: bool,
     /// The next audit takes in even the strays that the node has no use for, which are then deleted.
     pub takes_orphans: bool,
     /// Pods with signs of an earlier port, for which an audit found none.
@@ -342,6 +344,7 @@ impl Work {
             Job::Audit { pods, .. } => {
                 (self.audit, self.audit_pause, self.audit_problem) = (Audit::Done, Pause::default(), None);
                 self.audited_pods.extend(pods);
+                self.is_audited = true;
             }
             Job::Host { .. } => match failure {
                 None => self.host = HostWork { doubted: self.host.doubted, ..HostWork::default() },
@@ -360,6 +363,9 @@ impl Work {
         // A port that was attached anew gets its full time again. Where that failed, the next try is soon.
         if let (Job::Connect { id }, None) = (&job, &failure) {
             self.down.remove(id);
+        }
+        if let (Job::Repair { id, .. }, Some(_)) = (&job, &failure) {
+            self.damaged.insert(id.clone());
         }
         let earlier = job.ports().iter().filter_map(|id| self.setbacks.remove(id));
         let earlier = earlier.filter(|setback| setback.job == job).last();

@@ -58,8 +58,15 @@ impl Ipam {
         }
         let (neutron, text) = (self.ports.cloud.neutron(Priority::Urgent), name.to_string());
         let pools = self.config.namespace_subnet.pools.iter().map(|id| neutron.subnet_pool(id));
-        let (pools, found) =
-            tokio::join!(futures::future::try_join_all(pools), self.find_networks(name, &record.network_id));
+        let (pools, found, is_current) = tokio::join!(
+            futures::future::try_join_all(pools),
+            self.find_networks(name, &record.network_id),
+            self.is_namespace(&record.namespace, &name.namespace_uid),
+        );
+        // Watches of two kinds have no order, so the record may be a namesake's. Its arrival queues the record again.
+        if !is_current? {
+            return Ok(());
+        }
         let (pools, mut found) =
             (pools.map_err(hitch("CreateSubnetFailed"))?, found.map_err(hitch("CreateNetworkFailed"))?);
         let length = Some(record.prefix_length).filter(|length| *length > 0);
@@ -113,7 +120,9 @@ impl Ipam {
         if !record.subnets.iter().eq(subnets.iter().map(|each| &each.id)) || record.network_id != network.id {
             let mut status = addressing(&network.id, &described);
             status["routerId"] = json!(null);
-            self.write_status(record, status).await?;
+            if !self.write_addressing(record, status).await? {
+                return Ok(());
+            }
         }
         let router = self
             .route(&network, &subnets, !record.router_id.is_empty())

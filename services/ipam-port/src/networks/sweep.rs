@@ -4,8 +4,6 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use futures::future::join_all;
-use k8s_openapi::api::core::v1 as core;
-use kube::{Api, ResourceExt};
 use kuryr_cloud::{
     Priority,
     neutron::{Network, Subnet},
@@ -100,11 +98,7 @@ impl Ipam {
         key: &ObjectName,
         orphans: &[&Network],
     ) -> Result<()> {
-        let namespace =
-            Api::<core::Namespace>::all(self.client.clone()).get_metadata_opt(&key.namespace).await;
-        if namespace.map_err(failed("read the namespace"))?.and_then(|it| it.uid()).as_deref()
-            == Some(namespace_uid)
-        {
+        if self.is_namespace(&key.namespace, namespace_uid).await? {
             let record =
                 self.network_api(&key.namespace).get_opt(&key.name).await.map_err(failed("read it"))?;
             if record.is_some_and(|record| record.spec.existing_subnets.is_none()) {

@@ -96,6 +96,53 @@ fn a_pod_that_starts_as_its_ledger_is_lost_keeps_its_port_though_kubelet_reports
 }
 
 #[test]
+fn a_create_that_ends_as_the_ledger_is_lost_does_not_make_a_starting_pod_s_port_look_idle() {
+    let mut world = World::new(Limits { max: 0, ..LIMITS }, false, 1);
+    let settle = |world: &mut World| {
+        for _ in 0..4 {
+            world.reconcile();
+            world.finish(0, Fate::Succeeds);
+        }
+    };
+    let mut pod = world.add_pod();
+    settle(&mut world);
+    let before = world.port_of(&pod).unwrap().clone();
+    (0..2).for_each(|_| drop(world.add_pod()));
+    world.reconcile();
+    world.finish(0, Fate::Succeeds);
+    world.lose_ledger("a");
+    settle(&mut world);
+    assert!(world.ports().iter().all(|port| port.state == State::Cooling), "{:?}", world.ports());
+    pod.addresses = vec![before.addresses[0].ip.to_string()];
+    world.put(Body::Pod(pod.clone()));
+    world.run_for(30);
+    assert_eq!(world.port_of(&pod).unwrap().id, before.id);
+}
+
+#[test]
+fn groups_that_a_lost_reply_or_a_crash_left_on_a_port_never_pass_to_the_next_pod() {
+    for is_crash in [false, true] {
+        let mut world = stocked(false, 1);
+        let pod = world.add_pod();
+        world.run_for(60);
+        let port = world.port_of(&pod).unwrap().clone();
+        let class = Class { groups: vec!["another".into()], ..Class::of(&port) };
+        let (id, name, driver) = (port.id.clone(), String::new(), driver::of_port(&port));
+        world.running.push(("a", Job::Repair { id, name, class, driver, urgent: true }));
+        if is_crash {
+            world.restart()
+        } else {
+            world.finish(0, Fate::ReplyLost)
+        }
+        world.remove_pods();
+        world.run_for(20);
+        for entry in world.ports() {
+            assert_eq!(entry.groups, world.neutron[&entry.id].1.groups, "crash: {is_crash}");
+        }
+    }
+}
+
+#[test]
 fn a_pod_that_the_quota_holds_up_gets_a_stray_port() {
     let mut world = World::new(Limits { max: 0, ..LIMITS }, false, 1);
     world.add_pod();
