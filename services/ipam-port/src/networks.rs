@@ -44,6 +44,7 @@ use crate::{
 
 /// Gathers the changes of a burst into one write of the counts, and keeps that write off a pod's path.
 const COUNT_DELAY: Duration = Duration::from_secs(2);
+const SECOND_LOOK: Duration = Duration::from_secs(2);
 
 pub struct Networks {
     pub namespaces: Arc<Queue<String>>,
@@ -138,8 +139,8 @@ impl Ipam {
         record.finalizers_mut().push(FINALIZER.to_owned());
         match self.network_api(&name).create(&PostParams::default(), &record).await {
             Ok(record) => drop(self.take_network(record)),
-            // It is there already, or the namespace is being deleted.
-            Err(error) if matches!(status(&error), Some(409 | 404)) => {}
+            // It is there already, or the namespace is being deleted. The view may never show either.
+            Err(error) if matches!(status(&error), Some(409 | 404)) => return Ok(Some(SECOND_LOOK)),
             Err(error) => return Err(failed("create its KuryrNetwork")(error)),
         }
         Ok(None)
