@@ -1,16 +1,23 @@
 //! Watches of two kinds have no order, so the view can have a pod and lack a policy that was there before it.
-//! One list of the namespace's policies shows whether it does.
+//! One list of the namespace's policies shows whether it does. Likewise, it can lack a running pod's address.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures::future::try_join_all;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{Api, api::ListParams};
 use kuryr_config::GroupsDriver;
+use kuryr_records::ledger::State;
 use kuryr_runtime::kubernetes::failed;
 
-use crate::Ipam;
+use crate::{Ipam, now};
+
+/// Before the recovery ends.
+const LAST_LOOK: Duration = Duration::from_secs(1);
 
 impl Ipam {
     /// Adds to `cleared` the UIDs of the node's waiting pods for which the view is new enough. False if any is left.
@@ -43,5 +50,22 @@ impl Ipam {
             waiting.into_values().zip(&current).filter(|(_, current)| **current).flat_map(|(uids, _)| uids),
         );
         Ok(current.into_iter().all(|current| current))
+    }
+
+    /// While a lost ledger is being rebuilt, a stalled watch must not hide that a pod runs on one of its ports.
+    /// Says when to look for the last time.
+    pub(crate) async fn look_for_started_pods(&self, name: &str) -> Result<Option<Duration>> {
+        let node = self.view.lock().node(name).clone();
+        let cooling = node.ports().iter().filter(|port| port.state == State::Cooling);
+        let Some(end) = cooling.map(|port| port.since).max().filter(|end| *end > now()) else {
+            return Ok(None);
+        };
+        for pod in node.waiting().into_iter().filter(|pod| pod.addresses.is_empty()) {
+            let live = self.live_pod(&pod.namespace, &pod.name).await?.filter(|live| live.uid == pod.uid);
+            if let Some(live) = live.filter(|live| !live.addresses.is_empty()) {
+                self.change_view(|view, touched| view.learn_addresses(pod, live.addresses, touched));
+            }
+        }
+        Ok((end - LAST_LOOK).duration_since(now()).try_into().ok())
     }
 }

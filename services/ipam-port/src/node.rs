@@ -37,6 +37,7 @@ const CATCH_UP: Duration = Duration::from_millis(100);
 impl Ipam {
     pub(crate) async fn reconcile_node(self: Arc<Self>, name: String) -> Outcome {
         let Some(tenure) = self.shards.tenure(&name) else { return Ok(None) };
+        let last_look = self.look_for_started_pods(&name).await?;
         let mut cleared = self.with_work_of(&name, tenure, |work| work.cleared.clone()).unwrap_or_default();
         let all_cleared = self.clear_pods(&name, &mut cleared).await?;
         self.with_work_of(&name, tenure, |work| work.cleared = cleared);
@@ -100,7 +101,7 @@ impl Ipam {
             self.work.lock().remove(&name);
         }
         let wake = plan.wake.map(|at| at.duration_since(now()).try_into().unwrap_or_default());
-        Ok(wake.into_iter().chain((!all_cleared).then_some(CATCH_UP)).min())
+        Ok(wake.into_iter().chain(last_look).chain((!all_cleared).then_some(CATCH_UP)).min())
     }
 
     fn check_inputs(&self, view: &NodeView) -> Result<()> {

@@ -150,6 +150,7 @@ pub struct LivePod {
     pub uid: String,
     pub runtime_uid: String,
     pub node: String,
+    pub addresses: Vec<String>,
 }
 
 impl Ipam {
@@ -203,7 +204,14 @@ impl Ipam {
         Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
             let uid = pod.uid().unwrap_or_default();
             let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
-            LivePod { uid, runtime_uid, node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default() }
+            let addresses =
+                pod.status.and_then(|status| status.pod_ips).into_iter().flatten().map(|it| it.ip).collect();
+            LivePod {
+                uid,
+                runtime_uid,
+                addresses,
+                node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
+            }
         }))
     }
 

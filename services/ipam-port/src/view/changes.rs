@@ -113,6 +113,14 @@ impl View {
         touched.pods.insert(key);
     }
 
+    /// From a live read, unless the watcher has spoken since.
+    pub fn learn_addresses(&mut self, pod: &Pod, addresses: Vec<String>, touched: &mut Touched) {
+        let key = pod.object_name();
+        if self.pod(&key) == Some(pod) {
+            self.edit(&pod.node, touched).pods.insert(key, Pod { addresses, ..pod.clone() }.into());
+        }
+    }
+
     /// Replicas have names that begin alike.
     fn share_labels(&self, key: &ObjectName, labels: Labels) -> Arc<Labels> {
         let neighbours = self.placements.range(key..).take(1).chain(self.placements.range(..key).next_back());
