@@ -66,6 +66,7 @@ impl Ipam {
                 self.change_view(|view, touched| view.learn_addresses(pod, live.addresses, touched));
             }
         }
-        Ok((end - LAST_LOOK).duration_since(now()).try_into().ok())
+        let left = (end - LAST_LOOK).duration_since(now());
+        Ok(left.is_positive().then(|| left.unsigned_abs()))
     }
 }
