@@ -28,7 +28,7 @@ fn collection(plural: &str, namespace: &str) -> String {
     let group = match plural {
         "networkpolicies" => "/apis/networking.k8s.io/v1",
         "endpointslices" => "/apis/discovery.k8s.io/v1",
-        "kuryrports" => KURYR,
+        "kuryrports" | "kuryrloadbalancers" => KURYR,
         _ => "/api/v1",
     };
     match namespace {
