@@ -129,8 +129,9 @@ fn deleted_records_of_a_running_pod_are_rebuilt_and_no_packet_is_lost() {
         assert_eq!(vif(&pod.active_record())["id"], held);
     }
 
+    // A rebuilt ledger takes in only the stock that the node can use. The rest must pass the sweep's brake.
+    stock::sweep_until("the rest of the stock is taken in", stock::accounted_for);
     stock::settle(&lab);
     assert_eq!(stock::ids(&stock::ports(NODE1)), ports);
-    stock::accounted_for().unwrap();
     pings.assert_none_lost();
 }
