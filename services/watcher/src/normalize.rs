@@ -7,10 +7,16 @@ mod pruning;
 mod routing;
 mod services;
 
-use k8s_openapi::api::core::v1::ContainerPort;
+use k8s_openapi::api::core::v1::{ContainerPort, PodReadinessGate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kuryr_proto::{self as proto, Kind, object::Body, pod::Life};
-use kuryr_records::{Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, VIF_DRIVER_LABEL, annotations, vif};
+use kuryr_proto::{
+    self as proto, Kind,
+    object::Body,
+    pod::{Gate, HostPort, Life},
+};
+use kuryr_records::{
+    Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, READINESS_GATE, VIF_DRIVER_LABEL, annotations, vif,
+};
 use kuryr_runtime::kubernetes::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -83,6 +89,7 @@ pub struct PodSpec {
     host_network: bool,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
+    readiness_gates: Vec<PodReadinessGate>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -98,6 +105,7 @@ pub struct PodStatus {
     phase: String,
     #[serde(rename = "podIPs")]
     addresses: Vec<PodIp>,
+    conditions: Vec<Condition>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -143,6 +151,28 @@ fn protocol(protocol: Option<String>) -> String {
     protocol.unwrap_or_else(|| "TCP".into())
 }
 
+fn holds(conditions: &[Condition], name: &str) -> bool {
+    conditions.iter().any(|condition| condition.r#type == name && condition.status == "True")
+}
+
+fn label(metadata: &ObjectMeta, key: &str) -> String {
+    metadata.labels.as_ref().and_then(|all| all.get(key)).cloned().unwrap_or_default()
+}
+
+fn gate(gates: &[PodReadinessGate], conditions: &[Condition]) -> Gate {
+    let (ours, others): (Vec<_>, Vec<_>) =
+        gates.iter().map(|gate| gate.condition_type.as_str()).partition(|name| *name == READINESS_GATE);
+    if ours.is_empty() {
+        Gate::None
+    } else if holds(conditions, READINESS_GATE) {
+        Gate::Open
+    } else if others.into_iter().chain(["ContainersReady"]).all(|name| holds(conditions, name)) {
+        Gate::Awaited
+    } else {
+        Gate::Closed
+    }
+}
+
 impl Watched for Pod {
     const KIND: Kind = Kind::Pod;
 
@@ -167,19 +197,29 @@ impl Watched for Pod {
         let set = owners.find(|owner| owner.kind == "StatefulSet" && owner.api_version == "apps/v1");
         let sidecars =
             spec.init_containers.into_iter().filter(|container| container.restart_policy == "Always");
-        let named_ports =
-            spec.containers.into_iter().chain(sidecars).flat_map(|it| it.ports).filter_map(|port| {
-                let (name, number) =
-                    (port.name.filter(|name| !name.is_empty())?, port.container_port.unsigned_abs());
-                Some(proto::ServicePort {
-                    name,
-                    protocol: protocol(port.protocol),
-                    port: number,
-                    target: String::new(),
-                })
-            });
+        let ports = Vec::from_iter(spec.containers.into_iter().chain(sidecars).flat_map(|it| it.ports));
+        let host_ports = Vec::from_iter(ports.iter().filter(|_| !spec.host_network).filter_map(|port| {
+            Some(HostPort {
+                host_port: port.host_port.filter(|number| *number > 0)?.unsigned_abs(),
+                protocol: protocol(port.protocol.clone()),
+                port: port.container_port.unsigned_abs(),
+                host_ip: port.host_ip.clone().unwrap_or_default(),
+            })
+        }));
+        let named_ports = ports.into_iter().filter_map(|port| {
+            let (name, number) =
+                (port.name.filter(|name| !name.is_empty())?, port.container_port.unsigned_abs());
+            Some(proto::ServicePort {
+                name,
+                protocol: protocol(port.protocol),
+                port: number,
+                target: String::new(),
+            })
+        });
         Body::Pod(proto::Pod {
             named_ports: named_ports.collect(),
+            host_ports,
+            gate: gate(&spec.readiness_gates, &status.conditions).into(),
             annotations,
             labels: metadata.labels.unwrap_or_default(),
             stateful_set: set.map(|owner| owner.name).unwrap_or_default(),
@@ -210,20 +250,13 @@ impl Watched for Node {
         let server = spec.provider_id.strip_prefix("openstack://").and_then(|rest| rest.rsplit('/').next());
         Body::Node(proto::Node {
             server: server.unwrap_or_default().to_owned(),
-            vif_driver: metadata
-                .labels
-                .as_ref()
-                .and_then(|all| all.get(VIF_DRIVER_LABEL))
-                .cloned()
-                .unwrap_or_default(),
+            vif_driver: label(&metadata, VIF_DRIVER_LABEL),
+            zone: label(&metadata, "topology.kubernetes.io/zone"),
             more_addresses: annotation(&metadata, annotations::NODE_ADDRESSES),
             pool_size: annotation(&metadata, POOL_SIZE_ANNOTATION),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
-            ready: status
-                .conditions
-                .iter()
-                .any(|condition| condition.r#type == "Ready" && condition.status == "True"),
+            ready: holds(&status.conditions, "Ready"),
             cordoned: spec.unschedulable,
             addresses: status
                 .addresses

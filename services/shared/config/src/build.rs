@@ -54,6 +54,11 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
             netns_proc_dir: daemon.path("netns_proc_dir"),
             cni_conf_dir: daemon.required("cni_conf_dir").into(),
             node_ports: daemon.flag("node_ports"),
+            external_ip_ranges: daemon
+                .list("external_ip_ranges")
+                .iter()
+                .filter_map(|cidr| cidr.parse().ok())
+                .collect(),
         },
         os_vif_ovs: OsVifOvs {
             ovsdb_connection: match ovs.value("ovsdb_connection") {
@@ -245,6 +250,7 @@ fn lb(s: Section) -> Lb {
         health_port: s.int("health_port"),
         metrics_port: s.int("metrics_port"),
         load_balancer_class: s.required("load_balancer_class"),
+        balances_all: s.required("load_balancers") == "all",
         serves: match s.required("serves").as_str() {
             "class" => crate::Serves::Class,
             "cluster_ips" => crate::Serves::ClusterIps,

@@ -304,6 +304,7 @@ pub struct CniDaemon {
     pub netns_proc_dir: Option<PathBuf>,
     pub cni_conf_dir: PathBuf,
     pub node_ports: bool,
+    pub external_ip_ranges: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -366,6 +367,8 @@ pub struct Lb {
     pub metrics_port: u16,
     pub load_balancer_class: String,
     pub serves: Serves,
+    /// Every Service gets a load balancer, unless its annotation declines.
+    pub balances_all: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -39,6 +39,10 @@ pub struct Ledger {
     pub driver: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub host: Option<Host>,
+    /// The node's forwarding addresses, if `host` has none: allowed address pairs of the port that it came with.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>")]
+    pub forwarding: Vec<IpAddr>,
 }
 
 /// The ports by state.
@@ -190,7 +194,14 @@ pub struct Holder {
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { format: 1, subnets: Vec::new(), ports: Vec::new(), driver: String::new(), host: None }
+        Self {
+            format: 1,
+            subnets: Vec::new(),
+            ports: Vec::new(),
+            driver: String::new(),
+            host: None,
+            forwarding: Vec::new(),
+        }
     }
 }
 

@@ -35,6 +35,8 @@ pub use network::KuryrNetwork;
 pub use network_policy::KuryrNetworkPolicy;
 pub use router::KuryrRouter;
 
+/// The condition of a pod that says that its load balancers have it as a member.
+pub const READINESS_GATE: &str = "openstack.org/kuryr-load-balancer-member";
 /// Keeps a pod until its port is released.
 pub const POD_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
 

@@ -21,6 +21,7 @@ impl Ledger {
             problem: String::new(),
             driver: self.driver.clone(),
             host: self.host.clone().map(Into::into),
+            forwarding: self.forwarding.iter().map(ToString::to_string).collect(),
         }
     }
 
@@ -33,6 +34,7 @@ impl Ledger {
             ports: all(node.ports, port)?,
             driver: node.driver,
             host: node.host.map(host).transpose()?,
+            forwarding: all(node.forwarding, |address| parse(&address))?,
             ..Self::default()
         };
         Self { format: ledger.least_format(), ..ledger }.checked()

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::{Watched, annotation, protocol};
 
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 impl Watched for Service {
     const KIND: Kind = Kind::Service;
@@ -41,8 +42,17 @@ impl Watched for Service {
         let seconds = spec.session_affinity_config.and_then(|config| config.client_ip?.timeout_seconds);
         let sticky = spec.session_affinity.as_deref() == Some("ClientIP");
         let ingress = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        let proxied = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref() == Some("Proxy"));
         let annotations = metadata.annotations.into_iter().flatten();
         Body::Service(proto::Service {
+            proxied_ingress: proxied.filter_map(|ingress| ingress.ip.clone()).collect(),
+            other_proxy: metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_NAME)),
+            health_check_node_port: spec.health_check_node_port.unwrap_or_default().unsigned_abs(),
+            selector: spec
+                .selector
+                .filter(|_| spec.type_.as_deref() == Some("LoadBalancer"))
+                .unwrap_or_default(),
+            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             deleting: metadata.deletion_timestamp.is_some(),
             has_finalizer: metadata
                 .finalizers
@@ -97,7 +107,11 @@ impl Watched for EndpointSlice {
             self.endpoints.into_iter().filter(|_| self.address_type != "FQDN").filter_map(|endpoint| {
                 let conditions = endpoint.conditions.unwrap_or_default();
                 let pod = endpoint.target_ref.filter(|target| target.kind.as_deref() == Some("Pod"));
+                let hints = endpoint.hints.unwrap_or_default();
                 Some(Endpoint {
+                    node: endpoint.node_name.unwrap_or_default(),
+                    for_zones: hints.for_zones.into_iter().flatten().map(|zone| zone.name).collect(),
+                    for_nodes: hints.for_nodes.into_iter().flatten().map(|node| node.name).collect(),
                     address: endpoint.addresses.into_iter().next()?,
                     ready: conditions.ready.unwrap_or(true),
                     serving: conditions.serving.unwrap_or(true),

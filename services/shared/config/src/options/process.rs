@@ -46,6 +46,9 @@ pub const LB: &[Opt] = &[
     opt("serves", OneOf(&[super::plain("all"), super::plain("class"), super::plain("cluster_ips")]), "all",
         "Which LoadBalancer Services get a floating IP and a status: those with load_balancer_class or no class, \
          only those with that class, or none. Every cluster IP is served.").added().of(Services),
+    opt("load_balancers", OneOf(&[super::plain("all"), super::plain("needed")]), "all",
+        "Which Services get a load balancer: all, so that VMs can call any cluster IP, or only LoadBalancer \
+         Services and those that nodes cannot translate.").added().of(Services),
 ];
 
 #[rustfmt::skip]
@@ -64,7 +67,10 @@ pub const CNI_DAEMON: &[Opt] = &[
     opt("netns_proc_dir", Path, "", "Replaces /proc in the paths of network namespaces; usually /host_proc."),
     opt("cni_conf_dir", Path, "/etc/cni/net.d",
         "The runtime's CNI directory, checked for another plugin's file that sorts first.").added(),
-    opt("node_ports", Bool, "false", "Forward node ports to cluster IPs, in place of kube-proxy.").added(),
+    opt("node_ports", Bool, "true", "Serve node ports and hostPorts.").added(),
+    opt("external_ip_ranges", List(&Cidr), "",
+        "Where a Service's externalIPs may lie. Whoever can make a Service can capture pods' traffic to these.")
+        .added().of(Services),
     opt("daemon_enabled", Switch(false, Daemonless), "true", "Let the node daemon do the plumbing.")
         .of(Daemonless),
     obsolete("bind_address", Word, "kuryr-cni reaches the agent over a Unix socket in runtime_dir."),
