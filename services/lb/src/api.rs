@@ -29,6 +29,9 @@ impl kuryr_proto::lb_server::Lb for Lb {
                 summary.load_balancer_id =
                     balancer.map(|each| each.id.clone()).or(memory.balancer_id.clone()).unwrap_or_default();
                 summary.state = balancer.map_or(summary.state, |each| each.provisioning_status.clone());
+                if memory.goes_without {
+                    summary.state = "NONE".into();
+                }
                 summary.problem = memory.problem.clone();
             }
             services.push(summary);

@@ -72,7 +72,12 @@ impl Lb {
             return Ok(Found { own: Some(own), rival: None });
         }
         let mut candidates = Vec::new();
-        if let Some(vip) = claim.vip {
+        if let Some(vip) = claim.vip.filter(|vip| vip.stands_in) {
+            let description = self.marks.of_balancer(claim.service_uid);
+            let filters = [("description", description.as_str()), ("vip_subnet_id", &vip.subnet)];
+            candidates = self.octavia.load_balancers(&filters).await?;
+            candidates.retain(|each| each.description == description);
+        } else if let Some(vip) = claim.vip {
             let address = vip.address.to_string();
             candidates = self
                 .octavia
@@ -156,7 +161,7 @@ impl Lb {
         memory: &mut Memory,
     ) -> Result<Address> {
         let earlier = memory.leftover.take();
-        for vip in vips {
+        for vip in vips.iter().filter(|vip| !vip.stands_in) {
             let address = self.clear_address(vip, project, earlier.clone(), memory).await?;
             if address != Address::Clear {
                 return Ok(address);
@@ -167,7 +172,7 @@ impl Lb {
 
     async fn clear_address(
         &self,
-        Vip { address: vip, subnet }: &Vip,
+        Vip { address: vip, subnet, .. }: &Vip,
         project: &str,
         earlier: Option<(String, Instant)>,
         memory: &mut Memory,

@@ -12,11 +12,14 @@ use ipnet::IpNet;
 use kuryr_config::{Config, MemberMode};
 use kuryr_proto::{EndpointSlice, Service, ServicePort, endpoint_slice::Endpoint};
 
-use crate::survey::Survey;
+use crate::{need::is_exposed, survey::Survey};
 
 const ALGORITHMS: [&str; 4] = ["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SOURCE_IP_PORT"];
 /// Octavia's limit: a year, cut to what its column holds.
 const LONGEST_TIMEOUT_MS: u32 = 2_073_600_000;
+
+/// Event reasons, each with its causes.
+pub type Notes = BTreeMap<&'static str, Vec<String>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
@@ -30,14 +33,16 @@ pub struct Desired {
     /// The addresses of the pods that policy has its listeners admit.
     pub admitted_pods: Vec<String>,
     pub exposure: Exposure,
-    /// Event reasons, each with its causes.
-    pub notes: BTreeMap<&'static str, Vec<String>>,
+    pub notes: Notes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vip {
+    /// The cluster IP.
     pub address: IpAddr,
     pub subnet: String,
+    /// The subnet does not hold the cluster IP, so Neutron chooses another address for the floating IP to lead to.
+    pub stands_in: bool,
 }
 
 impl Desired {
@@ -76,12 +81,6 @@ pub enum Exposure {
     Allocated,
     /// The user's.
     At(IpAddr),
-}
-
-/// `None` for a Service that needs no load balancer: headless, ExternalName, or being deleted.
-/// Of two, the IPv4 one comes first, since a floating IP can lead only to that.
-pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
-    service.cluster_ips.iter().filter_map(|text| parse_ip(text)).min().filter(|_| !service.deleting)
 }
 
 /// Kubernetes has accepted leading zeros, and reads them as decimal.
@@ -160,6 +159,10 @@ pub fn desire<'a>(
     let mut listeners = Vec::<Listener>::new();
     for port in &service.ports {
         let (protocol, number) = (&port.protocol, port.port as u16);
+        if protocol == "SCTP" && wish.vip.stands_in {
+            let outside = survey.outside(wish.vip.address);
+            wish.lacks(format!("the port {number}/SCTP answers only on the floating IP: {outside}"));
+        }
         let needs = match protocol.as_str() {
             "SCTP" => (2, 23),
             _ if listeners.iter().any(|other| other.port == number) => (2, 13),
@@ -183,7 +186,10 @@ pub fn desire<'a>(
             members,
         });
     }
-    wish.note_unsupported_fields();
+    // No node stands between client and backend, so all that Local adds is the client's address.
+    if exposure != Exposure::None && service.external_local && !wish.ovn {
+        wish.lacks("externalTrafficPolicy Local: this provider hides the client's address".into());
+    }
     Desired {
         name,
         vip: wish.vip,
@@ -205,7 +211,7 @@ struct Wish<'a> {
     survey: &'a Survey,
     provider: &'a str,
     ovn: bool,
-    notes: BTreeMap<&'static str, Vec<String>>,
+    notes: Notes,
 }
 
 impl Wish<'_> {
@@ -288,7 +294,7 @@ impl Wish<'_> {
             Some(_) => "needs Octavia's API 2.26",
             None => "is outside [neutron_defaults] service_subnet_v6",
         };
-        self.lacks(format!("only the first of the clusterIPs is served: {address} {cause}"));
+        self.lacks(format!("the load balancer has only the first of the clusterIPs: {address} {cause}"));
         None
     }
 
@@ -345,7 +351,7 @@ impl Wish<'_> {
     /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.
     fn exposure(&mut self) -> (Exposure, BTreeSet<IpNet>) {
         let (service, none) = (self.service, (Exposure::None, BTreeSet::new()));
-        if service.r#type != "LoadBalancer" || !self.config.lb.exposes(&service.load_balancer_class) {
+        if !is_exposed(service, self.config) {
             return none;
         }
         let withheld = |wish: &mut Self, cause: String| {
@@ -387,33 +393,5 @@ impl Wish<'_> {
         let pools = &self.survey.pools;
         let inside = inside.filter(|cidr| !pools.iter().any(|pool| pool.contains(cidr))).chain(pools.clone());
         (exposure, ranges.into_iter().chain(inside).filter(|range| self.serves(range.addr())).collect())
-    }
-
-    fn note_unsupported_fields(&mut self) {
-        let (service, forwarded) = (self.service, self.config.serves_node_ports());
-        // Another controller's load balancer calls the node ports.
-        let needs_node_ports = service.r#type == "NodePort"
-            || !(service.node_ports.is_empty() || self.config.lb.exposes(&service.load_balancer_class));
-        let fields = [
-            (!service.external_ips.is_empty(), "externalIPs are not served; use type LoadBalancer"),
-            (
-                needs_node_ports && !forwarded,
-                "nothing listens on the nodePort without [cni_daemon] node_ports; the cluster IP works",
-            ),
-            (
-                needs_node_ports && forwarded && service.external_local,
-                "externalTrafficPolicy Local: node ports hide the client's address, and no healthCheckNodePort answers",
-            ),
-            (
-                service.internal_local,
-                "internalTrafficPolicy Local is not followed: every backend gets traffic",
-            ),
-            // No node stands between client and backend, so all that Local adds is the client's address.
-            (
-                service.external_local && !self.ovn,
-                "externalTrafficPolicy Local: this provider hides the client's address",
-            ),
-        ];
-        fields.into_iter().filter(|(asked, _)| *asked).for_each(|(_, cause)| self.lacks(cause.to_owned()));
     }
 }

@@ -1,13 +1,12 @@
-//! lb: gives each Service an Octavia load balancer, and a floating IP if it asks for one. `router` serves
-//! Ingresses and Routes.
+//! lb: gives Services their Octavia load balancers and floating IPs. `router` serves Ingresses and Routes.
 //!
 //! ```text
-//! watcher ─> view ─> desired ─┬─> plan ─> balancer ─> Octavia
-//!                             ├─> floating ─────────> Neutron
-//!                             └─> record ───────────> KuryrLoadBalancer, the Service's status
+//! watcher ─> view ─> need ─> desired ─┬─> plan ─> balancer ─> Octavia
+//!                                     ├─> floating ─────────> Neutron
+//!                                     └─> record ───────────> KuryrLoadBalancer, the Service's status
 //! ```
 //!
-//! `reconcile` ties these together. `view`, `desired`, `plan` and `memory` are pure.
+//! `reconcile` ties these together. `view`, `need`, `desired`, `plan` and `memory` are pure.
 
 mod api;
 mod balancer;
@@ -17,6 +16,7 @@ mod guard;
 mod marks;
 mod memory;
 mod metrics;
+mod need;
 mod plan;
 mod reconcile;
 mod record;

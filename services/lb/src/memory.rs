@@ -1,13 +1,13 @@
 //! What a replica remembers of one Service between reconciles. Any of it can be lost, and read again.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use kuryr_records::load_balancer::FloatingIp;
 use kuryr_runtime::{backoff::Backoff, shards::Tenure};
 use tokio::time::Instant;
 
 use crate::{
-    desired::Exposure,
+    desired::{Exposure, Notes},
     plan::{Tree, Write},
 };
 
@@ -57,8 +57,12 @@ pub struct Memory {
     pub floating: Option<(Exposure, String, Option<FloatingIp>)>,
     /// The sweep saw a floating IP of this Service that the record may not have.
     pub has_stray_floating_ip: bool,
+    /// The sweep saw a load balancer of this Service, which may have no record.
+    pub has_stray_balancer: bool,
+    /// The Service has no load balancer, and is to have none.
+    pub goes_without: bool,
     /// The notes that have been sent as Events.
-    pub noted: BTreeMap<&'static str, Vec<String>>,
+    pub noted: Notes,
     pub problem: String,
     /// When the record and the floating IP were last brought up to date.
     pub published: Option<Instant>,

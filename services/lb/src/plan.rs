@@ -220,7 +220,7 @@ fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<
     };
     if tree.has_failed() {
         Some("it is in ERROR".into())
-    } else if parse_ip(&balancer.vip_address) != Some(desired.vip.address) {
+    } else if !desired.vip.stands_in && parse_ip(&balancer.vip_address) != Some(desired.vip.address) {
         Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
     } else if !balancer
         .additional_vips

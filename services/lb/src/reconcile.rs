@@ -1,6 +1,6 @@
 //! Reconciles one Service. Each run makes at most one write to Octavia, and waits by asking to run again.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::octavia::Collection;
@@ -12,13 +12,14 @@ use tokio::time::Instant;
 use crate::{
     Lb,
     balancer::{Address, Claim},
-    desired::{Desired, Exposure, Vip, cluster_ip, desire, parse_ip},
+    desired::{Exposure, Notes, Vip, desire, parse_ip},
     guard::limit_sources,
     marks::is_marked,
     memory::{Memory, Turn},
+    need::Need,
     plan::{self, Tree, Write, bodies::Bodies, provider_name},
     record::{self, Record},
-    survey::Survey,
+    survey::{NoBalancers, Survey},
     view::ServiceView,
 };
 
@@ -40,14 +41,25 @@ impl Lb {
 
     pub(crate) async fn reconcile(self: Arc<Self>, name: ObjectName) -> Outcome {
         let view = self.view.lock().get(&name);
-        let wanted = view.service.as_ref().and_then(|service| Some((service, cluster_ip(service)?)));
-        // A record that is another Service's, or that nothing needs, is dealt with first.
-        let stale = view
-            .record
-            .as_ref()
-            .map(|record| record.service_uid.as_str())
-            .filter(|uid| wanted.is_none_or(|(service, _)| !uid.is_empty() && *uid != service.uid));
-        let held = view.service.as_ref().filter(|service| service.has_finalizer || wanted.is_some());
+        let mut need = view.service.as_ref().map(|it| Need::of(it, &self.config)).unwrap_or_default();
+        // These concern every load balancer, and this is the Service that every cluster has.
+        if is_api_service(&name)
+            && let Some(survey) = self.survey.lock().await.as_ref().filter(|it| !it.problems.is_empty())
+        {
+            need.notes.insert("KuryrServiceNetworkProblem", survey.problems.clone());
+        }
+        // A record that is another Service's is dealt with first.
+        let stale = view.record.as_ref().map(|record| record.service_uid.as_str()).filter(|uid| {
+            let is_own =
+                |service: &Service| *uid == service.uid || (uid.is_empty() && need.balancer.is_some());
+            !view.service.as_ref().is_some_and(is_own)
+        });
+        let held = view.service.as_ref().filter(|service| {
+            service.has_finalizer
+                || view.record.is_some()
+                || need != Need::default()
+                || self.memories.lock().contains_key(&name)
+        });
         let (Some(tenure), Some(uid)) =
             (self.shards.tenure(&name.to_string()), stale.or(held.map(|service| service.uid.as_str())))
         else {
@@ -60,9 +72,9 @@ impl Lb {
         let mut memory = memory.lock().await;
         memory.enter(tenure, uid);
         let mut record = Record::new(&self.client, &name, uid, view.record.clone(), service);
-        let outcome = match wanted.filter(|_| stale.is_none()) {
-            Some((service, vip)) => self.ensure(service, vip, &view, &mut record, &mut memory).await,
-            None => self.release(service, &mut record, &mut memory).await,
+        let outcome = match service {
+            Some(service) => self.serve(service, &mut need, &view, &mut record, &mut memory).await,
+            None => self.release(None, &mut record, &mut memory).await,
         };
         if let Some(written) = record.stored.filter(|written| Some(written) != view.record.as_ref()) {
             let version = written.resource_version;
@@ -71,28 +83,81 @@ impl Lb {
         }
         memory.problem = outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
         if let Some(service) = service.filter(|_| outcome.is_err()) {
-            let reason = if wanted.is_some() { "KuryrEnsureLBError" } else { "KuryrReleaseLBError" };
+            let reason = if need.balancer.is_some() { "KuryrEnsureLBError" } else { "KuryrReleaseLBError" };
             self.events.warning(Subject::service(service), reason, memory.problem.clone());
         }
+        if memory.goes_without && memory.noted.is_empty() {
+            self.memories.lock().remove(&name);
+        }
         outcome
+    }
+
+    /// Gives the Service a load balancer, or takes away the one that it is not to have.
+    async fn serve(
+        &self,
+        service: &Service,
+        need: &mut Need,
+        view: &ServiceView,
+        record: &mut Record<'_>,
+        memory: &mut Memory,
+    ) -> Outcome {
+        memory.goes_without = false;
+        if let Some((_, cluster_ip)) = need.balancer {
+            match self.survey().await {
+                Ok(survey) => {
+                    self.check_subnet(cluster_ip, &survey, record, memory).await?;
+                    if let Some(vip) = need.place(&survey) {
+                        return self.ensure(service, vip, &need.notes, view, record, memory).await;
+                    }
+                }
+                // A load balancer that it has stays, until the settings or the catalog are mended.
+                Err(error) if error.is::<NoBalancers>() && record.stored.is_none() => {
+                    need.refuse(&error.to_string());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let has_strays = memory.has_stray_balancer || memory.has_stray_floating_ip;
+        if (record.stored.is_some() || service.has_finalizer || has_strays)
+            && let Some(wait) = self.release(Some(service), record, memory).await?
+        {
+            return Ok(Some(wait));
+        }
+        self.metrics.forget(record.name);
+        self.send_notes(service, need.notes.clone(), record.name, memory);
+        memory.goes_without = true;
+        Ok(None)
+    }
+
+    /// A load balancer on a cluster IP outside the service subnet shows that the setting is wrong, and that must
+    /// not cost every Service its load balancer.
+    async fn check_subnet(
+        &self,
+        cluster_ip: IpAddr,
+        survey: &Survey,
+        record: &Record<'_>,
+        memory: &Memory,
+    ) -> Result<()> {
+        let recorded = record.balancer_id();
+        if survey.vip(cluster_ip).is_none() && !recorded.is_empty() && memory.tree.is_none() {
+            let balancer = self.octavia.load_balancer(&recorded).await?;
+            if balancer.is_some_and(|it| parse_ip(&it.vip_address) == Some(cluster_ip)) {
+                bail!("{}, though its load balancer {recorded} has it", survey.outside(cluster_ip));
+            }
+        }
+        Ok(())
     }
 
     async fn ensure(
         &self,
         service: &Service,
-        vip: std::net::IpAddr,
+        address: Vip,
+        notes: &Notes,
         view: &ServiceView,
         record: &mut Record<'_>,
         memory: &mut Memory,
     ) -> Outcome {
         let mut survey = self.survey().await?;
-        let Some(address) = survey.vip(vip) else {
-            let ranges: Vec<_> = survey.service_subnets.iter().map(|(_, cidr)| cidr.to_string()).collect();
-            bail!(
-                "the cluster IP {vip} is outside [neutron_defaults] service_subnet, {}",
-                ranges.join(" and ")
-            );
-        };
         // The namespace's arrival queues the Service again.
         let Some(project) = self.project_of(&service.namespace)? else { return Ok(None) };
         // A deleted record is made anew, unless it may be all that leads back to an unmarked floating IP.
@@ -158,7 +223,11 @@ impl Lb {
         let bodies = self.bodies(provider, &project, &survey, service);
         let spec =
             || record::spec(service, &desired, &bodies, &self.config.neutron_defaults.pod_security_groups);
-        self.send_notes(service, &desired, &survey, record.name, memory);
+        let mut notes = notes.clone();
+        for (reason, causes) in &desired.notes {
+            notes.entry(reason).or_default().extend_from_slice(causes);
+        }
+        self.send_notes(service, notes, record.name, memory);
         record.reserve(spec(), &desired).await?;
         // Closing does not wait for the load balancer.
         if desired.exposure == Exposure::None
@@ -220,7 +289,8 @@ impl Lb {
                 self.events.warning(Subject::service(service), "KuryrFloatingIPError", format!("{error:#}"));
             }
             if recorded != tree.balancer.id {
-                let message = format!("the load balancer {} serves {vip}", tree.balancer.id);
+                let message =
+                    format!("the load balancer {} serves {}", tree.balancer.id, tree.balancer.vip_address);
                 self.events.normal(Subject::service(service), "KuryrEnsuredLB", message);
             }
         }
@@ -290,19 +360,7 @@ impl Lb {
         Ok(Some(tree))
     }
 
-    fn send_notes(
-        &self,
-        service: &Service,
-        desired: &Desired,
-        survey: &Survey,
-        name: &ObjectName,
-        memory: &mut Memory,
-    ) {
-        let mut notes = desired.notes.clone();
-        // These concern every Service, and this is the one that every cluster has.
-        if is_api_service(name) && !survey.problems.is_empty() {
-            notes.insert("KuryrServiceNetworkProblem", survey.problems.clone());
-        }
+    fn send_notes(&self, service: &Service, notes: Notes, name: &ObjectName, memory: &mut Memory) {
         for (reason, causes) in
             notes.iter().filter(|(reason, causes)| memory.noted.get(*reason) != Some(causes))
         {
@@ -368,14 +426,18 @@ impl Lb {
             self.withdraw(record, Exposure::None).await?;
             memory.floating = Some((Exposure::None, String::new(), None));
         }
-        let survey = self.survey().await?;
+        let survey = match self.survey().await {
+            Err(error) if error.is::<NoBalancers>() => None,
+            survey => Some(survey?),
+        };
         let addresses = record
             .stored
             .iter()
             .map(|stored| &stored.ip)
             .chain(service.iter().flat_map(|it| &it.cluster_ips));
         let addresses = BTreeSet::from_iter(addresses.filter_map(|text| parse_ip(text)));
-        let vips: Vec<Vip> = addresses.into_iter().filter_map(|address| survey.vip(address)).collect();
+        let place = |address| survey.as_ref().and_then(|it| it.vip(address).or_else(|| it.stand_in(address)));
+        let vips: Vec<Vip> = addresses.into_iter().filter_map(place).collect();
         let (vip, recorded, uid) = (vips.first(), record.balancer_id(), record.service_uid.clone());
         let claim =
             Claim { service_uid: &uid, vip, recorded: &recorded, borrows: is_api_service(record.name) };

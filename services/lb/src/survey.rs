@@ -1,11 +1,12 @@
 //! What the cloud offers to Services: Octavia's version and provider, and the network around the cluster IPs.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, fmt, net::IpAddr, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use kube::Client;
 use kuryr_cloud::{
+    Error,
     neutron::{Neutron, Port, Subnet, VALUES_PER_FILTER},
     octavia::Octavia,
 };
@@ -42,9 +43,36 @@ impl Survey {
     /// `None` for a cluster IP that no service subnet holds.
     pub fn vip(&self, address: IpAddr) -> Option<Vip> {
         let (subnet, _) = self.service_subnets.iter().find(|(_, cidr)| cidr.contains(&address))?;
-        Some(Vip { address, subnet: subnet.clone() })
+        Some(Vip { address, subnet: subnet.clone(), stands_in: false })
+    }
+
+    /// For a cluster IP that no service subnet holds.
+    pub fn stand_in(&self, address: IpAddr) -> Option<Vip> {
+        let (subnet, _) =
+            self.router_subnet().filter(|(_, cidr)| cidr.addr().is_ipv4() && address.is_ipv4())?;
+        Some(Vip { address, subnet: subnet.clone(), stands_in: true })
+    }
+
+    pub fn outside(&self, address: IpAddr) -> String {
+        let ranges = Vec::from_iter(self.service_subnets.iter().map(|(_, cidr)| cidr.to_string()));
+        format!(
+            "the cluster IP {address} is outside [neutron_defaults] service_subnet, {}",
+            ranges.join(" and ")
+        )
     }
 }
+
+/// The error of a survey in a cluster that does without load balancers, with what it lacks for them.
+#[derive(Debug)]
+pub struct NoBalancers(pub &'static str);
+
+impl fmt::Display for NoBalancers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl std::error::Error for NoBalancers {}
 
 /// With none configured, amphora as in the original, unless the cloud has none.
 fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<String> {
@@ -63,9 +91,12 @@ fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<Strin
 /// Addresses that Neutron has or may hand out, inside the ranges from which Kubernetes hands out cluster IPs.
 fn clashes(subnet: &Subnet, dhcp_ports: &[Port], ranges: &[IpNet]) -> Vec<String> {
     let (id, mut problems) = (&subnet.id, Vec::new());
-    for range in ranges.iter().filter(|range| range.addr().is_ipv4() == subnet.cidr.addr().is_ipv4()) {
+    let ranges = ranges.iter().filter(|range| range.addr().is_ipv4() == subnet.cidr.addr().is_ipv4());
+    // Nodes serve a further range without the subnet.
+    let holds_none = ranges.clone().all(|range| !subnet.cidr.contains(range));
+    for range in ranges {
         let inside = format!("inside the cluster IP range {range}");
-        if !subnet.cidr.contains(range) {
+        if holds_none {
             problems.push(format!("the service subnet {} does not hold the cluster IP range {range}; set service_subnet to one that does", subnet.cidr));
         }
         if let Some(gateway) = subnet.gateway_ip.filter(|gateway| range.contains(gateway)) {
@@ -138,7 +169,18 @@ impl Surveyor<'_> {
     }
 
     async fn read(&self) -> Result<Survey> {
-        let (version, provider) = self.offer().await?;
+        if self.config.neutron_defaults.service_subnets().is_empty() {
+            bail!(NoBalancers(
+                "load balancers are off: they need Octavia, and [neutron_defaults] service_subnet"
+            ));
+        }
+        let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
+        let (version, provider) = match self.offer().await {
+            Err(error) if is_absent(&error) && !self.config.lb.balances_all => {
+                bail!(NoBalancers("the cloud's catalog has no Octavia for this region and interface"))
+            }
+            offer => offer?,
+        };
         let (mut service_subnets, mut problems, mut routed) = (Vec::new(), Vec::new(), BTreeSet::new());
         let ranges = cluster_ip_ranges(self.client).await;
         for id in self.config.neutron_defaults.service_subnets() {
@@ -227,5 +269,15 @@ mod tests {
         assert_eq!(problems("10.96.255.254", "10.96.128.0"), Vec::<String>::new());
         let found = problems("10.96.0.1", "10.96.127.255");
         assert!(found[0].contains("--gateway") && found[1].contains("--allocation-pool"), "{found:?}");
+    }
+
+    #[test]
+    fn the_service_subnet_must_hold_one_cluster_ip_range_and_need_not_hold_further_ones() {
+        let subnet = serde_json::json!({
+            "id": "s", "name": "", "network_id": "n", "cidr": "10.96.0.0/16", "allocation_pools": [],
+        });
+        let subnet = serde_json::from_value(subnet).unwrap();
+        let ranges = ["10.200.0.0/24", "10.96.0.0/17"].map(|range| range.parse().unwrap());
+        assert_eq!([clashes(&subnet, &[], &ranges).len(), clashes(&subnet, &[], &ranges[..1]).len()], [0, 1]);
     }
 }

@@ -16,14 +16,29 @@ use kuryr_cloud::{
 use kuryr_proto::{Namespace, SweepServicesResponse};
 use kuryr_runtime::{brake::Tally, kubernetes::failed};
 
-use crate::{Lb, desired::cluster_ip, memory::Memory};
+use crate::{Lb, memory::Memory, need::Need, survey::NoBalancers};
 
 impl Lb {
+    pub(crate) async fn sweep(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
+        let response = match self.read_survey().await {
+            Ok(survey) => {
+                *self.survey.lock().await = Some(Arc::new(survey));
+                self.compare(thorough, max_orphans).await?
+            }
+            Err(error) if error.is::<NoBalancers>() => {
+                *self.survey.lock().await = None;
+                SweepServicesResponse::default()
+            }
+            Err(error) => return Err(error),
+        };
+        let names = self.view.lock().names();
+        tokio::join!(self.queue.revisit(names), self.router.sweep(thorough));
+        Ok(response)
+    }
+
     /// Two listings cover all Services: Octavia stamps a load balancer whenever one of its parts changes, so
     /// only those with a new stamp are read again.
-    pub(crate) async fn sweep(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
-        let survey = Arc::new(self.read_survey().await?);
-        *self.survey.lock().await = Some(survey);
+    async fn compare(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
         let mut balancers = Vec::new();
         for subnet in self.config.neutron_defaults.service_subnets() {
             balancers.extend(self.octavia.load_balancers(&[("vip_subnet_id", &subnet)]).await?);
@@ -46,8 +61,11 @@ impl Lb {
 
         let services: Vec<_> = {
             let view = self.view.lock();
-            let needing =
-                view.services().filter(|(_, service)| cluster_ip(service).is_some() || service.has_finalizer);
+            let needing = view.services().filter(|(_, service)| {
+                service.has_finalizer
+                    || owned.contains_key(service.uid.as_str())
+                    || Need::of(service, &self.config).balancer.is_some()
+            });
             needing.map(|(name, service)| (name.clone(), service.uid.clone())).collect()
         };
         let checks = services.into_iter().map(|(name, uid)| {
@@ -65,6 +83,7 @@ impl Lb {
                 if thorough || !unchanged || own_balancers.len() > 1 {
                     memory.doubt();
                 }
+                memory.has_stray_balancer = !own_balancers.is_empty();
                 let attached =
                     memory.floating.as_ref().and_then(|(_, port, ip)| Some((&ip.as_ref()?.ip_id, port)));
                 memory.has_stray_floating_ip =
@@ -80,8 +99,6 @@ impl Lb {
         join_all(checks.collect::<Vec<_>>()).await;
         let tally = self.brake.begin(&self.events, max_orphans);
         let (orphans, withheld) = (self.delete_orphans(owned, &tally).await?, tally.end());
-        let names = self.view.lock().names();
-        tokio::join!(self.queue.revisit(names), self.router.sweep(thorough));
         Ok(SweepServicesResponse { load_balancers, orphans, withheld })
     }
 

@@ -33,6 +33,7 @@ fn slice(target: u32, endpoints: &[(&str, &str)]) -> EndpointSlice {
         serving: flags.contains('s'),
         terminating: flags.contains('t'),
         pod: "ns/pod".into(),
+        ..Endpoint::default()
     };
     let ports = vec![ServicePort { port: target, ..service().ports.remove(0) }];
     EndpointSlice { ports, endpoints: endpoints.iter().map(endpoint).collect(), ..Default::default() }

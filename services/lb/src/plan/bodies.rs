@@ -52,10 +52,12 @@ impl Bodies<'_> {
             "description": self.description,
             "project_id": self.project,
             "provider": self.provider,
-            "vip_address": desired.vip.address,
             "vip_subnet_id": desired.vip.subnet,
             "listeners": listeners.collect::<Vec<_>>(),
         }));
+        if !desired.vip.stands_in {
+            body["vip_address"] = json!(desired.vip.address);
+        }
         if let Some(vip) = &desired.second_vip {
             body["additional_vips"] = json!([{"subnet_id": vip.subnet, "ip_address": vip.address}]);
         }

@@ -33,7 +33,7 @@ fn listener(port: u16, hosts: impl IntoIterator<Item = u32>) -> Listener {
 fn desired(listeners: Vec<Listener>) -> Desired {
     Desired {
         name: "ns/web".into(),
-        vip: Vip { address: [10, 96, 0, 9].into(), subnet: "s".into() },
+        vip: Vip { address: [10, 96, 0, 9].into(), subnet: "s".into(), stands_in: false },
         second_vip: None,
         unplaced: BTreeSet::new(),
         admitted_pods: Vec::new(),

@@ -1,4 +1,5 @@
-//! What Services add to a policy's meaning. A security group sees a load balancer's addresses, not only pods'.
+//! What load balancers add to a policy's meaning: a security group sees their addresses, not only pods'. A call that
+//! a node has translated is one from pod to pod, and needs nothing here.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -18,15 +19,16 @@ fn parsed<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item
 }
 
 impl Translator<'_> {
-    /// With its floating IP, by lb's record: the status may be another controller's, or be forged.
+    /// Those of its load balancer, by lb's record: the status may be another controller's, or be forged.
     fn addresses_of(&self, service: &KubeService) -> Vec<IpAddr> {
         let record = self.cluster.balancers.get(&ObjectName::new(&service.namespace, &service.name));
-        let floating = record.and_then(|record| record.floating_ip.as_ref()).map(|ip| &ip.address);
+        let Some(record) = record else { return Vec::new() };
+        let floating = record.floating_ip.as_ref().map(|ip| &ip.address);
         parsed(service.cluster_ips.iter().chain(floating)).collect()
     }
 
-    /// The first packet to a Service meets the egress rules before it is sent on, and cannot be taken back. So a
-    /// Service is open only if all of its backends are.
+    /// The first packet to a load balancer meets the egress rules before it is sent on, and cannot be taken back.
+    /// So a load balancer is open only if all of its backends are.
     pub(super) fn open_services(&self, policy: &NetworkPolicy, group: &str, plan: &mut Plan) {
         let rules = policy.egress.iter().flat_map(|all| &all.rules);
         let rules: Vec<_> = rules.map(|rule| (rule, Peers::new(self.cluster, policy, rule))).collect();
@@ -44,6 +46,19 @@ impl Translator<'_> {
                         .any(|(rule, peers)| is_peer(peers) && covers(rule, &port.protocol, *number, *pod))
                 };
                 let all = self.cluster.backends(service, port);
+                let (allowed, denied): (Vec<&Backend>, Vec<_>) = all.iter().partition(|it| is_allowed(it));
+                let has_family = |backends: &[&Backend], of: IpAddr| {
+                    backends.iter().any(|it| it.address.is_ipv4() == of.is_ipv4())
+                };
+                if parsed(&service.cluster_ips).any(|ip| has_family(&allowed, ip) && has_family(&denied, ip))
+                {
+                    let (namespace, name, number) = (&service.namespace, &service.name, port.port);
+                    let note = format!(
+                        "the policy allows only some backends of the Service {namespace}/{name} on port {number}: \
+                         it admits no call that is sent to another"
+                    );
+                    plan.notes.insert(("KuryrServicePartlyAllowed", note));
+                }
                 for address in self.addresses_of(service) {
                     let packet = Packet {
                         direction: Direction::Egress,
@@ -51,32 +66,20 @@ impl Translator<'_> {
                         protocol: &port.protocol,
                         port: port.port,
                     };
-                    let backends =
-                        all.iter().filter(|backend| backend.address.is_ipv4() == address.is_ipv4());
-                    let (allowed, denied): (Vec<&Backend>, Vec<_>) =
-                        backends.partition(|backend| is_allowed(backend));
-                    if allowed.is_empty()
-                        || plan.groups[group].iter().any(|rule| rule.admits(packet, |_| false))
+                    if has_family(&allowed, address)
+                        && !has_family(&denied, address)
+                        && !plan.groups[group].iter().any(|rule| rule.admits(packet, |_| false))
                     {
-                        continue;
-                    }
-                    if denied.is_empty() {
                         let open = Service::new(&port.protocol, port.port, port.port);
                         plan.allow(group, [Rule::for_prefix(Direction::Egress, &open, address.into())]);
-                    } else {
-                        let (namespace, name, number) = (&service.namespace, &service.name, port.port);
-                        let note = format!(
-                            "the Service {namespace}/{name} stays closed on port {number}: the policy allows only some of its backends"
-                        );
-                        plan.notes.insert(("KuryrServicePartlyAllowed", note));
                     }
                 }
             }
         }
     }
 
-    /// Under OVN, a pod's call to itself arrives from the Service's address, and no other packet does. An amphora
-    /// calls from its own addresses, which lb records once its listeners do the filtering.
+    /// Through OVN's load balancer, a pod's call to itself arrives from the Service's address, and no other packet
+    /// does. An amphora calls from its own addresses, which lb records once its listeners do the filtering.
     pub(super) fn admit_balancers(
         &self,
         namespace: &str,

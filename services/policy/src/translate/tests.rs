@@ -223,7 +223,7 @@ proptest! {
     }
 
     #[test]
-    fn in_whatever_order_objects_come_a_service_is_open_to_all_who_may_call_its_backend(
+    fn in_whatever_order_objects_come_a_load_balancer_is_open_to_all_who_may_call_its_backend(
         world in worlds(),
         other in worlds(),
         order in Just(vec![0, 1, 2]).prop_shuffle(),
@@ -250,8 +250,8 @@ proptest! {
     }
 }
 
-/// It leads from the port 443 to that pod's 80.
-fn service_of(pod: &Pod) -> [Body; 2] {
+/// It has a load balancer, and leads from the port 443 to that pod's 80.
+fn service_of(pod: &Pod) -> [Body; 3] {
     let port = |port| vec![ServicePort { protocol: "TCP".into(), port, ..ServicePort::default() }];
     let Pod { namespace, name, uid, .. } = pod.clone();
     let slice = EndpointSlice {
@@ -263,8 +263,25 @@ fn service_of(pod: &Pod) -> [Body; 2] {
         ..Default::default()
     };
     let cluster_ips = vec![format!("10.96.0.{uid}")];
+    let record = kuryr_proto::KuryrLoadBalancer {
+        namespace: namespace.clone(),
+        name: name.clone(),
+        ..Default::default()
+    };
     let service = KubeService { namespace, name, uid, cluster_ips, ports: port(443), ..Default::default() };
-    [Body::Service(service), Body::EndpointSlice(slice)]
+    [Body::Service(service), Body::EndpointSlice(slice), Body::KuryrLoadBalancer(record)]
+}
+
+#[test]
+fn a_service_without_a_load_balancer_adds_no_rule() {
+    let mut world = to_and_from_db(vec![labelled(1, "db")]);
+    let policy = &mut world.policies[0];
+    policy.egress.iter_mut().flat_map(|all| &mut all.rules).for_each(|rule| rule.ports.clear());
+    let [service, slice, record] = service_of(&world.pods[0]);
+    let groups =
+        |bodies| plans(&world.cluster(bodies), false).remove(&Owner::Policy("1".into())).unwrap().groups;
+    assert_eq!(groups(vec![service.clone(), slice.clone()]), groups(Vec::new()));
+    assert_ne!(groups(vec![service, slice, record]), groups(Vec::new()));
 }
 
 #[test]
@@ -314,7 +331,7 @@ fn with_address_groups_five_hundred_peers_cost_the_rules_of_one() {
 }
 
 #[test]
-fn a_service_is_open_only_if_all_its_backends_are_and_an_amphora_s_listener_takes_over_the_filtering() {
+fn a_load_balancer_is_open_only_if_all_its_backends_are_and_an_amphora_s_listener_takes_over_the_filtering() {
     let world =
         to_and_from_db(vec![labelled(1, "db"), labelled(2, "db"), labelled(3, "web"), labelled(4, "web")]);
     let plans = |backends: &[u32]| {

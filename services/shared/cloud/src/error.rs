@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use reqwest::StatusCode;
 
+pub(crate) const NOT_IN_CATALOG: &str = "EndpointNotFound";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The service itself says that the resource does not exist. A proxy's 404 is `Unavailable`.
@@ -46,7 +48,7 @@ impl ErrorKind {
 #[derive(Clone, Debug)]
 pub struct Error {
     pub(crate) kind: ErrorKind,
-    text: String,
+    pub(crate) text: String,
     pub(crate) status: Option<StatusCode>,
     /// The service's own name for the fault, such as `PortNotFound`.
     pub(crate) fault: Option<String>,
@@ -69,6 +71,10 @@ impl Error {
     /// Whether the cloud lacks the extension, or does not open it to this account.
     pub fn is_unknown_or_forbidden(&self) -> bool {
         matches!(self.status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND))
+    }
+
+    pub fn is_not_in_catalog(&self) -> bool {
+        self.kind == ErrorKind::Config && self.is(NOT_IN_CATALOG)
     }
 
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {

@@ -10,6 +10,7 @@ use reqwest::{RequestBuilder, StatusCode, Url};
 
 use crate::access::Access;
 use crate::call::{Call, Reply};
+use crate::error::NOT_IN_CATALOG;
 use crate::keystone::Login;
 use crate::metrics::Metrics;
 use crate::profile::web_url;
@@ -53,7 +54,10 @@ impl Transport {
         let session = &login.session;
         let endpoint = match &call.endpoint {
             Some(endpoint) => web_url("endpoint_override", endpoint)?,
-            None => session.get_endpoint(call.service, None::<&str>).await.map_err(misconfigured)?,
+            None => session.get_endpoint(call.service, None::<&str>).await.map_err(|error| {
+                let is_absent = error.kind() == openstack::ErrorKind::EndpointNotFound;
+                Error { fault: is_absent.then(|| NOT_IN_CATALOG.to_owned()), ..misconfigured(error) }
+            })?,
         };
         let url = call.url(endpoint)?;
         // The session's own `send` would not tell a refused connection from a lost reply.

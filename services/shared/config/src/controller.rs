@@ -37,8 +37,15 @@ impl Config {
                 ("pod_security_groups", "at least one group's ID"),
             ),
             (
-                !services || defaults.service_subnet.is_some(),
-                ("service_subnet", "the ID of the subnet for cluster IPs, or else enabled_handlers = vif"),
+                !services || !self.lb.balances_all || defaults.service_subnet.is_some(),
+                (
+                    "service_subnet",
+                    "the ID of the subnet for cluster IPs, or else [lb] load_balancers = needed",
+                ),
+            ),
+            (
+                self.lb.balances_all || !self.ingress.is_on() || defaults.service_subnet.is_some(),
+                ("service_subnet", "the ID of the subnet for the load balancer of Ingresses and Routes"),
             ),
         ];
         let work = [

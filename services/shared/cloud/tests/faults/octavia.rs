@@ -151,7 +151,7 @@ async fn the_version_is_the_highest_at_the_root_and_an_override_stands_in_for_th
     let client = fake.client("region_name = two");
     let error = octavia(&client, "").version().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config);
-    assert!(error.to_string().contains("no load-balancer endpoint"), "{error}");
+    assert!(error.is_not_in_catalog() && error.to_string().contains("no load-balancer endpoint"), "{error}");
 
     for path in ["", "/other/v2.0"] {
         let octavia = octavia(&client, &format!("endpoint_override = {}{path}", fake.url));

@@ -89,7 +89,9 @@ pub const NEUTRON_DEFAULTS: &[Opt] = &[
     opt("network_device_mtu", Int(0, 65_535), "0", 
         "A cap on the MTU of pods' interfaces, and the MTU of namespaces' networks; 0 for none.").optional(),
     opt("resource_tags", List(&Text), "", "Tags to put on what Kuryr creates."),
-    opt("service_subnet", Uuid, "", "The ID of the subnet that holds every cluster IP.").of(Services),
+    opt("service_subnet", Uuid, "",
+        "The ID of the subnet for load balancers, which holds the cluster IPs. Optional with [lb] load_balancers = needed.")
+        .of(Services),
     opt("service_subnet_v6", Uuid, "",
         "For dual stack: the ID of an IPv6 subnet on the network of service_subnet.").added().of(Services),
     opt("external_svc_net", Uuid, "", "The ID of the network for floating IPs.").of(Services),

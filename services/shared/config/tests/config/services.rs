@@ -34,6 +34,19 @@ fn a_controller_for_services_alone_needs_their_subnet_and_nothing_for_pods() {
 }
 
 #[test]
+fn with_load_balancers_only_where_needed_the_service_subnet_is_optional_unless_http_is_routed() {
+    let text = |handlers| {
+        format!(
+            "[kubernetes]\nenabled_handlers = {handlers}\n[neutron]\ncloud = c\n[neutron_defaults]\nproject = p\n\
+             [lb]\nload_balancers = needed"
+        )
+    };
+    load(&text("service")).require_controller().unwrap();
+    let errors = load(&text("service,ingresslb")).require_controller().unwrap_err().to_string();
+    assert_has(&errors, "] service_subnet:");
+}
+
+#[test]
 fn what_follows_from_the_provider_is_unset_until_it_is_written() {
     let config = load("");
     let unset = OctaviaDefaults {
