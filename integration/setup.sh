@@ -17,7 +17,7 @@ install_rust() {
 
 prepare_host() {
   need_root
-  apt_install ca-certificates gcc libc6-dev jq procps python3 util-linux
+  apt_install ca-certificates clang gcc libc6-dev jq procps python3 util-linux
   install_rust
 }
 

@@ -43,7 +43,7 @@ pub(crate) fn rig() -> &'static Rig {
             }
             node.script("ip netns add e2e; ip netns delete e2e").run();
         }
-        if is_target("cluster") {
+        if is_target("cluster") || (is_target("proxy") && !workers_are_nested()) {
             cmd("/lab/leave-cloud").run();
         }
         Rig {
@@ -68,7 +68,7 @@ fn is_target(name: &str) -> bool {
 fn profile() -> &'static str {
     if workers_are_nested() || is_target("nested") {
         "nested"
-    } else if ["namespaces", "devices", "cluster", "soak"].into_iter().any(is_target) {
+    } else if ["namespaces", "devices", "cluster", "proxy", "soak"].into_iter().any(is_target) {
         "namespaces"
     } else if is_target("ingress") {
         "ingress"
@@ -87,6 +87,25 @@ fn flattening() -> String {
          kubernetes.pod_security_groups_driver=default
          neutron_defaults.pod_subnet={}",
         env("LAB_POD_SUBNET")
+    )
+}
+
+/// The tests of the Service proxy use both families, where the workers have them.
+fn for_proxy() -> String {
+    if !is_target("proxy") {
+        return String::new();
+    }
+    let ranges = "cni_daemon.external_ip_ranges=198.51.100.0/24,2001:db8:1::/48";
+    if workers_are_nested() {
+        return ranges.into();
+    }
+    let [nodes, nodes_v6, pool_v6, services_v6] =
+        ["LAB_NODE_SUBNET", "LAB_NODE_SUBNET_V6", "LAB_SUBNET_POOL_V6", "LAB_SERVICE_SUBNET_V6"].map(env);
+    format!(
+        "{ranges}
+         host_port.subnets={nodes},{nodes_v6}
+         namespace_subnet.pod_subnet_pool_v6={pool_v6}
+         neutron_defaults.service_subnet_v6={services_v6}"
     )
 }
 
@@ -132,7 +151,8 @@ impl Rig {
              vif_pool.ports_pool_batch={BATCH}
              vif_pool.ports_pool_idle_expiry=3600"
         ))
-        .words(&flattening());
+        .words(&flattening())
+        .words(&for_proxy());
         settings.iter().fold(standard, |line, setting| line.arg(setting)).run();
         workload::await_all();
         *deployed = Some(settings.iter().map(|&setting| setting.to_owned()).collect());

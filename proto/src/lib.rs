@@ -6,6 +6,28 @@ pub mod kubelet {
     tonic::include_proto!("v1");
 }
 
+/// The watcher's side of its stream. A change is encoded once, however many subscribers get it.
+pub mod encoded {
+    include!(concat!(env!("OUT_DIR"), "/encoded/kuryr.v1.rs"));
+
+    /// On the wire, the same as [`crate::SubscribeResponse`].
+    #[derive(Clone, PartialEq, prost::Message)]
+    pub struct SubscribeResponse {
+        #[prost(bytes = "vec", repeated, tag = "1")]
+        pub upserts: Vec<Vec<u8>>,
+        #[prost(message, repeated, tag = "2")]
+        pub removals: Vec<crate::Removal>,
+        #[prost(bool, tag = "3")]
+        pub snapshot_complete: bool,
+        #[prost(message, repeated, tag = "4")]
+        pub versions: Vec<crate::Version>,
+        #[prost(uint32, tag = "5")]
+        pub nodes: u32,
+        #[prost(int64, tag = "6")]
+        pub changed_us: i64,
+    }
+}
+
 /// The encoded descriptors, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

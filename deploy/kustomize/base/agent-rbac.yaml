@@ -13,9 +13,12 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes/stream]
     verbs: [get]
-  # For node ports, as every kubelet may. They come from the watcher, which checks this right.
+  # For the Service proxy, as kube-proxy may. They come from the watcher, which checks these rights.
   - apiGroups: [""]
     resources: [services]
+    verbs: [watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
     verbs: [watch]
   - apiGroups: [""]
     resources: [events]

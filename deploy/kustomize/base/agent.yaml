@@ -75,15 +75,16 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 50m, memory: 32Mi}
-            limits: {memory: 256Mi}
+            # The kernel's tables of Services and connections count here.
+            requests: {cpu: 50m, memory: 64Mi}
+            limits: {memory: 512Mi}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             privileged: true # Bidirectional mounts need it
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: config, mountPath: /etc/kuryr, readOnly: true}
-            # The namespace of parked ports is mounted here, and must outlive the container.
+            # The namespace of parked ports and the eBPF maps are mounted here, and must outlive the container.
             - {name: socket, mountPath: /run/kuryr/agent, mountPropagation: Bidirectional}
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: openvswitch, mountPath: /run/openvswitch}

@@ -32,24 +32,28 @@ pub async fn configure(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result
     sysctl("ipv6", ifname, "accept_dad", "0")?;
     sysctl("ipv6", ifname, "disable_ipv6", if has_ipv6 { "0" } else { "1" })?;
     for address in wiring.all_addresses() {
-        let mut request = handle.address().add(index, address.addr(), address.prefix_len()).replace();
-        if address.addr().is_ipv6() {
-            let attributes = &mut request.message_mut().attributes;
-            // Neutron has made sure that it is unique; a check would keep it unusable for a second.
-            attributes.push(AddressAttribute::Flags(AddressFlags::Nodad));
-            if wiring.forwarding.contains(&address.addr()) {
-                // Deprecated from the start, so the host never takes it as its own source.
-                let mut lifetimes = CacheInfo::default();
-                lifetimes.ifa_valid = u32::MAX;
-                attributes.push(AddressAttribute::CacheInfo(lifetimes));
-            }
-        }
-        request.execute().await.with_context(|| format!("cannot add the address {address}"))?;
+        add_address(handle, index, address, wiring.forwarding.contains(&address.addr())).await?;
     }
     let up = LinkUnspec::new_with_index(index).up().build();
     handle.link().set(up).execute().await.context("cannot bring the link up")?;
     add_routes(handle, index, &wiring.routes, wiring).await?;
     links::await_carrier(handle, ifname).await.map(drop)
+}
+
+pub async fn add_address(handle: &Handle, index: u32, address: IpNet, is_forwarding: bool) -> Result<()> {
+    let mut request = handle.address().add(index, address.addr(), address.prefix_len()).replace();
+    if address.addr().is_ipv6() {
+        let attributes = &mut request.message_mut().attributes;
+        // Neutron has made sure that it is unique; a check would keep it unusable for a second.
+        attributes.push(AddressAttribute::Flags(AddressFlags::Nodad));
+        if is_forwarding {
+            // Deprecated from the start, so the host never takes it as its own source.
+            let mut lifetimes = CacheInfo::default();
+            lifetimes.ifa_valid = u32::MAX;
+            attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        }
+    }
+    request.execute().await.with_context(|| format!("cannot add the address {address}"))
 }
 
 pub async fn add_routes(handle: &Handle, index: u32, routes: &[Route], wiring: &Wiring) -> Result<()> {

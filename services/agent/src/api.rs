@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::anyhow;
-use futures::future::join_all;
+use futures::{
+    future::join_all,
+    stream::{self, BoxStream},
+};
 use kuryr_proto::{
     self as proto, AddRequest, AddResponse, AttachmentId, add_response, agent_server::AgentServer,
     list_ports_response::WiredPort, port,
@@ -155,6 +158,13 @@ impl proto::agent_server::Agent for Api {
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
         self.agent.health.check(Probe::Alive).map_err(Status::unavailable)?;
         Ok(Response::new(proto::StatusResponse {}))
+    }
+
+    type ListTableStream = BoxStream<'static, Result<proto::TableEntry, Status>>;
+
+    async fn list_table(&self, request: Request<proto::ListTableRequest>) -> Reply<Self::ListTableStream> {
+        let entries = self.agent.proxy.list(request.into_inner()).await.map_err(Error::Failed)?;
+        Ok(Response::new(Box::pin(stream::iter(entries.into_iter().map(Ok)))))
     }
 
     async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {

@@ -78,6 +78,11 @@ impl Agent {
         let assigned =
             self.await_ports(&caller, &id, request.network).instrument(info_span!("wait for port"));
         let attachments = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
+        let table = self.proxy.await_table(&self.config).instrument(info_span!("wait for Services"));
+        if !abandoned.run_until_cancelled(table).await.ok_or_else(gave_way)? {
+            let message = "the node has no table of Services yet; see the agent's /ready".into();
+            return Err(self.timed_out(&self.view.borrow(), &caller, "KuryrServicesNotTranslated", message));
+        }
 
         let added = self.add_ports(&attachments, &caller, &sandbox, &abandoned).await;
         if let Err(Error::Failed(error)) = &added {
@@ -105,8 +110,22 @@ impl Agent {
         let prepared = prepared.into_iter().collect::<Result<Vec<_>, _>>()?;
         let mut links = Vec::new();
         for ((port, attachment), earlier) in ports.iter().zip(attachments).zip(prepared) {
-            let link = port.attach(attachment.clone(), sandbox).instrument(info_span!("move link"));
-            match if let Some(earlier) = earlier { Ok(earlier) } else { link.await } {
+            let attach = async {
+                let link = match earlier {
+                    Some(earlier) => earlier,
+                    None => {
+                        port.attach(attachment.clone(), sandbox).instrument(info_span!("move link")).await?
+                    }
+                };
+                if attachment.extra.is_none() {
+                    self.proxy
+                        .add_link(sandbox, &attachment.wiring)
+                        .instrument(info_span!("attach program"))
+                        .await?;
+                }
+                anyhow::Ok(link)
+            };
+            match attach.await {
                 Ok(link) => links.push(link),
                 Err(error) => {
                     for port in ports.iter().take(links.len() + 1) {

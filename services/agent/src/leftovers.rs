@@ -7,7 +7,7 @@ use kuryr_config::Config;
 use kuryr_runtime::{Service, Stop, grpc::RuntimeDir};
 use tokio::time::timeout;
 
-use crate::{NAME, files, node_ports, plumbing::Plumbing, wiring::Tag};
+use crate::{NAME, files, plumbing::Plumbing, proxy, wiring::Tag};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -43,6 +43,7 @@ impl Leftovers {
 
     /// Leaves running pods and the host plugged, for the original's daemon, and removes the rest.
     pub async fn hand_back(self) -> Result<()> {
+        proxy::remove(&self.plumbing).await?;
         for tag in self.ports {
             let port = self.plumbing.lock(tag).await;
             match self.plumbing.attachments.of_port(&port.tag) {
@@ -58,16 +59,16 @@ impl Leftovers {
                 None => port.cut_off().await?,
             }
         }
-        node_ports::remove().await
+        Ok(())
     }
 
     pub async fn remove(self) -> Result<()> {
+        proxy::remove(&self.plumbing).await?;
         for tag in self.ports {
             let port = self.plumbing.lock(tag).await;
             port.detach().await?;
             port.cut_off().await?;
         }
-        node_ports::remove().await?;
         for dir in [self.plumbing.config.default.state_dir.join("attachments"), self.dir.path] {
             for entry in fs::read_dir(&dir)? {
                 files::remove(&entry?.path())?;
@@ -80,6 +81,6 @@ impl Leftovers {
 
 impl fmt::Display for Leftovers {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "the links of {} ports, the node ports, and the agent's state", self.ports.len())
+        write!(f, "the links of {} ports, the Service proxy, and the agent's state", self.ports.len())
     }
 }

@@ -4,6 +4,7 @@
 //! watcher ─> view ─> upkeep, host ─┐                        ┌─> links, addressing ─> rtnetlink
 //!                                  ├─> plumbing ─> binding ─┤
 //! kuryr-cni ─> api ─> cni ─────────┘                        └─> switch ─> OVSDB
+//!                      └─> proxy <─ watcher
 //! ```
 //!
 //! It holds no cloud credentials, and all that it must remember is in the kernel, OVSDB and `attachments`.
@@ -18,10 +19,10 @@ mod host;
 mod leftovers;
 mod links;
 mod netns;
-mod node_ports;
 mod ovsdb;
 mod plumbing;
 mod probes;
+mod proxy;
 mod switch;
 mod upkeep;
 mod view;
@@ -47,6 +48,7 @@ pub use crate::leftovers::Leftovers;
 use crate::{
     cni::Arrivals,
     plumbing::Plumbing,
+    proxy::Proxy,
     view::View,
     wiring::{Defaults, Tag},
 };
@@ -60,6 +62,7 @@ struct Agent {
     defaults: Defaults,
     view: watch::Sender<View>,
     plumbing: Plumbing,
+    proxy: Arc<Proxy>,
     arrivals: Arrivals,
     upkeep: Arc<Queue<Tag>>,
     events: Events,
@@ -76,10 +79,12 @@ pub async fn run(
 ) -> Result<()> {
     let mut service = Service::new(NAME, stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let plumbing = Plumbing::new(&mut service, config.clone(), &node, &dir.path)?;
     let agent = Arc::new(Agent {
         defaults: Defaults::new(&config),
         view: watch::Sender::default(),
-        plumbing: Plumbing::new(&mut service, config.clone(), &node, &dir.path)?,
+        proxy: Proxy::open(&mut service, &plumbing, &node).await?,
+        plumbing,
         arrivals: Arrivals::default(),
         upkeep: Queue::new("port", &mut service.registry),
         events: Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events),
@@ -89,7 +94,7 @@ pub async fn run(
     });
     tracing::info!("serving the node {node}");
 
-    node_ports::start(&mut service, agent.clone(), source.clone(), &node);
+    agent.proxy.start(&mut service, &agent, source.clone());
     let subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
     // A ledger from before an attachment would show its port as idle, and have the pod unplugged.
     for attachment in agent.plumbing.attachments.all() {

@@ -22,6 +22,8 @@ use tokio::sync::oneshot;
 
 use crate::files;
 
+/// Where runtimes mount their sandboxes' namespaces.
+pub const SANDBOXES: &str = "/run/netns";
 const OWN: &str = "/proc/thread-self/ns/net";
 
 #[derive(Clone)]
@@ -60,6 +62,19 @@ impl Netns {
         });
         made.await.with_context(|| format!("cannot make a network namespace at {path:?}"))?;
         Self::open(path)
+    }
+
+    /// One that lasts only as long as this value.
+    pub async fn scratch() -> Result<Self> {
+        on_own_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+            Self::own()
+        })
+        .await
+    }
+
+    pub fn identity(&self) -> (u64, u64) {
+        self.identity
     }
 
     /// Keeps it alive, and within reach at `path`, until that is removed.

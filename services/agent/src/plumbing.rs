@@ -34,7 +34,7 @@ pub struct Plumbing {
     pub attachments: Attachments,
     parking: OnceCell<Netns>,
     /// The agent's runtime directory. What is mounted there outlives the agent.
-    dir: PathBuf,
+    pub dir: PathBuf,
     locks: Locks<Tag>,
 }
 

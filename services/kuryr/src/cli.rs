@@ -62,6 +62,8 @@ pub enum Command {
     InstallCni(InstallArgs),
     /// List, fill and drain the nodes' stocks of idle ports
     Pool(PoolArgs),
+    /// Show where this node sends the connections to each Service; run it beside the agent
+    Table(TableArgs),
     /// Say whether policy allows a connection, and whether Neutron agrees; run it beside the policy service
     Explain(ExplainArgs),
     /// Remove what a stopped Kuryr has left; pods lose their network
@@ -97,7 +99,8 @@ impl Command {
             | Self::Crds
             | Self::InstallCni(_)
             | Self::Pool(_)
-            | Self::Explain(_) => None,
+            | Self::Explain(_)
+            | Self::Table(_) => None,
         }
     }
 }
@@ -130,6 +133,18 @@ pub enum Uninstall {
     Cluster,
     /// This node's CNI files, links, switch ports and nftables table
     Node,
+}
+
+#[derive(Debug, Args)]
+pub struct TableArgs {
+    /// By default all
+    #[arg(value_name = "NAMESPACE[/NAME]")]
+    pub name: Option<String>,
+    /// The agent's [DEFAULT] runtime_dir
+    #[arg(long, value_name = "DIR", default_value = "/run/kuryr")]
+    pub runtime_dir: PathBuf,
+    #[arg(short, long, value_enum, default_value_t = Output::Table)]
+    pub output: Output,
 }
 
 #[derive(Debug, Args)]

@@ -11,6 +11,7 @@ mod pool;
 mod purge;
 mod serve;
 mod status;
+mod table;
 mod uninstall;
 mod upgrade;
 
@@ -43,6 +44,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::IpamPort(args) => block_on(serve::run(Role::IpamPort, args.sources)),
         Command::Lb(args) => block_on(serve::run(Role::Lb, args.sources)),
         Command::Policy(args) => block_on(serve::run(Role::Policy, args.sources)),
+        Command::Table(args) => block_on(table::run(args)),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Agent(args) => block_on(serve::run(Role::Agent, args.sources)),
         Command::Controller(args) => block_on(serve::run(Role::Controller, args.sources)),

@@ -1,10 +1,13 @@
 //! Who may subscribe to what. The API server makes every decision.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec, UserInfo},
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
 use kube::{Api, Client, api::PostParams};
+use kuryr_proto::Kind;
 use kuryr_runtime::kubernetes::describe;
 use tonic::{Status, metadata::MetadataMap};
 
@@ -58,7 +61,14 @@ impl Gate {
                 return Ok(());
             }
         }
-        for (group, plural) in filter.kinds.iter().filter_map(|kind| resource(*kind)) {
+        // A proxy learns of pods and nodes only names, addresses and ports, as EndpointSlices show them.
+        let needed = |kind| match kind {
+            Kind::Pod | Kind::Node if filter.is_for_proxy() => Kind::EndpointSlice,
+            kind => kind,
+        };
+        for (group, plural) in
+            BTreeSet::from_iter(filter.kinds.iter().filter_map(|kind| resource(needed(*kind))))
+        {
             // A stream has only their names, and the right to watch them would give every Secret whole.
             let verb = if plural == "secrets" { "get" } else { "watch" };
             if !self.may(user, attributes(verb, group, plural)).await? {

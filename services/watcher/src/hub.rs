@@ -8,14 +8,17 @@ use std::{
     sync::Arc,
 };
 
-use kuryr_proto::{Key, Kind, SubscribeResponse, Version};
-use prost::Message;
+use kuryr_proto::{Key, Kind, Version, encoded::SubscribeResponse};
+use kuryr_runtime::clock;
 use tokio::sync::Notify;
 
 use crate::packed::Packed;
 
 /// Far below gRPC's limit of 4 MiB, which leaves room for the largest single object.
 const MESSAGE_BYTES: usize = 128 * 1024;
+
+/// In place of a node: what all nodes' Service proxies share. No node has this name.
+pub const PROXIES: &str = "*";
 
 #[derive(Clone, Debug)]
 pub struct Filter {
@@ -25,8 +28,17 @@ pub struct Filter {
 }
 
 impl Filter {
-    fn admits(&self, key: &Key, body: &Packed) -> bool {
-        self.kinds.contains(&key.kind) && (self.node.is_empty() || self.node == body.node())
+    pub fn is_for_proxy(&self) -> bool {
+        self.node == PROXIES
+    }
+
+    /// What the subscriber gets of an object.
+    fn view<'a>(&self, key: &Key, body: &'a Packed) -> Option<&'a [u8]> {
+        match self.node.as_str() {
+            _ if !self.kinds.contains(&key.kind) => None,
+            PROXIES => body.for_proxy(),
+            node => (node.is_empty() || node == body.node()).then(|| body.bytes()),
+        }
     }
 }
 
@@ -53,6 +65,8 @@ struct Subscriber {
     last_place: u64,
     /// The last place that belongs to the snapshot, until the marker is sent.
     snapshot_end: Option<u64>,
+    /// When the backlog last ceased to be empty, for a proxy's measure of its lag.
+    changed_us: i64,
 }
 
 struct Place {
@@ -117,10 +131,16 @@ impl Hub {
                 self.by_node.entry(node.to_owned()).or_default().insert(key.clone());
             }
         }
-        for node in HashSet::from(["", from.unwrap_or_default(), to.unwrap_or_default()]) {
+        let [before, after] = [&old, &new].map(|body| body.as_ref().and_then(Packed::for_proxy));
+        let (proxies, now) = if before == after { ("", 0) } else { (PROXIES, clock::now().as_microsecond()) };
+        for node in HashSet::from(["", proxies, from.unwrap_or_default(), to.unwrap_or_default()]) {
             for subscriber in self.subscribers.get_mut(node).into_iter().flat_map(HashMap::values_mut) {
-                let admitted =
-                    |body: &Option<Packed>| body.as_ref().is_some_and(|b| subscriber.filter.admits(&key, b));
+                if node == PROXIES && subscriber.backlog.is_empty() {
+                    subscriber.changed_us = now;
+                }
+                let admitted = |body: &Option<Packed>| {
+                    body.as_ref().and_then(|it| subscriber.filter.view(&key, it)).is_some()
+                };
                 subscriber.note(&key, admitted(&old), admitted(&new));
             }
         }
@@ -152,7 +172,7 @@ impl Hub {
     /// `wake` is notified whenever `take` may have something new.
     pub fn subscribe(&mut self, filter: Filter, wake: Arc<Notify>) -> SubscriberId {
         let mut candidates: Vec<_> = match filter.node.as_str() {
-            "" => self.by_node.iter().collect(),
+            "" | PROXIES => self.by_node.iter().collect(),
             node => self.by_node.get_key_value(node).into_iter().collect(),
         };
         // Node by node, a subscriber builds its view in half the time, since it stays within its caches.
@@ -166,10 +186,13 @@ impl Hub {
             places: HashMap::new(),
             last_place: 0,
             snapshot_end: None,
+            changed_us: 0,
         };
         for (_, keys) in candidates {
+            let filter = &subscriber.filter;
+            let is_shared = |key| !filter.is_for_proxy() || self.objects[key].for_proxy().is_some();
             let mut keys =
-                Vec::from_iter(keys.iter().filter(|key| subscriber.filter.kinds.contains(&key.kind)));
+                Vec::from_iter(keys.iter().filter(|key| filter.kinds.contains(&key.kind) && is_shared(*key)));
             keys.sort_unstable();
             keys.into_iter().for_each(|key| subscriber.note(key, false, true));
         }
@@ -190,13 +213,14 @@ impl Hub {
     /// The subscriber's next message, if there is anything to say.
     pub fn take(&mut self, id: &SubscriberId) -> Option<SubscribeResponse> {
         let subscriber = self.subscribers.get_mut(&id.0)?.get_mut(&id.1)?;
-        let (mut message, mut bytes) = (SubscribeResponse { nodes: self.nodes, ..Default::default() }, 0);
+        let (nodes, changed_us) = (self.nodes, subscriber.changed_us);
+        let (mut message, mut bytes) = (SubscribeResponse { nodes, changed_us, ..Default::default() }, 0);
         while bytes < MESSAGE_BYTES {
             let Some((_, key)) = subscriber.backlog.pop_first() else { break };
             subscriber.places.remove(&key);
             bytes += 8 + key.namespace.len() + key.name.len();
-            match self.objects.get(&key).filter(|body| subscriber.filter.admits(&key, body)) {
-                Some(body) => bytes += message.upserts.push_mut(body.unpack()).encoded_len(),
+            match self.objects.get(&key).and_then(|body| subscriber.filter.view(&key, body)) {
+                Some(body) => bytes += message.upserts.push_mut(body.to_vec()).len(),
                 None => message.removals.push(Key::clone(&key).into()),
             }
         }
@@ -216,9 +240,9 @@ impl Hub {
 mod tests {
     use kuryr_proto::{Object, Pod, Service, object::Body};
     use proptest::{prelude::*, test_runner::RngSeed};
+    use prost::Message;
 
     use super::*;
-    use crate::packed::EVERY_NODE;
 
     fn pod(name: impl ToString, node: &str, created: i64) -> Body {
         Body::Pod(Pod { name: name.to_string(), node: node.into(), created, ..Default::default() })
@@ -226,6 +250,11 @@ mod tests {
 
     fn subscribe(hub: &mut Hub, node: &str) -> SubscriberId {
         hub.subscribe(Filter { kinds: vec![Kind::Pod], node: node.into() }, Arc::default())
+    }
+
+    /// As a subscriber decodes it.
+    fn take(hub: &mut Hub, id: &SubscriberId) -> Option<kuryr_proto::SubscribeResponse> {
+        hub.take(id).map(|message| Message::decode(&*message.encode_to_vec()).unwrap())
     }
 
     fn put(hub: &mut Hub, body: Body) -> bool {
@@ -243,7 +272,7 @@ mod tests {
         }
         let subscriber = &hub.subscribers[""][&id.1];
         assert_eq!((subscriber.backlog.len(), subscriber.places.len()), (1, 1));
-        assert_eq!(hub.take(&id).unwrap().upserts, [Object { body: Some(pod("busy", "a", 9999)) }]);
+        assert_eq!(take(&mut hub, &id).unwrap().upserts, [Object { body: Some(pod("busy", "a", 9999)) }]);
     }
 
     #[test]
@@ -251,32 +280,47 @@ mod tests {
         let mut hub = Hub::default();
         (0..30_000).for_each(|n| assert!(put(&mut hub, pod(n, "a", 0))));
         let id = subscribe(&mut hub, "a");
-        let messages: Vec<_> = std::iter::from_fn(|| hub.take(&id)).collect();
+        let messages: Vec<_> = std::iter::from_fn(|| take(&mut hub, &id)).collect();
         assert!(
             messages.len() > 1 && messages.iter().all(|message| message.encoded_len() < 2 * MESSAGE_BYTES)
         );
         assert_eq!(messages.iter().position(|message| message.snapshot_complete), Some(messages.len() - 1));
         assert_eq!(messages.iter().map(|message| message.upserts.len()).sum::<usize>(), 30_000);
         assert!(!put(&mut hub, pod(1, "a", 0)));
-        assert_eq!(hub.take(&id), None);
+        assert_eq!(take(&mut hub, &id), None);
     }
 
     #[test]
-    fn an_agent_hears_of_a_service_only_while_it_has_a_node_port() {
-        let service = |name: &str, ports| {
-            let node_ports = vec![Default::default(); ports];
-            Body::Service(Service { name: name.into(), node_ports, ..Default::default() })
+    fn a_proxy_hears_only_of_what_it_translates_and_of_no_pods_labels() {
+        let service = |name: &str, ips| {
+            let cluster_ips = vec!["10.96.0.9".into(); ips];
+            Body::Service(Service { name: name.into(), cluster_ips, ..Default::default() })
         };
+        let bare = Pod {
+            name: "exporter".into(),
+            addresses: vec!["10.0.0.5".into()],
+            host_ports: vec![Default::default()],
+            ..Default::default()
+        };
+        let labelled =
+            |value: &str| Body::Pod(Pod { labels: [("a".into(), value.into())].into(), ..bare.clone() });
         let mut hub = Hub::default();
-        put(&mut hub, service("plain", 0));
-        put(&mut hub, service("open", 1));
-        let id =
-            hub.subscribe(Filter { kinds: vec![Kind::Service], node: EVERY_NODE.into() }, Arc::default());
-        assert_eq!(hub.take(&id).unwrap().upserts, [Object { body: Some(service("open", 1)) }]);
-        put(&mut hub, service("other", 0));
-        assert_eq!(hub.take(&id), None);
-        put(&mut hub, service("open", 0));
-        assert_eq!(hub.take(&id).unwrap().removals, [service("open", 0).key().into()]);
+        for body in [service("headless", 0), service("web", 1), pod("plain", "a", 0), labelled("b")] {
+            put(&mut hub, body);
+        }
+        let id = hub.subscribe(
+            Filter { kinds: vec![Kind::Pod, Kind::Service], node: PROXIES.into() },
+            Arc::default(),
+        );
+        let snapshot = take(&mut hub, &id).unwrap();
+        let expected = [Body::Pod(bare.clone()), service("web", 1)].map(|body| Object { body: Some(body) });
+        assert_eq!((snapshot.upserts, snapshot.removals), (expected.into(), vec![]));
+        put(&mut hub, labelled("c"));
+        assert_eq!(take(&mut hub, &id), None);
+        put(&mut hub, service("web", 0));
+        let change = take(&mut hub, &id).unwrap();
+        assert_eq!(change.removals, [service("web", 0).key().into()]);
+        assert!(change.changed_us > 0);
     }
 
     proptest! {
@@ -300,7 +344,7 @@ mod tests {
                     2 => drop(hub.set(body.key(), None)),
                     3 => hub.replace(Kind::Pod, HashMap::from([(body.key(), body.into())])),
                     _ => {
-                        let message = id.as_ref().and_then(|id| hub.take(id)).unwrap_or_default();
+                        let message = id.as_ref().and_then(|id| take(&mut hub, id)).unwrap_or_default();
                         for removal in message.removals {
                             prop_assert!(copy.remove(&Key::from(removal)).is_some());
                         }

@@ -1,16 +1,22 @@
 //! An object as the watcher keeps it: encoded, which takes a fifth of the memory.
 
-use kuryr_proto::{Object, object::Body};
+use kuryr_proto::{Node, Object, Pod, object::Body, pod::Life};
 use prost::Message;
-
-/// The `node` of the Services that have node ports, which every agent may ask for. No real node has this name.
-pub const EVERY_NODE: &str = "*";
 
 /// Maps are encoded in the order of their keys, so equal objects have equal bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Packed {
     node: Box<str>,
     bytes: Box<[u8]>,
+    for_proxy: Share,
+}
+
+/// What every node's Service proxy gets of an object.
+#[derive(Clone, Debug, PartialEq)]
+enum Share {
+    Nothing,
+    All,
+    Part(Box<[u8]>),
 }
 
 impl Packed {
@@ -18,17 +24,48 @@ impl Packed {
         &self.node
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn for_proxy(&self) -> Option<&[u8]> {
+        match &self.for_proxy {
+            Share::Nothing => None,
+            Share::All => Some(&self.bytes),
+            Share::Part(bytes) => Some(bytes),
+        }
+    }
+
     pub fn unpack(&self) -> Object {
         Object::decode(&*self.bytes).expect("this process encoded it")
     }
 }
 
+fn encode(body: Body) -> Box<[u8]> {
+    Object { body: Some(body) }.encode_to_vec().into()
+}
+
+fn share(body: &Body) -> Share {
+    match body {
+        Body::Service(service) if !service.cluster_ips.is_empty() => Share::All,
+        Body::EndpointSlice(slice) if !slice.headless => Share::All,
+        Body::Node(node) => {
+            let Node { name, ready, addresses, zone, .. } = node.clone();
+            Share::Part(encode(Body::Node(Node { name, ready, addresses, zone, ..Node::default() })))
+        }
+        Body::Pod(pod)
+            if !pod.host_ports.is_empty() && !pod.addresses.is_empty() && pod.life() != Life::Finished =>
+        {
+            let Pod { namespace, name, uid, node, addresses, created, host_ports, .. } = pod.clone();
+            let part = Pod { namespace, name, uid, node, addresses, created, host_ports, ..Pod::default() };
+            Share::Part(encode(Body::Pod(part)))
+        }
+        _ => Share::Nothing,
+    }
+}
+
 impl From<Body> for Packed {
     fn from(body: Body) -> Self {
-        let node = match &body {
-            Body::Service(service) if !service.node_ports.is_empty() => EVERY_NODE,
-            _ => body.node(),
-        };
-        Self { node: node.into(), bytes: Object { body: Some(body) }.encode_to_vec().into() }
+        Self { node: body.node().into(), for_proxy: share(&body), bytes: encode(body) }
     }
 }

@@ -4,8 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use kuryr_proto::{
-    Kind, SubscribeRequest, SubscribeResponse,
-    watcher_server::{Watcher, WatcherServer},
+    Kind, SubscribeRequest,
+    encoded::{
+        SubscribeResponse,
+        watcher_server::{Watcher, WatcherServer},
+    },
 };
 use kuryr_runtime::{Service, Stop};
 use tokio::{
@@ -15,7 +18,11 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, metadata::MetadataMap, service::Routes};
 
-use crate::{access::Gate, hub::Filter, mirror::Mirrors, packed::EVERY_NODE};
+use crate::{
+    access::Gate,
+    hub::{Filter, PROXIES},
+    mirror::Mirrors,
+};
 
 const CATCH_UP: Duration = Duration::from_secs(30);
 /// How long a stream can outlive its caller's rights.
@@ -97,7 +104,7 @@ impl Watcher for Server {
             request.kinds.iter().map(|kind| Kind::try_from(*kind).unwrap_or_default()).collect();
         kinds.sort();
         kinds.dedup();
-        let node = if request.with_node_ports { EVERY_NODE.into() } else { request.node };
+        let node = if request.for_proxy { PROXIES.into() } else { request.node };
         let filter = Filter { kinds, node };
         if let Some(gate) = &self.gate {
             gate.admit(&metadata, &filter).await?;

@@ -1,5 +1,5 @@
-# Serves hostPort. Each node needs the portmap plugin in /opt/cni/bin, and a route to its pods.
-# Clients outside the node also need [cni_daemon] node_ports.
+# Serves hostPort to the node itself where the agent does not, as when Services are left to kube-proxy.
+# Each node needs the portmap plugin in /opt/cni/bin, and a route to its pods.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

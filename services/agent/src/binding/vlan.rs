@@ -11,12 +11,9 @@ use super::{Binding, stacked};
 use crate::{
     attachments::Attachment,
     links::{self, Link},
-    netns::Netns,
+    netns::{Netns, SANDBOXES},
     plumbing::Locked,
 };
-
-/// Where runtimes mount their sandboxes' namespaces.
-const SANDBOXES: &str = "/run/netns";
 
 pub struct Vlan;
 

@@ -26,6 +26,9 @@ pub struct DescribeArgs {
     /// By default that of the kubeconfig's context
     #[arg(short, long)]
     pub namespace: Option<String>,
+    /// For a Service: the node whose table to show; by default any
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
     #[command(flatten)]
     pub operator: OperatorArgs,
 }
@@ -75,7 +78,7 @@ pub struct InitArgs {
     /// By default kubeadm's podSubnet, else 10.128.0.0/14
     #[arg(long, value_name = "CIDR")]
     pub pod_range: Option<Ipv4Net>,
-    /// The range of cluster IPs; by default the cluster is asked
+    /// The main range of cluster IPs; by default the cluster is asked
     #[arg(long, value_name = "CIDR")]
     pub service_range: Option<Ipv4Net>,
     /// For the own ports of nodes that are not VMs
@@ -84,6 +87,9 @@ pub struct InitArgs {
     /// A name or an ID; needed if the cloud has several
     #[arg(long, value_name = "NETWORK")]
     pub external_network: Option<String>,
+    /// Octavia's provider; by default ovn, else the cloud's first
+    #[arg(long, value_name = "NAME")]
+    pub provider: Option<String>,
     /// How the nodes reach the API server; by default the kubeconfig's server
     #[arg(long, value_name = "URL")]
     pub api_root: Option<String>,

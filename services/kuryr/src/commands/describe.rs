@@ -1,10 +1,14 @@
 //! `kuryr describe`: an object, joined through its records to what the cloud has now.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use kuryr_cloud::{Priority, neutron::Neutron, octavia::Octavia};
 use kuryr_proto::ObjectName;
 use serde::Serialize;
+use tokio::time::timeout;
 
+use super::table::{self as node_table, Entry};
 use crate::{
     cli::{DescribeArgs, Described},
     operator::{Installation, connect},
@@ -13,6 +17,7 @@ use crate::{
 };
 
 const MISSING: &str = "MISSING";
+const NODE_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,6 +28,10 @@ struct Description {
     resources: Vec<Resource>,
     /// Why the resources are not all there.
     cloud_error: Option<String>,
+    /// For a Service: a node, and what its table has of it; or why that is unknown.
+    node: Option<String>,
+    table: Vec<Entry>,
+    node_error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -40,7 +49,7 @@ struct Reader<'a> {
     found: Vec<Resource>,
 }
 
-pub async fn run(DescribeArgs { kind, name, namespace, operator: args }: DescribeArgs) -> Result<()> {
+pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: DescribeArgs) -> Result<()> {
     let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
     let key = match (kind, name.split_once('/')) {
         (Described::Namespace, _) => ObjectName::new(&name, &name),
@@ -82,7 +91,24 @@ pub async fn run(DescribeArgs { kind, name, namespace, operator: args }: Describ
     };
     let cloud_error = read.await.err().map(|error| format!("{error:#}"));
     let last_warning = cluster.warnings.get(uid).cloned();
-    let description = Description { name, waits_for, last_warning, resources, cloud_error };
+    let (mut on_node, mut table, mut node_error) = (None, Vec::new(), None);
+    if matches!(kind, Described::Service) {
+        let read = timeout(NODE_DEADLINE, node_table::of_service(&client, node.as_deref(), &key)).await;
+        match read.context("the node does not answer").flatten() {
+            Ok((name, entries)) => (on_node, table) = (Some(name), entries),
+            Err(error) => node_error = Some(format!("{error:#}")),
+        }
+    }
+    let description = Description {
+        name,
+        waits_for,
+        last_warning,
+        resources,
+        cloud_error,
+        node: on_node,
+        table,
+        node_error,
+    };
     args.output.show(&description, || description.for_people())
 }
 
@@ -93,12 +119,16 @@ impl Description {
             ("Waits for", self.waits_for.as_deref().or(Some("nothing"))),
             ("Last warning", self.last_warning.as_deref()),
             ("Cloud error", self.cloud_error.as_deref()),
+            ("Node error", self.node_error.as_deref()),
         ];
         let line =
             |(key, text): (&str, Option<&str>)| Some(format!("{:14}{}\n", format!("{key}:"), plain(text?)));
         let row = |it: &Resource| [it.kind.to_owned(), it.id.clone(), it.status.clone(), it.details.clone()];
         let resources = table(["RESOURCE", "ID", "STATUS", "DETAILS"], self.resources.iter().map(row));
-        String::from_iter(lines.into_iter().filter_map(line)) + "\n" + &resources
+        let on_node =
+            |node| format!("\nOn the node {}:\n{}", plain(node), node_table::for_people(&self.table));
+        let on_node = self.node.as_deref().map(on_node).unwrap_or_default();
+        String::from_iter(lines.into_iter().filter_map(line)) + "\n" + &resources + &on_node
     }
 }
 

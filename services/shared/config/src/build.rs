@@ -53,6 +53,7 @@ pub(crate) fn build(mut values: Values, program: &str, mut report: Report) -> Co
             docker_mode: daemon.flag("docker_mode"),
             netns_proc_dir: daemon.path("netns_proc_dir"),
             cni_conf_dir: daemon.required("cni_conf_dir").into(),
+            translate_services: daemon.flag("translate_services"),
             node_ports: daemon.flag("node_ports"),
             external_ip_ranges: daemon
                 .list("external_ip_ranges")
@@ -251,6 +252,12 @@ fn lb(s: Section) -> Lb {
         metrics_port: s.int("metrics_port"),
         load_balancer_class: s.required("load_balancer_class"),
         balances_all: s.required("load_balancers") == "all",
+        readiness_gate_timeout: s.positive("readiness_gate_timeout").map(Duration::from_secs),
+        webhook_address: match s.value("webhook_address") {
+            Value::Ip(address) => Some(*address),
+            _ => None,
+        },
+        webhook_port: s.int("webhook_port"),
         serves: match s.required("serves").as_str() {
             "class" => crate::Serves::Class,
             "cluster_ips" => crate::Serves::ClusterIps,

@@ -303,6 +303,7 @@ pub struct CniDaemon {
     pub docker_mode: bool,
     pub netns_proc_dir: Option<PathBuf>,
     pub cni_conf_dir: PathBuf,
+    pub translate_services: bool,
     pub node_ports: bool,
     pub external_ip_ranges: Vec<IpNet>,
 }
@@ -369,6 +370,11 @@ pub struct Lb {
     pub serves: Serves,
     /// Every Service gets a load balancer, unless its annotation declines.
     pub balances_all: bool,
+    /// `None` turns readiness gates off.
+    pub readiness_gate_timeout: Option<Duration>,
+    /// `None` stands for the address from which the API server is reached.
+    pub webhook_address: Option<IpAddr>,
+    pub webhook_port: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@ mod assembler;
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
 use kuryr_config::Config;
 use kuryr_proto::{
     Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
@@ -109,6 +110,8 @@ pub struct Subscription {
     assembler: Assembler,
     /// How many lose their streams when this one does.
     crowd: u32,
+    /// For a proxy: when the watcher learnt of the changes last given. `None` for a snapshot.
+    pub changed_at: Option<Timestamp>,
 }
 
 impl Subscription {
@@ -130,6 +133,7 @@ impl Subscription {
             stream: None,
             assembler: Assembler::default(),
             crowd: 0,
+            changed_at: None,
         }
     }
 
@@ -139,7 +143,7 @@ impl Subscription {
         self.next_in_parts().await.into_iter().flatten().collect()
     }
 
-    pub(crate) async fn next_in_parts(&mut self) -> Parts {
+    pub async fn next_in_parts(&mut self) -> Parts {
         loop {
             match self.receive().await {
                 Ok(Some(changes)) => {
@@ -180,9 +184,11 @@ impl Subscription {
             for version in &message.versions {
                 self.versions.advance(version.kind(), version.resource_version);
             }
-            if !self.request.node.is_empty() || self.request.with_node_ports {
+            if !self.request.node.is_empty() || self.request.for_proxy {
                 self.crowd = message.nodes;
             }
+            let is_timed = message.changed_us > 0 && !self.assembler.is_in_snapshot();
+            self.changed_at = Timestamp::from_microsecond(message.changed_us).ok().filter(|_| is_timed);
             changes = self.assembler.accept(message);
         }
         if !self.assembler.is_in_snapshot() {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::{Watched, annotation, protocol};
 
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
+const HEADLESS: &str = "service.kubernetes.io/headless";
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 impl Watched for Service {
@@ -123,6 +124,7 @@ impl Watched for EndpointSlice {
             });
         let owner = metadata.owner_references.into_iter().flatten().find(|owner| owner.kind == "Service");
         Body::EndpointSlice(proto::EndpointSlice {
+            headless: metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(HEADLESS)),
             service: metadata
                 .labels
                 .and_then(|mut labels| labels.remove("kubernetes.io/service-name"))

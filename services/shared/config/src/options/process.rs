@@ -1,6 +1,6 @@
 //! Logging, ports, directories and the node's plumbing.
 
-use super::{ANY_INT, Opt, PORT, SECONDS, obsolete, opt};
+use super::{ANY_INT, Opt, PORT, SECONDS, SECONDS_OR_ZERO, obsolete, opt};
 use crate::{feature::Feature::*, value::Kind::*};
 
 const UNREAD: &str = "The original does not use it either.";
@@ -45,10 +45,17 @@ pub const LB: &[Opt] = &[
         "The loadBalancerClass that names Kuryr.").added().of(Services),
     opt("serves", OneOf(&[super::plain("all"), super::plain("class"), super::plain("cluster_ips")]), "all",
         "Which LoadBalancer Services get a floating IP and a status: those with load_balancer_class or no class, \
-         only those with that class, or none. Every cluster IP is served.").added().of(Services),
+         only those with that class, or none. Their cluster IPs work in any case.").added().of(Services),
     opt("load_balancers", OneOf(&[super::plain("all"), super::plain("needed")]), "all",
         "Which Services get a load balancer: all, so that VMs can call any cluster IP, or only LoadBalancer \
          Services and those that nodes cannot translate.").added().of(Services),
+    opt("readiness_gate_timeout", SECONDS_OR_ZERO, "120",
+        "Seconds for which a new backend of a floating IP stays unready while it is no member. 0 gives no pod a \
+         readiness gate.").added().of(Services),
+    opt("webhook_address", Ip, "",
+        "The address at which the API server calls lb to put that gate on a pod. If not set: the one from which \
+         lb reaches the API server.").added().of(Services),
+    opt("webhook_port", PORT, "9651", "The port of that webhook.").added().of(Services),
 ];
 
 #[rustfmt::skip]
@@ -67,6 +74,8 @@ pub const CNI_DAEMON: &[Opt] = &[
     opt("netns_proc_dir", Path, "", "Replaces /proc in the paths of network namespaces; usually /host_proc."),
     opt("cni_conf_dir", Path, "/etc/cni/net.d",
         "The runtime's CNI directory, checked for another plugin's file that sorts first.").added(),
+    opt("translate_services", Bool, "true",
+        "Translate Services on the node, with eBPF. If false, they need load balancers.").added().of(Services),
     opt("node_ports", Bool, "true", "Serve node ports and hostPorts.").added(),
     opt("external_ip_ranges", List(&Cidr), "",
         "Where a Service's externalIPs may lie. Whoever can make a Service can capture pods' traffic to these.")

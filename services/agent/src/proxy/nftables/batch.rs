@@ -1,22 +1,16 @@
-//! The little of nfnetlink that one NAT table needs. The numbers are those of `linux/netfilter/nf_tables.h`.
-//!
-//! The image has no `nft`, and the crates that can express NAT link a C library or are under the GPL.
+//! The little of nftables that one NAT table needs. The numbers are those of `linux/netfilter/nf_tables.h`.
 
-use std::os::fd::AsRawFd;
+use std::{fmt, net::IpAddr};
 
-use anyhow::{Context, Result, ensure};
-use nix::{
-    errno::Errno,
-    sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, sockopt::SndBufForce},
-};
+use anyhow::{Context, Result};
+use nix::errno::Errno;
 
-use super::plan::Family;
+use super::netlink::{ACK, APPEND, Attributes, CREATE, exchange, message, new};
 
 const SUBSYSTEM: u16 = 10;
 const INET: u8 = 1;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
-const NLMSG_ERROR: u16 = 2;
 
 const NEW_TABLE: u16 = 0;
 const GET_TABLE: u16 = 1;
@@ -26,62 +20,15 @@ const NEW_RULE: u16 = 6;
 const NEW_SET: u16 = 9;
 const NEW_ELEMENTS: u16 = 12;
 
-const REQUEST: u16 = 0x1;
-const ACK: u16 = 0x4;
-const CREATE: u16 = 0x400;
-const APPEND: u16 = 0x800;
-
-/// The first register, of 16 bytes, and what follows its first four bytes and all of it.
+/// The first register, of 16 bytes, and what follows its first four bytes, its first eight and all of it.
 const FIRST: u32 = 1;
 const AFTER_FOUR: u32 = 9;
+const AFTER_EIGHT: u32 = 10;
 const AFTER_SIXTEEN: u32 = 2;
 /// Parallel connections then do not race for one source port.
 const FULLY_RANDOM: u32 = 0x10;
 /// An attribute holds less than 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 512;
-
-/// Netlink attributes, by their numbers.
-#[derive(Default)]
-struct Attributes(Vec<u8>);
-
-impl Attributes {
-    fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
-        let length = u16::try_from(4 + value.len()).expect("an attribute below 64 KiB");
-        self.0.extend([&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat());
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
-        self
-    }
-
-    fn number(self, kind: u16, value: u32) -> Self {
-        self.bytes(kind, &value.to_be_bytes())
-    }
-
-    fn text(self, kind: u16, value: &str) -> Self {
-        self.bytes(kind, &[value.as_bytes(), &[0]].concat())
-    }
-
-    fn nested(self, kind: u16, inner: Self) -> Self {
-        self.bytes(kind | 0x8000, &inner.0)
-    }
-
-    fn data(self, kind: u16, value: &[u8]) -> Self {
-        self.nested(kind, new().bytes(1, value))
-    }
-
-    fn list(self, kind: u16, items: impl IntoIterator<Item = Self>) -> Self {
-        self.nested(kind, items.into_iter().fold(new(), |list, item| list.nested(1, item)))
-    }
-}
-
-fn new() -> Attributes {
-    Attributes::default()
-}
-
-fn message(kind: u16, flags: u16, family: u8, resource: u16, body: Attributes) -> Vec<u8> {
-    let length = (20 + body.0.len() as u32).to_ne_bytes();
-    let (kind, flags) = (kind.to_ne_bytes(), (flags | REQUEST).to_ne_bytes());
-    [&length[..], &kind, &flags, &[0; 8], &[family, 0], &resource.to_be_bytes(), &body.0].concat()
-}
 
 fn command(kind: u16, flags: u16, body: Attributes) -> Vec<u8> {
     message(SUBSYSTEM << 8 | kind, flags, INET, 0, body)
@@ -123,21 +70,46 @@ impl Type {
     }
 }
 
+#[derive(Clone, Copy)]
 pub enum Expression<'a> {
     Is(Family),
-    /// The address does not begin with these bytes.
-    DestinationOutside(Family, Vec<u8>),
+    /// The address begins with these bytes, or with `false` does not.
+    DestinationStarts(Family, &'a [u8], bool),
     DestinationIn(Family, &'a str),
+    /// In a set of protocols and ports.
+    PortIn(&'a str),
     ToLocalAddress,
-    LeavesBy(&'a str),
+    FromLocalAddress(bool),
     WasDnatted,
-    /// By a map from protocol and port to address and port.
-    DnatBy(Family, &'a str),
-    Snat(Family, Vec<u8>),
+    /// By a map from protocol and port, and with `true` the address, to address and port.
+    DnatBy(Family, &'a str, bool),
+    /// To this address, with the last byte of the client's.
+    DnatNear(Family, &'a [u8]),
+    Snat(Family, &'a [u8]),
     Masquerade,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(if *self == Self::V4 { "IPv4" } else { "IPv6" })
+    }
+}
+
 impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn anywhere(self) -> IpAddr {
+        if self == Self::V4 { [0; 4].into() } else { [0; 16].into() }
+    }
+
     fn number(self) -> u8 {
         if self == Self::V4 { 2 } else { 10 }
     }
@@ -150,7 +122,7 @@ impl Family {
 
 impl Expression<'_> {
     fn instructions(&self) -> Vec<Attributes> {
-        let (nfproto, l4proto, oifname, network, transport) = (15, 16, 7, 1, 2);
+        let (nfproto, l4proto, network, transport) = (15, 16, 1, 2);
         let op = |name, arguments| new().text(1, name).nested(2, arguments);
         let meta = |key| op("meta", new().number(1, FIRST).number(2, key));
         let load = |register, base, (offset, length)| {
@@ -160,10 +132,21 @@ impl Expression<'_> {
         let differs = |value: &[u8]| op("cmp", new().number(1, FIRST).number(2, 1).data(3, value));
         let nat =
             |kind, family: &Family| new().number(1, kind).number(2, family.number().into()).number(3, FIRST);
+        let compare = |value: &[u8], is: &bool| if *is { equals(value) } else { differs(value) };
+        let is_local = |end, is| {
+            let (address_type, local) = (3, 2u32);
+            let fib = new().number(1, FIRST).number(2, address_type).number(3, end);
+            vec![op("fib", fib), compare(&local.to_ne_bytes(), is)]
+        };
+        let mask = |and: &[u8], xor: &[u8]| {
+            let registers = new().number(1, FIRST).number(2, FIRST).number(3, and.len() as u32);
+            op("bitwise", registers.data(4, and).data(5, xor))
+        };
+        let port = || vec![meta(l4proto), load(AFTER_FOUR, transport, (2, 2))];
         match self {
             Self::Is(family) => vec![meta(nfproto), equals(&[family.number()])],
-            Self::DestinationOutside(family, start) => {
-                vec![load(FIRST, network, (family.destination().0, start.len() as u32)), differs(start)]
+            Self::DestinationStarts(family, start, is) => {
+                vec![load(FIRST, network, (family.destination().0, start.len() as u32)), compare(start, is)]
             }
             Self::DestinationIn(family, set) => {
                 vec![
@@ -171,27 +154,33 @@ impl Expression<'_> {
                     op("lookup", new().text(1, set).number(2, FIRST)),
                 ]
             }
-            Self::ToLocalAddress => {
-                let (address_type, of_destination, local) = (3, 2, 2u32);
-                let fib = new().number(1, FIRST).number(2, address_type).number(3, of_destination);
-                vec![op("fib", fib), equals(&local.to_ne_bytes())]
+            Self::PortIn(set) => {
+                port().into_iter().chain([op("lookup", new().text(1, set).number(2, FIRST))]).collect()
             }
-            Self::LeavesBy(link) => vec![meta(oifname), equals(format!("{link:\0<16}").as_bytes())],
+            Self::FromLocalAddress(is) => is_local(1, is),
+            Self::ToLocalAddress => is_local(2, &true),
             Self::WasDnatted => {
                 let (status, dnat) = (2, 0x20u32);
-                let mask = new().number(1, FIRST).number(2, FIRST).number(3, 4).data(4, &dnat.to_ne_bytes());
                 let ct = op("ct", new().number(1, FIRST).number(2, status));
-                vec![ct, op("bitwise", mask.data(5, &[0; 4])), differs(&[0; 4])]
+                vec![ct, mask(&dnat.to_ne_bytes(), &[0; 4]), differs(&[0; 4])]
             }
-            Self::DnatBy(family, map) => vec![
-                meta(l4proto),
-                load(AFTER_FOUR, transport, (2, 2)),
-                op("lookup", new().text(1, map).number(2, FIRST).number(3, FIRST)),
-                op(
-                    "nat",
-                    nat(1, family).number(5, if *family == Family::V4 { AFTER_FOUR } else { AFTER_SIXTEEN }),
-                ),
-            ],
+            Self::DnatBy(family, map, by_address) => {
+                let mut all = port();
+                all.extend(by_address.then(|| load(AFTER_EIGHT, network, family.destination())));
+                all.push(op("lookup", new().text(1, map).number(2, FIRST).number(3, FIRST)));
+                let port = if *family == Family::V4 { AFTER_FOUR } else { AFTER_SIXTEEN };
+                all.push(op("nat", nat(1, family).number(5, port)));
+                all
+            }
+            Self::DnatNear(family, base) => {
+                let (destination, length) = family.destination();
+                let last_byte = [vec![0; base.len() - 1], vec![0xff]].concat();
+                vec![
+                    load(FIRST, network, (destination - length, length)),
+                    mask(&last_byte, base),
+                    op("nat", nat(1, family)),
+                ]
+            }
             Self::Snat(family, address) => vec![
                 op("immediate", new().number(1, FIRST).data(2, address)),
                 op("nat", nat(0, family).number(7, FULLY_RANDOM)),
@@ -267,30 +256,4 @@ pub fn exists(table: &str) -> Result<bool> {
         Err(error) if error.downcast_ref() == Some(&Errno::ENOENT) => Ok(false),
         found => found.map(|()| true).context("cannot read nftables"),
     }
-}
-
-/// The kernel does all its work within the send, so every reply is there afterwards.
-fn exchange(messages: &[u8]) -> Result<()> {
-    let protocol = SockProtocol::NetlinkNetFilter;
-    let socket = socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
-    // A batch must go in one piece.
-    socket::setsockopt(&socket, SndBufForce, &messages.len())?;
-    socket::send(socket.as_raw_fd(), messages, MsgFlags::empty())?;
-    // Each reply comes alone, and only its start matters.
-    let (mut reply, mut acknowledged) = ([0; 20], false);
-    loop {
-        match socket::recv(socket.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT) {
-            Err(Errno::EAGAIN) => break,
-            received => received?,
-        };
-        let [_, _, _, _, kind_0, kind_1, .., a, b, c, d] = reply;
-        if u16::from_ne_bytes([kind_0, kind_1]) == NLMSG_ERROR {
-            match i32::from_ne_bytes([a, b, c, d]) {
-                0 => acknowledged = true,
-                code => return Err(Errno::from_raw(-code).into()),
-            }
-        }
-    }
-    ensure!(acknowledged, "the kernel did not answer");
-    Ok(())
 }

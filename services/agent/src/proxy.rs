@@ -1,0 +1,245 @@
+//! Services on the node: each pod's link translates them, so a change needs no call to the cloud.
+//!
+//! ```text
+//! watcher ─> cluster ─> plan ─┬─> table ─> ebpf: maps, read by the program on every link
+//!            (services)       └─> node ─┬─> uplink: the program and routes on the node's own link
+//!                                       ├─> nftables: node ports and hostPorts, for callers from outside
+//!                                       └─> health_checks
+//! ADD ─> pods: the program on a pod's link
+//! ```
+//!
+//! All of it outlives the agent, so a restart drops no packet.
+
+mod cluster;
+mod ebpf;
+mod health_checks;
+mod metrics;
+mod nftables;
+mod node;
+mod plan;
+mod pods;
+mod routes;
+mod services;
+mod table;
+mod uplink;
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use kuryr_bpf::id_of;
+use kuryr_config::Config;
+use kuryr_proto::{Kind, ListTableRequest, Node, SubscribeRequest, TableEntry};
+use kuryr_records::binding;
+use kuryr_runtime::{
+    Service, clock,
+    events::Subject,
+    subscription::{Source, Subscription},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use self::{
+    ebpf::{Datapath, links::Links},
+    metrics::Metrics,
+    node::Needs,
+    plan::Place,
+    services::{Effects, Services},
+};
+use crate::{Agent, netns::Netns, plumbing::Plumbing, wiring::Wiring};
+
+const NOT_TRANSLATED: &str = "KuryrServicesNotTranslated";
+/// How often what has not fitted into the maps is tried again.
+const RETRY: Duration = Duration::from_secs(10);
+/// How long a pod waits for the first table, where load balancers serve until it comes.
+const FIRST_TABLE: Duration = Duration::from_secs(5);
+/// Events last an hour.
+const REMIND: Duration = Duration::from_secs(1800);
+
+pub struct Proxy {
+    node: u64,
+    subject: Subject,
+    /// `None` if the node does not translate.
+    links: Option<Links>,
+    /// Why not, if it was meant to.
+    refusal: Option<String>,
+    services: Mutex<Services>,
+    /// `None` until the table has been whole once.
+    needs: watch::Sender<Option<Needs>>,
+    routes_changed: Notify,
+    metrics: Metrics,
+}
+
+impl Proxy {
+    /// Takes over what an earlier agent has left, or removes what this one will not keep up.
+    pub async fn open(service: &mut Service, plumbing: &Plumbing, node: &str) -> Result<Arc<Self>> {
+        let config = &plumbing.config;
+        let is_wanted = config.kubernetes.services && config.cni_daemon.translate_services;
+        let (datapath, refusal) =
+            match if is_wanted { Some(Datapath::load(&plumbing.dir).await) } else { None } {
+                Some(Ok(datapath)) => (Some(datapath), None),
+                Some(Err(error)) => (None, Some(format!("{error:#}"))),
+                None => (None, None),
+            };
+        if datapath.is_none() {
+            stop_translating(plumbing).await?;
+        }
+        if !config.serves_node_ports() {
+            stop_forwarding(plumbing).await?;
+        }
+        let (links, counters, maps) = match datapath {
+            Some(Datapath { links, counters, maps }) => (Some(links), Some(counters), Some(maps)),
+            None => (None, None, None),
+        };
+        let place = Place {
+            node: id_of(node),
+            zone: None,
+            translates: links.is_some(),
+            node_ports: config.serves_node_ports(),
+            external_ip_ranges: config.cni_daemon.external_ip_ranges.clone(),
+        };
+        Ok(Arc::new(Self {
+            node: place.node,
+            // kubelet too names its node in place of a UID.
+            subject: Subject::node(&Node { uid: node.into(), name: node.into(), ..Node::default() }),
+            links,
+            refusal,
+            services: Mutex::new(Services::new(node, place, maps)?),
+            needs: watch::Sender::default(),
+            routes_changed: Notify::new(),
+            metrics: Metrics::new(&mut service.registry, counters),
+        }))
+    }
+
+    pub fn start(self: &Arc<Self>, service: &mut Service, agent: &Arc<Agent>, source: Source) {
+        if !agent.config.kubernetes.services {
+            return;
+        }
+        // A stream of its own, since Services belong to no node, and a port must not wait behind them.
+        let kinds = [Kind::Service, Kind::EndpointSlice, Kind::Node, Kind::Pod].map(i32::from).into();
+        let request = SubscribeRequest { kinds, for_proxy: true, ..Default::default() };
+        let subscription = Subscription::named("services", service, source, request);
+        service.spawn(self.clone().follow(agent.clone(), subscription));
+        service.spawn(self.clone().retry_regularly(agent.clone()));
+        service.spawn(self.clone().keep_node(agent.clone()));
+        if let Some(refusal) = self.refusal.clone() {
+            service.spawn(remind(agent.clone(), self.subject.clone(), refusal));
+        }
+    }
+
+    /// Waits for the first table. False if a pod that started now would miss Services.
+    pub async fn await_table(&self, config: &Config) -> bool {
+        let has_fallback = config.lb.balances_all;
+        let limit = if has_fallback { FIRST_TABLE } else { config.cni_daemon.vif_annotation_timeout };
+        let mut needs = self.needs.subscribe();
+        self.links.is_none() || timeout(limit, needs.wait_for(Option::is_some)).await.is_ok() || has_fallback
+    }
+
+    /// For a pod's main link, once its binding has added it.
+    pub async fn add_link(&self, sandbox: &Netns, wiring: &Wiring) -> Result<()> {
+        let Some(links) = &self.links else { return Ok(()) };
+        // The node has just got a route to the pod.
+        if wiring.kind == binding::Kind::Macvlan {
+            self.routes_changed.notify_one();
+        }
+        pods::attach(links, sandbox, &wiring.mac).await
+    }
+
+    pub async fn list(self: &Arc<Self>, request: ListTableRequest) -> Result<Vec<TableEntry>> {
+        self.with_services(move |_, services| services.list(&request)).await
+    }
+
+    /// Off the runtime's threads, since a large table takes a second to write.
+    async fn with_services<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &mut Services) -> T + Send + 'static,
+    ) -> Result<T> {
+        let proxy = self.clone();
+        Ok(spawn_blocking(move || work(&proxy, &mut proxy.services.lock())).await?)
+    }
+
+    async fn set_local_addresses(self: &Arc<Self>, addresses: BTreeSet<IpAddr>) -> Result<()> {
+        self.with_services(|_, services| services.set_local_addresses(addresses)).await
+    }
+
+    async fn follow(self: Arc<Self>, agent: Arc<Agent>, mut subscription: Subscription) -> Result<()> {
+        loop {
+            let (changes, agent) = (subscription.next_in_parts().await, agent.clone());
+            self.with_services(move |proxy, services| {
+                let effects = services.apply(changes);
+                proxy.carry_out(&agent, services, effects);
+            })
+            .await?;
+            if let Some(changed) = subscription.changed_at {
+                self.metrics.lag.observe(clock::now().duration_since(changed).as_secs_f64().max(0.0));
+            }
+        }
+    }
+
+    async fn retry_regularly(self: Arc<Self>, agent: Arc<Agent>) -> Result<()> {
+        loop {
+            sleep(RETRY).await;
+            let agent = agent.clone();
+            self.with_services(move |proxy, services| {
+                if let Some(effects) = services.retry() {
+                    proxy.carry_out(&agent, services, effects);
+                }
+            })
+            .await?;
+        }
+    }
+
+    fn carry_out(&self, agent: &Agent, services: &Services, effects: Effects) {
+        self.needs.send_if_modified(|needs| {
+            let is_first = needs.is_none();
+            let needs = needs.get_or_insert_default();
+            effects
+                .on_node
+                .into_iter()
+                .fold(is_first, |changed, (owner, new)| needs.set(owner, new) | changed)
+        });
+        for (subject, problem) in effects.warnings {
+            agent.events.warning(subject, "KuryrServiceNotServed", problem);
+        }
+        let (frontends, backends) = services.size();
+        self.metrics.frontends.set(frontends as i64);
+        self.metrics.backends.set(backends as i64);
+    }
+}
+
+async fn remind(agent: Arc<Agent>, node: Subject, refusal: String) -> Result<()> {
+    let message = format!(
+        "this node reaches only Services that have a load balancer ([lb] load_balancers = all), since its kernel \
+         refuses the eBPF program, which needs Linux 5.14: {refusal}"
+    );
+    tracing::warn!("{message}");
+    loop {
+        agent.events.warning(node.clone(), NOT_TRANSLATED, message.clone());
+        sleep(REMIND).await;
+    }
+}
+
+/// A table that nobody keeps up would lead to addresses that have passed to other pods.
+async fn stop_translating(plumbing: &Plumbing) -> Result<()> {
+    if ebpf::is_pinned(&plumbing.dir) {
+        pods::detach_all(&plumbing.config, &plumbing.dir, &plumbing.host).await?;
+        plumbing.host.run(async |handle| uplink::release(handle, None).await).await?;
+        ebpf::unpin(&plumbing.dir)?;
+    }
+    Ok(())
+}
+
+async fn stop_forwarding(plumbing: &Plumbing) -> Result<()> {
+    spawn_blocking(nftables::remove).await??;
+    let dir = plumbing.dir.clone();
+    plumbing.host.run(async move |handle| uplink::set_forwarding(handle, None, &[], &dir).await).await
+}
+
+/// Leaves no program, map, rule, route or address.
+pub async fn remove(plumbing: &Plumbing) -> Result<()> {
+    stop_forwarding(plumbing).await?;
+    stop_translating(plumbing).await
+}

@@ -1,0 +1,209 @@
+//! Keeps all of the proxy that is not a map: the node's link, its node ports, and the links of older pods.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use kuryr_config::{GroupsDriver, VifDriver};
+use kuryr_proto::Key;
+use kuryr_records::ledger::Port;
+use tokio::{task::spawn_blocking, time::sleep};
+
+use super::{
+    Proxy,
+    health_checks::{Answer, Listeners},
+    nftables::{self, Forwarding},
+    plan::{OnNode, Opening, Target},
+    pods::Inherited,
+    uplink::{Uplink, Wanted},
+};
+use crate::{Agent, attachments::Attachment, view::View};
+
+/// How soon a failed write is repeated, and what others have removed is put back.
+const CHECK: Duration = Duration::from_secs(5);
+/// Gathers a burst of changes into one round.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// What all Services and pods together need of the node.
+#[derive(Default)]
+pub struct Needs {
+    /// Only those with an opening or a health check.
+    ports: BTreeMap<Key, OnNode>,
+    addresses: BTreeMap<Key, Vec<IpAddr>>,
+}
+
+impl Needs {
+    /// Says whether that changed anything.
+    pub fn set(&mut self, owner: Key, mut needs: OnNode) -> bool {
+        let addresses = std::mem::take(&mut needs.cluster_ips);
+        put(&mut self.addresses, &owner, addresses) | put(&mut self.ports, &owner, needs)
+    }
+
+    /// Where a hostPort has a node port's number, the node port wins.
+    fn openings(&self) -> BTreeMap<Opening, Target> {
+        self.ports.values().flat_map(|needs| needs.openings.iter().copied()).collect()
+    }
+
+    fn health_checks(&self) -> BTreeMap<u16, Answer> {
+        let check = |(key, needs): (&Key, &OnNode)| {
+            needs.health_check.map(|(port, count)| (port, (key.clone(), count)))
+        };
+        self.ports.iter().filter_map(check).collect()
+    }
+}
+
+fn put<T: Default + PartialEq>(all: &mut BTreeMap<Key, T>, key: &Key, value: T) -> bool {
+    if value == T::default() {
+        return all.remove(key).is_some();
+    }
+    all.get(key) != Some(&value) && {
+        all.insert(key.clone(), value);
+        true
+    }
+}
+
+/// What the ledger says of the node's own way into the cloud.
+#[derive(Clone, Default, PartialEq)]
+struct Way {
+    mac: Option<String>,
+    gateways: Vec<IpAddr>,
+    /// Forwarding addresses: those that the host's port brings, and those that the proxy puts on the link.
+    brought: Vec<IpAddr>,
+    paired: Vec<IpAddr>,
+}
+
+/// `None` while the ledger is unknown, or lacks a port that the host has or is going to have.
+fn way(agent: &Agent, view: &View) -> Option<Way> {
+    let ledger = view.ledger()?;
+    let paired = ledger.forwarding.clone();
+    let Some(host) = &ledger.host else {
+        let driver = VifDriver::parse(&ledger.driver).unwrap_or(agent.config.kubernetes.pod_vif_driver);
+        let is_due = !agent.config.host_port.subnets.is_empty() && !driver.is_nested();
+        let has_one = || agent.plumbing.attachments.all().iter().any(Attachment::is_hosts);
+        return (!is_due && !has_one()).then(|| Way { paired, ..Way::default() });
+    };
+    let gateways = host.addresses.iter().filter_map(|each| each.gateway).collect();
+    Some(Way { mac: Some(host.mac.clone()), gateways, brought: host.forwarding.clone(), paired })
+}
+
+#[derive(Default)]
+struct Keeper {
+    inherited: Inherited,
+    uplink: Option<Uplink>,
+    written: Option<Forwarding>,
+    listeners: Listeners,
+    logged: Vec<String>,
+}
+
+impl Proxy {
+    pub(super) async fn keep_node(self: Arc<Self>, agent: Arc<Agent>) -> Result<()> {
+        let (mut view, mut needs) = (agent.view.subscribe(), self.needs.subscribe());
+        let mut keeper = Keeper::default();
+        if self.links.is_some() {
+            keeper.inherited =
+                Inherited::find(&agent.config, &agent.plumbing.dir, &agent.plumbing.host).await;
+        }
+        needs.wait_for(Option::is_some).await?;
+        view.wait_for(|view| view.ledger().is_some()).await?;
+        loop {
+            needs.mark_unchanged();
+            let known = way(&agent, &view.borrow());
+            let mut problems = Vec::new();
+            if let Err(error) = self.keep_pods(&agent, &mut keeper.inherited).await {
+                problems.push((super::NOT_TRANSLATED, format!("{error:#}")));
+            }
+            match &known {
+                Some(way) => self.keep_host(&agent, &mut keeper, way, &mut problems).await?,
+                // Pods can call node ports meanwhile.
+                None if keeper.uplink.is_none() => self.set_local_addresses(BTreeSet::new()).await?,
+                None => {}
+            }
+            for (reason, problem) in &problems {
+                if !keeper.logged.contains(problem) {
+                    tracing::warn!("{problem}");
+                }
+                agent.events.warning(self.subject.clone(), reason, problem.clone());
+            }
+            keeper.logged = problems.into_iter().map(|(_, problem)| problem).collect();
+            sleep(PAUSE).await;
+            tokio::select! {
+                changed = needs.changed() => changed?,
+                () = async { drop(view.wait_for(|view| way(&agent, view) != known).await) } => {}
+                () = self.routes_changed.notified() => {}
+                () = sleep(CHECK) => {}
+            }
+        }
+    }
+
+    async fn keep_pods(&self, agent: &Agent, inherited: &mut Inherited) -> Result<()> {
+        let Some(links) = &self.links else { return Ok(()) };
+        let attachments = || agent.plumbing.attachments.all().into_iter().filter(|it| it.extra.is_none());
+        let mut held = BTreeSet::from_iter(attachments().map(|it| it.wiring.mac));
+        let is_main = |port: &&Port| port.holder.is_some() && port.interface().is_empty();
+        if let Some(ledger) = agent.view.borrow().ledger() {
+            held.extend(ledger.ports.iter().filter(is_main).map(|port| port.mac.clone()));
+        }
+        let attached = inherited.attach(links, &held).await;
+        // An attachment is on record before its link is, so looking again misses none that is new.
+        links.retain(|mac| {
+            held.contains(mac) || inherited.has(mac) || attachments().any(|it| it.wiring.mac == mac)
+        })?;
+        attached
+    }
+
+    async fn keep_host(
+        self: &Arc<Self>,
+        agent: &Agent,
+        keeper: &mut Keeper,
+        way: &Way,
+        problems: &mut Vec<(&'static str, String)>,
+    ) -> Result<()> {
+        let (openings, health_checks, cluster_ips) = {
+            let needs = self.needs.borrow();
+            let Some(needs) = needs.as_ref() else { return Ok(()) };
+            (needs.openings(), needs.health_checks(), needs.addresses.values().flatten().copied().collect())
+        };
+        let on_loopback = |(opening, target): (&Opening, &Target)| {
+            let ip = opening.at.ip();
+            *target != Target::Relay && ip.is_ipv4() && (ip.is_unspecified() || ip.is_loopback())
+        };
+        let wanted = Wanted {
+            mac: way.mac.clone(),
+            gateways: way.gateways.clone(),
+            cluster_ips,
+            forwarding: way.paired.clone(),
+            links: self.links.clone(),
+            node: self.node,
+            routes_loopback: openings.iter().any(on_loopback),
+            dir: agent.plumbing.dir.clone(),
+        };
+        let last = keeper.uplink.clone();
+        match agent.plumbing.host.run(async move |handle| wanted.apply(handle, last.as_ref()).await).await {
+            Ok(uplink) => keeper.uplink = Some(uplink),
+            Err(error) => problems.push((super::NOT_TRANSLATED, format!("the node's own link: {error:#}"))),
+        }
+        let sources = [way.brought.as_slice(), &way.paired].concat();
+        let local = keeper.uplink.as_ref().map(|uplink| uplink.addresses.clone()).unwrap_or_default();
+        let own = local.iter().filter(|ip| !ip.is_loopback() && !sources.contains(ip));
+        self.set_local_addresses(own.copied().collect()).await?;
+
+        let policed = agent.config.kubernetes.groups_driver != GroupsDriver::Default;
+        let forwarding = Forwarding { openings, sources, policed };
+        problems.extend(forwarding.problems().into_iter().map(|problem| (NOT_SERVED, problem)));
+        if agent.config.serves_node_ports() {
+            let (wanted, written) = (forwarding.clone(), keeper.written.clone());
+            match spawn_blocking(move || nftables::write(&wanted, written.as_ref(), &local)).await? {
+                Ok(()) => keeper.written = Some(forwarding),
+                Err(error) => problems.push((NOT_SERVED, format!("node ports are out of date: {error:#}"))),
+            }
+        }
+        keeper.listeners.set(&health_checks).await;
+        Ok(())
+    }
+}
+
+const NOT_SERVED: &str = "KuryrNodePortsNotServed";

@@ -1,0 +1,124 @@
+//! `kuryr table`: where a node sends the connections to each Service. Only its agent knows, so this asks it.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    api::{AttachParams, ListParams},
+};
+use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::AgentClient};
+use kuryr_runtime::grpc::socket_path;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tonic::transport::Endpoint;
+
+use crate::{
+    cli::TableArgs,
+    terminal::{self, plain},
+};
+
+/// A Service, or a pod with hostPorts.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    object: String,
+    frontends: Vec<Frontend>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Frontend {
+    address: String,
+    protocol: String,
+    family: String,
+    backends: Vec<String>,
+    affinity_seconds: u32,
+}
+
+impl From<TableEntry> for Entry {
+    fn from(entry: TableEntry) -> Self {
+        let kind = if entry.kind() == Kind::Pod { "pod" } else { "service" };
+        let frontends = entry.frontends.into_iter().map(|it| Frontend {
+            address: it.address,
+            protocol: it.protocol,
+            family: it.family,
+            backends: it.backends,
+            affinity_seconds: it.affinity_seconds,
+        });
+        let object = format!("{kind} {}/{}", entry.namespace, entry.name);
+        Self { object, frontends: frontends.collect(), problems: entry.problems }
+    }
+}
+
+pub async fn run(TableArgs { name, runtime_dir, output }: TableArgs) -> Result<()> {
+    let socket = socket_path(&runtime_dir, "agent");
+    let channel =
+        Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await.map_err(|_| {
+            anyhow!(
+                "no agent answers at {}; run this on a node, or use `kuryr describe service`",
+                socket.display()
+            )
+        })?;
+    let name = name.unwrap_or_default();
+    let (namespace, name) = name.split_once('/').unwrap_or((&name, ""));
+    let request = ListTableRequest { namespace: namespace.into(), name: name.into() };
+    let read = async {
+        AgentClient::new(channel)
+            .list_table(request)
+            .await?
+            .into_inner()
+            .map_ok(Entry::from)
+            .try_collect()
+            .await
+    };
+    let entries: Vec<_> = read.await.map_err(|status: tonic::Status| anyhow!("{}", status.message()))?;
+    output.show(&entries, || for_people(&entries))
+}
+
+pub fn for_people(entries: &[Entry]) -> String {
+    let rows = entries.iter().flat_map(|entry| {
+        entry.frontends.iter().map(|it| {
+            let backends =
+                if it.backends.is_empty() { "none: refused".into() } else { it.backends.join(" ") };
+            let affinity =
+                if it.affinity_seconds > 0 { format!("{} s", it.affinity_seconds) } else { String::new() };
+            [
+                entry.object.clone(),
+                it.address.clone(),
+                format!("{} {}", it.protocol, it.family),
+                affinity,
+                backends,
+            ]
+        })
+    });
+    let problems =
+        entries.iter().flat_map(|entry| entry.problems.iter().map(|it| format!("{}: {it}", entry.object)));
+    terminal::table(["OBJECT", "FRONTEND", "PROTOCOL", "AFFINITY", "BACKENDS"], rows)
+        + &String::from_iter(problems.map(|problem| plain(&problem) + "\n"))
+}
+
+/// Runs this command in an agent's pod, since an agent answers only on its own node. Gives that node's name too.
+pub async fn of_service(
+    client: &Client,
+    node: Option<&str>,
+    service: &ObjectName,
+) -> Result<(String, Vec<Entry>)> {
+    let pods = Api::<Pod>::namespaced(client.clone(), "kube-system");
+    let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
+    let agents =
+        ListParams::default().labels("app.kubernetes.io/name=kuryr,app.kubernetes.io/component=agent");
+    let agents = pods.list(&agents.fields(&format!("status.phase=Running{on_node}")).limit(1)).await?;
+    let agent =
+        agents.into_iter().next().context("no agent's pod runs there; on the node, run `kuryr table`")?;
+    let (name, service) = (agent.metadata.name.unwrap_or_default(), service.to_string());
+    let command = ["kuryr", "table", "--output=json", "--", &service];
+    let mut process =
+        pods.exec(&name, command, &AttachParams::default().container("agent").stderr(false)).await?;
+    let mut json = Vec::new();
+    process.stdout().context("no output")?.read_to_end(&mut json).await?;
+    ensure!(!json.is_empty(), "the agent {name} does not answer");
+    let mut entries: Vec<Entry> = serde_json::from_slice(&json)?;
+    entries.retain(|entry| entry.object.starts_with("service "));
+    Ok((agent.spec.and_then(|spec| spec.node_name).unwrap_or_default(), entries))
+}
