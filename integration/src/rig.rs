@@ -96,7 +96,16 @@ fn for_proxy() -> String {
         return String::new();
     }
     let ranges = "cni_daemon.external_ip_ranges=198.51.100.0/24,2001:db8:1::/48";
-    if workers_are_nested() {
+    if std::env::var("LAB_LINKS").is_ok_and(|links| links == "macvlan") {
+        let subnet = env("LAB_NODE_SUBNET");
+        return format!(
+            "{ranges}
+             kubernetes.pod_vif_driver=nested-macvlan
+             kubernetes.pod_subnets_driver=default
+             kubernetes.pod_security_groups_driver=default
+             neutron_defaults.pod_subnet={subnet}"
+        );
+    } else if workers_are_nested() {
         return ranges.into();
     }
     let [nodes, nodes_v6, pool_v6, services_v6] =

@@ -81,6 +81,12 @@ impl Agent for Recorder {
     async fn list_ports(&self, _: Request<ListPortsRequest>) -> Reply<ListPortsResponse> {
         Err(Status::unimplemented("the plugin lists no ports"))
     }
+
+    type ListTableStream = tokio_stream::Empty<Result<TableEntry, Status>>;
+
+    async fn list_table(&self, _: Request<ListTableRequest>) -> Reply<Self::ListTableStream> {
+        Err(Status::unimplemented("the plugin lists no Services"))
+    }
 }
 
 pub struct Node {

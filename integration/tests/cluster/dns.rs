@@ -32,13 +32,13 @@ fn install_coredns(lab: &Lab) -> Service {
     let pod = json!({
         // With its client, for the reason given at `Pings`.
         "nodeName": NODE1.name,
-        "terminationGracePeriodSeconds": 35,
+        "terminationGracePeriodSeconds": 10,
         "containers": [{
             "name": "coredns",
             "image": "lab.test/busybox:1",
             "command": ["/coredns", "-conf", "/etc/coredns/Corefile"],
             "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1},
-            "lifecycle": {"preStop": {"sleep": {"seconds": 30}}},
+            "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},
             "volumeMounts": [{"name": "program", "mountPath": "/coredns"}, {"name": "config", "mountPath": "/etc/coredns"}],
         }],
         "volumes": [
@@ -80,6 +80,31 @@ fn names_resolve_over_udp_and_tcp_during_a_rollout_and_under_default_deny() {
     let await_rollout = kubectl("rollout status deployment/coredns --timeout 120s -n").arg(&lab.namespace);
     await_rollout.run();
     both_resolve();
+
+    // As Kubernetes' conformance tests ask: by a pod's own resolver, with short names and an alias.
+    let domain = format!("{}.svc.cluster.local", lab.namespace);
+    let own =
+        json!({"nameservers": [dns.ip], "searches": [domain], "options": [{"name": "ndots", "value": "5"}]});
+    let member = lab.pod("member").on(NODE1).labelled("selected", "member").with("subdomain", json!("set"));
+    let member = member
+        .with("hostname", json!("first"))
+        .with("dnsPolicy", json!("None"))
+        .with("dnsConfig", own)
+        .create();
+    lab.service("set")
+        .with("clusterIP", json!("None"))
+        .with("selector", json!({"selected": "member"}))
+        .create();
+    let alias = lab.service("alias").with("type", json!("ExternalName"));
+    alias.with("externalName", json!(format!("kube-dns.{domain}"))).create();
+    let api = Service::api_server().ip;
+    let names = [("kube-dns", &dns.ip), ("alias", &dns.ip), ("kubernetes.default.svc.cluster.local", &api)];
+    for (name, ip) in names.into_iter().chain([(format!("first.set.{domain}").as_str(), &member.ip())]) {
+        eventually(&format!("{name} resolves in a pod"), || {
+            let answer = member.exec("nslookup -type=a").arg(name).outcome().stdout;
+            such_that(answer, |answer| answer.lines().any(|line| line == format!("Address: {ip}")))
+        });
+    }
 
     let to_dns = json!({
         "to": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {"k8s-app": "kube-dns"}}}],

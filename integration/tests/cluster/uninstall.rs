@@ -96,12 +96,17 @@ fn uninstalling_leaves_nothing_of_ours_and_a_first_installation_follows_on_taint
     let (before, listing) = (in_cloud(true), uninstall_cluster("").run());
     assert!(listing.contains(&format!("would remove the port {ours}")), "{listing}");
     assert_eq!(in_cloud(true), before);
+    let inside = Client::inside(&pod);
+    let filters =
+        || ["ingress", "egress"].map(|hook| inside.cmd("tc filter show dev eth0").arg(hook).outcome().stdout);
+    assert!(filters().iter().all(|filter| filter.contains("kuryr")), "{:?}", filters());
 
     // Each twice, as after a failure.
     for _ in 0..2 {
         uninstall_cluster("--yes").run();
         NODES.iter().for_each(|node| drop(node.cmd(&uninstall("node --yes")).run()));
     }
+    assert_eq!(filters(), ["", ""]);
     kubectl("delete --ignore-not-found -k").arg(OVERLAY).run();
     assert_eq!(in_cloud(true), [""; 0]);
     let others = in_cloud(false);
@@ -114,7 +119,7 @@ fn uninstalling_leaves_nothing_of_ours_and_a_first_installation_follows_on_taint
     assert_eq!((web.published(), &pod.object()["metadata"]["finalizers"]), (None, &json!(null)));
     for node in NODES {
         let traces = node.script(
-            "ip -o link; ovs-vsctl list-ports br-int; nft list tables
+            "ip -o link; ovs-vsctl list-ports br-int; nft list tables; grep 'kuryr.* bpf ' /proc/mounts
              ls /opt/cni/bin /etc/cni/net.d; find /var/lib/kuryr /run/kuryr/agent -mindepth 1 -printf 'kuryr %p\n' 2>/dev/null || :",
         );
         such_that(traces.run(), |traces| !traces.contains("kuryr") && !traces.contains("tap")).unwrap();

@@ -65,7 +65,9 @@ pub fn a_node_port_answers_everywhere_and_a_calling_pod_keeps_its_address(world:
     for node in NODES {
         outside.await_meeting(&reachable(node), port, &["a"]);
         for (ip, forwarding) in reachable(node).iter().zip(forwarding_addresses(node)) {
-            assert_eq!(outside.ask_from(0, "udp", ip, port, 3000), format!("a {forwarding}"));
+            // Over IPv6, the first teaches the caller the cloud's MTU.
+            let large = || such_that(outside.ask_from(0, "udp", ip, port, 3000), |it| it.starts_with("a "));
+            assert_eq!(eventually("a large datagram is answered", large), format!("a {forwarding}"));
         }
     }
 

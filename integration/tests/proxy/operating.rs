@@ -8,7 +8,7 @@ use kuryr_integration::{
     node::{NODE1, NODE2, Node},
     parse,
     service::Service,
-    wait::{eventually, such_that},
+    wait::{eventually, such_that, within},
     web,
     workload::{AGENT, LB, WATCHER, Workload, grpcurl},
 };
@@ -142,4 +142,63 @@ fn connections_last_and_new_ones_work_while_the_agent_the_watcher_and_lb_are_dow
     eventually("the new agent has put its program in place", || such_that(program(), |now| *now != first));
     all_is_well();
     calls.assert_none_lost("the outages");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn beside_kube_proxy_services_answer_and_outsiders_do_not_pass_for_the_node() {
+    let world = World::new(Lab::exclusive(), true);
+    let (_server, (client, _)) = (world.server("a", NODE1), world.client("client", NODE1));
+    let (web, addresses) = (world.service("web").with("type", json!("NodePort")).create(), reachable(NODE1));
+    world.defer(|| {
+        drop(NODE1.script("nft delete table ip kube-proxy; nft delete table ip6 kube-proxy").outcome())
+    });
+    // The limits of connection tracking are the host's.
+    let flags = "--proxy-mode nftables --conntrack-max-per-core 0 --oom-score-adj 0 --kubeconfig";
+    let _proxy = NODE1.cmd("kube-proxy").words(flags).arg(kuryr_integration::env("KUBECONFIG")).spawn();
+    let backend = format!("{}/web/tcp/tcp__", world.namespace);
+    eventually("kube-proxy has the backend", || {
+        such_that(NODE1.cmd("nft list table ip kube-proxy").attempt()?, |rules| rules.contains(&backend))
+    });
+    for caller in [&client, &Client::on(NODE1)] {
+        caller.await_meeting(&web.ips(), 80, &["a"]);
+        caller.await_meeting(&addresses, node_port(&web), &["a"]);
+    }
+    Client::outside().await_meeting(&addresses, node_port(&web), &["silence"]);
+    world.admit(&Vec::from_iter(forwarding_addresses(NODE1).iter().map(|ip| block(ip))));
+    Client::outside().await_meeting(&addresses, node_port(&web), &["a"]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn without_translation_load_balancers_serve_and_running_pods_get_it_back_with_no_connection_lost() {
+    let world = World::new(Lab::exclusive(), false);
+    let (_server, (client, _)) = (world.server("a", NODE1), world.client("client", NODE1));
+    let balanced =
+        world.service("balanced").annotated("load-balancer", "true").with("type", json!("NodePort"));
+    let (balanced, bare) = (balanced.create(), world.service("bare").create());
+    client.await_meeting(&bare.ips(), 80, &["a"]);
+
+    world.deploy(&["cni_daemon.translate_services=false"]);
+    let node = Client::on(NODE1);
+    for (place, link) in [(&client, "eth0"), (&node, "kuryr0")] {
+        for hook in ["ingress", "egress"] {
+            assert_eq!(place.cmd(&format!("tc filter show dev {link} {hook}")).run(), "");
+        }
+    }
+    assert!(NODE1.cmd("test -e /run/kuryr/agent/bpf").attempt().is_err());
+    assert_eq!(NODE1.cmd("ip route show proto 75").run(), "");
+    assert!(!client.ask("tcp", &bare.ip, 80).starts_with("a "));
+    let ways = [
+        (&client, balanced.ip.clone(), 80),
+        (&Client::outside(), reachable(NODE1).remove(0), node_port(&balanced)),
+    ];
+    let held = ways.each_ref().map(|(caller, ip, port)| {
+        within(120, "the load balancer serves", || caller.meets(ip, *port, &["a"]));
+        caller.hold("tcp", ip, *port)
+    });
+
+    world.deploy(&[]);
+    client.await_meeting(&bare.ips(), 80, &["a"]);
+    held.iter().for_each(|held| held.assert_unbroken("a"));
 }

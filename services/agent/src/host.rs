@@ -41,6 +41,7 @@ impl Agent {
             }
             (Some(wanted), present) => self.plug_host(port, wanted, present).await?,
         }
+        self.proxy.note_host_changed();
         Ok(true)
     }
 

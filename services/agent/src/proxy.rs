@@ -69,7 +69,7 @@ pub struct Proxy {
     services: Mutex<Services>,
     /// `None` until the table has been whole once.
     needs: watch::Sender<Option<Needs>>,
-    routes_changed: Notify,
+    host_changed: Notify,
     metrics: Metrics,
 }
 
@@ -109,7 +109,7 @@ impl Proxy {
             refusal,
             services: Mutex::new(Services::new(node, place, maps)?),
             needs: watch::Sender::default(),
-            routes_changed: Notify::new(),
+            host_changed: Notify::new(),
             metrics: Metrics::new(&mut service.registry, counters),
         }))
     }
@@ -143,9 +143,14 @@ impl Proxy {
         let Some(links) = &self.links else { return Ok(()) };
         // The node has just got a route to the pod.
         if wiring.kind == binding::Kind::Macvlan {
-            self.routes_changed.notify_one();
+            self.note_host_changed();
         }
         pods::attach(links, sandbox, &wiring.mac).await
+    }
+
+    /// The node's own link or routes are not what they were.
+    pub fn note_host_changed(&self) {
+        self.host_changed.notify_one();
     }
 
     pub async fn list(self: &Arc<Self>, request: ListTableRequest) -> Result<Vec<TableEntry>> {

@@ -5,9 +5,10 @@ pub mod filters;
 pub mod links;
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     os::fd::{AsFd, OwnedFd},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -71,7 +72,7 @@ impl Datapath {
             mount(Some("bpf"), root, Some("bpf"), MsFlags::empty(), Some("mode=700"))
                 .with_context(|| format!("cannot mount a BPF file system at {}", root.display()))?;
         }
-        let pins = root.join(format!("v{}", bpf::FORMAT));
+        let pins = pins(root);
         fs::create_dir_all(&pins)?;
         let mut ebpf = EbpfLoader::new().btf(None).default_map_pin_directory(pins).load(bpf::PROGRAM)?;
         let programs =
@@ -99,6 +100,20 @@ impl Datapath {
 /// Whether an agent has left maps, and so perhaps filters.
 pub fn is_pinned(dir: &Path) -> bool {
     dir.join(MOUNT).exists()
+}
+
+/// Of the links that an agent has put the program on.
+pub fn pinned_macs(dir: &Path) -> Result<BTreeSet<String>> {
+    let pin = pins(&dir.join(MOUNT)).join("links");
+    if !pin.exists() {
+        return Ok(BTreeSet::new());
+    }
+    let links: HashMap<_, u32, bpf::Link> = Map::from_map_data(MapData::from_pin(pin)?)?.try_into()?;
+    links.iter().map(|entry| Ok(crate::links::mac_text(&entry?.1.mac))).collect()
+}
+
+fn pins(root: &Path) -> PathBuf {
+    root.join(format!("v{}", bpf::FORMAT))
 }
 
 /// The maps go once no filter has the program either.

@@ -133,7 +133,7 @@ impl Proxy {
             tokio::select! {
                 changed = needs.changed() => changed?,
                 () = async { drop(view.wait_for(|view| way(&agent, view) != known).await) } => {}
-                () = self.routes_changed.notified() => {}
+                () = self.host_changed.notified() => {}
                 () = sleep(CHECK) => {}
             }
         }

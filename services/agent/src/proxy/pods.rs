@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::Result;
@@ -11,7 +12,7 @@ use kuryr_config::Config;
 use rtnetlink::Handle;
 
 use super::{
-    ebpf::{filters, links::Links},
+    ebpf::{self, filters, links::Links},
     routes,
 };
 use crate::{
@@ -83,14 +84,17 @@ impl Inherited {
     }
 }
 
+/// Only from links that this node's maps know: nodes that are containers can see each other's namespaces.
 pub async fn detach_all(config: &Config, dir: &Path, host: &Netns) -> Result<()> {
-    let detach = async |handle: &Handle| {
-        for link in links::all(handle).await? {
-            filters::detach(handle, link.index).await?;
-        }
-        Ok(())
-    };
+    let ours = Arc::new(ebpf::pinned_macs(dir)?);
     for (_, sandbox) in sandboxes(config, dir, host) {
+        let ours = ours.clone();
+        let detach = async move |handle: &Handle| {
+            for link in links::all(handle).await?.iter().filter(|link| ours.contains(&link.mac)) {
+                filters::detach(handle, link.index).await?;
+            }
+            Ok(())
+        };
         sandbox.run(detach).await?;
     }
     Ok(())

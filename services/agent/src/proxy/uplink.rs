@@ -66,7 +66,7 @@ impl Wanted {
 
     /// `last` is what the last call gave.
     pub async fn apply(&self, handle: &Handle, last: Option<&Uplink>) -> Result<Uplink> {
-        let link = self.find_link(handle).await?;
+        let link = self.find_link(handle).await?.filter(|link| link.up);
         let index = link.as_ref().map(|link| link.index);
         set_forwarding(handle, index, &self.forwarding, &self.dir).await?;
         let mut uplink = Uplink { link: index, addresses: addresses(handle).await?, routes_loopback: false };

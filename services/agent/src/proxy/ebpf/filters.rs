@@ -101,10 +101,10 @@ pub async fn attach(handle: &Handle, index: u32, programs: &Programs, class: u32
     Ok(())
 }
 
-/// Says whether the link had our filters. The qdisc stays, since others may have filters on it.
-pub async fn detach(handle: &Handle, index: u32) -> Result<bool> {
+/// The qdisc stays, since others may have filters on it.
+pub async fn detach(handle: &Handle, index: u32) -> Result<()> {
     if class(handle, index).await?.is_none() {
-        return Ok(false);
+        return Ok(());
     }
     for hook in [TcHandle::MIN_EGRESS, TcHandle::MIN_INGRESS] {
         match send(handle, RouteNetlinkMessage::DelTrafficFilter(filter(index, hook)), 0).await {
@@ -112,5 +112,5 @@ pub async fn detach(handle: &Handle, index: u32) -> Result<bool> {
             deleted => deleted.context("cannot detach the program")?,
         }
     }
-    Ok(true)
+    Ok(())
 }
