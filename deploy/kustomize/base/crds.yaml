@@ -617,6 +617,11 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              forwarding:
+                description: "The node's forwarding addresses, if `host` has none: allowed address pairs of the port that it came with."
+                items:
+                  type: string
+                type: array
               host:
                 description: The port through which a node reaches pods and Services.
                 nullable: true

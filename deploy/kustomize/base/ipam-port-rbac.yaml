@@ -26,6 +26,10 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrloadbalancers, kuryrrouters, kuryrgroupsets]
     verbs: [list, watch]
+  # Nor, for a while, as long as it is a Service's backend.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [get, list, watch]

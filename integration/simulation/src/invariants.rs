@@ -42,8 +42,15 @@ impl World {
         let neutron = &self.cloud.neutron;
         ensure!(!request.path.contains(&self.foreign_balancer), "a foreign load balancer was changed");
         let present = neutron.everything().filter(|(kind, it)| {
-            // Kuryr is given the trunks to add subports.
-            self.foreign.get(it["id"].text()).is_some_and(|before| *kind == "trunk" || before == *it)
+            // Kuryr is given the trunks to add subports, and the VMs' ports to add address pairs.
+            let is_kept =
+                |before: &Value| match before.as_object().filter(|_| it["device_owner"] == "compute:nova") {
+                    Some(fields) => {
+                        fields.iter().all(|(name, value)| name == "revision_number" || it[name] == *value)
+                    }
+                    None => before == *it,
+                };
+            self.foreign.get(it["id"].text()).is_some_and(|before| *kind == "trunk" || is_kept(before))
         });
         ensure!(present.count() == self.foreign.len(), "a foreign resource was changed or deleted");
         for (pod, Sandbox { port, vlan, .. }) in &self.running {

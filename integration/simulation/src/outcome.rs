@@ -40,7 +40,10 @@ impl World {
     fn ports_are_right(&self) -> Result<()> {
         let ledgers = self.api.all("kuryrnodes");
         let entries = Vec::from_iter(ledgers.iter().flat_map(|it| it["spec"]["ports"].items()));
-        let (listed, present) = (texts(entries.iter().copied(), "id"), texts(self.ours("port"), "id"));
+        let (reserving, of_pods): (Vec<_>, Vec<_>) =
+            self.ours("port").partition(|it| it["device_owner"] == "compute:kuryr:forwarding");
+        self.forwarding_is_right(&reserving)?;
+        let (listed, present) = (texts(entries.iter().copied(), "id"), texts(of_pods, "id"));
         ensure!(listed == present, "the ledgers and Neutron differ in {:?}", &listed ^ &present);
         for pod in self.api.all("pods") {
             let sandbox =
@@ -56,6 +59,21 @@ impl World {
         }
         let homeless = ledgers.iter().find(|it| self.api.get("nodes", &key(it)).is_none());
         ensure!(homeless.is_none(), "its node is gone: {homeless:?}");
+        Ok(())
+    }
+
+    fn forwarding_is_right(&self, reserving: &[&Value]) -> Result<()> {
+        let (ledgers, profile) = (self.api.all("kuryrnodes"), &self.site.profile);
+        let published = ledgers.iter().flat_map(|it| it["spec"]["forwarding"].items());
+        let published = BTreeSet::from_iter(published.map(|ip| ip.text().to_owned()));
+        let reserved = texts(reserving.iter().flat_map(|it| it["fixed_ips"].items()), "ip_address");
+        let pairs = self.cloud.neutron.all("port").flat_map(|it| it["allowed_address_pairs"].items());
+        let paired = texts(pairs, "ip_address");
+        let nodes = if profile.nested && profile.policy { self.api.all("nodes").len() } else { 0 };
+        ensure!(
+            published.len() == nodes && published == reserved && reserved == paired,
+            "{nodes} nodes forward as {published:?}, with the ports {reserved:?} and the pairs {paired:?}"
+        );
         Ok(())
     }
 

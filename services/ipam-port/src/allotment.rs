@@ -74,9 +74,9 @@ pub fn allot(
 
     let (mut allotment, mut bids, mut for_pods) =
         (Allotment::default(), Vec::new(), HashMap::<_, u64>::new());
-    for (name, of_node, referred) in &census.nodes {
+    for (name, of_node, awaited) in &census.nodes {
         let Some(node) = &of_node.node else { continue };
-        let shelves = market.shelves(node, of_node, of_node.ports(), referred);
+        let shelves = market.shelves(node, of_node, of_node.ports(), awaited);
         let stocked: BTreeSet<_> = shelves.values().flat_map(|shelf| &shelf.ports).collect();
         let others = of_node.ports().iter().enumerate().filter(|(at, _)| !stocked.contains(at));
         let (mut subnets, mut projects) = (BTreeMap::<_, u64>::new(), BTreeMap::<_, u64>::new());

@@ -16,7 +16,7 @@ use crate::{
     Ipam,
     class::sorted,
     ports::{device_id, node_named, switch_binding},
-    work::Failure,
+    work::{Cause, Failure, Finding, Report},
 };
 
 const DEVICE_OWNER: &str = "compute:kuryr:host";
@@ -27,12 +27,15 @@ fn own_tag(address: IpAddr) -> String {
 }
 
 /// What is the same for every node's port.
+#[derive(Clone)]
 struct Layout {
     subnets: Vec<Subnet>,
     routes: Vec<IpNet>,
     groups: Vec<String>,
     /// Two if one is for forwarding.
     per_subnet: usize,
+    /// A subnet is full, so a port gets no second address that it lacks.
+    is_cramped: bool,
 }
 
 impl Layout {
@@ -49,18 +52,27 @@ impl Layout {
         ips
     }
 
+    fn count(&self, present: usize) -> usize {
+        if self.is_cramped { present.clamp(1, self.per_subnet) } else { self.per_subnet }
+    }
+
     fn wanted_ips(&self, port: &Port, known: Option<&Host>) -> Vec<WantedIp> {
         let on = |subnet: &Subnet| {
             let present = Self::addresses_on(subnet, port, known).into_iter().map(Some);
-            let (all, subnet_id) = (present.chain(std::iter::repeat(None)), subnet.id.clone());
-            all.take(self.per_subnet)
+            let (count, subnet_id) = (self.count(present.len()), subnet.id.clone());
+            present
+                .chain(std::iter::repeat(None))
+                .take(count)
                 .map(move |ip_address| WantedIp { subnet_id: subnet_id.clone(), ip_address })
         };
         self.subnets.iter().flat_map(on).collect()
     }
 
     fn change(&self, port: &Port, node: &str, known: Option<&Host>) -> PortChange {
-        let is_complete = |subnet| Self::addresses_on(subnet, port, known).len() == self.per_subnet;
+        let is_complete = |subnet| {
+            let present = Self::addresses_on(subnet, port, known).len();
+            present == self.count(present)
+        };
         PortChange {
             host: switch_binding(port, node).is_err().then(|| node.to_owned()),
             security_groups: (sorted(port.security_groups.clone()) != self.groups)
@@ -100,12 +112,31 @@ impl Layout {
 
 impl Ipam {
     /// Leaves the node with one port, or with none of ours.
-    pub(crate) async fn tend_host(&self, node: &str, wanted: bool) -> Result<Option<Host>, Failure> {
-        let (neutron, known) = (self.ports.cloud.neutron(Priority::Urgent), self.known_host(node));
+    pub(crate) async fn tend_host(
+        &self,
+        node: &str,
+        wanted: bool,
+        report: &mut Report,
+    ) -> Result<(), Failure> {
         let layout = if wanted { Some(self.host_layout(Priority::Urgent).await?) } else { None };
+        let host = match (self.lay_out_host(node, layout.as_ref()).await, layout) {
+            // Only node ports need the second address. Probes need the port.
+            (Err(failure), Some(layout)) if failure.cause == Cause::SubnetFull && layout.per_subnet > 1 => {
+                let message = format!("the host's port can get no forwarding address: {}", failure.message);
+                report.failure = Some(Failure { message, ..failure });
+                self.lay_out_host(node, Some(&Layout { is_cramped: true, ..layout })).await?
+            }
+            (host, _) => host?,
+        };
+        report.findings.push(Finding::Host(host));
+        Ok(())
+    }
+
+    async fn lay_out_host(&self, node: &str, layout: Option<&Layout>) -> Result<Option<Host>, Failure> {
+        let (neutron, known) = (self.ports.cloud.neutron(Priority::Urgent), self.known_host(node));
         let mut ours = self.host_ports(Some(node), Priority::Urgent).await?;
         ours.sort_by_key(|port| known.as_ref().is_none_or(|known| known.port_id != port.id));
-        let usable = ours.iter().position(|port| layout.as_ref().is_some_and(|layout| layout.fits(port)));
+        let usable = ours.iter().position(|port| layout.is_some_and(|layout| layout.fits(port)));
         let usable = usable.map(|at| ours.remove(at));
         for port in ours {
             neutron.delete_port(&port.id).await?;
@@ -113,7 +144,7 @@ impl Ipam {
         }
         let Some(layout) = layout else { return Ok(None) };
         let port = match usable {
-            None => self.adopt_or_create(node, &layout).await?,
+            None => self.adopt_or_create(node, layout).await?,
             Some(port) => match layout.change(&port, node, known.as_ref()) {
                 change if change == PortChange::default() => port,
                 change => self.change_host_port(port, &change).await?,
@@ -232,7 +263,13 @@ impl Ipam {
         routes.sort();
         routes.dedup();
         let groups = sorted(config.host_port.security_groups.clone());
-        Ok(Layout { subnets, routes, groups, per_subnet: 1 + usize::from(config.cni_daemon.node_ports) })
+        Ok(Layout {
+            subnets,
+            routes,
+            groups,
+            per_subnet: 1 + usize::from(config.cni_daemon.node_ports),
+            is_cramped: false,
+        })
     }
 }
 
@@ -252,7 +289,8 @@ mod tests {
             ..Subnet::default()
         };
         let routes = ["10.0.0.0/24", "10.96.0.0/16", "fd00::/64"].map(net).into();
-        let layout = Layout { subnets: vec![subnet], routes, groups: Vec::new(), per_subnet: 2 };
+        let layout =
+            Layout { subnets: vec![subnet], routes, groups: Vec::new(), per_subnet: 2, is_cramped: false };
         let ip = |last| FixedIp { subnet_id: "s".into(), ip_address: [10, 0, 0, last].into() };
         let (host, vif_type, device_owner) = ("n".into(), "ovs".into(), DEVICE_OWNER.into());
         let mut port = Port {
@@ -267,7 +305,11 @@ mod tests {
         let wanted = layout.change(&port, "n", Some(&before)).fixed_ips.unwrap();
         assert_eq!(Vec::from_iter(wanted.iter().map(|it| it.ip_address)), [Some(ip(9).ip_address), None]);
 
+        let cramped = Layout { is_cramped: true, ..layout.clone() };
+        assert_eq!(cramped.change(&port, "n", Some(&before)), PortChange::default());
+
         port.fixed_ips.insert(0, ip(5));
+        assert_eq!(cramped.change(&port, "n", Some(&before)), PortChange::default());
         let after = layout.entry(&port, "n", Some(&before)).unwrap();
         assert_eq!(after, Host { forwarding: vec![ip(5).ip_address], ..before });
         assert_eq!(after.routes, [net("10.96.0.0/16")]);

@@ -89,7 +89,10 @@ impl Ipam {
                 self.disconnect(node, &self.entries(node, ids), Priority::Background).await?;
                 report.findings.extend(ids.iter().cloned().map(Finding::Disconnected));
             }
-            Job::Host { wanted } => report.findings.push(Finding::Host(self.tend_host(node, *wanted).await?)),
+            Job::Host { wanted } => self.tend_host(node, *wanted, report).await?,
+            Job::Forwarding { wanted } => {
+                report.findings.push(Finding::Forwarding(self.tend_forwarding(node, *wanted).await?));
+            }
             Job::Attach { id, project, floating } => {
                 self.attach_floating_ip(id, project, *floating, report).await?
             }

@@ -19,6 +19,7 @@ mod class;
 mod driver;
 mod facts;
 mod floating;
+mod forwarding;
 mod freshness;
 mod host;
 mod inheritance;
@@ -65,6 +66,7 @@ use crate::{
     ports::Ports, view::View, work::Work,
 };
 pub use crate::{
+    forwarding::Reservation,
     inheritance::{Bequest, is_inherited},
     site::{Site, choose_parent},
 };
@@ -137,6 +139,7 @@ pub async fn run(
         (Queue::new("question", &mut service.registry), Networks::new(&mut service.registry));
     let optional = [
         config.kubernetes.services.then_some(Kind::KuryrLoadBalancer),
+        config.kubernetes.services.then_some(Kind::EndpointSlice),
         config.ingress.is_on().then_some(Kind::KuryrRouter),
         config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
         (config.kubernetes.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
@@ -221,7 +224,10 @@ impl Ipam {
             }
         };
         for node in &touched.audits {
-            self.with_work(node, Work::require_audit);
+            self.with_work(node, |work| {
+                work.require_audit();
+                work.forwarding.doubted |= self.policy.forwards;
+            });
         }
         self.touch(touched);
     }

@@ -77,10 +77,15 @@ impl Ipam {
         let begin = |work: &mut Work| {
             work.findings.drain(..recorded);
             jobs.iter().for_each(|job| work.begin(job));
-            let quiet = work.is_quiet() && !work.host.busy && work.findings.is_empty();
-            (work.problem().cloned(), work.host.problem.clone(), quiet)
+            let quiet =
+                work.is_quiet() && !work.host.busy && !work.forwarding.busy && work.findings.is_empty();
+            let unforwarded = work.forwarding.problem.as_ref().map(|problem| {
+                ("ForwardingAddressFailed", format!("node ports need a forwarding address: {problem}"))
+            });
+            let of_host = [work.host.problem.clone().map(|problem| ("HostPortFailed", problem)), unforwarded];
+            (work.problem().cloned(), of_host, quiet)
         };
-        let Some((problem, host_problem, quiet)) = self.with_work_of(&name, tenure, begin) else {
+        let Some((problem, host_problems, quiet)) = self.with_work_of(&name, tenure, begin) else {
             return Ok(None);
         };
         let waiting = view.portless(&plan.ledger.ports);
@@ -94,8 +99,9 @@ impl Ipam {
             self.start(&name, tenure, job, span);
         }
         self.report(&view, &plan, problem);
-        if let Some((node, message)) = view.node.as_ref().zip(host_problem) {
-            self.events.warning(Subject::node(node), "HostPortFailed", message);
+        for (node, (reason, message)) in host_problems.into_iter().filter_map(|it| view.node.as_ref().zip(it))
+        {
+            self.events.warning(Subject::node(node), reason, message);
         }
         if confirmed.node_gone && quiet && plan.ledger.is_empty() && plan.wake.is_none() {
             self.work.lock().remove(&name);

@@ -1,6 +1,7 @@
 //! One node's next ledger, and the calls to Neutron that it permits. No I/O, and no clock.
 
 mod calls;
+mod cooling;
 mod creates;
 mod host;
 mod moves;
@@ -17,7 +18,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kuryr_config::{Config, VifDriver};
+use kuryr_config::{Config, GroupsDriver, VifDriver};
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger,
@@ -51,6 +52,8 @@ pub struct Policy {
     pub name_ports: bool,
     pub drivers: Drivers,
     pub host_ports: bool,
+    /// Node ports' clients must not get the node's address, which the pods' groups always admit.
+    pub forwards: bool,
     /// How long a subport may stay DOWN.
     pub activation: Duration,
     pub kuryrport_delay: Duration,
@@ -64,6 +67,8 @@ impl Policy {
             name_ports: config.kubernetes.port_debug,
             drivers: Drivers::new(config),
             host_ports: !config.host_port.subnets.is_empty(),
+            forwards: config.cni_daemon.node_ports
+                && config.kubernetes.groups_driver != GroupsDriver::Default,
             activation: config.pod_vif_nested.activation_timeout,
             kuryrport_delay: config.kubernetes.kuryrport_delay,
         }
@@ -144,6 +149,7 @@ pub fn plan(input: &Input, work: &mut Work) -> Plan {
     planner.list_subnets();
     planner.plan_calls(&needs, &shelves);
     planner.tend_host();
+    planner.tend_forwarding();
     planner.plan.ledger.format = planner.plan.ledger.least_format();
     planner.plan
 }
@@ -245,10 +251,14 @@ impl<'a> Planner<'a> {
         order.driver.or(self.driver) == Some(driver::of_port(port))
     }
 
+    /// Whether there is none, and an audit is about to show what it had.
+    fn is_ledger_lost(&self) -> bool {
+        self.input.view.stored.is_none() && matches!(self.work.audit, Audit::Required | Audit::Running)
+    }
+
     fn record_findings(&mut self) {
+        let (mut recovering, is_lost) = (false, self.is_ledger_lost());
         let (ports, now) = (&mut self.plan.ledger.ports, self.input.now);
-        let (mut recovering, is_due) = (false, matches!(self.work.audit, Audit::Required | Audit::Running));
-        let is_lost = self.input.view.stored.is_none() && is_due;
         for finding in &self.work.findings {
             match finding {
                 Finding::Audited => recovering = self.input.view.ports().is_empty(),
@@ -263,7 +273,13 @@ impl<'a> Planner<'a> {
                         ports.remove(at);
                     }
                 }
-                Finding::Host(host) => self.plan.ledger.host.clone_from(host),
+                Finding::Host(host) => {
+                    let moved = self.plan.ledger.host != *host && !self.plan.ledger.forwarding.is_empty();
+                    self.work.forwarding.doubted |= moved;
+                    self.plan.ledger.host.clone_from(host);
+                }
+                Finding::Forwarding(_) if is_lost && !recovering => {}
+                Finding::Forwarding(addresses) => self.plan.ledger.forwarding.clone_from(addresses),
                 Finding::Disconnected(id) => {
                     for port in ports.iter_mut().filter(|port| port.id == *id) {
                         port.active = false;
@@ -349,32 +365,6 @@ impl<'a> Planner<'a> {
         for since in self.work.mirrorless.clone().into_values() {
             self.due(since + MIRROR_GRACE);
         }
-    }
-
-    fn end_cooling(&mut self) {
-        let Input { around, now, .. } = *self.input;
-        let mut ports = std::mem::take(&mut self.plan.ledger.ports);
-        for port in ports.iter_mut().filter(|port| port.state == State::Cooling) {
-            let forgotten =
-                !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
-            if forgotten && !self.work.is_busy(&port.id) && self.due(port.since + COOLING) {
-                if !self.work.is_audited {
-                    self.work.want_first_audit();
-                    continue;
-                }
-                let next = match port.keep {
-                    Some(_) => State::Kept,
-                    // Its maker died before attaching it, and it was spared in case a pod had it.
-                    None if port.binding.kind.is_nested() && port.binding.carrier.is_empty() => {
-                        State::Deleting
-                    }
-                    None if self.work.damaged.contains(&port.id) => State::Changing,
-                    None => State::Idle,
-                };
-                enter(port, next, now);
-            }
-        }
-        self.plan.ledger.ports = ports;
     }
 
     /// Records what live pods ask for, before the calls that give it to them.

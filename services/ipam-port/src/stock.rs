@@ -145,13 +145,13 @@ impl Market<'_> {
         Some((class, self.now < port.since + self.limits.expiry))
     }
 
-    /// `referred` ports wait for another service, which may be down, so they are no stock.
+    /// `awaited` ports wait for another service, which may be down, so they are no stock.
     pub fn shelves(
         &self,
         node: &Node,
         view: &NodeView,
         ports: &[Port],
-        referred: &BTreeSet<String>,
+        awaited: &BTreeSet<String>,
     ) -> BTreeMap<Class, Shelf> {
         let mut signs = BTreeMap::<_, Signs>::new();
         if let Some(class) = self.common {
@@ -171,7 +171,7 @@ impl Market<'_> {
             signs.into_iter().map(|(class, signs)| (class.clone(), shelf(signs))).collect();
         for (at, port) in ports.iter().enumerate() {
             let spare = matches!(port.state, State::Idle | State::Changing | State::Cooling);
-            if spare && self.can_stock(node, port) && !referred.contains(&port.id) {
+            if spare && self.can_stock(node, port) && !awaited.contains(&port.id) {
                 let class =
                     shelves.keys().find(|class| class.has(port)).cloned().unwrap_or_else(|| Class::of(port));
                 shelves.entry(class).or_insert_with(|| shelf(Signs::default())).ports.push(at);

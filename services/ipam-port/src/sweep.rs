@@ -64,16 +64,25 @@ impl Ipam {
             self.sweep_networks(&tally),
             self.sweep_floating_ips(&tally),
             self.sweep_answers(),
-            self.sweep_hosts()
+            self.sweep_hosts(),
+            self.sweep_forwarding()
         );
         let is_known = |node: &&String| nodes.contains(*node);
-        let (mut hosts, gone): (Vec<_>, Vec<_>) = others.3.iter().flatten().partition(is_known);
-        if tally.may_delete(gone.len(), "hosts' ports") {
-            hosts.extend(gone);
-        }
+        let [hosts, forwarders] =
+            [(&others.3, "hosts' ports"), (&others.4, "forwarding addresses")].map(|(found, what)| {
+                let (mut doubted, gone): (Vec<_>, Vec<_>) = found.iter().flatten().partition(is_known);
+                if tally.may_delete(gone.len(), what) {
+                    doubted.extend(gone);
+                }
+                doubted
+            });
         let withheld = tally.end();
         for node in hosts {
             differing.extend(self.with_work(node, |work| work.host.doubted = true).map(|()| node.clone()));
+        }
+        for node in forwarders {
+            let doubt = |work: &mut Work| work.forwarding.doubted = true;
+            differing.extend(self.with_work(node, doubt).map(|()| node.clone()));
         }
 
         nodes.extend(differing.iter().cloned());
@@ -82,7 +91,7 @@ impl Ipam {
         self.pods.revisit(pods).await;
         tracing::debug!("swept {count} ports; nodes to audit: {differing:?}");
         others.0.and(others.1).and(others.2)?;
-        others.3?;
+        others.3.and(others.4)?;
         Ok(SweepResponse { ports: count as u32, drifted_nodes: differing.into_iter().collect(), withheld })
     }
 

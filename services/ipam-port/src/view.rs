@@ -1,5 +1,6 @@
 //! The cluster as the watcher shows it, what Neutron has answered, and what each pod wants by both.
 
+mod backends;
 mod changes;
 mod ledgers;
 mod namespace;
@@ -54,7 +55,7 @@ pub enum Asker {
 
 /// All nodes at one moment. It is quick to take, so a walk through every pod need not lock the view.
 pub struct Census {
-    /// Each with its name, and the ports that `View::referred` gives.
+    /// Each with its name, and the ports that `Surroundings::awaited` gives.
     pub nodes: Vec<(String, Arc<NodeView>, BTreeSet<String>)>,
     pub unscheduled: Arc<NodeView>,
     pub open: Arc<BTreeSet<String>>,
@@ -88,6 +89,7 @@ pub struct View {
     /// The addresses that each record of lb or policy lists, and the other way round.
     references: HashMap<Key, Vec<IpAddr>>,
     referrers: Index<IpAddr, Key>,
+    backends: backends::Backends,
     /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
     homes: Index<IpAddr, String>,
     keepers: Index<ObjectName, String>,
@@ -121,6 +123,7 @@ impl View {
             current_groups: Index::default(),
             references: HashMap::new(),
             referrers: Index::default(),
+            backends: Default::default(),
             homes: Index::default(),
             keepers: Index::default(),
             senders: Index::default(),
@@ -141,7 +144,9 @@ impl View {
     }
 
     pub fn census(&self) -> Census {
-        let count = |(name, node)| (String::clone(name), self.node(name).clone(), self.referred(node));
+        let count = |(name, node)| {
+            (String::clone(name), self.node(name).clone(), &self.referred(node) | &self.listed(node))
+        };
         Census {
             nodes: self.nodes().map(count).collect(),
             unscheduled: self.node("").clone(),

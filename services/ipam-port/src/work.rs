@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     time::Duration,
 };
 
@@ -63,6 +64,7 @@ pub enum Finding {
     Active(String),
     Disconnected(String),
     Host(Option<Host>),
+    Forwarding(Vec<IpAddr>),
     Named {
         id: String,
         name: String,
@@ -98,6 +100,10 @@ pub enum Job {
     },
     /// Puts the node's own port as it should be, or removes it.
     Host {
+        wanted: bool,
+    },
+    /// Gives forwarding addresses to a node whose own port is not ours, or takes them back.
+    Forwarding {
         wanted: bool,
     },
     Attach {
@@ -139,7 +145,11 @@ impl Job {
             | Self::Connect { id }
             | Self::Delete { id } => std::slice::from_ref(id),
             Self::Disconnect { ids } => ids,
-            Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } | Self::Host { .. } => &[],
+            Self::Create { .. }
+            | Self::Poll { .. }
+            | Self::Audit { .. }
+            | Self::Host { .. }
+            | Self::Forwarding { .. } => &[],
         }
     }
 }
@@ -225,7 +235,7 @@ pub struct Setback {
     pub message: String,
 }
 
-/// The calls for the node's own port.
+/// The calls for the node's own port, or for its forwarding addresses.
 #[derive(Clone, Debug, Default)]
 pub struct HostWork {
     /// The sweep saw a difference, or the last call failed.
@@ -233,6 +243,18 @@ pub struct HostWork {
     pub busy: bool,
     pub pause: Pause,
     pub problem: Option<String>,
+}
+
+impl HostWork {
+    fn finish(&mut self, failure: Option<Failure>, now: Timestamp) {
+        if failure.is_none() {
+            self.pause = Pause::default();
+        }
+        // Also after a success, in case an outdated CRD drops the result from the ledger.
+        self.pause.extend(PATIENT, now);
+        (self.busy, self.doubted) = (false, self.doubted || failure.is_some());
+        self.problem = failure.map(|failure| failure.message);
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -254,6 +276,9 @@ pub struct Work {
     /// The calls under way that change ports.
     pub chores: Vec<Job>,
     pub host: HostWork,
+    pub forwarding: HostWork,
+    /// The cooling ports that EndpointSlices have listed, and since when none does.
+    pub delisted: BTreeMap<String, Option<Timestamp>>,
     /// Ports that differ from what we made in a way that the ledger does not show, or may after a failed repair.
     pub damaged: BTreeSet<String>,
     /// Those of them that are as the original made them.
@@ -325,6 +350,7 @@ impl Work {
             Job::Poll { .. } => self.polling = true,
             Job::Audit { .. } => self.audit = Audit::Running,
             Job::Host { .. } => (self.host.busy, self.host.doubted) = (true, false),
+            Job::Forwarding { .. } => (self.forwarding.busy, self.forwarding.doubted) = (true, false),
             _ => self.chores.push(job.clone()),
         }
     }
@@ -346,14 +372,8 @@ impl Work {
                 self.audited_pods.extend(pods);
                 self.is_audited = true;
             }
-            Job::Host { .. } => match failure {
-                None => self.host = HostWork { doubted: self.host.doubted, ..HostWork::default() },
-                Some(failure) => {
-                    (self.host.busy, self.host.doubted, self.host.problem) =
-                        (false, true, Some(failure.message));
-                    self.host.pause.extend(PATIENT, now);
-                }
-            },
+            Job::Host { .. } => self.host.finish(failure, now),
+            Job::Forwarding { .. } => self.forwarding.finish(failure, now),
             job => self.finish_chore(job, failure, now),
         }
     }

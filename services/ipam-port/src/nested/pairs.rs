@@ -1,37 +1,45 @@
 //! The address pairs that let a VM's port carry MACVLAN pods. A pair is ours if it has one of our ports' MACs.
 
 use kuryr_cloud::{
-    ErrorKind, Priority,
-    neutron::{AddressPair, PortChange},
+    Error, ErrorKind, Priority,
+    neutron::{self, AddressPair, PortChange},
 };
 use kuryr_records::ledger::Port;
 
 use crate::{Ipam, work::Failure};
 
 impl Ipam {
-    /// Neutron replaces the list whole, so a write holds only for the revision that was read.
     pub(super) async fn set_pairs(&self, node: &str, ports: &[Port], present: bool) -> Result<(), Failure> {
         let Some(id) = ports.first().map(|port| &port.binding.carrier) else { return Ok(()) };
+        let change = |parent: &neutron::Port| changed(&parent.allowed_address_pairs, ports, present);
+        if !self.change_pairs(node, id, change).await? && present {
+            return Err(format!("the port {id} of the node {node} is gone").into());
+        }
+        Ok(())
+    }
+
+    /// False if the port is gone. Neutron replaces the list whole, so a write holds only for the revision that
+    /// was read.
+    pub(crate) async fn change_pairs(
+        &self,
+        node: &str,
+        id: &str,
+        changed: impl Fn(&neutron::Port) -> Option<Vec<AddressPair>>,
+    ) -> Result<bool, Error> {
         let (neutron, _turn) =
             (self.ports.cloud.neutron(Priority::Urgent), self.carriers.lock(&node.to_owned()).await);
         for attempt in 1.. {
-            let Some(parent) = neutron.port(id).await? else {
-                return if present {
-                    Err(format!("the port {id} of the node {node} is gone").into())
-                } else {
-                    Ok(())
-                };
-            };
-            let Some(pairs) = changed(&parent.allowed_address_pairs, ports, present) else { break };
+            let Some(parent) = neutron.port(id).await? else { return Ok(false) };
+            let Some(pairs) = changed(&parent) else { break };
             let change = PortChange { allowed_address_pairs: Some(pairs), ..PortChange::default() };
             match neutron.update_port(id, &change, Some(parent.revision_number)).await {
                 Err(error)
                     if error.kind() == ErrorKind::Stale
                         && attempt < self.config.pod_vif_nested.rev_update_attempts => {}
-                updated => return Ok(updated.map(drop)?),
+                updated => return updated.map(|_| true),
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The part of a plan that is about the node itself: its driver, and its own port.
+//! The part of a plan that is about the node itself: its driver, its own port and its forwarding addresses.
 
 use kuryr_config::VifDriver;
 
@@ -19,6 +19,26 @@ impl Planner<'_> {
         let differs = self.work.host.doubted || wanted != self.plan.ledger.host.is_some();
         if differs && !self.work.host.busy && self.due(self.work.host.pause.until()) {
             self.plan.jobs.push(Job::Host { wanted });
+        }
+    }
+
+    /// A port that we made has the addresses itself.
+    pub(super) fn tend_forwarding(&mut self) {
+        let (&Input { policy, confirmed, .. }, ledger) = (self.input, &self.plan.ledger);
+        // With only these in it, a lost ledger would pass for whole.
+        if (self.driver.is_none() && !confirmed.node_gone) || self.is_ledger_lost() {
+            return;
+        }
+        let is_nested = self.driver.is_some_and(VifDriver::is_nested);
+        // Whether they are needed depends on the host's port, which is not known yet.
+        if policy.host_ports && self.driver == Some(VifDriver::NeutronVif) && ledger.host.is_none() {
+            return;
+        }
+        let is_adopted = self.driver.is_some() && ledger.host.as_ref().is_some_and(|host| host.adopted);
+        let wanted = policy.forwards && (is_nested || is_adopted);
+        let differs = self.work.forwarding.doubted || wanted == ledger.forwarding.is_empty();
+        if differs && !self.work.forwarding.busy && self.due(self.work.forwarding.pause.until()) {
+            self.plan.jobs.push(Job::Forwarding { wanted });
         }
     }
 }

@@ -38,7 +38,7 @@ impl Planner<'_> {
             now,
         };
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
-        let shelves = market.shelves(node, view, &ports, &around.referred);
+        let shelves = market.shelves(node, view, &ports, &around.awaited());
         for port in ports.iter_mut().filter(|port| !self.earmarks.contains_key(&port.id)) {
             // A port that no pod has must not keep a user from deleting a group, or us a policy.
             let pins = !port.qos_policy.is_empty()
@@ -59,7 +59,7 @@ impl Planner<'_> {
         for (class, shelf) in &shelves {
             self.trim(class, shelf, &mut ports);
         }
-        let shelves = market.shelves(node, view, &ports, &around.referred);
+        let shelves = market.shelves(node, view, &ports, &around.awaited());
         for (class, shelf) in &shelves {
             self.regroup_for(class, shelf, &shelves, &mut ports);
         }

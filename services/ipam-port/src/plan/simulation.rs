@@ -4,11 +4,13 @@ mod world;
 
 use std::collections::HashSet;
 
-use kuryr_proto::{Kind, KuryrGroupSet, KuryrLoadBalancer, object::Body};
+use kuryr_proto::{
+    EndpointSlice, Kind, KuryrGroupSet, KuryrLoadBalancer, endpoint_slice::Endpoint, object::Body,
+};
 use kuryr_records::annotations::{FIXED_IP, FLOATING_IP, STICKY_IP};
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use self::world::{Fate, GROUP, NODES, World};
+use self::world::{FORWARDING, Fate, GROUP, NODES, World};
 use super::*;
 
 const LIMITS: Limits = Limits { min: 2, max: 12, batch: 3, budget: 100, expiry: Duration::from_secs(60) };
@@ -58,6 +60,92 @@ fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_
     world.remove(Kind::KuryrLoadBalancer, "web");
     world.run_for(1);
     assert_eq!(states(&world), [State::Idle; 2]);
+}
+
+/// Deletes a pod that these slices list, each given by its name and its owner's UID. Gives its port's ID.
+fn remove_a_backend(world: &mut World, slices: &[(&str, &str)]) -> String {
+    let pod = world.add_pod();
+    world.run_for(1);
+    let port = world.port_of(&pod).unwrap().clone();
+    let (address, pod) = (port.addresses[0].ip.to_string(), pod.object_name().to_string());
+    for (name, owner) in slices {
+        world.put(Body::EndpointSlice(EndpointSlice {
+            namespace: "ns".into(),
+            name: (*name).into(),
+            service_uid: (*owner).into(),
+            endpoints: vec![Endpoint { address: address.clone(), pod: pod.clone(), ..Default::default() }],
+            ..Default::default()
+        }));
+    }
+    world.remove_pods();
+    port.id
+}
+
+fn state_after(world: &mut World, seconds: u32, id: &str) -> State {
+    world.run_for(seconds);
+    world.view.node("a").ledger().unwrap().port(id).unwrap().state
+}
+
+#[test]
+fn a_backend_s_port_starts_its_rest_when_the_last_slice_has_dropped_it() {
+    let mut world = stocked(false, 1);
+    let id = remove_a_backend(&mut world, &[("web", "u"), ("admin", "v")]);
+    world.run_for(10);
+    world.remove(Kind::EndpointSlice, "web");
+    assert_eq!(state_after(&mut world, 10, &id), State::Cooling);
+    let emptied = EndpointSlice { namespace: "ns".into(), name: "admin".into(), ..Default::default() };
+    let touched =
+        world.view.apply([kuryr_runtime::subscription::Change::Upsert(Body::EndpointSlice(emptied))]);
+    assert_eq!(Vec::from_iter(touched.nodes), ["a"]);
+    assert_eq!(state_after(&mut world, 2, &id), State::Cooling);
+    assert_eq!(state_after(&mut world, 2, &id), State::Idle);
+}
+
+#[test]
+fn a_slice_that_never_drops_a_backend_keeps_its_port_only_for_a_while_and_pods_start_warm_meanwhile() {
+    let mut world = stocked(false, 1);
+    let id = remove_a_backend(&mut world, &[("web", "u")]);
+    assert_eq!(state_after(&mut world, 30, &id), State::Cooling);
+    assert!(world.view.node("a").ledger().unwrap().counts().idle >= LIMITS.min);
+    assert_eq!(state_after(&mut world, 5, &id), State::Idle);
+}
+
+#[test]
+fn a_hand_written_slice_keeps_no_port() {
+    let mut world = stocked(false, 1);
+    let id = remove_a_backend(&mut world, &[("by-hand", "")]);
+    assert_eq!(state_after(&mut world, 5, &id), State::Idle);
+}
+
+#[test]
+fn a_vm_has_a_forwarding_address_for_as_long_as_it_needs_one_and_starts_pods_without() {
+    let mut world = World::new(LIMITS, false, 1).with_driver(VifDriver::NestedVlan);
+    let forwarding = |world: &World| world.view.node("a").ledger().map(|ledger| ledger.forwarding.clone());
+    world.run_for(10);
+    world.policy.forwards = true;
+    let pod = world.add_pod();
+    world.reconcile();
+    let at = world.running.iter().position(|(_, job)| *job == Job::Forwarding { wanted: true });
+    world.finish(at.unwrap(), Fate::Refused);
+    assert!(world.port_of(&pod).is_some() && world.work["a"].forwarding.problem.is_some());
+    world.run_for(10);
+    assert_eq!(forwarding(&world).unwrap(), [FORWARDING]);
+    assert_eq!(world.work["a"].forwarding.problem, None);
+
+    world.restart();
+    assert!(!world.run_for(10).contains(&Job::Forwarding { wanted: true }));
+    world.lose_ledger("a");
+    world.run_for(20);
+    assert_eq!(forwarding(&world).unwrap(), [FORWARDING]);
+    world.policy.forwards = false;
+    world.run_for(2);
+    assert!(forwarding(&world).unwrap().is_empty());
+    world.policy.forwards = true;
+    world.run_for(2);
+    world.remove_pods();
+    world.remove(Kind::Node, "a");
+    assert!(world.run_for(20).contains(&Job::Forwarding { wanted: false }));
+    assert!(forwarding(&world).unwrap_or_default().is_empty());
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use kuryr_proto::{
-    Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet, object::Body,
+    EndpointSlice, Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet,
+    object::Body,
 };
 use kuryr_records::{Ledger, annotations::ATTACHMENTS, group_set::Owner};
 
-use super::{Asker, Labels, NodeView, Placement, Stored, Touched, View, put};
+use super::{Asker, Labels, NodeView, Placement, Stored, Touched, View, put, surroundings::cooling};
 
 impl View {
     pub fn upsert(&mut self, body: Body, touched: &mut Touched) {
@@ -59,7 +60,8 @@ impl View {
             Body::NetworkPolicy(policy) => {
                 self.edit_namespace(namespace, touched, |view| drop(view.policies.insert(key.name, policy)));
             }
-            Body::Service(_) | Body::EndpointSlice(_) => {}
+            Body::EndpointSlice(slice) => self.set_slice(key, Some(&slice), touched),
+            Body::Service(_) => {}
         }
     }
 
@@ -82,7 +84,8 @@ impl View {
             Kind::NetworkPolicy => {
                 self.edit_namespace(namespace, touched, |view| drop(view.policies.remove(name)))
             }
-            Kind::Service | Kind::EndpointSlice | Kind::Unspecified => {}
+            Kind::EndpointSlice => self.set_slice(key, None, touched),
+            Kind::Service | Kind::Unspecified => {}
         }
     }
 
@@ -219,6 +222,13 @@ impl View {
             _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
         };
         self.stale.extend(pods);
+    }
+
+    fn set_slice(&mut self, key: ObjectName, slice: Option<&EndpointSlice>, touched: &mut Touched) {
+        for address in self.backends.set(key, slice) {
+            let waits = |node: &&String| !cooling(self.node(node), |other| *other == address).is_empty();
+            touched.nodes.extend(self.homes.get(&address).filter(waits).cloned());
+        }
     }
 
     fn set_references(&mut self, referrer: Key, addresses: &[String], touched: &mut Touched) {

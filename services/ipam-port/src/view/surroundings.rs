@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -15,6 +16,8 @@ use super::{NodeView, View};
 pub struct Surroundings {
     /// Cooling ports whose addresses are still in use elsewhere. They are neither reused nor deleted.
     pub referred: BTreeSet<String>,
+    /// Cooling ports that an EndpointSlice still lists.
+    pub listed: BTreeSet<String>,
     /// Ports with an address that some pod has asked for.
     pub coveted: BTreeSet<String>,
     /// The addresses that this node's pods ask for and another node has, with their ports' states.
@@ -37,11 +40,22 @@ pub struct Surroundings {
     pub unused: BTreeMap<String, u64>,
 }
 
+impl Surroundings {
+    /// The cooling ports that wait for somebody else.
+    pub fn awaited(&self) -> BTreeSet<String> {
+        &self.referred | &self.listed
+    }
+}
+
 impl View {
     pub fn surroundings(&self, name: &str) -> Surroundings {
         let node = self.node(name);
-        let mut around =
-            Surroundings { referred: self.referred(node), open: self.open.clone(), ..Default::default() };
+        let mut around = Surroundings {
+            referred: self.referred(node),
+            listed: self.listed(node),
+            open: self.open.clone(),
+            ..Default::default()
+        };
         let others = |nodes: &mut dyn Iterator<Item = &String>| -> Vec<&NodeView> {
             nodes.filter(|other| *other != name).map(|other| &**self.node(other)).collect()
         };
@@ -104,10 +118,18 @@ impl View {
 
     /// The freed ports of a node whose addresses a load balancer or a rule still names.
     pub fn referred(&self, node: &NodeView) -> BTreeSet<String> {
-        let in_use = |port: &&Port| {
-            port.state == State::Cooling
-                && port.addresses.iter().any(|address| self.referrers.has(&address.ip))
-        };
-        node.ports().iter().filter(in_use).map(|port| port.id.clone()).collect()
+        cooling(node, |address| self.referrers.has(address))
     }
+
+    /// The freed ports of a node that are still Services' backends.
+    pub fn listed(&self, node: &NodeView) -> BTreeSet<String> {
+        cooling(node, |address| self.backends.has(address))
+    }
+}
+
+/// The IDs of the node's cooling ports that have such an address.
+pub(super) fn cooling(node: &NodeView, matches: impl Fn(&IpAddr) -> bool) -> BTreeSet<String> {
+    let is_such =
+        |port: &&Port| port.state == State::Cooling && port.addresses.iter().any(|it| matches(&it.ip));
+    node.ports().iter().filter(is_such).map(|port| port.id.clone()).collect()
 }

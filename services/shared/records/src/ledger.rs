@@ -222,7 +222,7 @@ impl Ledger {
 
     /// Whether there is nothing to store.
     pub fn is_empty(&self) -> bool {
-        self.ports.is_empty() && self.host.is_none() && self.driver.is_empty()
+        self.ports.is_empty() && self.host.is_none() && self.driver.is_empty() && self.forwarding.is_empty()
     }
 
     pub(crate) fn checked(self) -> Result<Self, Unreadable> {

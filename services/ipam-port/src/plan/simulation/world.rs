@@ -17,6 +17,7 @@ use crate::{
 
 pub const SUBNET: &str = "11111111-1111-4111-8111-111111111111";
 pub const GROUP: &str = "22222222-2222-4222-8222-222222222222";
+pub const FORWARDING: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 250, 0, 9));
 pub const NODES: [&str; 2] = ["a", "b"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -297,6 +298,9 @@ impl World {
                 ids.iter().cloned().map(Finding::Disconnected).collect()
             }
             Job::Host { .. } => unreachable!("these nodes have no ports of their own"),
+            Job::Forwarding { wanted } => {
+                vec![Finding::Forwarding(Vec::from_iter(wanted.then_some(FORWARDING)))]
+            }
             Job::Rename { id, name } => {
                 self.neutron.get_mut(id).into_iter().for_each(|(_, port)| port.name.clone_from(name));
                 vec![Finding::Named { id: id.clone(), name: name.clone() }]
