@@ -15,6 +15,7 @@ use kuryr_cloud::{
     octavia::{LoadBalancer, Octavia},
 };
 use kuryr_config::Config;
+use kuryr_ipam_port::Reservation;
 use serde::Serialize;
 
 use crate::terminal::progress;
@@ -48,7 +49,7 @@ impl Thing {
             Self::FloatingIp(it) => ("floating IP", &it.id, &it.floating_ip_address),
             Self::Balancer(it) => ("load balancer", &it.id, &it.name),
             Self::Certificate(it) => ("certificate", &it.reference, &it.name),
-            Self::Pairs(it, _) => ("pods' address pairs on the port", &it.id, &it.name),
+            Self::Pairs(it, _) => ("address pairs of Kuryr's on the port", &it.id, &it.name),
             Self::Port(it) => ("port", &it.id, &it.device_id),
             Self::Network(it) => ("network", &it.id, &it.name),
             Self::SubnetPool(it) => ("subnet pool", &it.id, &it.name),
@@ -138,6 +139,35 @@ impl Estate {
         Ok(all)
     }
 
+    /// Those of ours that `is_meant`, after the address pairs that they have put on others.
+    async fn ports(&self, is_meant: impl Fn(&Port) -> bool) -> Result<Vec<Thing>> {
+        // A filter matches only a whole description, and not every Neutron takes tags in a create call.
+        let (ports, others): (Vec<_>, Vec<_>) = self
+            .neutron
+            .ports(&[])
+            .await?
+            .into_iter()
+            .partition(|it| self.is_ours(&it.description) && is_meant(it));
+        let macs = BTreeSet::from_iter(ports.iter().map(|it| (&it.network_id, &it.mac_address)));
+        let reservations = Vec::from_iter(ports.iter().filter_map(|it| Reservation::of(it, &self.marks)));
+        let mut things = Vec::new();
+        for vm in others {
+            let mut pairs = vm.allowed_address_pairs.clone();
+            pairs.retain(|pair| {
+                !macs.contains(&(&vm.network_id, &pair.mac_address))
+                    && !reservations.iter().any(|it| it.owns(&vm, pair))
+            });
+            things.extend((pairs != vm.allowed_address_pairs).then_some(Thing::Pairs(vm, pairs)));
+        }
+        things.extend(ports.into_iter().map(Thing::Port));
+        Ok(things)
+    }
+
+    /// The ports and the address pairs of the forwarding addresses that VMs and adopted ports have.
+    pub async fn forwarding(&self) -> Result<Vec<Thing>> {
+        self.ports(|port| Reservation::of(port, &self.marks).is_some()).await
+    }
+
     pub async fn list(&self) -> Result<Vec<Thing>> {
         let (neutron, _busy) = (&self.neutron, progress("Reading the cloud", 0));
         let marked = Vec::from_iter(self.descriptions.iter().map(|text| ("description", text.as_str())));
@@ -150,16 +180,7 @@ impl Estate {
         things.extend(self.balancers().await?.into_iter().map(Thing::Balancer));
         let secrets = if_offered(self.barbican.secrets(&format!("{} ", self.marks.description)).await)?;
         things.extend(secrets.into_iter().map(Thing::Certificate));
-        // A filter matches only a whole description, and not every Neutron takes tags in a create call.
-        let (ports, others): (Vec<_>, Vec<_>) =
-            neutron.ports(&[]).await?.into_iter().partition(|it| self.is_ours(&it.description));
-        let macs = BTreeSet::from_iter(ports.iter().map(|it| (&it.network_id, &it.mac_address)));
-        for vm in others {
-            let mut pairs = vm.allowed_address_pairs.clone();
-            pairs.retain(|pair| !macs.contains(&(&vm.network_id, &pair.mac_address)));
-            things.extend((pairs != vm.allowed_address_pairs).then_some(Thing::Pairs(vm, pairs)));
-        }
-        things.extend(ports.into_iter().map(Thing::Port));
+        things.extend(self.ports(|_| true).await?);
         things.extend(ours!(Thing::Network, neutron.networks(&marked).await?));
         things.extend(ours!(Thing::SubnetPool, if_offered(neutron.subnet_pools(&marked).await)?));
         things.extend(ours!(Thing::Router, neutron.routers(&marked).await?));

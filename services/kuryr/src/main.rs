@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod estate;
+mod kube_proxy;
 mod operator;
 mod platform;
 mod snapshot;

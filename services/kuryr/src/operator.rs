@@ -123,6 +123,14 @@ where
     }
 }
 
+/// The status and the body of a page on a node. Through the API server, which is all that the operator's machine
+/// need reach.
+pub async fn ask_node(client: &Client, node: &str, port: u16, page: &str) -> Result<(u16, String)> {
+    let request = http::Request::get(format!("/api/v1/nodes/{node}:{port}/proxy/{page}"));
+    let (head, body) = client.send(request.body(Vec::new().into())?).await?.into_parts();
+    Ok((head.status.as_u16(), String::from_utf8_lossy(&body.collect_bytes().await?).into_owned()))
+}
+
 pub async fn leases(client: &Client) -> Result<Vec<Lease>> {
     list(&Api::all(client.clone()), ListParams::default().labels(ROLE_LABEL)).await
 }

@@ -43,6 +43,8 @@ impl Snapshot {
         let wait = match record.filter(|record| !record.load_balancer_id.is_empty()) {
             _ if service.cluster_ips.is_empty() || !self.workers.contains_key("lb") => return None,
             _ if service.deleting && service.has_finalizer => "the deletion of its load balancer",
+            // The nodes serve it alone.
+            None if !service.has_finalizer && service.r#type != "LoadBalancer" => return None,
             None => "a load balancer",
             Some(_)
                 if service.r#type == "LoadBalancer" && service.ingress.is_empty() && is_ours_to_expose =>
@@ -77,6 +79,23 @@ mod tests {
 
     use super::*;
     use crate::snapshot::Workers;
+
+    #[test]
+    fn only_a_service_that_is_to_have_a_load_balancer_waits_for_one() {
+        let mut cluster = Snapshot::default();
+        cluster
+            .workers
+            .extend(["watcher", "lb"].map(|role| (role.into(), Workers { replicas: 1, shards: 8 })));
+        let wait = |kind: &str, has_finalizer| {
+            let (r#type, cluster_ips) = (kind.into(), vec!["10.96.0.9".into()]);
+            cluster.wait_of_service(&Service { r#type, cluster_ips, has_finalizer, ..Service::default() })
+        };
+        assert_eq!(wait("ClusterIP", false), None);
+        assert_eq!(
+            [wait("ClusterIP", true).unwrap(), wait("LoadBalancer", false).unwrap()],
+            ["a load balancer"; 2]
+        );
+    }
 
     #[test]
     fn a_pod_s_wait_is_traced_to_the_first_thing_that_is_missing() {

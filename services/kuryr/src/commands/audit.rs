@@ -9,7 +9,8 @@ use std::{
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::Client;
-use kuryr_cloud::neutron::Port;
+use kuryr_cloud::{Marks, neutron::Port};
+use kuryr_ipam_port::Reservation;
 use kuryr_records::ledger::{self, State};
 use kuryr_runtime::kubernetes::cluster_id;
 use serde::Serialize;
@@ -60,7 +61,8 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
 
 async fn compare(client: &Client, estate: &Estate) -> Result<BTreeSet<Difference>> {
     let (things, cluster) = (estate.list().await?, Snapshot::read(client, None).await?);
-    let mut found = BTreeSet::from_iter(orphans(&things, &cluster).chain(drifted(&things, &cluster)));
+    let mut found =
+        BTreeSet::from_iter(orphans(&things, &cluster, &estate.marks).chain(drifted(&things, &cluster)));
     let records = Vec::from_iter(cluster.balancers.iter().filter(|(_, it)| !it.load_balancer_id.is_empty()));
     let bar = progress("Reading load balancers", records.len());
     let reads = stream::iter(records).map(async |(service, record)| {
@@ -88,7 +90,11 @@ async fn compare(client: &Client, estate: &Estate) -> Result<BTreeSet<Difference
     Ok(found)
 }
 
-fn orphans<'a>(things: &'a [Thing], cluster: &'a Snapshot) -> impl Iterator<Item = Difference> {
+fn orphans<'a>(
+    things: &'a [Thing],
+    cluster: &'a Snapshot,
+    marks: &'a Marks,
+) -> impl Iterator<Item = Difference> {
     let mut known = HashSet::new();
     for (_, ledger) in cluster.ledgers() {
         known.extend(ledger.ports.iter().flat_map(|port| [&port.id, &port.qos_policy]));
@@ -99,13 +105,18 @@ fn orphans<'a>(things: &'a [Thing], cluster: &'a Snapshot) -> impl Iterator<Item
     for record in cluster.balancers.values() {
         known.extend(record.floating_ip.iter().map(|ip| &ip.id).chain([&record.load_balancer_id]));
     }
+    let is_published = |it: Reservation| matches!(cluster.ledgers.get(it.node), Some(Ok(ledger)) if ledger.forwarding == it.addresses());
     let is_orphan = move |thing: &&Thing| match thing {
         // The HTTP router has its own record, and address pairs go with their ports.
         Thing::Certificate(_) | Thing::Pairs(..) => false,
         Thing::Balancer(it) if it.description.ends_with(" router") => false,
         Thing::FloatingIp(it) if it.description.ends_with(" router") => false,
         Thing::FloatingIp(it) if it.port_id.as_ref().is_some_and(|port| known.contains(port)) => false,
-        Thing::Port(it) if it.is_router_interface() => false,
+        Thing::Port(it)
+            if it.is_router_interface() || Reservation::of(it, marks).is_some_and(is_published) =>
+        {
+            false
+        }
         thing => !known.contains(&thing.label().id.to_owned()),
     };
     things.iter().filter(is_orphan).map(Thing::label).map(|it| Difference {

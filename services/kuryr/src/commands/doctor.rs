@@ -14,6 +14,7 @@ use kuryr_proto::Node;
 
 use crate::{
     cli::OperatorArgs,
+    kube_proxy,
     operator::{Installation, connect},
     snapshot::Snapshot,
     terminal::{Finding, exit_code, plain, progress},
@@ -84,6 +85,7 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
             report.add("agents", Ok(doctor.agents().await));
         }
     }
+    report.add("kube-proxy", kube_proxy::check(&client, config, &cluster).await.map(Vec::from_iter));
     report.add("services", Ok(services(&cluster)));
     args.output.show(&report.0, || report.for_people())?;
     Ok(exit_code(&report.0))
@@ -113,6 +115,11 @@ fn services(cluster: &Snapshot) -> Vec<Finding> {
 }
 
 impl Doctor<'_> {
+    /// With no service subnet, the nodes serve every Service alone.
+    fn makes_balancers(&self) -> bool {
+        self.config.kubernetes.services && !self.config.neutron_defaults.service_subnets().is_empty()
+    }
+
     fn driver_of(&self, node: &Node) -> VifDriver {
         VifDriver::parse(&node.vif_driver).unwrap_or(self.config.kubernetes.pod_vif_driver)
     }

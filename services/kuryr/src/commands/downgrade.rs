@@ -70,6 +70,7 @@ impl Handover<'_> {
                 .map_err(|why| anyhow::anyhow!("the KuryrNode {node} cannot be read: {why}"))?;
             self.hand_over_ports(node, &ledger).await?;
         }
+        self.remove(&self.estate.forwarding().await?).await?;
         self.hand_over_networks().await?;
         // The original leaves this load balancer to the installer.
         if let Some(record) = self.cluster.balancers.get(&ObjectName::new("default", "kubernetes"))
@@ -94,6 +95,7 @@ impl Handover<'_> {
         for name in self.cluster.group_sets.keys() {
             self.delete(Api::<KuryrGroupSet>::all(self.client.clone()), name).await?;
         }
+        super::uninstall::remove_gates(self.client, self.consent).await?;
         // Without them, our next start looks for the original again.
         super::uninstall::remove_leases(self.client, self.consent).await
     }
@@ -198,7 +200,11 @@ impl Handover<'_> {
     async fn finish(&self) -> Result<()> {
         let mut things = self.estate.list().await?;
         things.retain(|thing| matches!(thing, Thing::Group(_) | Thing::AddressGroup(_)));
+        self.remove(&things).await
+    }
+
+    async fn remove(&self, things: &[Thing]) -> Result<()> {
         things.iter().try_for_each(|thing| self.consent.to_remove(thing).map(drop))?;
-        if self.consent.0 { self.estate.remove(&things).await } else { Ok(()) }
+        if self.consent.0 { self.estate.remove(things).await } else { Ok(()) }
     }
 }

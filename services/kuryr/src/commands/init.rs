@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::{
     cli::{InitArgs, Output},
+    kube_proxy,
     operator::{Installation, kube_config},
     snapshot::Snapshot,
     terminal::table,
@@ -47,12 +48,21 @@ pub async fn run(args: InitArgs) -> Result<()> {
     let mut builder = cloud::Builder::new(&Installation::of(config), &args, &id).await?;
     let built = builder.build(&ranges, &cluster).await;
     let mut steps = builder.steps;
-    let written = built.and_then(|built| overlay::write(&args, &image, &api_root, &built, &mut steps));
+    let written =
+        built.and_then(|built| overlay::write(&args, &image, &api_root, &built, &mut steps).map(|()| built));
     let row =
         |step: &Step| [step.kind.to_owned(), step.name.clone(), step.id.clone(), step.outcome.to_owned()];
     args.output.show(&steps, || table(["KIND", "NAME", "ID", "OUTCOME"], steps.iter().map(row)))?;
-    if written.is_ok() && !args.dry_run && matches!(args.output, Output::Table) {
+    let built = written?;
+    if built.provider.is_empty() {
+        eprintln!("\nThe cloud has no Octavia: the nodes serve all Services, and none gets a floating IP.");
+    }
+    let installed = Config::from_text(&overlay::configuration(&api_root, &built))?;
+    if let Some(finding) = kube_proxy::check(&client, &installed, &cluster).await? {
+        eprintln!("\nwarning: {}\n{}", finding.details, finding.notes().join("\n"));
+    }
+    if !args.dry_run && matches!(args.output, Output::Table) {
         eprintln!("\nNext: kubectl apply -k {}", args.dir.display());
     }
-    written
+    Ok(())
 }

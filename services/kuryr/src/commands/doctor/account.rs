@@ -1,8 +1,8 @@
 //! What the cloud offers to the account: roles, extensions, Octavia's provider and quota.
 
 use anyhow::Result;
-use kuryr_cloud::{Account, ErrorKind};
-use kuryr_config::{GroupsDriver, ProjectDriver, VifDriver};
+use kuryr_cloud::{Account, Error, ErrorKind};
+use kuryr_config::{GroupsDriver, ProjectDriver, Serves, VifDriver};
 
 use super::Doctor;
 use crate::terminal::Finding;
@@ -37,7 +37,7 @@ impl Doctor<'_> {
             (true, "creating anything", &["member", "admin"]),
             (self.uses(VifDriver::NeutronVif), "binding ports to nodes", &["admin", "service"]),
             (for_others, "creating resources in another project than the token's", &["admin"]),
-            (settings.services, "creating load balancers", &["load-balancer_member", "member", "admin"]),
+            (self.makes_balancers(), "creating load balancers", &["load-balancer_member", "member", "admin"]),
         ];
         let lacks = |roles: &[&str]| !account.roles.iter().any(|role| roles.contains(&role.as_str()));
         let unmet = needs.into_iter().filter(|(applies, _, roles)| *applies && lacks(roles));
@@ -52,6 +52,7 @@ impl Doctor<'_> {
 
     pub(super) async fn extensions(&self) -> Result<Vec<Finding>> {
         let (settings, offered) = (&self.config.kubernetes, self.neutron.extensions().await?);
+        let forwards = self.config.cni_daemon.node_ports && settings.groups_driver != GroupsDriver::Default;
         let needs = [
             (true, "standard-attr-description", "Kuryr's marks"),
             (true, "standard-attr-tag", "Kuryr's tags"),
@@ -61,6 +62,7 @@ impl Doctor<'_> {
             (self.config.policy.address_groups, "security-groups-remote-address-group", "[policy] peers"),
             (self.uses(VifDriver::NeutronVif), "binding", "neutron-vif"),
             (self.uses(VifDriver::NestedVlan), "trunk", "nested-vlan"),
+            (forwards && self.uses(VifDriver::NestedVlan), "allowed-address-pairs", "node ports on VMs"),
             (self.uses(VifDriver::NestedMacvlan), "allowed-address-pairs", "nested-macvlan"),
         ];
         let finding = |(_, alias, user): (bool, &str, &str)| {
@@ -81,11 +83,18 @@ impl Doctor<'_> {
         if !settings.services {
             return Ok(Vec::new());
         }
+        if !self.makes_balancers() {
+            return Ok(vec![self.without_balancers()]);
+        }
+        let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
         let (version, provider) = match self.surveyor().offer().await {
             Ok(offer) => offer,
+            Err(error) if is_absent(&error) && !self.config.lb.balances_all => {
+                return Ok(vec![self.without_balancers()]);
+            }
             Err(error) => {
-                let fix =
-                    "to leave Services to kube-proxy, set [kubernetes] enabled_handlers = vif,kuryrport";
+                let fix = "to do without Octavia, set [lb] load_balancers = needed, and remove [neutron_defaults] \
+                           service_subnet";
                 return Ok(vec![Finding::failure(format!("{error:#}"), fix)]);
             }
         };
@@ -116,6 +125,26 @@ impl Doctor<'_> {
         Ok(found)
     }
 
+    fn without_balancers(&self) -> Finding {
+        let is_ours = |class: &String| match self.config.lb.serves {
+            Serves::ClusterIps => false,
+            serves => {
+                *class == self.config.lb.load_balancer_class || (serves == Serves::All && class.is_empty())
+            }
+        };
+        let services = self.cluster.services.iter().filter(|(_, it)| {
+            it.r#type == "LoadBalancer" && it.ingress.is_empty() && is_ours(&it.load_balancer_class)
+        });
+        match Vec::from_iter(services.map(|(name, _)| name.to_string())) {
+            names if names.is_empty() => Finding::success("none; the nodes serve all Services"),
+            names => Finding::warning(
+                "these LoadBalancer Services get no external address",
+                "use their node ports, or a cloud with Octavia and set [neutron_defaults] service_subnet",
+            )
+            .about(names),
+        }
+    }
+
     pub(super) async fn quota(&self) -> Result<Vec<Finding>> {
         let Some(project) = &self.config.neutron_defaults.project else { return Ok(Vec::new()) };
         let quotas = self.neutron.quotas(project).await?;
@@ -125,7 +154,7 @@ impl Doctor<'_> {
                 ((quota.used + quota.reserved).try_into().ok()?, quota.limit.try_into().ok()?);
             shortage(resource, used, limit, format!("openstack quota set {flag} NUMBER {project}"))
         }));
-        if self.config.kubernetes.services {
+        if self.makes_balancers() {
             let limit = match self.octavia.balancer_quota(project).await {
                 // The provider's check names a missing Octavia, and not every role may read quotas.
                 Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Forbidden) => None,

@@ -19,6 +19,7 @@ struct Layout {
     services: Vec<Subnet>,
     nodes: Vec<Subnet>,
     pools: Vec<IpNet>,
+    cluster_ips: Vec<IpNet>,
     missing: Vec<Finding>,
 }
 
@@ -75,6 +76,7 @@ impl Doctor<'_> {
         if let Some(id) = config.namespace_subnet.pod_router.as_ref().filter(|_| own_subnets) {
             note(!neutron.routers(&[("id", id)]).await?.is_empty(), "router", id);
         }
+        layout.cluster_ips = cluster_ip_ranges(self.client).await;
         Ok(layout)
     }
 
@@ -84,9 +86,14 @@ impl Doctor<'_> {
             named.into_iter().flat_map(|(whose, all)| all.iter().map(move |subnet| (whose, subnet)));
         let subnets =
             subnets.map(|(whose, it)| (format!("the {whose} subnet {}", it.cidr), it.cidr, Some(&it.id)));
-        let ranges = Vec::from_iter(
-            subnets.chain(layout.pools.iter().map(|it| (format!("the subnet pool's {it}"), *it, None))),
-        );
+        let pools = layout.pools.iter().map(|it| (format!("the subnet pool's {it}"), *it, None));
+        // They may overlap each other, and the service subnet has its own check.
+        let mut cluster_ips = IpNet::aggregate(&layout.cluster_ips);
+        cluster_ips.retain(|range| {
+            !layout.services.iter().any(|it| it.cidr.contains(range) || range.contains(&it.cidr))
+        });
+        let cluster_ips = cluster_ips.into_iter().map(|it| (format!("the cluster IP range {it}"), it, None));
+        let ranges = Vec::from_iter(subnets.chain(pools).chain(cluster_ips));
         let mut found = Vec::new();
         for (at, (one, range, id)) in ranges.iter().enumerate() {
             // MACVLAN pods are on the nodes' own subnet.
@@ -113,9 +120,10 @@ impl Doctor<'_> {
     }
 
     async fn service_subnets(&self, layout: &Layout) -> Result<Vec<Finding>> {
-        let (ranges, mut problems) = (cluster_ip_ranges(self.client).await, Vec::new());
+        let mut problems = Vec::new();
         for subnet in &layout.services {
-            problems.extend(self.surveyor().inspect(subnet, &ranges, &mut BTreeSet::new()).await?);
+            problems
+                .extend(self.surveyor().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
         }
         let finding = |problem: String| {
             let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));

@@ -11,7 +11,10 @@ use kuryr_runtime::kubernetes::describe;
 use tokio::time::timeout;
 
 use super::Doctor;
-use crate::terminal::{Finding, progress};
+use crate::{
+    operator::ask_node,
+    terminal::{Finding, progress},
+};
 
 const PARALLEL: usize = 32;
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -64,13 +67,12 @@ impl Doctor<'_> {
         }
     }
 
-    /// Through the API server, which is all that the operator's machine need reach.
     pub(super) async fn agents(&self) -> Vec<Finding> {
         let is_installed = self.config.kubernetes.pods && !self.cluster.workers.is_empty();
         let nodes = Vec::from_iter(self.cluster.nodes.keys().filter(|_| is_installed));
         let bar = progress("Asking the agents", nodes.len());
-        let answers =
-            stream::iter(nodes).map(async |node| (node, timeout(DEADLINE, self.readiness(node)).await));
+        let readiness = |node| ask_node(self.client, node, self.config.cni_health_server.port, "ready");
+        let answers = stream::iter(nodes).map(async |node| (node, timeout(DEADLINE, readiness(node)).await));
         let answers: Vec<_> = answers.buffered(PARALLEL).inspect(|_| bar.inc(1)).collect().await;
         let (mut found, mut silent) = (Vec::new(), Vec::new());
         for (node, answer) in answers {
@@ -96,12 +98,5 @@ impl Doctor<'_> {
             (!silent.is_empty()).then(|| Finding::warning("these agents cannot be asked", fix).about(silent)),
         );
         found
-    }
-
-    async fn readiness(&self, node: &str) -> Result<(u16, String)> {
-        let path = format!("/api/v1/nodes/{node}:{}/proxy/ready", self.config.cni_health_server.port);
-        let (head, body) =
-            self.client.send(http::Request::get(path).body(Vec::new().into())?).await?.into_parts();
-        Ok((head.status.as_u16(), String::from_utf8_lossy(&body.collect_bytes().await?).into_owned()))
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use kuryr_cloud::{
-    Error, ErrorKind, Priority,
+    Error, Priority,
     neutron::{AllocationPool, Gateway, Interface, Label, Neutron, Rule, Subnet, VALUES_PER_FILTER},
     octavia::Octavia,
 };
@@ -27,6 +27,8 @@ pub struct Built {
     pub service_subnet: String,
     pub provider: String,
     pub host_subnet: String,
+    /// The ranges of cluster IPs that the nodes' own ports need routes for.
+    pub host_routes: Vec<IpNet>,
     /// Those of nodes that are VMs.
     pub node_subnets: Vec<String>,
 }
@@ -59,23 +61,22 @@ impl<'a> Builder<'a> {
             addresses.map(|address| (format!("the node {}", node.name), address.into()))
         });
         let subnets = of_vms.iter().map(|subnet| ("the nodes' subnet".to_owned(), subnet.cidr));
+        let provider = self.provider().await?;
         ranges.check(
             nodes.chain(subnets).chain(of_vms.is_empty().then(|| ("--host-range".to_owned(), hosts))),
+            provider.is_some(),
         )?;
-        let providers = match self.octavia.providers().await {
-            Err(error) if error.kind() == ErrorKind::Config => Vec::new(), // it is not in the catalog
-            providers => providers?,
-        };
         let (router, external_network) = self.router(of_vms.first()).await?;
         let mut built = Built { project: self.project.clone(), router, external_network, ..Built::default() };
         built.node_subnets = of_vms.into_iter().map(|subnet| subnet.id).collect();
         if built.node_subnets.is_empty() {
             built.host_subnet = self.subnet("kuryr-hosts", hosts, None, &built.router).await?;
+            built.host_routes = ranges.beyond_service_subnet(provider.is_some());
         }
-        if let Some(provider) = providers.iter().find(|name| *name == "ovn").or(providers.first()) {
+        if let Some(provider) = provider {
             let (range, own) = (ranges.services.into(), Some(ranges.neutron_s_half()));
             built.service_subnet = self.subnet("kuryr-services", range, own, &built.router).await?;
-            built.provider = kuryr_lb::provider_name(provider).to_owned();
+            built.provider = provider;
         }
         match self.args.flat {
             true => {
@@ -85,6 +86,21 @@ impl<'a> Builder<'a> {
         }
         built.group = self.group().await?;
         Ok(built)
+    }
+
+    /// `None` in a cloud without Octavia.
+    async fn provider(&self) -> Result<Option<String>> {
+        let offered = match self.octavia.providers().await {
+            Err(error) if error.is_not_in_catalog() => Vec::new(),
+            offered => offered?,
+        };
+        let offered = Vec::from_iter(offered.iter().map(|name| kuryr_lb::provider_name(name)));
+        let chosen = match self.args.provider.as_deref() {
+            Some(name) if offered.contains(&name) => Some(name),
+            Some(name) => bail!("the cloud has no Octavia provider {name:?}; it offers {offered:?}"),
+            None => offered.iter().find(|name| **name == "ovn").or(offered.first()).copied(),
+        };
+        Ok(chosen.map(str::to_owned))
     }
 
     fn own(&self, name: &'static str) -> [(&'static str, &str); 3] {

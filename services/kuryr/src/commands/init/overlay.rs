@@ -34,17 +34,19 @@ impl Image {
     }
 }
 
-fn configuration(api_root: &str, built: &Built) -> String {
+pub fn configuration(api_root: &str, built: &Built) -> String {
     let (is_nested, has_pool) = (!built.node_subnets.is_empty(), built.pod_subnet.is_empty());
     let only_if = |condition: bool, value| if condition { value } else { "" };
     let node_subnets = built.node_subnets.join(",");
-    let sections: [(&str, &[(&str, &str)]); 5] = [
+    let routes = Vec::from_iter(built.host_routes.iter().map(ToString::to_string)).join(",");
+    // Only the OVN provider's cost next to nothing. They let VMs call any cluster IP.
+    let balancers = if built.provider == "ovn" { "all" } else { "needed" };
+    let sections: [(&str, &[(&str, &str)]); 6] = [
         (
             "kubernetes",
             &[
                 ("api_root", api_root),
                 ("ssl_verify_server_crt", "true"),
-                ("enabled_handlers", only_if(built.provider.is_empty(), "vif,kuryrport")),
                 ("endpoints_driver_octavia_provider", &built.provider),
                 ("pod_vif_driver", only_if(is_nested, "nested-vlan")),
                 ("pod_subnets_driver", only_if(has_pool, "namespace")),
@@ -66,7 +68,8 @@ fn configuration(api_root: &str, built: &Built) -> String {
             &[("pod_subnet_pool", &built.pool), ("pod_router", only_if(has_pool, &built.router))],
         ),
         ("pod_vif_nested", &[("worker_nodes_subnets", &node_subnets)]),
-        ("host_port", &[("subnets", &built.host_subnet)]),
+        ("host_port", &[("subnets", &built.host_subnet), ("routes", &routes)]),
+        ("lb", &[("load_balancers", balancers)]),
     ];
     let mut text =
         "# Begun by `kuryr init`, and yours to edit. `kuryr check-config` lists every option.\n".to_owned();
@@ -194,6 +197,16 @@ mod tests {
             Config::from_text(&(configuration("https://api:6443", &built) + "[neutron]\ncloud = c")).unwrap();
         config.require_controller().unwrap();
         assert_eq!(config.warnings, [""; 0]);
-        assert!(!config.kubernetes.services && config.kubernetes.pod_vif_driver == VifDriver::NestedVlan);
+        assert!(config.kubernetes.services && config.cni_daemon.node_ports && !config.lb.balances_all);
+        assert_eq!(config.kubernetes.pod_vif_driver, VifDriver::NestedVlan);
+    }
+
+    #[test]
+    fn every_service_gets_a_load_balancer_only_from_the_ovn_provider() {
+        let balances_all = |provider: &str| {
+            let built = Built { provider: provider.into(), ..Built::default() };
+            Config::from_text(&configuration("https://api:6443", &built)).unwrap().lb.balances_all
+        };
+        assert_eq!(["ovn", "amphora", ""].map(balances_all), [true, false, false]);
     }
 }
