@@ -5,6 +5,7 @@ resources:
   - crds.yaml
   - namespace.yaml
   - guard.yaml
+  - gate.yaml
   - watcher-rbac.yaml
   - watcher.yaml
   - ipam-port-rbac.yaml

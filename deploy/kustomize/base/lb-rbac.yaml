@@ -18,6 +18,17 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # To put a readiness gate on the backends of floating IPs, and to open it.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [kuryr-readiness-gate]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, watch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   # To check that Neutron assigns no address from the cluster IP range.
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]

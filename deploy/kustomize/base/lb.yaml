@@ -44,7 +44,11 @@ spec:
           env:
             - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
             - {name: OS_WATCHER__TOKEN_FILE, value: /run/secrets/kuryr-watcher/token}
+            - name: OS_LB__WEBHOOK_ADDRESS
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
           ports:
+            - {name: webhook, containerPort: 9651}
             - {name: health, containerPort: 8084}
             - {name: metrics, containerPort: 9657}
           readinessProbe:

@@ -30,6 +30,13 @@ rules:
   - apiGroups: [k8s.cni.cncf.io]
     resources: [network-attachment-definitions]
     verbs: [get, list, watch]
+  # To open a readiness gate that has waited too long, and to say so.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # To check who subscribes, and what they may read.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

@@ -100,6 +100,7 @@ peers = {}
 health_port = 0
 metrics_port = 0
 [lb]
+readiness_gate_timeout = 0
 health_port = 0
 metrics_port = 0
 [health_server]

@@ -6,12 +6,13 @@
 //!                                     └─> record ───────────> KuryrLoadBalancer, the Service's status
 //! ```
 //!
-//! `reconcile` ties these together. `view`, `need`, `desired`, `plan` and `memory` are pure.
+//! `reconcile` ties these together, and `gates` paces rollouts. `view`, `need`, `desired`, `plan` and `memory` are pure.
 
 mod api;
 mod balancer;
 mod desired;
 mod floating;
+mod gates;
 mod guard;
 mod marks;
 mod memory;
@@ -44,12 +45,21 @@ use kuryr_runtime::{
 };
 use parking_lot::Mutex;
 
-use crate::{marks::Marks, memory::Memory, metrics::Metrics, router::Router, survey::Survey, view::View};
+use crate::{
+    gates::{Gates, webhook::Webhook},
+    marks::Marks,
+    memory::Memory,
+    metrics::Metrics,
+    router::Router,
+    survey::Survey,
+    view::View,
+};
 pub use crate::{plan::provider_name, survey::Surveyor};
 
 const KINDS: [Kind; 4] = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
 /// Long enough for Octavia to take a pool of thousands in one call.
 const DEADLINE: Duration = Duration::from_secs(900);
+const GATE_WORKERS: usize = 4;
 
 struct Lb {
     config: Arc<Config>,
@@ -59,6 +69,7 @@ struct Lb {
     octavia: Octavia,
     barbican: Barbican,
     router: Router,
+    gates: Gates,
     shards: Shards,
     events: Events,
     brake: Brake,
@@ -97,7 +108,10 @@ pub async fn run(
     let guarded = config.kubernetes.groups_driver == GroupsDriver::Policy;
     let mut kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
     kinds.extend(router::kinds(&config.ingress));
-    let router = Router::new(&config.ingress, &mut service.registry);
+    kinds.extend(config.lb.readiness_gate_timeout.map(|_| Kind::Pod));
+    let (router, gates) =
+        (Router::new(&config.ingress, &mut service.registry), Gates::new(&mut service.registry));
+    let webhook = Webhook::start(&mut service, config.clone(), cluster.clone()).await?;
     let mut subscription = Subscription::new(&service, source, &kinds, "");
     service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
     let Some(Start { cluster_id, snapshot, candidate, .. }) =
@@ -108,6 +122,7 @@ pub async fn run(
     let mut view = View::default();
     for part in snapshot {
         router.apply(&part);
+        gates.apply(&part);
         view.apply(part);
     }
 
@@ -119,6 +134,7 @@ pub async fn run(
         octavia: cloud.octavia(&config.octavia_defaults),
         barbican: cloud.barbican(),
         router,
+        gates,
         shards: candidate.stand(&mut service),
         events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
         view: Mutex::new(view),
@@ -131,6 +147,10 @@ pub async fn run(
         client,
         metrics,
     });
+    {
+        let view = lb.view.lock();
+        lb.enrol(&view, &mut view.names().into_iter().collect());
+    }
     // Enough to keep Octavia's slots busy while others talk to Kubernetes or Neutron.
     let workers = 4 * config.octavia_defaults.max_concurrent_requests as usize;
     let (worker, sweeper, stop) = (lb.clone(), lb.clone(), service.stop.clone());
@@ -141,6 +161,13 @@ pub async fn run(
     let (queue, worker, stop) = (lb.router.queue.clone(), lb.clone(), service.stop.clone());
     service.spawn_draining(async move {
         queue.run(1, DEADLINE, stop, |_| worker.clone().reconcile_router()).await;
+        Ok(())
+    });
+    let (queue, worker, stop) = (lb.gates.queue.clone(), lb.clone(), service.stop.clone());
+    service.spawn_draining(async move {
+        queue
+            .run(GATE_WORKERS, DEADLINE, stop, |task| worker.clone().reconcile_gate(task, webhook.clone()))
+            .await;
         Ok(())
     });
     let follower = lb.clone();
@@ -158,12 +185,15 @@ impl Lb {
         let (touched, rerouted) = match news {
             News::Cluster(changes) => {
                 let rerouted = self.router.apply(&changes);
-                let touched = self.view.lock().apply(changes);
+                let gating = self.gates.apply(&changes);
+                let mut touched = self.view.lock().apply(changes);
                 let rerouted = rerouted || self.router.leads_to_any(&touched);
-                (Vec::from_iter(touched), rerouted)
+                self.enrol(&self.view.lock(), &mut touched);
+                (Vec::from_iter(touched.into_iter().chain(gating)), rerouted)
             }
             News::Shards => {
                 self.queue.push_behind(self.view.lock().names());
+                self.gates.revisit();
                 (Vec::new(), true)
             }
         };

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     desired::{Exposure, Notes},
+    gates::pace::Pace,
     plan::{Tree, Write},
 };
 
@@ -64,6 +65,7 @@ pub struct Memory {
     /// The notes that have been sent as Events.
     pub noted: Notes,
     pub problem: String,
+    pub pace: Pace,
     /// When the record and the floating IP were last brought up to date.
     pub published: Option<Instant>,
     /// The writes since the load balancer was last right.

@@ -107,7 +107,8 @@ impl Lb {
                 Ok(survey) => {
                     self.check_subnet(cluster_ip, &survey, record, memory).await?;
                     if let Some(vip) = need.place(&survey) {
-                        return self.ensure(service, vip, &need.notes, view, record, memory).await;
+                        let wait = self.ensure(service, vip, &need.notes, view, record, memory).await?;
+                        return Ok(wait.into_iter().chain(memory.pace.next_look()).min());
                     }
                 }
                 // A load balancer that it has stays, until the settings or the catalog are mended.
@@ -158,6 +159,8 @@ impl Lb {
         memory: &mut Memory,
     ) -> Outcome {
         let mut survey = self.survey().await?;
+        let gated = self.gates.backends(record.name);
+        let slices = memory.pace.admit(&gated, &view.slices);
         // The namespace's arrival queues the Service again.
         let Some(project) = self.project_of(&service.namespace)? else { return Ok(None) };
         // A deleted record is made anew, unless it may be all that leads back to an unmarked floating IP.
@@ -191,7 +194,7 @@ impl Lb {
             tree.as_ref().filter(|_| keeps_provider).map(|tree| provider_name(&tree.balancer.provider));
         let provider = &kept.unwrap_or(&survey.provider).to_owned();
         let desire = |survey: &Survey| {
-            desire(service, address.clone(), view.slices.values(), &self.config, survey, provider)
+            desire(service, address.clone(), slices.values(), &self.config, survey, provider)
         };
         let mut desired = desire(&survey);
         // A namespace's subnet can be newer than the survey. An address that no subnet has costs one look.
@@ -219,6 +222,10 @@ impl Lb {
         if !guarded || tree.is_none() {
             memory.guarded = None;
             record.set_guarded(&BTreeSet::new()).await?;
+        }
+        if let Some(tree) = tree.as_ref().filter(|tree| tree.pending().is_none() && !gated.is_empty()) {
+            let members = memory.pace.step(&gated, &view.slices, &mut desired, tree);
+            self.vouch(record.name, &members, &mut memory.pace).await;
         }
         let bodies = self.bodies(provider, &project, &survey, service);
         let spec =

@@ -20,6 +20,7 @@ use crate::{Lb, memory::Memory, need::Need, survey::NoBalancers};
 
 impl Lb {
     pub(crate) async fn sweep(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
+        self.gates.revisit();
         let response = match self.read_survey().await {
             Ok(survey) => {
                 *self.survey.lock().await = Some(Arc::new(survey));

@@ -38,6 +38,11 @@ impl View {
         self.services.iter().filter_map(|(name, view)| Some((name, view.service.as_ref()?)))
     }
 
+    pub fn with_floating_ip(&self, name: &ObjectName) -> Option<&Service> {
+        let view = self.services.get(name)?;
+        view.record.as_ref()?.floating_ip.as_ref().and(view.service.as_ref())
+    }
+
     /// Returns the Services that need another look.
     pub fn apply(&mut self, changes: Vec<Change>) -> BTreeSet<ObjectName> {
         let mut touched = BTreeSet::new();

@@ -5,6 +5,7 @@
 //! ```
 
 mod access;
+mod gates;
 mod hub;
 mod listing;
 mod mirror;
@@ -12,21 +13,17 @@ mod normalize;
 mod packed;
 mod server;
 
-use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::Path,
-    sync::Arc,
-};
+use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_runtime::{
     Service, Stop,
     directory::{Directory, Listing, fingerprint},
+    events::Events,
     grpc::RuntimeDir,
     kubernetes::Cluster,
 };
-use tokio::net::{UdpSocket, lookup_host};
 use tonic::{service::Routes, transport::Identity};
 
 pub use crate::listing::list_once;
@@ -37,6 +34,10 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     let mut service = Service::new("watcher", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let mirrors = mirror_cluster(&mut service, &config, &cluster);
+    let (client, timeout) = (cluster.client.clone(), config.lb.readiness_gate_timeout);
+    let events =
+        Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events);
+    service.spawn(gates::open_overdue(mirrors.hub.clone(), client, events, timeout));
     // Each agent has a connection.
     kuryr_runtime::allow_open_files();
 
@@ -56,7 +57,8 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
         async move {
             let ip = match config.watcher.address {
                 Some(ip) => ip,
-                None => own_address(&cluster)
+                None => cluster
+                    .own_address()
                     .await
                     .context("cannot find this host's address; set [watcher] address")?,
             };
@@ -127,20 +129,11 @@ pub async fn run_for_node(
     let mut mirrors = Mirrors::new(&mut service, config, cluster);
     mirrors.add::<n::Pod>(&mut service, Some(format!("spec.nodeName={node}")));
     mirrors.add::<n::KuryrNode>(&mut service, Some(format!("metadata.name={node}")));
-    if config.serves_node_ports() {
+    if config.kubernetes.services {
+        mirrors.add::<n::Node>(&mut service, None);
         mirrors.add::<n::Service>(&mut service, None);
+        mirrors.add::<n::EndpointSlice>(&mut service, None);
     }
     service.serve_locally(dir, Server::routes(Arc::new(mirrors), None, &service))?;
     service.wait().await
-}
-
-/// The address from which this host reaches the API server. Connecting a UDP socket sends nothing.
-async fn own_address(cluster: &Cluster) -> Result<IpAddr> {
-    let host = cluster.url.host().context("api_root has no host")?.trim_matches(['[', ']']);
-    let server = lookup_host((host, 443)).await?.next().context("api_root has no address")?;
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).await?;
-    socket.connect(server).await?;
-    Ok(socket.local_addr()?.ip())
 }

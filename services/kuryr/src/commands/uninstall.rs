@@ -1,11 +1,12 @@
 //! `kuryr uninstall`. Every step can run twice, so after a failure the same command goes on.
 
+mod gates;
 mod kubernetes;
 
 use anyhow::Result;
 use kuryr_runtime::{host_name, kubernetes::cluster_id};
 
-pub use self::kubernetes::remove_leases;
+pub use self::{gates::remove_gates, kubernetes::remove_leases};
 use crate::{
     cli::{Uninstall, UninstallArgs},
     estate::Estate,
@@ -26,6 +27,7 @@ pub async fn run(args: UninstallArgs) -> Result<()> {
             if args.yes {
                 require_stopped(&client).await?;
             }
+            remove_gates(&client, consent).await?;
             // First, since admission webhooks lose their network with the cloud's part.
             kubernetes::remove(&client, consent).await?;
             let things = estate.list().await?;

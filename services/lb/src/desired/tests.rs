@@ -14,7 +14,7 @@ pub fn survey() -> Survey {
     }
 }
 
-fn service() -> Service {
+pub fn service() -> Service {
     let port = ServicePort { name: "http".into(), protocol: "TCP".into(), port: 80, ..Default::default() };
     Service {
         namespace: "ns".into(),
@@ -26,7 +26,7 @@ fn service() -> Service {
 }
 
 /// Each endpoint is its address, then `r`eady, `s`erving and `t`erminating.
-fn slice(target: u32, endpoints: &[(&str, &str)]) -> EndpointSlice {
+pub fn slice(target: u32, endpoints: &[(&str, &str)]) -> EndpointSlice {
     let endpoint = |(address, flags): &(&str, &str)| Endpoint {
         address: (*address).into(),
         ready: flags.contains('r'),
@@ -39,7 +39,7 @@ fn slice(target: u32, endpoints: &[(&str, &str)]) -> EndpointSlice {
     EndpointSlice { ports, endpoints: endpoints.iter().map(endpoint).collect(), ..Default::default() }
 }
 
-fn desired(service: &Service, slices: &[EndpointSlice], provider: &str) -> Desired {
+pub fn desired(service: &Service, slices: &[EndpointSlice], provider: &str) -> Desired {
     let config =
         Config::from_text("[neutron_defaults]\nexternal_svc_net = 11111111-1111-4111-8111-111111111111")
             .unwrap();

@@ -1,6 +1,9 @@
 //! The client of the Kubernetes API.
 
-use std::path::{Path, PathBuf};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, bail};
 use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
@@ -16,6 +19,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use kuryr_config::Kubernetes;
+use tokio::net::{UdpSocket, lookup_host};
 use tower::{timeout::TimeoutLayer, util::MapRequestLayer};
 
 const DEFAULT_API_ROOT: &str = "https://localhost:6443";
@@ -62,6 +66,17 @@ impl Cluster {
             .with_layer(&TimeoutLayer::new(settings.watch_read_timeout))
             .build();
         Ok(Self { client, url })
+    }
+
+    /// The address from which this host reaches the API server. Connecting a UDP socket sends nothing.
+    pub async fn own_address(&self) -> Result<IpAddr> {
+        let host = self.url.host().context("api_root has no host")?.trim_matches(['[', ']']);
+        let server = lookup_host((host, 443)).await?.next().context("api_root has no address")?;
+        let any: IpAddr =
+            if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).await?;
+        socket.connect(server).await?;
+        Ok(socket.local_addr()?.ip())
     }
 }
 

@@ -8,6 +8,7 @@ pub mod control;
 pub mod directory;
 pub mod events;
 pub mod finalizers;
+pub mod gate;
 pub mod grpc;
 pub mod health;
 pub mod index;
@@ -20,9 +21,9 @@ mod service;
 pub mod shards;
 pub mod subscription;
 pub mod telemetry;
-mod tls;
+pub mod tls;
 
-pub use service::{Service, Stop, allow_open_files, host_name, stop_on_signal};
+pub use service::{Service, Stop, allow_open_files, host_name, listen, stop_on_signal};
 
 /// Runs a computation that is long in a large cluster, while another thread takes over this one's tasks.
 pub fn at_length<T>(compute: impl FnOnce() -> T) -> T {

@@ -90,7 +90,7 @@ impl Service {
 }
 
 /// Listens on every address of both families, or of IPv4 where the host has no IPv6.
-pub(crate) async fn listen(port: u16) -> Result<TcpListener> {
+pub async fn listen(port: u16) -> Result<TcpListener> {
     let bind = |socket: TcpSocket, any: IpAddr| {
         socket.set_reuseaddr(true)?;
         socket.bind((any, port).into())?;
