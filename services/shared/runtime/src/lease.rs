@@ -140,7 +140,11 @@ impl Liveness {
     ) -> (Vec<&'a Lease>, Vec<&'a Lease>) {
         self.0.retain(|name, _| leases.iter().any(|lease| lease.metadata.name.as_ref() == Some(name)));
         let replicas = leases.iter().filter(|lease| is_replica(lease));
-        replicas.partition(|lease| asked.saturating_duration_since(self.saw(lease)) < DURATION)
+        replicas.partition(|lease| {
+            // The watch may have shown a later renewal meanwhile, which would count as new again in the next listing.
+            let is_overtaken = self.0.get(&lease.name_any()).is_some_and(|(_, since)| *since > asked);
+            is_overtaken || asked.saturating_duration_since(self.saw(lease)) < DURATION
+        })
     }
 
     /// Gives the time at which this version was first seen.
