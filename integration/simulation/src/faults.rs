@@ -85,7 +85,11 @@ impl World {
         let is_unused = |id: &&str| self.running.values().all(|it| it.port != *id);
         let (unused, choice) = (port.filter(is_unused), self.dice.u8(..14));
         match choice {
-            0 if let Some(id) = unused => self.call("DELETE", format!("/v2.0/ports/{id}"), Value::Null),
+            0 if let Some(id) = unused => {
+                let ips = self.cloud.neutron.get("port", id).map_or(&[][..], |it| it["fixed_ips"].items());
+                self.tampered.extend(ips.iter().map(|it| it["ip_address"].text().to_owned()));
+                self.call("DELETE", format!("/v2.0/ports/{id}"), Value::Null)
+            }
             1 if let Some(id) = port => {
                 self.tampered.insert(id.into());
                 self.call("PUT", format!("/v2.0/ports/{id}"), json!({"port": {"security_groups": []}}));

@@ -68,7 +68,9 @@ impl World {
         let published = BTreeSet::from_iter(published.map(|ip| ip.text().to_owned()));
         let reserved = texts(reserving.iter().flat_map(|it| it["fixed_ips"].items()), "ip_address");
         let pairs = self.cloud.neutron.all("port").flat_map(|it| it["allowed_address_pairs"].items());
-        let paired = texts(pairs, "ip_address");
+        let mut paired = texts(pairs, "ip_address");
+        // Once its port and its node or ledger are gone, nothing shows that a pair is Kuryr's.
+        paired.retain(|ip| reserved.contains(ip) || !self.tampered.contains(ip));
         let nodes = if profile.nested && profile.policy { self.api.all("nodes").len() } else { 0 };
         ensure!(
             published.len() == nodes && published == reserved && reserved == paired,

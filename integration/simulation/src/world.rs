@@ -57,7 +57,7 @@ pub struct World {
     /// Neutron's resources that were there before Kuryr, by ID.
     pub foreign: BTreeMap<String, Value>,
     pub foreign_balancer: String,
-    /// Ports whose groups somebody else has changed.
+    /// Ports whose groups somebody else has changed, and the addresses of those that somebody has deleted.
     pub tampered: BTreeSet<String>,
     pub violation: Option<String>,
     /// Of Kuryr's, apart from logins, Leases and Events.

@@ -57,20 +57,23 @@ impl<'a> Reservation<'a> {
 
     /// The carrier's pairs with ours or without; `None` if they are so already.
     fn pairs(self, carrier: &Port, present: bool) -> Option<Vec<AddressPair>> {
-        let mut pairs = carrier.allowed_address_pairs.clone();
-        if present {
-            let mut lacking = self.addresses();
-            lacking.retain(|ip| !pairs.iter().any(|pair| lets_through(carrier, pair, *ip)));
-            let pair = |ip: IpAddr| AddressPair {
-                ip_address: ip.to_string(),
-                mac_address: carrier.mac_address.clone(),
-            };
-            pairs.extend(lacking.into_iter().map(pair));
-        } else {
-            pairs.retain(|pair| !self.owns(carrier, pair));
+        if !present {
+            return without(carrier, |port, pair| self.owns(port, pair));
         }
+        let mut pairs = carrier.allowed_address_pairs.clone();
+        let mut lacking = self.addresses();
+        lacking.retain(|ip| !pairs.iter().any(|pair| lets_through(carrier, pair, *ip)));
+        let pair =
+            |ip: IpAddr| AddressPair { ip_address: ip.to_string(), mac_address: carrier.mac_address.clone() };
+        pairs.extend(lacking.into_iter().map(pair));
         (pairs != carrier.allowed_address_pairs).then_some(pairs)
     }
+}
+
+/// `None` if the port has no such pair.
+fn without(port: &Port, is_meant: impl Fn(&Port, &AddressPair) -> bool) -> Option<Vec<AddressPair>> {
+    let kept = Vec::from_iter(port.allowed_address_pairs.iter().filter(|it| !is_meant(port, it)).cloned());
+    (kept != port.allowed_address_pairs).then_some(kept)
 }
 
 fn lets_through(carrier: &Port, pair: &AddressPair, ip: IpAddr) -> bool {
@@ -98,9 +101,19 @@ impl Carrier {
 impl Ipam {
     /// Leaves the node with one reservation and its pairs, or with none.
     pub(crate) async fn tend_forwarding(&self, node: &str, wanted: bool) -> Result<Vec<IpAddr>, Failure> {
-        let carrier = if wanted { Some(self.carrier_of(node).await?) } else { None };
+        let found = self.carrier_of(node).await;
+        let carrier = if wanted { Some(found?) } else { found.ok() };
         let (ports, known) = (self.reserving_ports(Some(node)).await?, self.known_forwarding(node));
         let mut ours = Vec::from_iter(ports.iter().filter_map(|it| Reservation::of(it, &self.ports.marks)));
+        // Somebody has deleted their port, and Neutron may give them to another.
+        let lost =
+            Vec::from_iter(known.iter().filter(|ip| !ours.iter().any(|it| it.addresses().contains(ip))));
+        if let Some(carrier) = carrier.as_ref().filter(|_| !lost.is_empty()) {
+            let is_lost =
+                |port: &Port, pair: &AddressPair| lost.iter().any(|ip| lets_through(port, pair, **ip));
+            self.change_pairs(node, &carrier.port.id, |port| without(port, is_lost)).await?;
+        }
+        let carrier = carrier.filter(|_| wanted);
         ours.sort_by_key(|it| (it.addresses() != known, &it.port.id));
         let usable = ours.iter().position(|it| carrier.as_ref().is_some_and(|carrier| it.fits(carrier)));
         let usable = usable.map(|at| ours.remove(at).port.clone());
