@@ -1,14 +1,17 @@
 //! The places from which tests send packets to Services.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicU8, Ordering},
+};
 
 use serde_json::Value;
 
 use crate::{
-    Json,
+    Json, Lab,
     command::{Cmd, cmd},
-    kube,
-    node::Node,
+    env, kube,
+    node::{HYPERVISOR, NODE2, Node},
     pod::Pod,
     wait::{Seen, check, eventually},
     web,
@@ -30,6 +33,18 @@ impl Client {
     /// One of `ip netns`.
     pub fn in_namespace(node: Node, name: &str) -> Self {
         Self(node.cmd("ip netns exec").arg(name))
+    }
+
+    /// A VM on the pod subnet, until the test ends. Nothing translates for it, so its calls go through Octavia.
+    pub fn vm(lab: &Lab) -> Self {
+        static LAST_OCTET: AtomicU8 = AtomicU8::new(1);
+        let octet = LAST_OCTET.fetch_add(1, Ordering::Relaxed);
+        let (name, host) =
+            (format!("e2e-vm-{octet}").leak(), if NODE2.is_guest() { HYPERVISOR } else { NODE2 });
+        let vm = Self::in_namespace(host, name);
+        host.plug_vm(lab, name, &env("LAB_POD_NET"), &format!("10.244.201.{octet}"));
+        eventually("the VM's port passes traffic", || vm.cmd("ping -c1 -W1 10.244.0.1").attempt());
+        vm
     }
 
     /// Waits until the pod runs.
@@ -54,6 +69,12 @@ impl Client {
     #[track_caller]
     pub fn link(&self, name: &str) -> Value {
         self.cmd("ip -j address show dev").arg(name).json()[0].take()
+    }
+
+    /// The first address of its `eth0`.
+    #[track_caller]
+    pub fn address(&self) -> String {
+        self.link("eth0")["addr_info"][0]["local"].text().to_owned()
     }
 
     /// One request, with no second try.

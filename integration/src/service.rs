@@ -189,6 +189,11 @@ impl Service {
         kube::patch(&self.path(), &json!({"spec": spec}));
     }
 
+    /// A merge patch of the metadata.
+    pub fn change_metadata(&self, metadata: Value) {
+        kube::patch(&self.path(), &json!({"metadata": metadata}));
+    }
+
     /// Writes the EndpointSlice of a Service that has no selector.
     pub fn set_endpoints(&self, addresses: &[String], port: u16) {
         let slice = json!({
@@ -246,6 +251,17 @@ impl Service {
             such_that(self.record(), |record| record["status"]["loadbalancer"]["id"] == tree.id())?;
             Ok(tree)
         })
+    }
+
+    /// Waits until it has no record and no finalizer, and checks that it has no load balancer either.
+    #[track_caller]
+    pub fn await_no_balancer(&self) {
+        within(120, &format!("{} has no record and no finalizer", self.name), || {
+            such_that([self.record(), self.object()["metadata"]["finalizers"].take()], |both| {
+                both.iter().all(Value::is_null)
+            })
+        });
+        assert_eq!(self.balancers(), [Value::Null; 0]);
     }
 
     /// The address in its status now.

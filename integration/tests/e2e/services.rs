@@ -1,8 +1,11 @@
-//! Services on Octavia, with the OVN provider unless a test says otherwise.
+//! Services on Octavia, with the OVN provider unless a test says otherwise. Pods and nodes bypass Octavia, so
+//! these tests call from a VM, or from outside.
 
 mod amphora;
 mod backends;
+mod choice;
 mod floating;
+mod gates;
 mod outages;
 mod ownership;
 mod repair;

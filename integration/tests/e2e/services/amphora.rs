@@ -34,7 +34,7 @@ fn amphorae_carry_traffic_in_both_member_modes_with_timeouts_affinity_and_source
     lab.deploy(&[AMPHORA, "octavia_defaults.member_mode=L3", defaults[0], defaults[1]]);
     lab.backend("a", NODE1);
     let b = lab.backend("b", NODE2);
-    let (inside, outside) = (Client::inside(&lab.start("client", NODE2)), Client::outside());
+    let (inside, outside) = (Client::vm(&lab), Client::outside());
 
     let routed = lab
         .service("routed")

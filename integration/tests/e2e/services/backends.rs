@@ -20,7 +20,7 @@ fn ready_backends_serve_and_terminating_ones_only_while_none_is_ready() {
     let new = lab.pod("new").on(NODE2).backend().with_container("readinessProbe", probe).create();
     let web = lab.service("web").create();
     let all = lab.service("all").with("publishNotReadyAddresses", json!(true)).create();
-    let client = Client::on(NODE2);
+    let client = Client::vm(&lab);
     let served_by = |backend: &str| {
         web.converges(&[&format!("TCP:80 {backend}")]);
         client.reaches(&web.ip, 80, &[backend]);

@@ -5,7 +5,7 @@ use kuryr_integration::{
     client::Client,
     command::cmd,
     env, neutron,
-    node::{NODE1, NODE2},
+    node::NODE1,
     proxy::Faults,
     service::{self, Service},
     wait::{check, eventually, such_that},
@@ -69,7 +69,7 @@ fn lb_07_each_service_has_one_address_after_a_crash_and_only_the_allocated_one_i
     eventually("the allocated address is released, and the user's detached", || {
         such_that([allocated(&any), attached(&chosen)], |left| left.iter().all(Vec::is_empty))
     });
-    Client::on(NODE2).reaches(&any.ip, 80, &["a:7001"]);
+    Client::vm(&lab).reaches(&any.ip, 80, &["a:7001"]);
 
     any.change(json!({"type": "LoadBalancer"}));
     chosen.change(json!({"type": "LoadBalancer", "loadBalancerIP": users["floating_ip_address"]}));
@@ -92,7 +92,7 @@ fn lb_08_a_floating_ip_works_once_published_and_is_withheld_while_source_ranges_
     let web = lab.service("web").public().with("loadBalancerSourceRanges", ranges.clone()).create();
 
     web.warns("KuryrFloatingIPWithheld", &[]);
-    Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
+    Client::vm(&lab).reaches(&web.ip, 80, &["a:7001"]);
     assert_eq!((web.published(), attached(&web)), (None, vec![]));
 
     web.change(json!({"loadBalancerSourceRanges": null}));
@@ -122,8 +122,9 @@ fn another_class_or_an_address_in_use_leaves_a_service_with_its_cluster_ip_only(
 
     second.warns("KuryrFloatingIPError", &[&address]);
     service::sweep().unwrap();
+    let vm = Client::vm(&lab);
     for service in [&theirs, &second] {
-        Client::on(NODE2).reaches(&service.ip, 80, &["a:7001"]);
+        vm.reaches(&service.ip, 80, &["a:7001"]);
         assert_eq!((service.published(), attached(service), allocated(service)), (None, vec![], vec![]));
     }
     second.remove();

@@ -41,8 +41,9 @@ fn lb_01_a_service_has_one_load_balancer_after_a_lost_reply_or_a_crash_in_the_cr
     crashed.converges(&["TCP:80 a:7001"]);
 
     service::sweep().unwrap();
+    let vm = Client::vm(&lab);
     for service in [lost, crashed] {
-        Client::on(NODE2).reaches(&service.ip, 80, &["a:7001"]);
+        vm.reaches(&service.ip, 80, &["a:7001"]);
         assert_eq!(octavia::balancers(&format!("name={}", service.key())).len(), 1);
     }
     assert_eq!(created(), 2, "{:?}", writes());
@@ -56,7 +57,7 @@ fn lb_03_a_stuck_load_balancer_gets_an_event_holds_up_no_other_and_catches_up() 
     let stuck = lab.service("stuck").create();
     let tree = stuck.converges(&["TCP:80 a:7001"]);
     lab.octavia().inject(OctaviaFaults { stuck: tree.ids(), ..OctaviaFaults::default() });
-    let client = Client::on(NODE2);
+    let client = Client::vm(&lab);
 
     lab.backend("b", NODE2);
     let other = lab.service("other").create();
@@ -96,8 +97,9 @@ fn ops_05_with_octavia_down_pods_start_and_lb_lives_and_its_backlog_floods_nothi
 
     lab.octavia().heal();
     service::sweep().unwrap();
+    let vm = Client::vm(&lab);
     for service in &backlog {
-        Client::on(NODE2).reaches(&service.ip, 80, &["a:7001"]);
+        vm.reaches(&service.ip, 80, &["a:7001"]);
     }
     let calls = calls();
     let in_flight = |call: &Call| calls.iter().filter(|other| other.overlaps_start_of(call)).count();
@@ -128,7 +130,7 @@ fn port_07_pods_start_with_octavia_or_lb_down_but_not_on_the_address_of_a_member
     let lb = LB.stop(&lab);
     lab.octavia().heal();
     still_cooling("without-lb");
-    Client::on(NODE2).fetch(&web.ip, 80).expect_err("a new pod has the old one's traffic");
+    Client::vm(&lab).fetch(&web.ip, 80).expect_err("a new pod has the old one's traffic");
 
     lb.start();
     eventually("the port is free", || {

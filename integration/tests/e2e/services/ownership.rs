@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab,
     client::Client,
     env, kube, neutron,
-    node::{NODE1, NODE2},
+    node::NODE1,
     octavia::{self, Tree},
     proxy::Call,
     service::{self, Service},
@@ -33,7 +33,7 @@ fn ops_01_the_sweep_takes_our_orphan_and_touches_no_load_balancer_of_others() {
 
     let web = lab.service("web").public().create();
     assert_ne!(web.await_published(), address["floating_ip_address"]);
-    Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
+    Client::vm(&lab).reaches(&web.ip, 80, &["a:7001"]);
     web.remove();
     lab.octavia().take_down();
     let orphan = octavia::create(&lab, octavia::marked(&name, &web.mark()));
@@ -67,7 +67,7 @@ fn an_installers_load_balancer_for_the_api_server_is_kept_right_and_never_delete
             tree.members().map(|it| it["address"].text()).eq([env("CONTROL")])
         })
     });
-    Client::inside(&lab.start("client", NODE2)).reaches_api_server();
+    Client::vm(&lab).reaches_api_server();
 
     // One of Kuryr's own would now be rebuilt.
     octavia::fail("load_balancer", &id);
@@ -88,13 +88,14 @@ fn each_mistake_in_the_service_subnet_gets_an_event_with_its_fix() {
     let id = env("LAB_SERVICE_SUBNET");
     let subnet = neutron::get("subnet", &id);
     let right = json!({"gateway_ip": subnet["gateway_ip"], "allocation_pools": subnet["allocation_pools"]});
+    let vm = Client::vm(&lab);
     neutron::route(&id, false);
     lab.defer(move || {
         let id = env("LAB_SERVICE_SUBNET");
         neutron::update("subnet", &id, right);
         neutron::route(&id, true);
         service::sweep().unwrap();
-        Client::on(NODE1).reaches_api_server();
+        vm.reaches_api_server();
     });
     let pools = json!([{"start": "10.96.127.1", "end": "10.96.255.253"}]);
     neutron::update("subnet", &id, json!({"gateway_ip": "10.96.126.1", "allocation_pools": pools}));

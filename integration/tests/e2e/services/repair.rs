@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab,
     client::Client,
     env, neutron,
-    node::{NODE1, NODE2},
+    node::NODE1,
     octavia::{self, Tree},
     service::{self, Service},
     wait::{check, eventually, such_that},
@@ -15,14 +15,14 @@ const WHOLE: [&str; 1] = ["TCP:80 a:7001"];
 
 /// Sweeps until the Service serves again, and neither Octavia nor the record has any of these IDs.
 #[track_caller]
-fn rebuilt_without(web: &Service, former: &[String]) -> Tree {
+fn rebuilt_without(vm: &Client, web: &Service, former: &[String]) -> Tree {
     let tree = service::sweep_until(&format!("the Service is whole without {former:?}"), || {
         let (tree, record) = (web.has(&WHOLE)?, web.record().to_string());
         let ids = tree.ids();
         check(former.iter().all(|id| !ids.contains(id) && !record.contains(id)), (&ids, &record))?;
         check(ids.iter().all(|id| record.contains(id)), (&ids, &record)).map(|()| tree)
     });
-    Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
+    vm.reaches(&web.ip, 80, &["a:7001"]);
     tree
 }
 
@@ -31,6 +31,7 @@ fn rebuilt_without(web: &Service, former: &[String]) -> Tree {
 fn lb_02_whatever_goes_to_error_is_rebuilt_on_the_same_address() {
     let lab = Lab::exclusive();
     lab.backend("a", NODE1);
+    let vm = Client::vm(&lab);
     // What a create leaves that fails before lb has recorded it.
     lab.octavia().take_down();
     let web = lab.service("web").create();
@@ -39,7 +40,7 @@ fn lb_02_whatever_goes_to_error_is_rebuilt_on_the_same_address() {
     let failed = octavia::create(&lab, fields);
     octavia::fail("load_balancer", &failed);
     lab.octavia().heal();
-    let mut tree = rebuilt_without(&web, &[failed]);
+    let mut tree = rebuilt_without(&vm, &web, &[failed]);
 
     // In the order of `Tree::ids`, in which each part holds those after it.
     for (depth, table) in ["load_balancer", "listener", "pool", "member"].into_iter().enumerate() {
@@ -47,7 +48,7 @@ fn lb_02_whatever_goes_to_error_is_rebuilt_on_the_same_address() {
         octavia::fail(table, &ids[depth]);
         // A pool can outlive its listener.
         let former = if table == "listener" { &ids[depth..=depth] } else { &ids[depth..] };
-        tree = rebuilt_without(&web, former);
+        tree = rebuilt_without(&vm, &web, former);
     }
 }
 
@@ -56,19 +57,20 @@ fn lb_02_whatever_goes_to_error_is_rebuilt_on_the_same_address() {
 fn lb_04_what_is_deleted_in_octavia_comes_back_and_does_not_hold_up_a_deletion() {
     let lab = Lab::exclusive();
     lab.backend("a", NODE1);
+    let vm = Client::vm(&lab);
     let web = lab.service("web").create();
     let [balancer, listener, pool, member] = web.converges(&WHOLE).ids().try_into().unwrap();
 
     octavia::delete(&format!("pools/{pool}/members/{member}"));
-    rebuilt_without(&web, &[member]);
+    rebuilt_without(&vm, &web, &[member]);
 
     octavia::delete(&format!("listeners/{listener}"));
-    rebuilt_without(&web, &[listener]);
+    rebuilt_without(&vm, &web, &[listener]);
     let pools = octavia::get("loadbalancer", &balancer)["pools"].take();
     assert_eq!(pools.items().len(), 1, "{pools}");
 
     octavia::delete_balancer(&balancer);
-    let tree = rebuilt_without(&web, &[balancer]);
+    let tree = rebuilt_without(&vm, &web, &[balancer]);
 
     octavia::delete_balancer(tree.id());
     web.remove();
@@ -79,6 +81,7 @@ fn lb_04_what_is_deleted_in_octavia_comes_back_and_does_not_hold_up_a_deletion()
 fn the_vip_port_of_a_failed_create_is_cleared_away_and_a_strangers_port_is_not() {
     let lab = Lab::exclusive();
     lab.backend("a", NODE1);
+    let vm = Client::vm(&lab);
     lab.octavia().take_down();
     let (web, blocked) = (lab.service("web").create(), lab.service("blocked").create());
     let network = neutron::get("subnet", &env("LAB_SERVICE_SUBNET"))["network_id"].take();
@@ -97,7 +100,7 @@ fn the_vip_port_of_a_failed_create_is_cleared_away_and_a_strangers_port_is_not()
 
     lab.octavia().heal();
 
-    rebuilt_without(&web, &leftover);
+    rebuilt_without(&vm, &web, &leftover);
     assert_ne!(on(&web), leftover);
     blocked.warns("KuryrEnsureLBError", &[&blocked.ip]);
     eventually("ListServices names the problem", || {

@@ -35,7 +35,7 @@ fn tcp_udp_and_sctp_reach_their_target_ports_also_from_the_backend_itself() {
         let ports = json!([{"name": "admin", "containerPort": number}]);
         lab.pod(name).on(node).backend().with_container("ports", ports).create()
     });
-    let client = Client::inside(&lab.start("client", NODE2));
+    let (client, vm) = (Client::inside(&lab.start("client", NODE2)), Client::vm(&lab));
     let ports = json!([
         {"name": "web", "port": 80, "targetPort": 7001},
         {"name": "admin", "port": 81, "targetPort": "admin"},
@@ -51,20 +51,21 @@ fn tcp_udp_and_sctp_reach_their_target_ports_also_from_the_backend_itself() {
     ]);
     let backends = [&a, &b].map(|pod| (pod, Client::inside(pod)));
 
-    for from in [&client, &Client::on(NODE1), &backends[0].1] {
+    for from in [&vm, &client, &Client::on(NODE1), &backends[0].1] {
         from.reaches(&web.ip, 80, &["a:7001", "b:7001"]);
     }
-    client.reaches(&web.ip, 81, &["a:7002", "b:7003"]);
+    vm.reaches(&web.ip, 81, &["a:7002", "b:7003"]);
 
     let _servers = backends.each_ref().map(|(pod, inside)| {
         inside.cmd("socat UDP4-RECVFROM:7004,fork").arg(format!("SYSTEM:read x; echo {}", pod.name)).spawn()
     });
     let mut answers = BTreeSet::new();
     eventually("both backends answer over UDP", || {
-        answers.insert(client.cmd(&format!("socat - UDP4:{}:80", web.ip)).input("hello\n").attempt()?);
+        answers.insert(vm.cmd(&format!("socat - UDP4:{}:80", web.ip)).input("hello\n").attempt()?);
         check(answers.contains("a") && answers.contains("b"), &answers)
     });
 
+    // No node translates SCTP, so a pod's goes through Octavia too.
     let mut init = NamedTempFile::new().unwrap();
     init.write_all(&sctp_init(90)).unwrap();
     let captures = backends.each_ref().map(|(pod, inside)| {
@@ -80,11 +81,12 @@ fn tcp_udp_and_sctp_reach_their_target_ports_also_from_the_backend_itself() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn a_pod_reaches_the_api_server_by_its_cluster_ip() {
+fn a_pod_and_a_vm_reach_the_api_server_by_its_cluster_ip() {
     let lab = Lab::shared();
     service::await_lb("ovn");
 
     Client::inside(&lab.start("client", NODE2)).reaches_api_server();
+    Client::vm(&lab).reaches_api_server();
 
     let metadata = Service::api_server().object()["metadata"].take();
     assert!(metadata["finalizers"].is_null(), "{metadata}");
@@ -109,7 +111,7 @@ fn lb_06_each_port_reaches_its_own_backends_after_one_edit_of_three_ports() {
         let pools = octavia::get("loadbalancer", after.id())["pools"].take();
         such_that(pools, |pools| pools.as_array().map(Vec::len) == Some(2))
     });
-    let client = Client::on(NODE2);
+    let client = Client::vm(&lab);
     client.reaches(&web.ip, 81, &["a:7002"]);
     client.reaches(&web.ip, 83, &["a:7001"]);
     client.fetch(&web.ip, 82).unwrap_err();
@@ -126,7 +128,7 @@ fn lb_09_host_network_backends_serve_and_services_without_a_cluster_ip_get_nothi
     let web = lab.service("web").create();
 
     web.converges(&["TCP:80 host:7001"]);
-    Client::inside(&lab.start("client", NODE1)).reaches(&web.ip, 80, &["host:7001"]);
+    Client::vm(&lab).reaches(&web.ip, 80, &["host:7001"]);
 
     service::sweep().unwrap();
     for service in [headless, alias] {
@@ -138,25 +140,20 @@ fn lb_09_host_network_backends_serve_and_services_without_a_cluster_ip_get_nothi
 
 #[test]
 #[ignore = "needs the lab"]
-fn a_node_port_service_has_its_cluster_ip_and_events_name_what_is_not_done() {
+fn a_node_port_service_has_its_load_balancer_and_events_name_what_the_provider_lacks() {
     let lab = Lab::shared();
     lab.backend("a", NODE1);
     let web = lab
         .service("web")
         .with("type", json!("NodePort"))
-        .with("externalIPs", json!(["192.0.2.7"]))
-        .with("internalTrafficPolicy", json!("Local"))
         .annotated("lb-algorithm", "LEAST_CONNECTIONS")
         .annotated("timeout-client-data", "70000")
         .annotated("timeout-member-data", "soon")
         .create();
 
     web.converges(&["TCP:80 a:7001"]);
-    Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
-    web.warns(
-        "KuryrUnsupported",
-        &["nodePort", "externalIPs", "internalTrafficPolicy", "algorithm", "timeout"],
-    );
+    Client::vm(&lab).reaches(&web.ip, 80, &["a:7001"]);
+    web.warns("KuryrUnsupported", &["algorithm", "timeout"]);
     web.warns("KuryrInvalidAnnotation", &["openstack.org/kuryr-timeout-member-data"]);
 }
 
@@ -167,7 +164,7 @@ fn session_affinity_keeps_a_client_on_one_backend_until_it_is_turned_off() {
     lab.backend("a", NODE1);
     lab.backend("b", NODE2);
     let web = lab.service("web").with("sessionAffinity", json!("ClientIP")).create();
-    let client = Client::inside(&lab.start("client", NODE1));
+    let client = Client::vm(&lab);
     web.converges(&["TCP:80 a:7001 b:7001"]);
 
     // The switch takes a moment to learn the choice that the first connection makes.
@@ -189,7 +186,7 @@ fn a_health_monitor_takes_out_a_backend_that_is_ready_but_does_not_listen() {
     let web = lab.service("web").annotated("health-monitor", "true").create();
     web.converges(&["TCP:80 a:7001 deaf:7001"]);
 
-    let client = Client::on(NODE2);
+    let client = Client::vm(&lab);
     within(90, "no connection goes to the deaf backend", || {
         such_that(client.answers(&web.ip, 80)?, |answers| answers.iter().eq(["a:7001"]))
     });

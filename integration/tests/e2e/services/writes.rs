@@ -29,7 +29,7 @@ fn a_service_costs_one_write_and_a_backend_one_for_each_pool() {
     ]);
     let (alone, both) =
         (["TCP:80 a:7001", "TCP:81 a:7002"], ["TCP:80 a:7001 b:7001", "TCP:81 a:7002 b:7002"]);
-    let client = Client::on(NODE2);
+    let client = Client::vm(&lab);
 
     let web = lab.service("web").with("ports", ports).create();
     let tree = web.converges(&alone);
@@ -136,7 +136,7 @@ fn a_service_without_a_selector_follows_its_slice_and_keeps_a_small_record_when_
 
     holds(&addresses);
     small.converges(&["TCP:80 small:7002"]);
-    Client::on(NODE2).reaches(&small.ip, 80, &["a:7002"]);
+    Client::vm(&lab).reaches(&small.ip, 80, &["a:7002"]);
 
     let writes = lab.octavia().record_writes();
     addresses.push("10.244.200.52".to_owned());

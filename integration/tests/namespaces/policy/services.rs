@@ -1,4 +1,6 @@
-//! Policies through the OVN provider's load balancers.
+//! Policies through Services: translated for pods, and through the OVN provider's load balancers for others.
+
+use std::collections::BTreeSet;
 
 use kuryr_integration::{
     Lab,
@@ -6,7 +8,7 @@ use kuryr_integration::{
     env,
     policy::Policy,
     service::Service,
-    wait::{eventually, such_that},
+    wait::{check, eventually, such_that},
 };
 use serde_json::{Value, json};
 
@@ -92,6 +94,9 @@ fn np_03_np_04_np_05_np_06_policies_hold_by_cluster_ip_by_floating_ip_and_in_hai
         za.is_shut_out(ip, 80).unwrap();
     }
     outside.is_shut_out(&floating, 80).unwrap();
+    let vm = Client::vm(&lab);
+    vm.reaches(&other.ip, 80, &["xb:7001"]);
+    vm.is_shut_out(&db.ip, 80).unwrap();
 
     // NP-05, with the policy first and with the Service first.
     world.client("xa").reaches(&db.ip, 80, &["xa:7001"]);
@@ -102,7 +107,8 @@ fn np_03_np_04_np_05_np_06_policies_hold_by_cluster_ip_by_floating_ip_and_in_hai
     world.client("xb").reaches(&other.ip, 80, &["xb:7001"]);
     own.remove();
 
-    guard_xa(&world, json!([y, host(&env("CONTROL"))]));
+    guard_xa(&world, json!([y, host(&env("CONTROL")), host(&vm.address())]));
+    vm.reaches(&db.ip, 80, &["xa:7001"]);
     outside.reaches(&floating, 80, &["xa:7001"]);
 
     // NP-03.
@@ -117,10 +123,15 @@ fn np_03_np_04_np_05_np_06_policies_hold_by_cluster_ip_by_floating_ip_and_in_hai
     other.change(json!({"selector": {"pod": null, "selected": "true"}}));
     let limit = limit_ya(&world, to_xa(&world));
     limit.event("KuryrServicePartlyAllowed");
-    eventually("no rule opens a Service with a forbidden backend", || {
-        such_that(limit.rules_naming(&other.ip), Vec::is_empty)
+    eventually("only the load balancer that has no forbidden backend is open", || {
+        such_that([&db, &other].map(|it| limit.rules_naming(&it.ip).len()), |rules| *rules == [1, 0])
     });
-    ya.await_shut_out(&other.ip, 80);
+    ya.await_shut_out(world.ip("xb"), 7001);
+    let mut outcomes = BTreeSet::new();
+    eventually("calls reach the allowed backend, and those that are sent to the other fail", || {
+        outcomes.insert(ya.fetch(&other.ip, 80).ok());
+        check(outcomes == [None, Some("xa:7001".to_owned())].into(), &outcomes)
+    });
 
     np_06_access_follows_labels(&lab, &mut world, &db);
 }
