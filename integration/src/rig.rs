@@ -90,31 +90,36 @@ fn flattening() -> String {
     )
 }
 
-/// The tests of the Service proxy use both families, where the workers have them.
+/// The tests of the Service proxy have policy on one pod subnet, whose stock they share, and both families where
+/// the workers have them.
 fn for_proxy() -> String {
     if !is_target("proxy") {
         return String::new();
     }
-    let ranges = "cni_daemon.external_ip_ranges=198.51.100.0/24,2001:db8:1::/48";
-    if std::env::var("LAB_LINKS").is_ok_and(|links| links == "macvlan") {
-        let subnet = env("LAB_NODE_SUBNET");
-        return format!(
-            "{ranges}
-             kubernetes.pod_vif_driver=nested-macvlan
-             kubernetes.pod_subnets_driver=default
+    let [pods, pods_v6, nodes, nodes_v6, services_v6] =
+        ["POD_SUBNET", "POD_SUBNET_V6", "NODE_SUBNET", "NODE_SUBNET_V6", "SERVICE_SUBNET_V6"]
+            .map(|name| env(&format!("LAB_{name}")));
+    let by_kind = if std::env::var("LAB_LINKS").is_ok_and(|links| links == "macvlan") {
+        // On the nodes' own subnet, a MACVLAN link and its parent do not hear each other.
+        format!(
+            "kubernetes.pod_vif_driver=nested-macvlan
              kubernetes.pod_security_groups_driver=default
-             neutron_defaults.pod_subnet={subnet}"
-        );
+             neutron_defaults.pod_subnet={nodes}"
+        )
     } else if workers_are_nested() {
-        return ranges.into();
-    }
-    let [nodes, nodes_v6, pool_v6, services_v6] =
-        ["LAB_NODE_SUBNET", "LAB_NODE_SUBNET_V6", "LAB_SUBNET_POOL_V6", "LAB_SERVICE_SUBNET_V6"].map(env);
+        String::new()
+    } else {
+        format!(
+            "host_port.subnets={nodes},{nodes_v6}
+             neutron_defaults.pod_subnet_v6={pods_v6}
+             neutron_defaults.service_subnet_v6={services_v6}"
+        )
+    };
     format!(
-        "{ranges}
-         host_port.subnets={nodes},{nodes_v6}
-         namespace_subnet.pod_subnet_pool_v6={pool_v6}
-         neutron_defaults.service_subnet_v6={services_v6}"
+        "cni_daemon.external_ip_ranges=198.51.100.0/24,2001:db8:1::/48
+         kubernetes.pod_subnets_driver=default
+         neutron_defaults.pod_subnet={pods}
+         {by_kind}"
     )
 }
 

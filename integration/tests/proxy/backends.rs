@@ -24,7 +24,7 @@ open_and_under_policy!(
 pub fn a_new_service_answers_at_once_and_refuses_while_it_has_no_backend(world: &World) {
     let named = json!([{"name": "t", "containerPort": PORT}, {"name": "u", "containerPort": PORT, "protocol": "UDP"}]);
     let server = Server::start(world.pod("a").on(NODE1).with_container("ports", named));
-    let (client, own) = world.client("client", NODE2);
+    let (client, own) = world.client("client", NODE1);
     client.await_meeting(&server.pod.ips(), PORT, &["a"]);
     let mut by_name = ports(json!("t"));
     by_name[1]["targetPort"] = json!("u");
@@ -37,7 +37,9 @@ pub fn a_new_service_answers_at_once_and_refuses_while_it_has_no_backend(world: 
             assert_eq!(server.inside.ask(protocol, ip, 80), format!("a {ip}"), "{protocol}, to itself");
         }
     }
-    Client::on(NODE1).await_meeting(&web.ips(), 80, &["a"]);
+    for caller in [Client::on(NODE1), world.client("far", NODE2).0] {
+        caller.await_meeting(&web.ips(), 80, &["a"]);
+    }
     assert!(web.record().is_null() && web.object()["metadata"]["finalizers"].is_null());
 
     server.pod.select(false);
@@ -52,7 +54,14 @@ pub fn a_new_service_answers_at_once_and_refuses_while_it_has_no_backend(world: 
 }
 
 pub fn ten_replicas_roll_and_no_request_fails(world: &World) {
-    let pod = world.pod("").labelled("selected", "true");
+    // An egress rule that names each backend waits for Neutron, which docs/proxy.md gives as a limit.
+    if world.is_policed {
+        let to = ["10.244.0.0/16", "fd00:244::/64"].map(|cidr| json!({"ipBlock": {"cidr": cidr}}));
+        world
+            .home()
+            .enforce("subnet", json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"to": to}]}));
+    }
+    let pod = world.pod("").on(NODE2).labelled("selected", "true");
     let pod = pod.with_container("lifecycle", json!({"preStop": {"sleep": {"seconds": 2}}}));
     let probe = json!({"httpGet": {"port": HTTP_PORT}, "periodSeconds": 1, "timeoutSeconds": 5});
     let pod = pod.with_container("readinessProbe", probe).with("terminationGracePeriodSeconds", json!(10)).0;
@@ -87,8 +96,8 @@ pub fn ten_replicas_roll_and_no_request_fails(world: &World) {
 }
 
 pub fn a_terminating_backend_keeps_its_connections_and_serves_while_it_is_the_last(world: &World) {
-    let old = Server::start(world.pod("old").on(NODE1).until_finished());
-    let new = world.server("new", NODE2);
+    let old = Server::start(world.pod("old").on(NODE2).until_finished());
+    let new = world.server("new", NODE1);
     new.pod.select(false);
     let (web, (client, _)) = (world.service("web").create(), world.client("client", NODE2));
     client.await_meeting(&web.ips(), 80, &["old"]);

@@ -21,7 +21,7 @@ open_and_under_policy!(
 );
 
 pub fn affinity_lasts_until_its_timeout_and_through_an_edit_of_the_ports(world: &World) {
-    let servers = [world.server("a", NODE1), world.server("b", NODE2)];
+    let servers = [world.server("a", NODE2), world.server("b", NODE2)];
     let (web, (client, _)) = (world.service("web").create(), world.client("client", NODE2));
     client.await_meeting(&web.ips(), 80, &["a", "b"]);
     let met = |protocol: &str, ip: &str| {
@@ -108,7 +108,7 @@ pub fn a_service_is_served_on_its_outer_addresses_where_that_is_allowed(world: &
     for caller in [&client, &server.inside] {
         caller.await_meeting(&[allowed.clone(), balancer.clone()].concat(), 80, &["a"]);
     }
-    assert_eq!(client.ask("tcp", &balancer[0], 80), format!("a {}", own[0]));
+    assert_eq!(client.answer(0, "tcp", &balancer[0], 80, 1), format!("a {}", own[0]));
     web.warns("KuryrServiceNotServed", &[&forbidden[0], "external_ip_ranges"]);
     let table = crate::operating::table_of(NODE2, &web);
     let addresses = Vec::from_iter(table["frontends"].items().iter().map(|it| it["address"].text()));

@@ -51,7 +51,7 @@ pub fn fragments_and_icmp_errors_arrive(world: &World) {
     client.await_meeting(&web.ips(), 80, &["a"]);
     for (ip, own) in web.ips().iter().zip(&own) {
         for size in [1400, 2000, 9000] {
-            assert_eq!(client.ask_from(0, "udp", ip, 80, size), format!("a {own}"), "{size} bytes");
+            assert_eq!(client.answer(0, "udp", ip, 80, size), format!("a {own}"), "{size} bytes");
             assert_eq!(
                 server.inside.ask_from(0, "udp", ip, 80, size),
                 format!("a {ip}"),
@@ -68,13 +68,13 @@ pub fn fragments_and_icmp_errors_arrive(world: &World) {
             such_that(client.ask_from(40_000, "udp", ip, 80, 1), |it| it == "refused")
         });
         // The client's socket has closed, so its stack refuses what now comes back along the flow.
-        assert_eq!(server.inside.ask_from(7010, "udp", own, 40_000, 1), "refused");
+        assert_eq!(server.inside.answer(7010, "udp", own, 40_000, 1), "refused");
         assert_eq!(server.inside.ask("udp", ip, 80), "refused");
     }
 }
 
 pub fn one_source_port_reaches_one_backend_by_two_services_and_directly(world: &World) {
-    let (server, (client, own)) = (world.server("a", NODE1), world.client("client", NODE2));
+    let (server, (client, own)) = (world.server("a", NODE1), world.client("client", NODE1));
     let [one, two] = ["one", "two"].map(|name| world.service(name).create().ips());
     client.await_meeting(&[one.clone(), two.clone()].concat(), 80, &["a"]);
     for (family, direct) in server.pod.ips().iter().enumerate().take(one.len()) {

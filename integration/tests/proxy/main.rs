@@ -1,6 +1,8 @@
 //! Services on the node, with packets of both families. Each behaviour runs twice: in a namespace with no
 //! NetworkPolicy, and in one that is closed to all but its own pods. No Service here has a load balancer.
 //!
+//! What counts single packets stays on one worker, for the reason given at `Pings`.
+//!
 //! As in `cluster`, the workers get their own ports from Kuryr. docs/proxy.md pairs these tests with Kubernetes'
 //! conformance tests.
 

@@ -49,7 +49,7 @@ pub fn a_node_port_answers_everywhere_and_a_calling_pod_keeps_its_address(world:
     let (port, outside) = (node_port(&web), Client::outside());
     for node in NODES {
         client.await_meeting(&[node.address.into()], port, &["a"]);
-        assert_eq!(client.ask("tcp", node.address, port), format!("a {}", own[0]));
+        assert_eq!(client.answer(0, "tcp", node.address, port, 1), format!("a {}", own[0]));
         server.inside.await_meeting(&[node.address.into()], port, &["a"]);
     }
     // A pod knows the other family's addresses of its own node only, since the Nodes list none.
@@ -132,7 +132,7 @@ pub fn host_ports_differ_by_address_and_protocol_and_follow_their_pod(world: &Wo
     for (name, on) in [("near", NODE1), ("far", NODE2)] {
         let (client, own) = world.client(name, on);
         client.await_meeting(if on == NODE1 { &addresses } else { &addresses[..1] }, port, &["all"]);
-        assert_eq!(client.ask("tcp", NODE1.address, port), format!("all {}", own[0]));
+        assert_eq!(client.answer(0, "tcp", NODE1.address, port, 1), format!("all {}", own[0]));
     }
     everywhere.inside.await_meeting(&addresses, port, &["all"]);
     node.await_meeting(&[addresses.clone(), vec!["127.0.0.1".into()]].concat(), port, &["all"]);

@@ -11,7 +11,7 @@ use kuryr_integration::{
     pod::{Pod, PodSpec},
     service::{Service, ServiceSpec},
     stock,
-    wait::{Seen, check, eventually, such_that},
+    wait::{Seen, check, eventually, such_that, within},
 };
 use serde_json::{Value, json};
 
@@ -146,6 +146,13 @@ pub trait Sockets {
 
     fn ask(&self, protocol: &str, ip: &str, port: u16) -> String {
         self.ask_from(0, protocol, ip, port, 1)
+    }
+
+    /// As `ask_from`, but again if the lab has lost a packet between its workers.
+    #[track_caller]
+    fn answer(&self, source_port: u16, protocol: &str, ip: &str, port: u16, size: usize) -> String {
+        let ask = || such_that(self.ask_from(source_port, protocol, ip, port, size), |it| it != "silence");
+        within(10, &format!("{ip}:{port} answers"), ask)
     }
 
     /// Succeeds if thirty new sockets of each protocol get just these first words between them.
