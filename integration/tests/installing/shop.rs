@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::SLOW;
 
-const ECHO_PORT: u16 = 9000;
+pub const ECHO_PORT: u16 = 9000;
 
 pub struct Shop {
     pub namespace: Namespace,

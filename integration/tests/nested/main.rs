@@ -3,6 +3,7 @@
 //! A name that begins like `port_04` stands for a failure that operators met with the original Kuryr. Tests start
 //! in the order of their names, which here needs the fewest deployments.
 
+mod forwarding;
 mod subports;
 mod trunks;
 mod with_settings;

@@ -11,15 +11,12 @@ use kuryr_integration::{
     node::{NODE2, NODE3},
     pod::{HTTP_PORT, Pod},
     stock,
-    vm::Parent,
+    vm::{self, MOST_PAIRS, Parent},
     wait::{eventually, such_that, within},
 };
 use serde_json::{Value, json};
 
 use crate::SLOW;
-
-/// Neutron's `max_allowed_address_pair`.
-const MOST_PAIRS: usize = 10;
 
 #[test]
 #[ignore = "needs the lab"]
@@ -29,7 +26,9 @@ fn a_labelled_node_refuses_pods_while_policy_is_on() {
     let pod = lab.start("unfiltered", NODE3);
 
     pod.is_held_back(&["KuryrNotAllowed"], "nested-macvlan");
-    assert!(pod.held_ports().is_empty() && Parent::of(NODE3).pairs().is_empty(), "{:?}", pod.held_ports());
+    assert!(pod.held_ports().is_empty(), "{:?}", pod.held_ports());
+    let forwarding = vm::await_forwarding(NODE3.name);
+    assert_eq!(Vec::from_iter(Parent::of(NODE3).pairs().into_keys()), [forwarding]);
 }
 
 /// Offers a port of the control host over TLS, under the cluster's private CA.
@@ -54,13 +53,14 @@ fn pods_probes_and_a_service_work_behind_a_private_ca_and_only_held_ports_use_pa
         within(SLOW, "the stock is gone", || {
             such_that(stock::all_ports(), |all| !all.iter().any(|port| port.is_on(&subnet_id)))
         });
-        unpaired.set_pairs(&BTreeMap::new());
+        unpaired.set_pairs(&BTreeMap::from_iter(
+            unpaired.pairs().into_iter().filter(|it| !it.1.starts_with("02:")),
+        ));
     });
     lab.defer_standard_deployment();
     // Others' entries leave room for two.
     let pair = |n| (format!("10.250.0.{}", 220 + n), format!("02:00:00:00:00:0{n}"));
     let foreign: BTreeMap<_, _> = (0..MOST_PAIRS - 2).map(pair).collect();
-    parent.set_pairs(&foreign);
     lab.deploy(&[
         "kubernetes.pod_vif_driver=nested-macvlan",
         "kubernetes.pod_subnets_driver=default",
@@ -70,6 +70,10 @@ fn pods_probes_and_a_service_work_behind_a_private_ca_and_only_held_ports_use_pa
         &format!("neutron.endpoint_override=https://{control}:19443"),
         "neutron.cafile=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt",
     ]);
+    eventually("without policy, the forwarding address goes", || {
+        such_that(parent.pairs(), BTreeMap::is_empty)
+    });
+    parent.set_pairs(&foreign);
     let has_pairs_for = |pods: &[&Pod]| {
         let mut wanted = foreign.clone();
         wanted.extend(pods.iter().map(|pod| pod.port()).map(|port| (port.ip().to_owned(), port.mac)));
