@@ -1,4 +1,4 @@
-"""Compares Kuryr with the floor and the original in the lab, and writes the results to docs/performance.md."""
+"""Compares Kuryr with the floor, kube-proxy and the original in the lab, and writes docs/performance.md."""
 
 import argparse
 import json
@@ -33,6 +33,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default 3")
     parser.add_argument("--only", type=some_of(SCENARIOS), metavar="SCENARIO,...", help=", ".join(SCENARIOS))
     parser.add_argument("--peers", type=some_of(PEERS), metavar="PEER,...", help=", ".join(PEERS))
+    parser.add_argument("--quick", action="store_true", help="build without optimization, to try a scenario out")
     parser.add_argument("--save", action="store_true", help="write a partial or unfinished run to the docs too")
     parser.add_argument(
         "--report", nargs="?", const="", metavar="FOLDER", help=f"only report on a run; default: the last in {RUNS}"
@@ -72,7 +73,8 @@ def main() -> int:
     options = parse_options()
     if options.report is None:
         scenarios = options.only or [name for name in SCENARIOS if name not in ON_REQUEST]
-        folder = measure(scenarios, options.peers or list(PEERS), options.rounds, bool(options.only or options.peers))
+        partial = bool(options.only or options.peers or options.quick)
+        folder = measure(scenarios, options.peers or list(PEERS), options.rounds, partial, options.quick)
     else:
         folder = find_run(options.report)
     run, results, gaps = read_run(folder)

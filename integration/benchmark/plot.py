@@ -6,7 +6,7 @@ from .rows import Row, quantity
 
 COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, MARGIN, HEADER = 2, 460, 132, 20, 34
 LABEL_WIDTH, BAR_WIDTH, BAR_HEIGHT, BAR_PITCH = 180, 245, 16, 22
-COLOURS = {"floor": "#8c8c8c", "original": "#e69f00", "ours": "#0072b2"}
+COLOURS = {"floor": "#8c8c8c", "kube-proxy": "#009e73", "original": "#e69f00", "ours": "#0072b2"}
 CLOUD_COLOUR, INK = "#c4c4c4", "#1f2328"
 
 
@@ -34,7 +34,7 @@ def panel(row: Row, left: int, top: int) -> list[str]:
 
 
 def plot(rows: list[Row]) -> str:
-    compared = [row for row in rows if row.unit and row.target]
+    compared = [row for row in rows if row.unit and row.target and not row.is_rate]
     width = 2 * MARGIN + COLUMNS * PANEL_WIDTH
     height = MARGIN + HEADER + -(-len(compared) // COLUMNS) * PANEL_HEIGHT
     shapes = [

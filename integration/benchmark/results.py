@@ -4,31 +4,38 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
-PEERS = ("floor", "original", "ours")
+PEERS = ("floor", "kube-proxy", "original", "ours")
+POD_NETWORKS = ("floor", "original", "ours")
 
 # For each scenario, what each of its peers runs. In this order, peers meet a scenario with the same pods on the node.
 SCENARIOS: dict[str, dict[str, str]] = {
     "cold": {"floor": "pods", "ours": "cold"},
     "churn": {"ours": "churn"},
-    "pods": dict.fromkeys(PEERS, "pods"),
+    "pods": dict.fromkeys(POD_NETWORKS, "pods"),
     "service": dict.fromkeys(("original", "ours"), "service"),
     "service-10": dict.fromkeys(("original", "ours"), "service-10"),
-    "burst": dict.fromkeys(PEERS, "burst"),
+    "burst": dict.fromkeys(POD_NETWORKS, "burst"),
     "memory": dict.fromkeys(("original", "ours"), "memory"),
     "burst-stocked": {"floor": "burst", "ours": "burst-stocked"},
     "service-500": dict.fromkeys(("original", "ours"), "service-500"),
     "service-rolling": {"ours": "service-rolling"},
     "idle": {"ours": "idle"},
     "service-flood": {"ours": "service-flood"},
+    "services": dict.fromkeys(("kube-proxy", "ours"), "services"),
+    "services-10000": dict.fromkeys(("kube-proxy", "ours"), "services-10000"),
     "namespace": {"floor": "pods", "original": "namespace", "ours": "namespace"},
     "policy-pods": {"ours": "policy-pods"},
     "policy": dict.fromkeys(("original", "ours"), "policy"),
     "namespace-100": {"ours": "namespace-100"},
     "nested": dict.fromkeys(("floor", "ours"), "nested"),
 }
-ON_REQUEST = ("service-flood", "namespace-100")
+ON_REQUEST = ("service-flood", "services-10000", "namespace-100")
 # By step; the others need "flat".
-PROFILES = dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces") | {"nested": "nested"}
+PROFILES = (
+    dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces")
+    | dict.fromkeys(("services", "services-10000"), "services")
+    | {"nested": "nested"}
+)
 
 Figures = dict[str, float]
 

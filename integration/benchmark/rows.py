@@ -11,6 +11,7 @@ SLACK = 1.25
 COLD_ALLOWANCE_S = 0.3
 ADMISSION_S = 0.5
 OCTAVIA_CONCURRENCY = 4  # the default of [octavia_defaults] max_concurrent_requests
+NEARLY = 0.95
 IDLE_BUDGET = 100  # what namespace-100 sets
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -23,7 +24,7 @@ class Row:
     values: dict[str, float]  # by peer
     target: str = ""
     limit: float | None = None  # unknown if a peer that it rests on was not run
-    alone: tuple[str, float] | None = None  # what the cloud needs by itself
+    alone: tuple[str, float] | None = None  # a yardstick from our own lab, such as the cloud by itself
     ratios: dict[str, float] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -33,8 +34,15 @@ class Row:
         self.ratios = {name: self.values["ours"] / value for name, value in others.items() if comparable and value}
 
     @property
+    def is_rate(self) -> bool:
+        """More is better."""
+        return self.unit.endswith("/s")
+
+    @property
     def met(self) -> bool | None:
-        return None if self.limit is None or "ours" not in self.values else self.values["ours"] <= self.limit
+        if self.limit is None or "ours" not in self.values:
+            return None
+        return self.values["ours"] >= self.limit if self.is_rate else self.values["ours"] <= self.limit
 
 
 def medians(result: Result, key: str) -> dict[str, float]:
@@ -119,7 +127,7 @@ def idle(result: Result) -> Iterator[Row]:
 
 def service(result: Result) -> Iterator[Row]:
     yield against_cloud(
-        result, "New Service, until ten backends answer", "all_backends_s", "Octavia", ["bare_create_s"]
+        result, "New Service, until ten backends answer through Octavia", "all_backends_s", "Octavia", ["bare_create_s"]
     )
     yield seconds(result, "↳ Octavia alone, one populated create", "bare_create_s")
     yield count(result, "↳ writes to Octavia", "writes", 1)
@@ -135,7 +143,7 @@ def pool(size: int) -> Callable[[Result], Iterator[Row]]:
 
 
 def rolling_update(result: Result) -> Iterator[Row]:
-    yield count(result, "Rolling update: failed requests", "failed", 0)
+    yield count(result, "Rolling update through Octavia: failed requests", "failed", 0)
     yield count(result, "↳ requests sent", "requests")
 
 
@@ -143,6 +151,32 @@ def flood(result: Result) -> Iterator[Row]:
     yield seconds(result, "200 Services at once, until all are ACTIVE", "all_active_s")
     yield count(result, "↳ Services that lack a backend then", "unconverged", 0)
     yield count(result, "↳ most calls in flight at Octavia", "most_in_flight", OCTAVIA_CONCURRENCY)
+
+
+def traffic(result: Result, among: str) -> Iterator[Row]:
+    for key, words, unit in (("connections", "New connections", "/s"), ("gbits", "Throughput", "Gbit/s")):
+        name, straight = "straight", medians(result, f"{key}_straight")
+        alone = (name, straight["ours"]) if "ours" in straight else None
+        figure, limit = f"{words} through a cluster IP, among {among} Services", alone and NEARLY * alone[1]
+        yield Row(figure, unit, result, medians(result, f"{key}_service"), f"≥ {NEARLY} {TIMES} {name}", limit, alone)
+        yield Row("↳ straight to the pod", unit, result, straight)
+
+
+def among_few(result: Result) -> Iterator[Row]:
+    yield against(result, "New Service, until ten backends answer a pod", "new_s", "kube-proxy", 0.5)
+    yield against(result, "200 Services at once, until each answers a pod", "at_once_s", "kube-proxy", 1)
+    yield count(result, "Rollout with a 2 s `preStop`: failed requests", "rollout_failed", 0)
+    yield count(result, "↳ requests sent", "rollout_requests")
+    yield from traffic(result, "10")
+    yield against(result, "Warm pod start, beside the floor with kube-proxy", "warm_start_s", "kube-proxy", SLACK)
+
+
+def among_many(result: Result) -> Iterator[Row]:
+    yield against(result, "EndpointSlice to node, among 10,000 Services: p99", "lag_p99_s", "kube-proxy", 0.25)
+    yield seconds(result, "↳ median", "lag_median_s")
+    yield from traffic(result, "10,000")
+    yield against(result, "Memory of a node's proxy, at 150,000 endpoints", "total_mib", "kube-proxy", 1, "MiB")
+    yield Row("↳ its maps or tables", "MiB", result, medians(result, "kernel_mib"))
 
 
 def namespace(result: Result) -> Iterator[Row]:
@@ -186,6 +220,8 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "policy-pods": pods_under_policy,
     "memory": memory,
     "idle": idle,
+    "services": among_few,
+    "services-10000": among_many,
     "service": service,
     "service-10": pool(10),
     "service-500": pool(500),
@@ -199,5 +235,6 @@ def rows(results: Results) -> list[Row]:
 
 
 def quantity(value: float, unit: str) -> str:
-    digits = {"s": f"{value:.3f}", "MiB": f"{value:.1f}", "": f"{round(value, 2):g}"}[unit]
+    places = {"s": 3, "Gbit/s": 2, "MiB": 1, "/s": 0}
+    digits = f"{value:.{places[unit]}f}" if unit else f"{round(value, 2):g}"
     return f"{digits} {unit}".strip()

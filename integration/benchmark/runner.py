@@ -17,24 +17,26 @@ RUNS = Path("dist/bench")
 INSTALL = {
     ("floor", "flat"): ["exec", "/lab/peer", "floor"],
     ("floor", "nested"): ["exec", "sh", "-c", "/lab/vm 3 && /lab/peer floor"],
+    ("kube-proxy", "services"): ["exec", "/lab/peer", "kube-proxy"],
     ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
     ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
     ("ours", "flat"): ["deploy", "flat"],
     ("ours", "namespaces"): ["deploy", "namespaces"],
+    ("ours", "services"): ["deploy", "flat", "lb.load_balancers=needed"],
     ("ours", "nested"): ["deploy", "nested"],
 }
 PACKAGES = {"Neutron": "python3-neutron", "Octavia": "python3-octavia", "OVN": "ovn-central"}
 
 
-def lab(*arguments: str) -> None:
-    subprocess.run([LAB, *arguments], check=True, stdout=sys.stderr, env=os.environ | {"LAB_QUICK": "0"})
+def lab(*arguments: str, quick: bool = False) -> None:
+    subprocess.run([LAB, *arguments], check=True, stdout=sys.stderr, env=os.environ | {"LAB_QUICK": str(int(quick))})
 
 
 def output(*command: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
 
-def describe_setup() -> str:
+def describe_setup(quick: bool) -> str:
     """Needs a running lab."""
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
@@ -46,11 +48,11 @@ def describe_setup() -> str:
     return (
         f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), {memory:.0f} GiB, "
         f"Linux {platform.release().partition('-')[0]}; {output(LAB, 'exec', 'kubelet', '--version')}, "
-        f"{', '.join(versions)}; the original 10.0.0; ours at {commit}."
+        f"{', '.join(versions)}; the original 10.0.0; ours at {commit}{', unoptimized' * quick}."
     )
 
 
-def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) -> Path:
+def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool, quick: bool) -> Path:
     """Gives the folder of the raw results. The last lab stays up, with its logs."""
     now = datetime.now(timezone.utc)
     folder = RUNS / f"{now:%Y%m%d-%H%M%S}"
@@ -66,7 +68,7 @@ def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) 
             if not folder.exists():
                 run = Run(
                     date=f"{now:%Y-%m-%d}",
-                    setup=describe_setup(),
+                    setup=describe_setup(quick),
                     scenarios=scenarios,
                     peers=peers,
                     rounds=rounds,
@@ -76,7 +78,7 @@ def measure(scenarios: list[str], peers: list[str], rounds: int, partial: bool) 
                 (folder / "run.json").write_text(json.dumps(run, indent=1))
             file = raw_file(folder, number, peer, profile)
             try:
-                lab(*INSTALL[peer, profile])
+                lab(*INSTALL[peer, profile], quick=quick)
                 bench = ["env", f"NODE={'node3' if profile == 'nested' else 'node1'}", "python3", "/lab/bench.py"]
                 lab("on", "node1", *bench, "--keep-settings", f"--output=/src/{file}", *names)
             except subprocess.CalledProcessError as error:  # the report lists what is missing

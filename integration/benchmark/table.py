@@ -20,7 +20,8 @@ def cells(row: Row) -> list[str]:
 def table(results: Results) -> str:
     all_rows = rows(results)
     origins = list(dict.fromkeys(origin(row.result) for row in all_rows))
-    lines = ["| Figure | Floor | Original | Ours | Ratio | Target | Met | Run |", "|---|--:|--:|--:|---|---|---|---|"]
+    lines = ["| Figure | Floor | kube-proxy | Original | Ours | Ratio | Target | Met | Run |"]
+    lines += ["|---|--:|--:|--:|--:|---|---|---|---|"]
     lines += [f"| {' | '.join(cells(row))} | {origins.index(origin(row.result)) + 1} |" for row in all_rows]
     lines += ["", *(f"- Run {number}: {text}" for number, text in enumerate(origins, 1))]
     restless = [

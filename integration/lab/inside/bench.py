@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import cloud, kube, namespaces, peer, pods, policy, services, workload
+from measure import cloud, kube, namespaces, peer, pods, policy, services, translation, workload
 from measure.machine import Figures, kuryr_memory_mib
 
 SCENARIOS: dict[str, Callable[[], Figures]] = {
@@ -27,6 +27,8 @@ SCENARIOS: dict[str, Callable[[], Figures]] = {
     "service-10": services.small_pool,
     "service-500": services.large_pool,
     "service-rolling": services.rolling_update,
+    "services": translation.among_few,
+    "services-10000": translation.among_many,
     "namespace": namespaces.first_and_later_pods,
     "policy-pods": policy.pods_under_policy,
 }

@@ -5,20 +5,32 @@ import os
 import threading
 import time
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from . import kube, peer, workload
 from .cloud import Recording, balancers, octavia, programmed_backends, settle, settle_balancers
 from .kube import CORE, KURYR, NAMESPACE, api
-from .machine import Failure, Figures, on_control, until
+from .machine import Failure, Figures, on_control, run, until
 from .proxy import CountingProxy
 from .workload import BACKENDS, CROWD, HTTP_PORT, RESIDENTS, fetch
 
 FREE_ADDRESS = "10.96.200.1"  # Kubernetes assigns below it, and Neutron starts far from it
+VM, VM_ADDRESS = Path("/run/netns/bench"), "10.244.250.250"
 SMALL_POOL, LARGE_POOL = 10, 500
 REPLICAS, PRE_STOP_S, REQUEST_INTERVAL_S, REQUEST_TIMEOUT_S = 10, 90, 0.05, 2
 FLOOD = 200
+
+
+@cache
+def vm() -> workload.Network:
+    """A client that depends on Octavia, as pods and nodes do not."""
+    if not VM.exists():
+        run("/lab/plug", VM.name, os.environ["LAB_POD_NET"], VM_ADDRESS, "eth0", VM.name)
+    return workload.Network(VM)
 
 
 def create_service(app: str | None) -> tuple[str, str]:
@@ -30,18 +42,18 @@ def create_service(app: str | None) -> tuple[str, str]:
     return service["metadata"]["name"], service["spec"]["clusterIP"]
 
 
-def await_replies(address: str, count: int) -> tuple[float, float]:
+def await_replies(address: str, count: int, timeout: float = 0.1, pause: float = 0.02) -> tuple[float, float]:
     """The times at which the first backend had answered, and `count` different ones."""
     seen: dict[str, float] = {}
 
     def all_answered() -> bool:
         for _ in range(count):
-            if not (name := fetch(address)):
+            if not (name := fetch(address, timeout)):
                 break
             seen.setdefault(name, time.time())
         return len(seen) >= count
 
-    until(f"{count} backends answer at {address}", all_answered)
+    until(f"{count} backends answer at {address}", all_answered, pause=pause)
     return min(seen.values()), max(seen.values())
 
 
@@ -57,11 +69,10 @@ def octavia_alone(backends: list[str], member_subnet: str | None) -> float:
         "vip_address": FREE_ADDRESS,
         "listeners": [{"name": "bare", "protocol": "TCP", "protocol_port": 80, "default_pool": pool}],
     }
-    with ThreadPoolExecutor(1) as caller:  # the requests start with the call, as they do for a Service
-        start = time.time()
-        replies = caller.submit(await_replies, FREE_ADDRESS, len(backends))
-        created = octavia("POST", "loadbalancers", {"loadbalancer": balancer})["loadbalancer"]
-        _, last = replies.result()
+    client, start = vm(), time.time()
+    replies = client.submit(await_replies, FREE_ADDRESS, len(backends))  # from the call on, as for a Service
+    created = octavia("POST", "loadbalancers", {"loadbalancer": balancer})["loadbalancer"]
+    _, last = replies.result()
     settle_balancers()
     octavia("DELETE", f"loadbalancers/{created['id']}?cascade=true")
     settle_balancers()
@@ -74,13 +85,13 @@ def pool_at(address: str) -> str:
 
 
 def new_service() -> Figures:
-    _, *backends = workload.addresses(RESIDENTS)
+    client, (_, *backends) = vm(), workload.addresses(RESIDENTS)
     if not balancers():  # Octavia's first create is slow, and only ours has made one by now
         octavia_alone(backends[:1], os.environ["LAB_POD_SUBNET"])
     settle_balancers()
     recording, start = Recording(), time.time()
     _, address = create_service("web")
-    first, last = await_replies(address, len(BACKENDS))
+    first, last = client.call(await_replies, address, len(BACKENDS))
     settle_balancers()
     figures = {"first_reply_s": first - start, "all_backends_s": last - start, "writes": recording.octavia_writes()}
     if peer.name() == "ours":
@@ -183,20 +194,21 @@ def large_pool() -> Figures:
     return change_backend([first], [f"10.244.{200 + n // 250}.{1 + n % 250}" for n in range(LARGE_POOL - 1)], spare)
 
 
-def rolling_update() -> Figures:
+def roll(client: workload.Network, pre_stop_s: int, linger: Callable[[str, list[str]], None]) -> Figures:
+    """Requests go on during `linger`, which gets the cluster IP and the new backends."""
     path = f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments"
     app = f"roll{int(time.time())}"
     pod = workload.pod_spec(
         "",
-        grace=PRE_STOP_S + 5,
-        lifecycle={"preStop": {"sleep": {"seconds": PRE_STOP_S}}},
+        grace=pre_stop_s + 5,
+        lifecycle={"preStop": {"sleep": {"seconds": pre_stop_s}}},
         readinessProbe={"tcpSocket": {"port": HTTP_PORT}, "periodSeconds": 1},
     )
     template = {"metadata": {"labels": {"app": app, "version": "old"}}, "spec": pod}
     spec = {"replicas": REPLICAS, "selector": {"matchLabels": {"app": app}}, "template": template}
     api("POST", path, {"metadata": {"name": app}, "spec": spec})
     _, address = create_service(app)
-    await_replies(address, REPLICAS)
+    client.call(await_replies, address, REPLICAS)
     settle_balancers()
 
     def replaced() -> bool:
@@ -206,24 +218,29 @@ def rolling_update() -> Figures:
 
     replies: list[Future[str | None]] = []
     stop = threading.Event()
-    with ThreadPoolExecutor(int(REQUEST_TIMEOUT_S / REQUEST_INTERVAL_S) + 2) as clients:
 
-        def send() -> None:
-            while not stop.wait(REQUEST_INTERVAL_S):
-                replies.append(clients.submit(fetch, address, REQUEST_TIMEOUT_S))
+    def send() -> None:
+        while not stop.wait(REQUEST_INTERVAL_S):
+            replies.append(client.submit(fetch, address, REQUEST_TIMEOUT_S))
 
-        sender, start = clients.submit(send), time.time()
-        try:
-            api("PATCH", f"{path}/{app}", {"spec": {"template": {"metadata": {"labels": {"version": "new"}}}}})
-            until("the old pods are gone", replaced, pause=0.5)
-            seconds = time.time() - start
-            # Requests go on for as long as a dead backend could still be in the pool.
-            new = [pod["status"]["podIP"] for pod in kube.pods(f"app={app}")]
-            await_pool(address, new, pause=0.2)
-        finally:
-            stop.set()
-            sender.result()
-    return {"requests": len(replies), "failed": sum(not reply.result() for reply in replies), "update_s": seconds}
+    sender, start = client.submit(send), time.time()
+    try:
+        api("PATCH", f"{path}/{app}", {"spec": {"template": {"metadata": {"labels": {"version": "new"}}}}})
+        until("the old pods are gone", replaced, pause=0.5)
+        seconds = time.time() - start
+        linger(address, [pod["status"]["podIP"] for pod in kube.pods(f"app={app}")])
+    finally:
+        stop.set()
+        sender.result()
+    figures = {"requests": len(replies), "failed": sum(not reply.result() for reply in replies), "update_s": seconds}
+    api("DELETE", f"{path}/{app}")
+    until("the new pods are gone", lambda: not kube.pods(f"app={app}"), pause=0.5)
+    return figures
+
+
+def rolling_update() -> Figures:
+    # For as long as a dead backend could still be in the pool.
+    return roll(vm(), PRE_STOP_S, lambda address, backends: await_pool(address, backends, pause=0.2))
 
 
 def flood() -> Figures:

@@ -2,18 +2,19 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from . import kube
 from .kube import CORE, NAMESPACE, api
-from .machine import until
+from .machine import Failure, run, until
 from .peer import FAR, NEAR, NODE
 
 LISTENER_PORT, HTTP_PORT = 9000, 8080
@@ -26,6 +27,9 @@ BACKENDS = [f"web-{n}" for n in range(10)]
 RESIDENTS = [SPARE, *BACKENDS]
 CROWD = [f"burst-{n}" for n in range(50)]
 
+Arguments = ParamSpec("Arguments")
+Outcome = TypeVar("Outcome")
+
 arrivals: dict[str, dict[str, float]] = {NEAR: {}, FAR: {}}  # listener -> pod -> time
 
 
@@ -34,6 +38,27 @@ def enter_network(path: Path) -> None:
     with path.open() as network:
         if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), CLONE_NEWNET):
             raise OSError(f"cannot enter the network {path}: {os.strerror(ctypes.get_errno())}")
+
+
+class Network(ThreadPoolExecutor):
+    """Threads that send their packets from a network namespace."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(64, initializer=enter_network, initargs=(path,))
+
+    def call(self, work: Callable[Arguments, Outcome], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        return self.submit(work, *args, **kwargs).result()
+
+
+def network_of(pod: str) -> Path:
+    """Of a running pod on this node."""
+    [found] = kube.pods(selector([pod]))
+    container = found["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
+    spec = json.loads(run("ctr", "-n", "k8s.io", "containers", "info", container))["Spec"]
+    for namespace in spec["linux"]["namespaces"]:
+        if namespace["type"] == "network":
+            return Path(namespace["path"])
+    raise Failure(f"{pod} has no network of its own")
 
 
 def open_listener(node: str, address: str) -> socket.socket:
@@ -118,6 +143,7 @@ def fetch(address: str, timeout: float = 0.1) -> str | None:
     """The name of the pod that answers on port 80."""
     try:
         with socket.create_connection((address, 80), timeout) as connection:
+            connection.settimeout(max(timeout, 0.1))
             connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
             return connection.makefile().read().split()[-1]
     except (OSError, IndexError):
