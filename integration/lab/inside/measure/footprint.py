@@ -46,7 +46,7 @@ def describe_pin(path: Path) -> str:
 
 def maps_mib(process: Path) -> float:
     """By the kernel's own account, of those that are pinned or open."""
-    descriptions = [describe_pin(path) for path in (process / "root" / PINS).rglob("*") if path.is_file()]
+    descriptions = [describe_pin(path) for path in (process / "root" / PINS).glob("v*/*")]
     for path in (process / "fdinfo").iterdir():
         with contextlib.suppress(OSError):  # it was closed
             descriptions.append(path.read_text())
