@@ -43,7 +43,6 @@ impl Needs {
         put(&mut self.addresses, &owner, addresses) | put(&mut self.ports, &owner, needs)
     }
 
-    /// Where a hostPort has a node port's number, the node port wins.
     fn openings(&self) -> BTreeMap<Opening, Target> {
         self.ports.values().flat_map(|needs| needs.openings.iter().copied()).collect()
     }

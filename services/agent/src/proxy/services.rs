@@ -107,10 +107,6 @@ impl Services {
         let refusal = self.maps.as_mut().and_then(|maps| self.table.commit(maps).err());
         let is_reporter = self.cluster.is_reporter(&self.node);
         for (key, subject, mut problems, failure) in planned {
-            if let Some(frontend) = self.table.lost(&key).next() {
-                problems
-                    .push(format!("{} is not served: another has the same address and port", frontend.at()));
-            }
             self.unfinished.remove(&key);
             if let Some(error) =
                 failure.as_ref().or(refusal.as_ref().filter(|_| !self.table.is_settled(&key)))
@@ -118,18 +114,24 @@ impl Services {
                 problems.push(format!("the node {} does not translate all of it: {error:#}", self.node));
                 self.unfinished.insert(key.clone());
             }
-            if let Some(subject) = subject.filter(|_| is_reporter) {
-                effects
-                    .warnings
-                    .extend(problems.iter().take(3).map(|problem| (subject.clone(), problem.clone())));
-            }
             if problems.is_empty() {
                 self.problems.remove(&key);
             } else {
-                self.problems.insert(key, problems);
+                self.problems.insert(key.clone(), problems);
+            }
+            if let Some(subject) = subject.filter(|_| is_reporter) {
+                effects
+                    .warnings
+                    .extend(self.problems_of(&key).take(3).map(|problem| (subject.clone(), problem)));
             }
         }
         effects
+    }
+
+    /// Others' claims come and go without a new plan for this owner, so a lost frontend is not stored.
+    fn problems_of(&self, owner: &Key) -> impl Iterator<Item = String> {
+        let lost = |it: Frontend| format!("{} is not served: another has the same address and port", it.at());
+        self.problems.get(owner).into_iter().flatten().cloned().chain(self.table.lost(owner).map(lost))
     }
 
     pub fn set_local_addresses(&mut self, addresses: BTreeSet<IpAddr>) {
@@ -192,7 +194,7 @@ impl Services {
                 namespace: key.namespace.clone(),
                 name: key.name.clone(),
                 frontends: frontends.collect(),
-                problems: self.problems.get(key).cloned().unwrap_or_default(),
+                problems: self.problems_of(key).collect(),
             }
         };
         BTreeSet::from_iter(keys).into_iter().map(entry).collect()

@@ -57,8 +57,15 @@ pub async fn prepare(handle: &Handle, index: u32) -> Result<Option<u32>> {
     let mut qdisc = TcMessage::with_index(index.cast_signed());
     (qdisc.header.parent, qdisc.header.handle) = (TcHandle::CLSACT, TcHandle { major: u16::MAX, minor: 0 });
     qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
-    match send(handle, RouteNetlinkMessage::NewQueueDiscipline(qdisc), NLM_F_CREATE | NLM_F_EXCL).await {
-        Err(error) if errno(&error) == Some(Errno::EEXIST) => class(handle, index).await,
+    let qdisc = RouteNetlinkMessage::NewQueueDiscipline(qdisc);
+    match send(handle, qdisc.clone(), NLM_F_CREATE | NLM_F_EXCL).await {
+        Err(error) if errno(&error) == Some(Errno::EEXIST) => {
+            // This changes nothing, but fails for an `ingress` qdisc, which would take both filters as inbound.
+            send(handle, qdisc, 0)
+                .await
+                .context("the link has an ingress qdisc, which leaves no room for clsact")?;
+            class(handle, index).await
+        }
         added => added.map(|()| None).context("cannot add a clsact qdisc"),
     }
 }
