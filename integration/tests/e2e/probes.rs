@@ -23,9 +23,10 @@ impl Agent {
     fn start(port: u16, launcher: &str, settings: &str) -> Self {
         let files = TempDir::new().unwrap();
         let (folder, kubeconfig, metrics_port) = (files.path().display(), env("KUBECONFIG"), port + 1);
+        // It leaves Services to the node's real agent, whose link it would take over.
         let config = format!(
             "[DEFAULT]\nruntime_dir = {folder}/run\nstate_dir = {folder}/state\n\
-             [kubernetes]\nkubeconfig = {kubeconfig}\n\
+             [kubernetes]\nkubeconfig = {kubeconfig}\nenabled_handlers = vif\n\
              [neutron_defaults]\novs_bridge = br-int\n\
              [cni_health_server]\nport = {port}\n\
              [prometheus_exporter]\ncni_exporter_port = {metrics_port}\n\

@@ -84,11 +84,13 @@ impl Proxy {
                 Some(Err(error)) => (None, Some(format!("{error:#}"))),
                 None => (None, None),
             };
+        // An agent that lacks privileges must live to say so in its probes.
+        let warn = |error| tracing::warn!("cannot remove what an earlier agent has left: {error:#}");
         if datapath.is_none() {
-            stop_translating(plumbing).await?;
+            stop_translating(plumbing).await.unwrap_or_else(warn);
         }
         if !config.serves_node_ports() {
-            stop_forwarding(plumbing).await?;
+            stop_forwarding(plumbing).await.unwrap_or_else(warn);
         }
         let (links, counters, maps) = match datapath {
             Some(Datapath { links, counters, maps }) => (Some(links), Some(counters), Some(maps)),

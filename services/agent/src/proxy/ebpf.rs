@@ -75,8 +75,8 @@ impl Datapath {
         let pins = pins(root);
         fs::create_dir_all(&pins)?;
         let mut ebpf = EbpfLoader::new().btf(None).default_map_pin_directory(pins).load(bpf::PROGRAM)?;
-        let programs =
-            Programs { egress: program(&mut ebpf, bpf::EGRESS)?, ingress: program(&mut ebpf, bpf::INGRESS)? };
+        let (egress, egress_id) = program(&mut ebpf, bpf::EGRESS)?;
+        let programs = Programs { egress, egress_id, ingress: program(&mut ebpf, bpf::INGRESS)?.0 };
         let usage = Arc::new(map(&mut ebpf, "usage")?);
         Ok(Self {
             links: Links::new(
@@ -127,10 +127,11 @@ pub fn unpin(dir: &Path) -> Result<()> {
     fs::remove_dir(&root).with_context(|| format!("cannot remove {}", root.display()))
 }
 
-fn program(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
+/// Loads it, and gives its ID too.
+fn program(ebpf: &mut Ebpf, name: &str) -> Result<(OwnedFd, u32)> {
     let program: &mut SchedClassifier = ebpf.program_mut(name).context("no such program")?.try_into()?;
     program.load().with_context(|| format!("cannot load {name}"))?;
-    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+    Ok((program.fd()?.as_fd().try_clone_to_owned()?, program.info()?.id()))
 }
 
 fn map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {

@@ -128,7 +128,7 @@ pub async fn release(handle: &Handle, kept: Option<u32>) -> Result<()> {
         route.delete(handle).await?;
     }
     for link in links::all(handle).await?.iter().filter(|link| Some(link.index) != kept) {
-        if filters::class(handle, link.index).await?.is_some() {
+        if filters::find(handle, link.index).await?.is_some() {
             links::sysctl("ipv4", &link.name, "route_localnet", "0")?;
             filters::detach(handle, link.index).await?;
         }

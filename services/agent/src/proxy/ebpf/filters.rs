@@ -27,6 +27,7 @@ const ALL_PROTOCOLS: u16 = 3;
 pub struct Programs {
     pub egress: OwnedFd,
     pub ingress: OwnedFd,
+    pub egress_id: u32,
 }
 
 async fn send(handle: &Handle, message: RouteNetlinkMessage, flags: u16) -> Result<(), rtnetlink::Error> {
@@ -52,8 +53,8 @@ fn filter(index: u32, hook: u16) -> TcMessage {
     message
 }
 
-/// Gives the link its qdisc. If it has our filters already, returns their class.
-pub async fn prepare(handle: &Handle, index: u32) -> Result<Option<u32>> {
+/// Gives the link its qdisc, and says what of ours it has already.
+pub async fn prepare(handle: &Handle, index: u32) -> Result<Option<Attached>> {
     let mut qdisc = TcMessage::with_index(index.cast_signed());
     (qdisc.header.parent, qdisc.header.handle) = (TcHandle::CLSACT, TcHandle { major: u16::MAX, minor: 0 });
     qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
@@ -64,26 +65,34 @@ pub async fn prepare(handle: &Handle, index: u32) -> Result<Option<u32>> {
             send(handle, qdisc, 0)
                 .await
                 .context("the link has an ingress qdisc, which leaves no room for clsact")?;
-            class(handle, index).await
+            find(handle, index).await
         }
         added => added.map(|()| None).context("cannot add a clsact qdisc"),
     }
 }
 
-/// `None` if the link has no filter of ours.
-pub async fn class(handle: &Handle, index: u32) -> Result<Option<u32>> {
+/// Our outbound filter, which is attached last and so stands for both.
+#[derive(Clone, Copy, Default)]
+pub struct Attached {
+    pub class: u32,
+    pub program: u32,
+}
+
+pub async fn find(handle: &Handle, index: u32) -> Result<Option<Attached>> {
     let filters: Vec<_> =
-        handle.traffic_filter(index.cast_signed()).get().ingress().execute().try_collect().await?;
+        handle.traffic_filter(index.cast_signed()).get().egress().execute().try_collect().await?;
     let mut options =
         filters.iter().flat_map(|filter| &filter.attributes).filter_map(|attribute| match attribute {
             TcAttribute::Options(options) => Some(options),
             _ => None,
         });
-    let ours = options.find(|options| options.contains(&TcOption::Bpf(Bpf::ProgName(INGRESS.into()))));
-    Ok(ours.into_iter().flatten().find_map(|option| match option {
-        TcOption::Bpf(Bpf::ClassId(class)) => Some(class.minor.into()),
-        _ => None,
-    }))
+    let ours = options.find(|options| options.contains(&TcOption::Bpf(Bpf::ProgName(EGRESS.into()))));
+    let read = |found, option: &TcOption| match option {
+        TcOption::Bpf(Bpf::ClassId(class)) => Attached { class: class.minor.into(), ..found },
+        TcOption::Bpf(Bpf::ProgId(program)) => Attached { program: *program, ..found },
+        _ => found,
+    };
+    Ok(ours.map(|options| options.iter().fold(Attached::default(), read)))
 }
 
 /// Replaces an earlier program in one step, so that no packet passes untranslated.
@@ -110,10 +119,10 @@ pub async fn attach(handle: &Handle, index: u32, programs: &Programs, class: u32
 
 /// The qdisc stays, since others may have filters on it.
 pub async fn detach(handle: &Handle, index: u32) -> Result<()> {
-    if class(handle, index).await?.is_none() {
+    if find(handle, index).await?.is_none() {
         return Ok(());
     }
-    for hook in [TcHandle::MIN_EGRESS, TcHandle::MIN_INGRESS] {
+    for hook in [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS] {
         match send(handle, RouteNetlinkMessage::DelTrafficFilter(filter(index, hook)), 0).await {
             Err(error) if matches!(errno(&error), Some(Errno::ENOENT | Errno::EINVAL)) => {}
             deleted => deleted.context("cannot detach the program")?,

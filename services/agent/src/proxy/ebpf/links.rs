@@ -41,8 +41,6 @@ struct Known {
     link: bpf::Link,
     /// By their length in bits and their destination.
     routes: BTreeMap<(u32, Address), Address>,
-    /// This process has attached its program, as opposed to an earlier one.
-    is_current: bool,
 }
 
 impl Links {
@@ -74,11 +72,10 @@ impl Links {
             .ok()
             .with_context(|| format!("{} is not Ethernet", link.name))?;
         let present = filters::prepare(handle, link.index).await?;
-        let (number, is_current) =
-            self.registry.lock().register(present, bpf::Link::new(node, mac), routes)?;
-        if !is_current {
+        let class = present.map(|it| it.class);
+        let number = self.registry.lock().register(class, bpf::Link::new(node, mac), routes)?;
+        if present.is_none_or(|it| (it.class, it.program) != (number, self.programs.egress_id)) {
             filters::attach(handle, link.index, &self.programs, number).await?;
-            self.registry.lock().known.entry(number).and_modify(|known| known.is_current = true);
         }
         Ok(())
     }
@@ -90,7 +87,7 @@ impl Links {
 }
 
 impl Registry {
-    fn register(&mut self, present: Option<u32>, link: bpf::Link, routes: &Routes) -> Result<(u32, bool)> {
+    fn register(&mut self, present: Option<u32>, link: bpf::Link, routes: &Routes) -> Result<u32> {
         let number = match present.filter(|number| self.known.contains_key(number)) {
             Some(number) => number,
             None => {
@@ -118,7 +115,7 @@ impl Registry {
             put(&mut self.links, number, Some(link))?;
             known.link = link;
         }
-        Ok((number, known.is_current))
+        Ok(number)
     }
 
     /// One under which no connection of an earlier link is left.
