@@ -10,6 +10,8 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -31,6 +33,7 @@ use crate::netns::Netns;
 
 /// In the agent's runtime directory. Each node has a file system of its own there, so it needs none on /sys.
 const MOUNT: &str = "bpf";
+const REFILL_MILLISECONDS: u32 = 50;
 
 pub struct Datapath {
     pub links: Links,
@@ -148,12 +151,23 @@ fn errno(error: &MapError) -> Option<Errno> {
     }
 }
 
+/// The kernel takes new entries from a small cache, and a burst of writes can outrun its refill.
+fn patiently(mut write: impl FnMut() -> Result<(), MapError>) -> Result<(), MapError> {
+    for _ in 0..REFILL_MILLISECONDS {
+        match write() {
+            Err(error) if errno(&error) == Some(Errno::ENOMEM) => thread::sleep(Duration::from_millis(1)),
+            outcome => return outcome,
+        }
+    }
+    write()
+}
+
 /// `None` deletes.
 fn put<K: Pod, V: Pod>(map: &mut HashMap<MapData, K, V>, key: K, value: Option<V>) -> Result<()> {
-    let written = match value {
+    let written = patiently(|| match value {
         Some(value) => map.insert(key, value, 0),
         None => map.remove(&key),
-    };
+    });
     written.or_else(|error| match errno(&error) {
         Some(Errno::ENOENT) => Ok(()),
         Some(Errno::E2BIG) => Err(io::Error::other("the node's table is full").into()),

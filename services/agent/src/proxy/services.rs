@@ -30,6 +30,7 @@ pub struct Services {
     unfinished: BTreeSet<Key>,
     /// As the map has them.
     nodes: HashMap<Address, bpf::Node>,
+    nodes_failed: bool,
     /// The host's addresses; `None` until they have been read.
     local: Option<BTreeSet<IpAddr>>,
 }
@@ -58,6 +59,7 @@ impl Services {
             problems,
             unfinished,
             nodes,
+            nodes_failed: false,
             local: None,
         })
     }
@@ -81,6 +83,9 @@ impl Services {
 
     /// `None` if nothing has failed to fit.
     pub fn retry(&mut self) -> Option<Effects> {
+        if take(&mut self.nodes_failed) {
+            self.write_nodes();
+        }
         let unfinished = take(&mut self.unfinished);
         (!unfinished.is_empty()).then(|| self.replan(unfinished))
     }
@@ -160,7 +165,10 @@ impl Services {
             match (maps.set_node(address, node), node) {
                 (Ok(()), Some(node)) => drop(self.nodes.insert(address, node)),
                 (Ok(()), None) => drop(self.nodes.remove(&address)),
-                (Err(error), _) => return tracing::warn!("cannot store the nodes' addresses: {error:#}"),
+                (Err(error), _) => {
+                    self.nodes_failed = true;
+                    return tracing::warn!("cannot store the nodes' addresses: {error:#}");
+                }
             }
         }
     }

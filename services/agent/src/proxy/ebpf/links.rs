@@ -15,7 +15,7 @@ use rtnetlink::Handle;
 
 use super::{
     filters::{self, Programs},
-    put,
+    patiently, put,
 };
 use crate::links::{Link, mac_bytes, mac_text};
 
@@ -104,7 +104,8 @@ impl Registry {
         }));
         for (route, gateway) in &wanted {
             if known.routes.get(route) != Some(gateway) {
-                self.routes.insert(&key(*route), gateway, 0).context("cannot store a link's route")?;
+                patiently(|| self.routes.insert(&key(*route), gateway, 0))
+                    .context("cannot store a link's route")?;
                 known.routes.insert(*route, *gateway);
             }
         }
