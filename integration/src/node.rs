@@ -63,6 +63,11 @@ pub fn workers_are_nested() -> bool {
     *NESTED
 }
 
+/// The guests have no IPv6, and under ML2/OVS the lab's router has none.
+pub fn workers_route_ipv6() -> bool {
+    !workers_are_nested() && !std::path::Path::new("/log/node1-ovs-agent.pid").exists()
+}
+
 impl Deref for Node {
     type Target = Worker;
 

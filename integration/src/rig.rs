@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::{
     command::cmd,
     env,
-    node::{NODES, workers_are_nested},
+    node::{NODES, workers_are_nested, workers_route_ipv6},
     proxy::{ApiProxy, NeutronProxy, OctaviaProxy, listen},
     stock::{BATCH, MIN},
     traces::Collector,
@@ -106,7 +106,7 @@ fn for_proxy() -> String {
              kubernetes.pod_security_groups_driver=default
              neutron_defaults.pod_subnet={nodes}"
         )
-    } else if workers_are_nested() {
+    } else if !workers_route_ipv6() {
         String::new()
     } else {
         format!(

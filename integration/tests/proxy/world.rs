@@ -7,7 +7,7 @@ use kuryr_integration::{
     client::Client,
     command::{Cmd, Process, kubectl},
     kube,
-    node::{Node, workers_are_nested},
+    node::{Node, workers_route_ipv6},
     pod::{Pod, PodSpec},
     service::{Service, ServiceSpec},
     stock,
@@ -32,9 +32,8 @@ impl Deref for World {
     }
 }
 
-/// The lab's guests have no IPv6.
 pub fn families() -> &'static [&'static str] {
-    if workers_are_nested() { &["IPv4"] } else { &["IPv4", "IPv6"] }
+    if workers_route_ipv6() { &["IPv4", "IPv6"] } else { &["IPv4"] }
 }
 
 pub fn block(ip: &str) -> Value {
