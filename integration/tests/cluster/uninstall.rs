@@ -119,7 +119,7 @@ fn uninstalling_leaves_nothing_of_ours_and_a_first_installation_follows_on_taint
     assert_eq!((web.published(), &pod.object()["metadata"]["finalizers"]), (None, &json!(null)));
     for node in NODES {
         let traces = node.script(
-            "ip -o link; ovs-vsctl list-ports br-int; nft list tables; grep 'kuryr.* bpf ' /proc/mounts
+            "ip -o link; ovs-vsctl list-ports br-int; nft list tables; sed -n '/ bpf /p' /proc/mounts
              ls /opt/cni/bin /etc/cni/net.d; find /var/lib/kuryr /run/kuryr/agent -mindepth 1 -printf 'kuryr %p\n' 2>/dev/null || :",
         );
         such_that(traces.run(), |traces| !traces.contains("kuryr") && !traces.contains("tap")).unwrap();
