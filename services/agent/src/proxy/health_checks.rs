@@ -1,9 +1,6 @@
 //! `healthCheckNodePort`: tells another's load balancer whether this node has backends of a Service.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::collections::{BTreeMap, HashMap};
 
 use axum::{Router, http::StatusCode};
 use kuryr_proto::Key;
@@ -26,8 +23,7 @@ impl Listeners {
                 present.send_replace(answer.clone());
                 continue;
             }
-            let anywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-            match TcpListener::bind(anywhere.map(|ip| (ip, *port).into()).as_slice()).await {
+            match kuryr_runtime::listen(*port).await {
                 Ok(listener) => {
                     let (sender, answer) = watch::channel(answer.clone());
                     self.0.insert(
@@ -35,7 +31,7 @@ impl Listeners {
                         (sender, AbortOnDropHandle::new(tokio::spawn(serve(listener, answer)))),
                     );
                 }
-                Err(error) => tracing::debug!("cannot listen on the healthCheckNodePort {port}: {error}"),
+                Err(error) => tracing::debug!("healthCheckNodePort: {error:#}"),
             }
         }
     }

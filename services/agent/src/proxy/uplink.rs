@@ -46,9 +46,9 @@ pub struct Wanted {
     pub dir: PathBuf,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone)]
 pub struct Uplink {
-    pub link: Option<u32>,
+    link: Option<u32>,
     /// Of all the node's links.
     pub addresses: BTreeSet<IpAddr>,
     routes_loopback: bool,
