@@ -99,5 +99,5 @@ pub fn uuid(dice: &mut fastrand::Rng) -> String {
 
 /// To the second, as both APIs keep it.
 pub fn stamp() -> String {
-    format!("{:.0}", kuryr_runtime::clock::now())
+    format!("{:.0}", kuryr_runtime::process::clock::now())
 }

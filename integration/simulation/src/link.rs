@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::body::Body;
 use futures::{FutureExt, stream};
 use kuryr_cloud::{Reply, Server, Silence};
-use kuryr_runtime::kubernetes::Cluster;
+use kuryr_runtime::k8s::Cluster;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout, timeout_at},

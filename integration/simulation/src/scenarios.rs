@@ -38,7 +38,7 @@ struct Run {
 impl Run {
     fn start(seed: u64, profile: Profile) -> Result<Self> {
         fastrand::seed(seed);
-        kuryr_runtime::clock::simulate("2030-01-01T00:00:00Z".parse()?);
+        kuryr_runtime::process::clock::simulate("2030-01-01T00:00:00Z".parse()?);
         tracing::info!("{profile:?}");
         let mut world = World::new(fastrand::Rng::with_seed(!seed), profile);
         NODES.into_iter().for_each(|node| world.add_node(node));

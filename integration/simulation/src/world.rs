@@ -135,7 +135,7 @@ impl World {
             }
             Target::Cloud => self.cloud.handle(request),
         };
-        (kuryr_runtime::clock::now(), who, &request.path, response.status).hash(&mut self.trace);
+        (kuryr_runtime::process::clock::now(), who, &request.path, response.status).hash(&mut self.trace);
         if !is_chatter {
             let body = if request.is_write() { request.body.to_string() } else { String::new() };
             tracing::debug!("{who}: {request} {body}: {}", response.status);

@@ -35,8 +35,13 @@ fn replay() {
     let order = env::var("KURYR_REPLAY").expect("KURYR_REPLAY='SCENARIO SEED'");
     let (scenario, seed) = order.split_once(' ').map(|(name, seed)| (name, seed.parse().unwrap())).unwrap();
     if env::var("KURYR_QUIET").is_err() {
-        let clock: fn(&mut fmt::format::Writer) -> std::fmt::Result =
-            |out| write!(out, "{:.3}", kuryr_runtime::clock::now().to_zoned(jiff::tz::TimeZone::UTC).time());
+        let clock: fn(&mut fmt::format::Writer) -> std::fmt::Result = |out| {
+            write!(
+                out,
+                "{:.3}",
+                kuryr_runtime::process::clock::now().to_zoned(jiff::tz::TimeZone::UTC).time()
+            )
+        };
         let targets = Targets::new()
             .with_default(tracing::Level::INFO)
             .with_target("kuryr_simulation", tracing::Level::DEBUG);

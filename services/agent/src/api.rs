@@ -16,7 +16,7 @@ use kuryr_proto::{
     list_ports_response::WiredPort, port,
 };
 use kuryr_records::ledger::is_link_name;
-use kuryr_runtime::{
+use kuryr_runtime::process::{
     health::Probe,
     telemetry::{PodTrace, Proxy},
 };

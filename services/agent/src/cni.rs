@@ -6,7 +6,7 @@ use anyhow::Context;
 use futures::future::join_all;
 use kuryr_proto::{AddRequest, AttachmentId};
 use kuryr_records::ledger::Port;
-use kuryr_runtime::{Stop, events::Subject};
+use kuryr_runtime::{Stop, k8s::events::Subject};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tracing::{Instrument, info_span};

@@ -35,12 +35,10 @@ use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
     Service, Stop,
-    events::Events,
-    grpc::RuntimeDir,
-    health::Health,
-    kubernetes::Cluster,
-    queue::Queue,
-    subscription::{Source, Subscription},
+    controller::queue::Queue,
+    k8s::{Cluster, events::Events},
+    process::{grpc::RuntimeDir, health::Health},
+    stream::subscription::{Source, Subscription},
 };
 use tokio::sync::watch;
 

@@ -4,7 +4,7 @@ use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use kuryr_config::VifDriver;
-use kuryr_runtime::health::Probe;
+use kuryr_runtime::process::health::Probe;
 use tokio::time::sleep;
 
 use crate::{Agent, links};

@@ -31,9 +31,10 @@ use kuryr_config::Config;
 use kuryr_proto::{Kind, ListTableRequest, Node, SubscribeRequest, TableEntry};
 use kuryr_records::binding;
 use kuryr_runtime::{
-    Service, clock,
-    events::Subject,
-    subscription::{Source, Subscription},
+    Service,
+    k8s::events::Subject,
+    process::clock,
+    stream::subscription::{Source, Subscription},
 };
 use parking_lot::Mutex;
 use tokio::{

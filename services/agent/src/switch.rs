@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use kuryr_config::{OsVifOvs, Ovsdb};
 use kuryr_records::binding::Kind;
-use kuryr_runtime::{Service, backoff::Backoff};
+use kuryr_runtime::{Service, process::backoff::Backoff};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, oneshot, watch},

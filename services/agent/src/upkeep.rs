@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::TryFutureExt;
 use kuryr_records::ledger::{Port, State};
-use kuryr_runtime::{queue::Outcome, subscription::Subscription};
+use kuryr_runtime::{controller::queue::Outcome, stream::subscription::Subscription};
 use tokio::time::{sleep, timeout};
 
 use crate::{

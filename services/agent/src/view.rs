@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use kuryr_proto::{Kind, ObjectName, Pod, object::Body, pod::Life};
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 use crate::wiring::Tag;
 

@@ -8,7 +8,7 @@ use kuryr_cloud::{
     neutron::{FloatingIp, NewFloatingIp},
 };
 use kuryr_records::ledger::Floating;
-use kuryr_runtime::brake::Tally;
+use kuryr_runtime::controller::orphans::Tally;
 
 use crate::{
     Ipam,

@@ -12,7 +12,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{Api, api::ListParams};
 use kuryr_config::GroupsDriver;
 use kuryr_records::ledger::State;
-use kuryr_runtime::kubernetes::failed;
+use kuryr_runtime::k8s::failed;
 
 use crate::{Ipam, now};
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Result, bail};
 use futures::future::join_all;
 use kuryr_cloud::{ErrorKind, Marks, Priority, neutron::QosPolicy};
-use kuryr_runtime::queue::Outcome;
+use kuryr_runtime::controller::queue::Outcome;
 
 use crate::{
     Ipam,

@@ -8,7 +8,7 @@ use kuryr_cloud::{
 };
 use kuryr_config::VifDriver;
 use kuryr_records::{binding::Kind, ledger};
-use kuryr_runtime::{events::Subject, shards::Tenure};
+use kuryr_runtime::{k8s::events::Subject, sharding::shards::Tenure};
 use tracing::Instrument;
 
 use crate::{

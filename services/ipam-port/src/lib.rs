@@ -49,15 +49,16 @@ use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
-    brake::Brake,
-    control::{News, Start},
-    events::Events,
-    grpc::RuntimeDir,
-    kubernetes::Cluster,
+    controller::{
+        orphans::Brake,
+        queue::Queue,
+        start::{News, Start},
+    },
+    k8s::{Cluster, events::Events},
     locks::Locks,
-    queue::Queue,
-    shards::{Shards, Tenure},
-    subscription::{Source, Subscription, Versions},
+    process::grpc::RuntimeDir,
+    sharding::shards::{Shards, Tenure},
+    stream::subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
 
@@ -267,5 +268,5 @@ impl Ipam {
 
 /// To the millisecond, as the watcher carries times.
 fn now() -> Timestamp {
-    Timestamp::from_millisecond(kuryr_runtime::clock::now().as_millisecond()).unwrap_or_default()
+    Timestamp::from_millisecond(kuryr_runtime::process::clock::now().as_millisecond()).unwrap_or_default()
 }

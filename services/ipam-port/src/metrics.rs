@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kuryr_cloud::neutron::Quota;
 use kuryr_records::ledger::Subnet;
-use kuryr_runtime::telemetry::label_value;
+use kuryr_runtime::process::telemetry::label_value;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,

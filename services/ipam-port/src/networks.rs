@@ -25,10 +25,8 @@ use kuryr_records::{
     network::{FINALIZER, Spec},
 };
 use kuryr_runtime::{
-    events::Subject,
-    finalizers,
-    kubernetes::{failed, status},
-    queue::{Outcome, Queue},
+    controller::queue::{Outcome, Queue},
+    k8s::{events::Subject, failed, finalizers, status},
 };
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;

@@ -15,10 +15,9 @@ use kuryr_records::{
     ledger::{Holder, Keep},
 };
 use kuryr_runtime::{
-    events::Subject,
-    kubernetes::{failed, or_gone, status, version},
-    queue::Outcome,
-    telemetry::PodTrace,
+    controller::queue::Outcome,
+    k8s::{events::Subject, failed, or_gone, status, version},
+    process::telemetry::PodTrace,
 };
 use tracing::{Span, info_span};
 

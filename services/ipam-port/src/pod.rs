@@ -22,10 +22,8 @@ use kuryr_records::{
     vif,
 };
 use kuryr_runtime::{
-    events::Subject,
-    finalizers,
-    kubernetes::{failed, or_gone, status},
-    queue::Outcome,
+    controller::queue::Outcome,
+    k8s::{events::Subject, failed, finalizers, or_gone, status},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};

@@ -19,7 +19,7 @@ use kuryr_records::{
     group_set::Owner,
     ledger::{Address, Subnet},
 };
-use kuryr_runtime::{index::Index, subscription::Change};
+use kuryr_runtime::{multimap::MultiMap, stream::Change};
 
 pub use self::{
     ledgers::Usage,
@@ -80,24 +80,24 @@ pub struct View {
     stale: BTreeSet<ObjectName>,
     /// Kept only while somebody asks.
     answers: HashMap<Question, Answer>,
-    askers: Index<Question, Asker>,
+    askers: MultiMap<Question, Asker>,
     asked: BTreeMap<Asker, BTreeSet<Question>>,
     pub group_sets: HashMap<Owner, KuryrGroupSet>,
     pub machines: BTreeMap<ObjectName, Machine>,
     /// The groups in `group_sets` that pods can carry.
-    current_groups: Index<String, Owner>,
+    current_groups: MultiMap<String, Owner>,
     /// The addresses that each record of lb or policy lists, and the other way round.
     references: HashMap<Key, Vec<IpAddr>>,
-    referrers: Index<IpAddr, Key>,
+    referrers: MultiMap<IpAddr, Key>,
     backends: backends::Backends,
     /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
-    homes: Index<IpAddr, String>,
-    keepers: Index<ObjectName, String>,
-    senders: Index<String, String>,
+    homes: MultiMap<IpAddr, String>,
+    keepers: MultiMap<ObjectName, String>,
+    senders: MultiMap<String, String>,
     /// The pods that ask for an address.
-    coveters: Index<Address, ObjectName>,
+    coveters: MultiMap<Address, ObjectName>,
     /// By subnet.
-    networks: Index<String, ObjectName>,
+    networks: MultiMap<String, ObjectName>,
     subnets: HashMap<String, Subnet>,
     usage: HashMap<String, Usage>,
     /// The subnets on which stock is of use.
@@ -116,19 +116,19 @@ impl View {
             record_nodes: BTreeMap::new(),
             stale: BTreeSet::new(),
             answers: HashMap::new(),
-            askers: Index::default(),
+            askers: MultiMap::default(),
             asked: BTreeMap::new(),
             group_sets: HashMap::new(),
             machines: BTreeMap::new(),
-            current_groups: Index::default(),
+            current_groups: MultiMap::default(),
             references: HashMap::new(),
-            referrers: Index::default(),
+            referrers: MultiMap::default(),
             backends: Default::default(),
-            homes: Index::default(),
-            keepers: Index::default(),
-            senders: Index::default(),
-            coveters: Index::default(),
-            networks: Index::default(),
+            homes: MultiMap::default(),
+            keepers: MultiMap::default(),
+            senders: MultiMap::default(),
+            coveters: MultiMap::default(),
+            networks: MultiMap::default(),
             subnets: HashMap::new(),
             usage: HashMap::new(),
         }

@@ -13,7 +13,7 @@ use kuryr_records::{
     binding::{Binding, Host},
     ledger::{Address, Floating},
 };
-use kuryr_runtime::backoff::Backoff;
+use kuryr_runtime::process::backoff::Backoff;
 
 use crate::class::{Class, Order};
 

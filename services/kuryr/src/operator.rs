@@ -16,8 +16,8 @@ use kube::{
 use kuryr_cloud::Cloud;
 use kuryr_config::{Config, Source, Sources};
 use kuryr_runtime::{
-    kubernetes::{Cluster, failed, status},
-    lease::{RENEWAL, ROLE_LABEL},
+    k8s::{Cluster, failed, status},
+    sharding::lease::{RENEWAL, ROLE_LABEL},
 };
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;

@@ -10,7 +10,7 @@ use kuryr_proto::{
     ObjectName, Pod, Service, object::Body,
 };
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
-use kuryr_runtime::lease::{DURATION, ROLE_LABEL, holder, is_replica};
+use kuryr_runtime::sharding::lease::{DURATION, ROLE_LABEL, holder, is_replica};
 use serde::Serialize;
 
 use crate::{

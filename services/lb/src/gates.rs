@@ -21,10 +21,9 @@ use kube::{Api, ResourceExt};
 use kuryr_proto::ObjectName;
 use kuryr_records::READINESS_GATE;
 use kuryr_runtime::{
-    gate,
-    kubernetes::failed,
-    queue::{Outcome, Queue},
-    subscription::Change,
+    controller::queue::{Outcome, Queue},
+    k8s::{failed, gate},
+    stream::Change,
 };
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;

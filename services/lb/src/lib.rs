@@ -34,14 +34,15 @@ use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{Kind, ObjectName};
 use kuryr_runtime::{
     Service, Stop,
-    brake::Brake,
-    control::{News, Start},
-    events::Events,
-    grpc::RuntimeDir,
-    kubernetes::Cluster,
-    queue::Queue,
-    shards::Shards,
-    subscription::{Source, Subscription, Versions},
+    controller::{
+        orphans::Brake,
+        queue::Queue,
+        start::{News, Start},
+    },
+    k8s::{Cluster, events::Events},
+    process::grpc::RuntimeDir,
+    sharding::shards::Shards,
+    stream::subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
 

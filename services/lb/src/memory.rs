@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kuryr_records::load_balancer::FloatingIp;
-use kuryr_runtime::{backoff::Backoff, shards::Tenure};
+use kuryr_runtime::{process::backoff::Backoff, sharding::shards::Tenure};
 use tokio::time::Instant;
 
 use crate::{

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kuryr_proto::ObjectName;
-use kuryr_runtime::telemetry::label_value;
+use kuryr_runtime::process::telemetry::label_value;
 use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},

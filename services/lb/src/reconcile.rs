@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use kuryr_cloud::octavia::Collection;
 use kuryr_config::{GroupsDriver, ProjectDriver};
 use kuryr_proto::{Kind, ObjectName, Service};
-use kuryr_runtime::{events::Subject, queue::Outcome};
+use kuryr_runtime::{controller::queue::Outcome, k8s::events::Subject};
 use tokio::time::Instant;
 
 use crate::{

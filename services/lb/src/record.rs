@@ -14,10 +14,7 @@ use kuryr_records::{
     load_balancer::{self as klb, Allocation, FloatingIp},
     prefixes,
 };
-use kuryr_runtime::{
-    finalizers,
-    kubernetes::{failed, or_gone},
-};
+use kuryr_runtime::k8s::{failed, finalizers, or_gone};
 use serde_json::{Value, json};
 
 use crate::{desired::Desired, plan::Tree};

@@ -29,7 +29,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use kuryr_config::Ingress;
 use kuryr_proto::{Kind, ObjectName};
-use kuryr_runtime::{queue::Queue, subscription::Change};
+use kuryr_runtime::{controller::queue::Queue, stream::Change};
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 

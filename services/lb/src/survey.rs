@@ -11,7 +11,7 @@ use kuryr_cloud::{
     octavia::Octavia,
 };
 use kuryr_config::Config;
-use kuryr_runtime::kubernetes::cluster_ip_ranges;
+use kuryr_runtime::k8s::cluster_ip_ranges;
 
 use crate::{Lb, desired::Vip, plan::provider_name};
 

@@ -14,7 +14,7 @@ use kuryr_cloud::{
     octavia::{Collection, LoadBalancer},
 };
 use kuryr_proto::{Namespace, SweepServicesResponse};
-use kuryr_runtime::{brake::Tally, kubernetes::failed};
+use kuryr_runtime::{controller::orphans::Tally, k8s::failed};
 
 use crate::{Lb, memory::Memory, need::Need, survey::NoBalancers};
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use kuryr_proto::{
     EndpointSlice, Key, Kind, KuryrGroupSet, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
 };
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceView {

@@ -13,7 +13,7 @@ use kuryr_proto::{
     Pod, Service, ServicePort, pod::Life,
 };
 use kuryr_records::group_set::Owner;
-use kuryr_runtime::index::Index;
+use kuryr_runtime::multimap::MultiMap;
 
 use self::reach::Reach;
 
@@ -63,11 +63,11 @@ pub struct Cluster {
     pub names: HashMap<Owner, ObjectName>,
     reach: Reach,
     /// The pods of each node.
-    residents: Index<String, ObjectName>,
+    residents: MultiMap<String, ObjectName>,
     /// The nodes whose ledgers have an address.
-    homes: Index<IpAddr, String>,
+    homes: MultiMap<IpAddr, String>,
     /// The owners that wait for a group to be carried no more.
-    retiring: Index<String, Owner>,
+    retiring: MultiMap<String, Owner>,
 }
 
 pub fn within<'a, T>(

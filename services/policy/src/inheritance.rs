@@ -10,7 +10,7 @@ use kube::{Api, ResourceExt};
 use kuryr_cloud::neutron::SecurityGroup;
 use kuryr_proto::{NetworkPolicy, Pod};
 use kuryr_records::{KuryrNetworkPolicy, group_set::Owner, network_policy::FINALIZER};
-use kuryr_runtime::{finalizers, kubernetes::failed};
+use kuryr_runtime::k8s::{failed, finalizers};
 
 use crate::{
     Policy,

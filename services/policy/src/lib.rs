@@ -34,14 +34,15 @@ use kuryr_proto::Kind;
 use kuryr_records::group_set::Owner;
 use kuryr_runtime::{
     Service, Stop,
-    brake::Brake,
-    control::{News, Start},
-    events::Events,
-    grpc::RuntimeDir,
-    kubernetes,
-    queue::Queue,
-    shards::Shards,
-    subscription::{Source, Subscription, Versions},
+    controller::{
+        orphans::Brake,
+        queue::Queue,
+        start::{News, Start},
+    },
+    k8s::{self, events::Events},
+    process::grpc::RuntimeDir,
+    sharding::shards::Shards,
+    stream::subscription::{Source, Subscription, Versions},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -75,7 +76,7 @@ struct Policy {
 pub async fn run(
     config: Arc<Config>,
     cloud: Origin,
-    kubernetes: kubernetes::Cluster,
+    kubernetes: k8s::Cluster,
     source: Source,
     stop: Stop,
 ) -> Result<()> {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use kuryr_cloud::neutron::SecurityGroup;
 use kuryr_proto::{ObjectName, Pod, object::Body};
 use kuryr_records::prefixes;
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 use crate::{
     cluster::Cluster,

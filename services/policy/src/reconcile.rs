@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use kuryr_records::group_set::{Owner, Spec};
-use kuryr_runtime::{events::Subject, queue::Outcome, shards::Tenure};
+use kuryr_runtime::{controller::queue::Outcome, k8s::events::Subject, sharding::shards::Tenure};
 
 use crate::{
     Policy,

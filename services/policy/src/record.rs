@@ -15,10 +15,7 @@ use kuryr_records::{
     group_set::{Owner, Spec, policy_key},
     network_policy as mirror,
 };
-use kuryr_runtime::{
-    finalizers,
-    kubernetes::{failed, or_gone},
-};
+use kuryr_runtime::k8s::{failed, finalizers, or_gone};
 use serde_json::json;
 
 use crate::Policy;

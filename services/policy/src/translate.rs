@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{NetworkPolicy, Node, ObjectName, Pod, network_policy};
 use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
-use kuryr_runtime::events::Subject;
+use kuryr_runtime::k8s::events::Subject;
 use serde_json::json;
 
 pub use self::router::ROUTER_LABEL;

@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, api::PostParams};
 use kuryr_proto::Kind;
-use kuryr_runtime::kubernetes::describe;
+use kuryr_runtime::k8s::describe;
 use tonic::{Status, metadata::MetadataMap};
 
 use crate::{hub::Filter, normalize::resource};

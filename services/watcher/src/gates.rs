@@ -9,7 +9,7 @@ use kuryr_proto::{
     object::Body,
     pod::{Gate, Life},
 };
-use kuryr_runtime::{
+use kuryr_runtime::k8s::{
     events::{Events, Subject},
     gate,
 };

@@ -9,7 +9,7 @@ use std::{
 };
 
 use kuryr_proto::{Key, Kind, Version, encoded::SubscribeResponse};
-use kuryr_runtime::clock;
+use kuryr_runtime::process::clock;
 use tokio::sync::Notify;
 
 use crate::packed::Packed;

@@ -19,10 +19,9 @@ use anyhow::{Context, Result};
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_runtime::{
     Service, Stop,
-    directory::{Directory, Listing, fingerprint},
-    events::Events,
-    grpc::RuntimeDir,
-    kubernetes::Cluster,
+    k8s::{Cluster, events::Events},
+    process::grpc::RuntimeDir,
+    stream::directory::{Directory, Listing, fingerprint},
 };
 use tonic::{service::Routes, transport::Identity};
 

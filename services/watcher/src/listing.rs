@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{Client, api::ListParams, core::Request};
 use kuryr_proto::{Key, Kind, object::Body};
-use kuryr_runtime::kubernetes::{describe, status};
+use kuryr_runtime::k8s::{describe, status};
 use serde::Deserialize;
 use tokio::time::timeout;
 

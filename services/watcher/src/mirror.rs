@@ -15,10 +15,12 @@ use kuryr_config::Config;
 use kuryr_proto::{Key, Kind, Version, object::Body, pod::Life};
 use kuryr_runtime::{
     Service,
-    backoff::Backoff,
-    health::{Condition, Probe},
-    kubernetes::{Cluster, describe, status, version},
-    telemetry::PodTrace,
+    k8s::{Cluster, describe, status, version},
+    process::{
+        backoff::Backoff,
+        health::{Condition, Probe},
+        telemetry::PodTrace,
+    },
 };
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};

@@ -17,7 +17,7 @@ use kuryr_proto::{
 use kuryr_records::{
     Ledger, POD_FINALIZER, POOL_SIZE_ANNOTATION, READINESS_GATE, VIF_DRIVER_LABEL, annotations, vif,
 };
-use kuryr_runtime::kubernetes::version;
+use kuryr_runtime::k8s::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 

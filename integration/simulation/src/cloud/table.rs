@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use kuryr_integration::Json;
-use kuryr_runtime::index::Index;
+use kuryr_runtime::multimap::MultiMap;
 use serde_json::Value;
 
 /// The most telling first.
@@ -26,7 +26,7 @@ const MANY: usize = 1000;
 #[derive(Default)]
 pub struct Table {
     rows: BTreeMap<String, Value>,
-    index: Index<(&'static str, String), String>,
+    index: MultiMap<(&'static str, String), String>,
     /// The earlier states, during a transaction.
     journal: Option<Vec<(String, Option<Value>)>>,
 }

@@ -8,8 +8,11 @@ use kuryr_proto::{Kind, object::Body};
 use kuryr_records::Ledger;
 use kuryr_runtime::{
     Service, Stop,
-    kubernetes::Cluster,
-    subscription::{Change, Source, Subscription},
+    k8s::Cluster,
+    stream::{
+        Change,
+        subscription::{Source, Subscription},
+    },
 };
 use parking_lot::Mutex;
 use serde_json::Value;

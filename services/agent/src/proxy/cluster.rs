@@ -7,7 +7,7 @@ use std::{
 
 use kuryr_bpf::id_of;
 use kuryr_proto::{EndpointSlice, Key, Kind, Node, Pod, Service, ServicePort, object::Body};
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 #[derive(Default)]
 pub struct Cluster {

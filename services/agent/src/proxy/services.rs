@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use kuryr_bpf::{self as bpf, ANY_NODE, Address, Frontend, id_of};
 use kuryr_proto::{Key, ListTableRequest, TableEntry, table_entry};
-use kuryr_runtime::{events::Subject, subscription::Parts};
+use kuryr_runtime::{k8s::events::Subject, stream::Parts};
 
 use super::{
     cluster::{Cluster, Outdated},

@@ -6,7 +6,7 @@ use kuryr_cloud::{
     neutron::{Network, Subnet},
 };
 use kuryr_proto::KuryrNetwork;
-use kuryr_runtime::events::Subject;
+use kuryr_runtime::k8s::events::Subject;
 use serde_json::json;
 
 use super::{Hitch, NetworkName, addressing, hitch, take_turn};

@@ -43,7 +43,7 @@ mod tests {
     use kuryr_config::Config;
     use kuryr_proto::{Namespace, Node, object::Body};
     use kuryr_records::ledger::Subnet;
-    use kuryr_runtime::subscription::Change;
+    use kuryr_runtime::stream::Change;
 
     use super::*;
     use crate::facts::{Answer, Question};

@@ -9,7 +9,7 @@ use kuryr_cloud::{
     neutron::{Network, Subnet},
 };
 use kuryr_proto::{KuryrNetwork, ObjectName};
-use kuryr_runtime::{brake::Tally, kubernetes::failed};
+use kuryr_runtime::{controller::orphans::Tally, k8s::failed};
 use tokio::time::timeout;
 
 use super::NetworkName;

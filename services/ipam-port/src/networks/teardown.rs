@@ -12,7 +12,7 @@ use kuryr_records::{
     ledger::{self, Holder, Keep},
     network::FINALIZER,
 };
-use kuryr_runtime::{events::Subject, finalizers};
+use kuryr_runtime::k8s::{events::Subject, finalizers};
 
 use super::{Hitch, NetworkName};
 use crate::{Ipam, ports::DEVICE_OWNER, work::Work};

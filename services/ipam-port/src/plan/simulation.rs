@@ -94,8 +94,7 @@ fn a_backend_s_port_starts_its_rest_when_the_last_slice_has_dropped_it() {
     world.remove(Kind::EndpointSlice, "web");
     assert_eq!(state_after(&mut world, 10, &id), State::Cooling);
     let emptied = EndpointSlice { namespace: "ns".into(), name: "admin".into(), ..Default::default() };
-    let touched =
-        world.view.apply([kuryr_runtime::subscription::Change::Upsert(Body::EndpointSlice(emptied))]);
+    let touched = world.view.apply([kuryr_runtime::stream::Change::Upsert(Body::EndpointSlice(emptied))]);
     assert_eq!(Vec::from_iter(touched.nodes), ["a"]);
     assert_eq!(state_after(&mut world, 2, &id), State::Cooling);
     assert_eq!(state_after(&mut world, 2, &id), State::Idle);

@@ -8,7 +8,7 @@ use kuryr_records::{
     annotations::{ATTACHMENTS, FIXED_IP, NETWORK, SECURITY_GROUPS},
     ledger::Subnet,
 };
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 use super::*;
 use crate::facts::{Answer, Resource};

@@ -12,7 +12,7 @@ use kube::Client;
 use kuryr_cloud::{Marks, neutron::Port};
 use kuryr_ipam_port::Reservation;
 use kuryr_records::ledger::{self, State};
-use kuryr_runtime::kubernetes::cluster_id;
+use kuryr_runtime::k8s::cluster_id;
 use serde::Serialize;
 
 use crate::{

@@ -16,9 +16,12 @@ use kuryr_records::{
     POD_FINALIZER, kuryr_port, ledger::Port, load_balancer, network, vif,
 };
 use kuryr_runtime::{
-    finalizers::{self, Object},
     host_name,
-    kubernetes::{cluster_id, failed, or_gone},
+    k8s::{
+        cluster_id, failed,
+        finalizers::{self, Object},
+        or_gone,
+    },
 };
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kuryr_proto::{ExplainRequest, explain_response::Side, policy_client::PolicyClient};
-use kuryr_runtime::grpc::socket_path;
+use kuryr_runtime::process::grpc::socket_path;
 use tonic::transport::Endpoint;
 
 use crate::{cli::ExplainArgs, terminal::print};

@@ -7,7 +7,7 @@ mod ranges;
 use anyhow::{Result, ensure};
 use kube::Client;
 use kuryr_config::Config;
-use kuryr_runtime::kubernetes::cluster_id;
+use kuryr_runtime::k8s::cluster_id;
 use serde::Serialize;
 
 use crate::{

@@ -13,7 +13,7 @@ use kube::{
     api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
 };
 use kuryr_records::{KuryrNode, Ledger, POOL_SIZE_ANNOTATION, ledger::Counts};
-use kuryr_runtime::kubernetes::{describe, status};
+use kuryr_runtime::k8s::{describe, status};
 use serde::Serialize;
 use serde_json::json;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 use kuryr_cloud::{Cloud, Priority};
 use kuryr_config::Config;
-use kuryr_runtime::kubernetes::cluster_id;
+use kuryr_runtime::k8s::cluster_id;
 
 use crate::{
     cli::PurgeArgs,

@@ -7,8 +7,11 @@ use futures::{FutureExt, future::join_all};
 use kuryr_cloud::Origin;
 use kuryr_config::{Config, Sources};
 use kuryr_runtime::{
-    Stop, grpc::socket_path, host_name, kubernetes::Cluster, stop_on_signal, subscription::Source,
-    telemetry::Telemetry,
+    Stop, host_name,
+    k8s::Cluster,
+    process::{grpc::socket_path, telemetry::Telemetry},
+    stop_on_signal,
+    stream::subscription::Source,
 };
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use kuryr_records::ledger::Counts;
-use kuryr_runtime::shards;
+use kuryr_runtime::sharding::shards;
 use serde::Serialize;
 
 use crate::{

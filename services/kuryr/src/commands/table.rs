@@ -8,7 +8,7 @@ use kube::{
     api::{AttachParams, ListParams},
 };
 use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::AgentClient};
-use kuryr_runtime::grpc::socket_path;
+use kuryr_runtime::process::grpc::socket_path;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tonic::transport::Endpoint;

@@ -4,7 +4,7 @@ mod gates;
 mod kubernetes;
 
 use anyhow::Result;
-use kuryr_runtime::{host_name, kubernetes::cluster_id};
+use kuryr_runtime::{host_name, k8s::cluster_id};
 
 pub use self::{gates::remove_gates, kubernetes::remove_leases};
 use crate::{

@@ -6,11 +6,7 @@ use anyhow::{Result, bail};
 use k8s_openapi::{ByteString, api::admissionregistration::v1::MutatingWebhookConfiguration};
 use kube::{Api, api::PostParams};
 use kuryr_proto::ObjectName;
-use kuryr_runtime::{
-    events::Subject,
-    gate::WEBHOOK,
-    kubernetes::{describe, failed, status},
-};
+use kuryr_runtime::k8s::{describe, events::Subject, failed, gate::WEBHOOK, status};
 use serde_json::{Value, json};
 
 use super::{

@@ -7,7 +7,7 @@ use kuryr_proto::{
     object::Body,
     pod::{Gate, Life},
 };
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 pub type Labels = BTreeMap<String, String>;
 

@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use k8s_openapi::ByteString;
 use kuryr_config::Config;
 use kuryr_records::READINESS_GATE;
-use kuryr_runtime::{Service, kubernetes::Cluster};
+use kuryr_runtime::{Service, k8s::Cluster};
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -86,7 +86,7 @@ impl Webhook {
             };
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new([ip.to_string()])?.self_signed(&key)?;
-            let tls = ServerConfig::builder_with_provider(kuryr_runtime::tls::provider().into())
+            let tls = ServerConfig::builder_with_provider(kuryr_runtime::process::tls::provider().into())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(

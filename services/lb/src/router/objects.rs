@@ -7,7 +7,7 @@ use std::{
 
 use kuryr_proto::{IngressClass, Key, Kind, ObjectName, Routing, object::Body};
 use kuryr_records::router::NAME;
-use kuryr_runtime::{events::Subject, subscription::Change};
+use kuryr_runtime::{k8s::events::Subject, stream::Change};
 
 /// An Ingress or a Route.
 #[derive(Debug)]

@@ -12,7 +12,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use kuryr_cloud::{ErrorKind, octavia::LoadBalancer};
 use kuryr_config::GroupsDriver;
 use kuryr_records::router::{Certificate, NAME, Spec};
-use kuryr_runtime::{kubernetes::failed, queue::Outcome, shards::Tenure};
+use kuryr_runtime::{controller::queue::Outcome, k8s::failed, sharding::shards::Tenure};
 
 use super::{
     ERROR, KEY,

@@ -9,7 +9,7 @@ use kuryr_records::{
     KuryrRouter,
     router::{NAME, Spec},
 };
-use kuryr_runtime::kubernetes::{failed, or_gone};
+use kuryr_runtime::k8s::{failed, or_gone};
 
 #[derive(Default)]
 pub struct Record {

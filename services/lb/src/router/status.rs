@@ -10,7 +10,7 @@ use kube::{
 };
 use kuryr_proto::routing::Admission;
 use kuryr_records::router::NAME;
-use kuryr_runtime::kubernetes::{describe, status};
+use kuryr_runtime::k8s::{describe, status};
 use serde_json::{Value, json};
 
 use super::{

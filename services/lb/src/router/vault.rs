@@ -11,7 +11,7 @@ use kube::Api;
 use kuryr_cloud::{Error, ErrorKind};
 use kuryr_proto::ObjectName;
 use kuryr_records::router::Certificate;
-use kuryr_runtime::kubernetes::failed;
+use kuryr_runtime::k8s::failed;
 use tokio::time::Instant;
 
 use super::{

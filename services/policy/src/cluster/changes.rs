@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kuryr_proto::{Key, Kind, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
 use kuryr_records::{Ledger, group_set::Owner, ledger::Holder, router};
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 use super::{Cluster, Holding, NodePorts, takes_part, within};
 use crate::peers::Peers;

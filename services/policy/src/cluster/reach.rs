@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 
 use kuryr_proto::{NetworkPolicy, ObjectName, Selector, network_policy::Rule};
-use kuryr_runtime::index::Index;
+use kuryr_runtime::multimap::MultiMap;
 
 use super::{Cluster, within};
 use crate::{peers::Peers, translate::covers};
 
 /// Pairs of a policy and something else, found from either side.
 struct Relation<T> {
-    by_policy: Index<ObjectName, T>,
-    policies: Index<T, ObjectName>,
+    by_policy: MultiMap<ObjectName, T>,
+    policies: MultiMap<T, ObjectName>,
 }
 
 impl<T> Default for Relation<T> {
     fn default() -> Self {
-        Self { by_policy: Index::default(), policies: Index::default() }
+        Self { by_policy: MultiMap::default(), policies: MultiMap::default() }
     }
 }
 

@@ -15,7 +15,7 @@ use kuryr_records::{
     group_set::memberships,
     ledger::{Address, Holder, Port, State, Subnet},
 };
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 use proptest::{
     collection::{btree_map, vec},
     option,

@@ -1,29 +1,26 @@
-//! What every service runs on: the work queue, Leases and shards, the watcher's client, probes,
-//! metrics, traces and an orderly stop.
+//! What every service runs on. A module imports only those above it.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `multimap`* | a map to sets, for indexes |
+//! | `locks` | a lock for each key |
+//! | `process` | tasks, probes, gRPC, TLS, telemetry, the clock, backoff |
+//! | `k8s` | the API client, Events, finalizers |
+//! | `sharding` | Leases and shards |
+//! | `stream` | the watcher's client, and the store for our own records |
+//! | `controller` | the work queue, the runner, the collector of orphans, a control service's start |
+//!
+//! Those with `*` do no I/O and read no clock.
 
-pub mod backoff;
-pub mod brake;
-pub mod clock;
-pub mod control;
-pub mod directory;
-pub mod events;
-pub mod finalizers;
-pub mod gate;
-pub mod grpc;
-pub mod health;
-pub mod index;
-pub mod kubernetes;
-pub mod lease;
+pub mod controller;
+pub mod k8s;
 pub mod locks;
-pub mod original;
-pub mod queue;
-mod service;
-pub mod shards;
-pub mod subscription;
-pub mod telemetry;
-pub mod tls;
+pub mod multimap;
+pub mod process;
+pub mod sharding;
+pub mod stream;
 
-pub use service::{Service, Stop, allow_open_files, host_name, listen, stop_on_signal};
+pub use process::service::{Service, Stop, allow_open_files, host_name, listen, stop_on_signal};
 
 /// Runs a computation that is long in a large cluster, while another thread takes over this one's tasks.
 pub fn at_length<T>(compute: impl FnOnce() -> T) -> T {

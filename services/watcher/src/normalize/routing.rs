@@ -12,7 +12,7 @@ use kuryr_proto::{
 };
 pub use kuryr_records::KuryrRouter;
 use kuryr_records::router;
-use kuryr_runtime::kubernetes::version;
+use kuryr_runtime::k8s::version;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
 use kuryr_proto::{Key, Kind, KuryrPort, Node, StatefulSet, object::Body};
 use kuryr_records::{binding::Kind as Via, ledger::Address};
-use kuryr_runtime::subscription::Change;
+use kuryr_runtime::stream::Change;
 
 use super::super::{creates::PARALLEL_CREATES, *};
 use crate::{

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use kuryr_cloud::neutron::Subnet;
 use kuryr_config::VifDriver;
 use kuryr_lb::Surveyor;
-use kuryr_runtime::kubernetes::cluster_ip_ranges;
+use kuryr_runtime::k8s::cluster_ip_ranges;
 
 use super::{Doctor, Report};
 use crate::terminal::Finding;

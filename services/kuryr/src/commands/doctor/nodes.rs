@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use kuryr_cloud::neutron::{Port, VALUES_PER_FILTER};
 use kuryr_config::VifDriver;
 use kuryr_proto::Node;
-use kuryr_runtime::kubernetes::describe;
+use kuryr_runtime::k8s::describe;
 use tokio::time::timeout;
 
 use super::Doctor;

@@ -7,7 +7,7 @@ use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::api::{core::v1::ConfigMap, networking::v1::ServiceCIDR};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use kuryr_cloud::neutron::AllocationPool;
-use kuryr_runtime::kubernetes::failed;
+use kuryr_runtime::k8s::failed;
 use serde_json::Value;
 
 use crate::{cli::InitArgs, operator::list};

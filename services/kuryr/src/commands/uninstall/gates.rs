@@ -8,9 +8,10 @@ use kube::{
 };
 use kuryr_proto::ObjectName;
 use kuryr_records::READINESS_GATE;
-use kuryr_runtime::{
+use kuryr_runtime::k8s::{
+    failed,
     gate::{self, WEBHOOK},
-    kubernetes::{failed, or_gone},
+    or_gone,
 };
 
 use crate::{operator::list, terminal::Consent};

@@ -17,9 +17,12 @@ use kube::{
 };
 use kuryr_records::load_balancer::summarize;
 use kuryr_runtime::{
-    finalizers::{self, Object},
-    kubernetes::{failed, or_gone},
-    original::TAKEOVER,
+    controller::takeover::TAKEOVER,
+    k8s::{
+        failed,
+        finalizers::{self, Object},
+        or_gone,
+    },
 };
 use serde_json::json;
 

@@ -14,9 +14,10 @@ use kube::{
 use kuryr_config::Config;
 use kuryr_proto::ObjectName;
 use kuryr_records::{KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, network_policy};
-use kuryr_runtime::{
+use kuryr_runtime::k8s::{
+    failed,
     finalizers::{self, Object},
-    kubernetes::{failed, status},
+    status,
 };
 use serde::Serialize;
 

@@ -14,10 +14,9 @@ use kuryr_records::{KuryrPort, kuryr_port::FINALIZER};
 use tokio::time::sleep;
 
 use crate::{
-    finalizers,
-    kubernetes::{failed, or_gone, status},
-    lease::{ROLE_LABEL, is_replica},
-    subscription::Change,
+    k8s::{failed, finalizers, or_gone, status},
+    sharding::lease::{ROLE_LABEL, is_replica},
+    stream::Change,
 };
 
 /// It answers in a fraction of this.

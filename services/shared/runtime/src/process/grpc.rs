@@ -16,7 +16,10 @@ use tonic::{
 };
 use tonic_health::ServingStatus;
 
-use crate::{Service, health::Probe, service::listen};
+use crate::{
+    Service,
+    process::{health::Probe, service::listen},
+};
 
 /// How often each end of a stream checks that the other is there, and how long it waits for the answer.
 pub(crate) const KEEPALIVE: Duration = Duration::from_secs(5);

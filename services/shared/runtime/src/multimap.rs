@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub struct Index<K, V>(BTreeMap<K, Values<V>>);
+pub struct MultiMap<K, V>(BTreeMap<K, Values<V>>);
 
 /// Most keys have one value, and the smallest tree has room for eleven.
 enum Values<V> {
@@ -20,13 +20,13 @@ impl<V> Values<V> {
     }
 }
 
-impl<K, V> Default for Index<K, V> {
+impl<K, V> Default for MultiMap<K, V> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<K: Ord + Clone, V: Ord + Clone> Index<K, V> {
+impl<K: Ord + Clone, V: Ord + Clone> MultiMap<K, V> {
     pub fn set(&mut self, key: &K, value: &V, present: bool) {
         let Some(values) = self.0.get_mut(key) else {
             return self.0.extend(present.then(|| (key.clone(), Values::One(value.clone()))));
@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn it_holds_what_a_set_of_pairs_would() {
         let (mut random, mut index, mut pairs) =
-            (fastrand::Rng::with_seed(1), Index::default(), BTreeSet::new());
+            (fastrand::Rng::with_seed(1), MultiMap::default(), BTreeSet::new());
         for _ in 0..2000 {
             let (key, value, present) = (random.u8(..3), random.u8(..3), random.bool());
             index.set(&key, &value, present);

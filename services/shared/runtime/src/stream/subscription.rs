@@ -1,27 +1,25 @@
 //! The watcher's client: one stream of changes that outlives connections and replicas.
 
-mod assembler;
-
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use kuryr_config::Config;
-use kuryr_proto::{
-    Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
-};
+use kuryr_proto::{Key, Kind, SubscribeRequest, SubscribeResponse, Version, watcher_client::WatcherClient};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Streaming, service::Routes, transport::Endpoint};
 
-use self::assembler::Assembler;
+use super::{Change, Parts, assembler::Assembler};
 use crate::{
     Service,
-    backoff::Backoff,
-    directory::Directory,
-    grpc::KEEPALIVE,
-    health::{Condition, Probe},
-    kubernetes::{self, Cluster, describe},
+    k8s::{self, Cluster, describe},
+    process::{
+        backoff::Backoff,
+        grpc::KEEPALIVE,
+        health::{Condition, Probe},
+    },
+    stream::directory::Directory,
 };
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
@@ -47,22 +45,11 @@ pub enum Source {
 impl Source {
     /// `None` for a process with no token, which no shared watcher would serve.
     pub fn shared(config: &Config, cluster: &Cluster) -> Option<Self> {
-        let token_file =
-            config.watcher.token_file.clone().or_else(|| kubernetes::token_file(&config.kubernetes))?;
+        let token_file = config.watcher.token_file.clone().or_else(|| k8s::token_file(&config.kubernetes))?;
         let directory = Directory::new(cluster.client.clone(), &config.kubernetes.lease_namespace);
         Some(Self::Shared { directory, token_file })
     }
 }
-
-#[derive(Clone, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "nearly all are upserts, and none is kept")]
-pub enum Change {
-    Upsert(Body),
-    Remove(Key),
-}
-
-/// Changes that belong together. In parts, a snapshot can be freed as fast as a view is built from it.
-pub type Parts = Vec<Vec<Change>>;
 
 /// The newest resource version of each kind that this process has seen or written.
 #[derive(Clone, Default)]
@@ -219,7 +206,7 @@ async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<Su
     };
     let mut failures = Vec::new();
     for watcher in directory.watchers().await? {
-        let headers = [(http::header::AUTHORIZATION, kubernetes::bearer(token_file)?)].into_iter().collect();
+        let headers = [(http::header::AUTHORIZATION, k8s::bearer(token_file)?)].into_iter().collect();
         let mut request = Request::new(request.clone());
         *request.metadata_mut() = tonic::metadata::MetadataMap::from_headers(headers);
         match subscribe(watcher.endpoint()?, request).await {

@@ -33,7 +33,7 @@ pub struct Cluster {
 impl Cluster {
     /// Makes no call.
     pub async fn new(settings: &Kubernetes) -> Result<Self> {
-        crate::tls::install();
+        crate::process::tls::install();
         let mut config = match &settings.kubeconfig {
             Some(path) => {
                 from_kubeconfig(path).await.with_context(|| format!("kubeconfig {}", path.display()))?

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::{Service, kubernetes::describe};
+use crate::{Service, k8s::describe};
 
 /// An object gets one Event for a cause in this time, however often it recurs.
 const REPEAT: Duration = Duration::from_secs(120);
@@ -118,7 +118,7 @@ async fn deliver(client: Client, component: &str, mut reports: mpsc::Receiver<Re
             continue;
         }
         let api = Api::<Event>::namespaced(client.clone(), subject.namespace.as_deref().unwrap_or("default"));
-        let now = crate::clock::now();
+        let now = crate::process::clock::now();
         let prefix: String = subject.name.chars().take(200).collect();
         let name = format!("{}.{:x}", prefix.trim_end_matches(['.', '-']), now.as_nanosecond());
         let event = Event {

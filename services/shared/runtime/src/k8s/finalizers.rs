@@ -10,7 +10,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::kubernetes::{failed, or_gone, status};
+use crate::k8s::{failed, or_gone, status};
 
 pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug> Object for K {}

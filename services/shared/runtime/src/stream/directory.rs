@@ -16,8 +16,8 @@ use tonic::transport::{ClientTlsConfig, Endpoint};
 
 use crate::{
     Service,
-    health::Probe,
-    lease::{self, Leases, Liveness},
+    process::health::Probe,
+    sharding::lease::{self, Leases, Liveness},
 };
 
 const ADDRESS: &str = "kuryr.openstack.org/address";
@@ -111,7 +111,7 @@ struct Pin {
 
 impl Pin {
     fn new(fingerprint: String) -> Self {
-        Self { fingerprint, algorithms: crate::tls::provider().signature_verification_algorithms }
+        Self { fingerprint, algorithms: crate::process::tls::provider().signature_verification_algorithms }
     }
 }
 

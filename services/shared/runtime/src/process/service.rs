@@ -17,7 +17,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::health::Health;
+use crate::process::health::Health;
 
 pub type Stop = tokio_util::sync::CancellationToken;
 

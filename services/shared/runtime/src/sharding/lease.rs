@@ -16,7 +16,7 @@ use kube::{
 };
 use tokio::time::{Instant, timeout};
 
-use crate::kubernetes::{describe, status, version};
+use crate::k8s::{describe, status, version};
 
 pub const ROLE_LABEL: &str = "kuryr.openstack.org/role";
 
@@ -74,7 +74,7 @@ impl Leases {
         lease.spec = Some(LeaseSpec {
             holder_identity: holder.map(str::to_owned),
             lease_duration_seconds: Some(DURATION.as_secs() as i32),
-            renew_time: Some(MicroTime(crate::clock::now())),
+            renew_time: Some(MicroTime(crate::process::clock::now())),
             ..Default::default()
         });
         let (name, params) = (lease.name_any(), PostParams::default());

@@ -9,14 +9,18 @@ use tonic::service::Routes;
 
 use crate::{
     Service,
-    backoff::Backoff,
-    grpc::RuntimeDir,
-    health::{Condition, Probe},
-    kubernetes::{Cluster, cluster_id},
-    lease::Leases,
-    original,
-    shards::{Candidate, Shards},
-    subscription::{Change, Parts, Subscription},
+    controller::takeover,
+    k8s::{Cluster, cluster_id},
+    process::{
+        backoff::Backoff,
+        grpc::RuntimeDir,
+        health::{Condition, Probe},
+    },
+    sharding::{
+        lease::Leases,
+        shards::{Candidate, Shards},
+    },
+    stream::{Change, Parts, subscription::Subscription},
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
@@ -97,22 +101,22 @@ impl Service {
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
             let mut snapshot = subscription.next_in_parts().await;
             let look_for_original = || async move {
-                if original::has_been_succeeded(client, namespace).await? {
+                if takeover::has_been_succeeded(client, namespace).await? {
                     return Ok(false);
                 }
                 ensure!(
-                    !original::is_running(client, namespace, name).await?,
+                    !takeover::is_running(client, namespace, name).await?,
                     "the original's controller is running; nothing is written until it has been stopped"
                 );
-                original::note_takeover(client, namespace).await.map(|()| true)
+                takeover::note_takeover(client, namespace).await.map(|()| true)
             };
-            if snapshot.iter().any(|part| original::has_left_traces(part))
+            if snapshot.iter().any(|part| takeover::has_left_traces(part))
                 && persist(&alone, look_for_original).await
             {
                 // It has made ports and load balancers meanwhile.
                 snapshot = subscription.start_over().await;
             }
-            let follows_original = persist(&alone, || original::was_taken_over(client, namespace)).await;
+            let follows_original = persist(&alone, || takeover::was_taken_over(client, namespace)).await;
             Start { cluster_id: id, snapshot, follows_original, candidate }
         };
         self.stop.run_until_cancelled(learn).await

@@ -10,7 +10,7 @@ use kuryr_proto::ObjectName;
 use kuryr_records::READINESS_GATE;
 use serde_json::{Value, json};
 
-use crate::kubernetes::{failed, or_gone};
+use crate::k8s::{failed, or_gone};
 
 /// The MutatingWebhookConfiguration that puts the gate on pods.
 pub const WEBHOOK: &str = "kuryr-readiness-gate";
@@ -33,7 +33,7 @@ pub async fn write(
         "status": if is_open { "True" } else { "False" },
         "reason": reason,
         "message": message,
-        "lastTransitionTime": crate::clock::now().strftime("%FT%TZ").to_string(),
+        "lastTransitionTime": crate::process::clock::now().strftime("%FT%TZ").to_string(),
     });
     let patch = Patch::Strategic(json!({"metadata": only_if, "status": {"conditions": [condition]}}));
     let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace);

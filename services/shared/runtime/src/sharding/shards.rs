@@ -19,8 +19,8 @@ use tokio::{
 
 use crate::{
     Service,
-    health::Probe,
-    lease::{self, Leases, Liveness},
+    process::health::Probe,
+    sharding::lease::{self, Leases, Liveness},
 };
 
 /// Part of the stored format: replicas of different releases must agree on it, and on `shard_of`.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use kuryr_config::Kubernetes;
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 
-use crate::events::{Events, Subject};
+use crate::k8s::events::{Events, Subject};
 
 pub struct Brake {
     limit: u32,

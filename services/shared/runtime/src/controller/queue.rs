@@ -23,7 +23,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::{Stop, backoff::Backoff};
+use crate::{Stop, process::backoff::Backoff};
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(20));
 

@@ -1,0 +1,9 @@
+//! One service's process: its tasks, probes, gRPC, TLS, telemetry and time.
+
+pub mod backoff;
+pub mod clock;
+pub mod grpc;
+pub mod health;
+pub mod service;
+pub mod telemetry;
+pub mod tls;

@@ -1,0 +1,4 @@
+//! How a service's replicas split its work.
+
+pub mod lease;
+pub mod shards;
