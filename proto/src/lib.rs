@@ -124,6 +124,12 @@ impl ObjectName {
     }
 }
 
+impl From<Key> for ObjectName {
+    fn from(Key { namespace, name, .. }: Key) -> Self {
+        Self { namespace, name }
+    }
+}
+
 impl std::fmt::Display for ObjectName {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)
@@ -132,7 +138,16 @@ impl std::fmt::Display for ObjectName {
 
 impl object::Body {
     pub fn key(&self) -> Key {
-        let (kind, namespace, name) = match self {
+        let (kind, namespace, name) = self.identity();
+        Key { kind, namespace: namespace.to_owned(), name: name.clone() }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.identity().0
+    }
+
+    fn identity(&self) -> (Kind, &str, &String) {
+        match self {
             Self::Pod(pod) => (Kind::Pod, pod.namespace.as_str(), &pod.name),
             Self::Node(node) => (Kind::Node, "", &node.name),
             Self::KuryrNode(ledger) => (Kind::KuryrNode, "", &ledger.name),
@@ -156,8 +171,7 @@ impl object::Body {
             Self::KuryrRouter(record) => (Kind::KuryrRouter, "", &record.name),
             Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
-        };
-        Key { kind, namespace: namespace.to_owned(), name: name.clone() }
+        }
     }
 
     /// The node that the object belongs to; empty if there is none.

@@ -93,11 +93,10 @@ pub async fn run(
     tracing::info!("serving the node {node}");
 
     agent.proxy.start(&mut service, &agent, source.clone());
-    let subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
+    let mut subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
     // A ledger from before an attachment would show its port as idle, and have the pod unplugged.
-    for attachment in agent.plumbing.attachments.all() {
-        subscription.versions.advance(Kind::KuryrNode, attachment.ledger_version);
-    }
+    let newest = agent.plumbing.attachments.all().iter().map(|it| it.ledger_version).max();
+    subscription.versions.extend(newest.map(|version| (Kind::KuryrNode, version)));
     service.spawn(agent.clone().follow(subscription));
     service.spawn(agent.clone().inspect_regularly());
     service.spawn(agent.clone().probe_regularly());

@@ -1,6 +1,6 @@
 //! The IpamPort gRPC service.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use kuryr_proto::{
     ListNodesRequest, ListNodesResponse, SweepRequest, SweepResponse,
@@ -9,33 +9,34 @@ use kuryr_proto::{
 };
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::Ipam;
+use crate::sweep::Sweep;
 
-pub fn routes(ipam: Arc<Ipam>) -> Routes {
-    Routes::new(IpamPortServer::from_arc(ipam))
+pub fn routes(sweep: Arc<Sweep>) -> Routes {
+    Routes::new(IpamPortServer::from_arc(sweep))
 }
 
 #[tonic::async_trait]
-impl IpamPort for Ipam {
+impl IpamPort for Sweep {
     async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Result<Response<ListNodesResponse>, Status> {
-        let view = self.view.lock();
-        let nodes = view.nodes().filter_map(|(name, node)| {
-            let problem = self.with_work(name, |work| work.problem().cloned())?;
+        let problems =
+            self.nodes.inspect(|name, state| Some((name.clone(), state?.problem()?.message.clone())));
+        let (index, mut problems) = (self.index.lock(), HashMap::<_, _>::from_iter(problems));
+        let nodes = index.nodes().filter(|(name, _)| self.shards.holds(name)).map(|(name, node)| {
             let counts = node.ledger().map(|ledger| ledger.counts()).unwrap_or_default();
-            Some(NodeSummary {
+            NodeSummary {
                 name: name.clone(),
                 held: counts.held,
                 idle: counts.idle,
                 in_transit: counts.in_transit,
                 waiting_pods: node.waiting().len() as u32,
-                problem: problem.map(|failure| failure.message).unwrap_or_default(),
-            })
+                problem: problems.remove(name).unwrap_or_default(),
+            }
         });
         Ok(Response::new(ListNodesResponse { shards: self.shards.held(), nodes: nodes.collect() }))
     }
 
     async fn sweep(&self, request: Request<SweepRequest>) -> Result<Response<SweepResponse>, Status> {
-        Ipam::sweep(self, request.get_ref().max_orphans)
+        self.run(request.get_ref().max_orphans)
             .await
             .map(Response::new)
             .map_err(|error| Status::unavailable(format!("{error:#}")))

@@ -1,116 +1,121 @@
-//! ipam-port: gives each pod a Neutron port, from its node's stock if it can.
+//! ipam-port: gives each pod a Neutron port, from its node's pool if it can.
 //!
-//! ```text
-//! watcher ─> view ─┬─> node ─── plan ──> the ledger, then jobs ─> Neutron ─> findings ─┐
-//!   (with wants)   │    ^──────────────────────────────────────────────────────────────┘
-//!                  ├─> pod ──> KuryrPort, finalizers, Events
-//!                  ├─> networks ──> KuryrNetworks, and their networks, subnets and routers
-//!                  ├─> inquiry ──> facts, back into the view
-//!                  ├─> keeper ── stock ──> each node's grants
-//!                  └─> sweep ──> nodes to audit
-//! ```
+//! A module imports only those above it. Those with `*` do no I/O and read no clock.
 //!
-//! `view`, `wants`, `plan`, `work`, `stock` and `allotment` are pure.
+//! | Module | Holds |
+//! |---|---|
+//! | `model`* | classes of ports, drivers, pool limits, network names, lookups |
+//! | `desired`* | the ports that a pod is to have |
+//! | `index`* | the cluster, and which keys a change bears on |
+//! | `live` | the time, and live reads of pods |
+//! | `metrics` | what Prometheus is told |
+//! | `neutron` | the calls to the cloud: ports, trunks, floating IPs, the takeover |
+//! | `lookup` | controller: the subnets and groups that pods name |
+//! | `pool` | the sizes of the port pools, and the cluster's budget for them |
+//! | `node` | controller: a node's ledger, in which a pod gets its port |
+//! | `pod` | controller: a pod's KuryrPort, finalizer and Events |
+//! | `network` | controllers: namespaces and their KuryrNetworks |
+//! | `sweep` | drift and orphans |
+//! | `api` | the gRPC service |
 
-mod allotment;
 mod api;
-mod audit;
-mod class;
-mod driver;
-mod facts;
-mod floating;
-mod forwarding;
-mod freshness;
-mod host;
-mod inheritance;
-mod inquiry;
-mod jobs;
-mod keeper;
+mod desired;
+mod index;
+mod live;
+mod lookup;
 mod metrics;
-mod nested;
-mod networks;
+mod model;
+mod network;
+mod neutron;
 mod node;
-mod plan;
 mod pod;
-mod ports;
-mod site;
-mod stock;
+mod pool;
 mod sweep;
-mod view;
-mod wants;
-mod work;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
-use jiff::Timestamp;
-use kuryr_cloud::{Cloud, Origin};
+use kuryr_cloud::{Cloud, Origin, Ownership};
 use kuryr_config::{Config, GroupsDriver};
-use kuryr_proto::{Kind, ObjectName};
+use kuryr_proto::Kind;
 use kuryr_runtime::{
     Service, Stop,
-    controller::{
-        orphans::Brake,
-        queue::Queue,
-        start::{News, Start},
-    },
-    k8s::{Cluster, events::Events},
-    locks::Locks,
+    controller::Handle,
+    k8s::Cluster,
     process::grpc::RuntimeDir,
-    sharding::shards::{Shards, Tenure},
-    stream::subscription::{Source, Subscription, Versions},
+    stream::{
+        shared::SharedIndex,
+        store::RecordStore,
+        subscription::{Source, Subscription},
+    },
 };
-use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-use crate::{
-    facts::Question, keeper::Keeper, metrics::Metrics, networks::Networks, plan::Policy, pod::Echoes,
-    ports::Ports, view::View, work::Work,
-};
-pub use crate::{
+pub use crate::neutron::{
     forwarding::Reservation,
-    inheritance::{Bequest, is_inherited},
-    site::{Site, choose_parent},
+    takeover::{Evidence, is_inherited},
+    target::{BindTarget, choose_parent},
+};
+use crate::{
+    index::{Index, Touched},
+    lookup::LookupController,
+    metrics::Metrics,
+    model::settings::Settings,
+    network::{controller::NetworkController, namespace::NamespaceController},
+    neutron::Client,
+    node::{controller::NodeController, jobs::Jobs, state::Message},
+    pod::PodController,
+    pool::keeper::PoolBudget,
+    sweep::Sweep,
 };
 
-const KINDS: [Kind; 7] = [
-    Kind::Pod,
-    Kind::Node,
-    Kind::KuryrNode,
-    Kind::KuryrPort,
-    Kind::Namespace,
-    Kind::StatefulSet,
-    Kind::NetworkPolicy,
-];
-/// A reconcile calls only the API server; calls to the cloud run apart from it.
-const DEADLINE: Duration = Duration::from_secs(10);
 const NODE_WORKERS: usize = 32;
-const POD_WORKERS: usize = 8;
-/// For the work that does call the cloud.
-const CLOUD_DEADLINE: Duration = Duration::from_secs(300);
-const CLOUD_WORKERS: usize = 8;
+const WORKERS: usize = 8;
 
-/// What the parts of the service share. Lock `view` before `work`.
-struct Ipam {
-    config: Arc<Config>,
-    follows_original: bool,
-    policy: Policy,
-    client: kube::Client,
-    ports: Ports,
-    shards: Shards,
-    events: Events,
-    brake: Brake,
-    metrics: Metrics,
-    versions: Versions,
-    view: Mutex<View>,
-    echoes: Echoes,
-    work: Mutex<HashMap<String, (Tenure, Work)>>,
-    keeper: Keeper,
-    /// By node: one change at a time to its trunk, its address pairs or its NICs.
-    carriers: Locks<String>,
-    nodes: Arc<Queue<String>>,
-    pods: Arc<Queue<ObjectName>>,
-    questions: Arc<Queue<Question>>,
-    networks: Networks,
+fn kinds(config: &Config) -> Vec<Kind> {
+    let settings = &config.kubernetes;
+    let optional = [
+        settings.services.then_some(Kind::KuryrLoadBalancer),
+        settings.services.then_some(Kind::EndpointSlice),
+        config.ingress.is_on().then_some(Kind::KuryrRouter),
+        settings.namespace_subnets.then_some(Kind::KuryrNetwork),
+        (settings.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
+        settings.extra_interfaces.then_some(Kind::AttachmentDefinition),
+        settings.openshift_machines.then_some(Kind::Machine),
+    ];
+    let of_nodes = [Kind::Node, Kind::KuryrNode, Kind::Pod, Kind::KuryrPort];
+    let of_namespaces = [Kind::Namespace, Kind::StatefulSet, Kind::NetworkPolicy];
+    of_nodes.into_iter().chain(of_namespaces).chain(optional.into_iter().flatten()).collect()
+}
+
+#[derive(Clone)]
+struct Handles {
+    nodes: Handle<NodeController>,
+    pods: Handle<PodController>,
+    lookups: Handle<LookupController>,
+    namespaces: Handle<NamespaceController>,
+    networks: Handle<NetworkController>,
+    budget: Arc<Notify>,
+}
+
+impl Handles {
+    fn wake(&self, touched: Touched, settings: &Settings) {
+        let lost = touched.audits.into_iter().map(|node| (node, Message::RequireAudit));
+        for (node, message) in lost.chain(touched.restored.into_iter().map(|node| (node, Message::Restored)))
+        {
+            if settings.forwards {
+                self.nodes.leave(node.clone(), Message::DoubtForwarding);
+            }
+            self.nodes.send(node, message);
+        }
+        self.nodes.push_all(touched.nodes);
+        self.pods.push_all(touched.pods);
+        self.lookups.push_all(touched.lookups);
+        // With one class for all pods, there are no networks to make.
+        self.namespaces.push_all(touched.namespaces.into_iter().filter(|_| settings.common.is_none()));
+        self.networks.push_all(touched.networks);
+        self.budget.notify_one();
+    }
 }
 
 pub async fn run(
@@ -122,151 +127,120 @@ pub async fn run(
 ) -> Result<()> {
     let mut service = Service::new("ipam-port", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let ports = [config.health_server.port, config.prometheus_exporter.controller_exporter_port];
     if !config.kubernetes.pods {
-        return service
-            .idle(
-                dir,
-                "enabled_handlers has no handler for pods",
-                config.health_server.port,
-                config.prometheus_exporter.controller_exporter_port,
-            )
-            .await;
+        return service.idle(dir, "enabled_handlers has no handler for pods", ports).await;
     }
-    let cloud = Cloud::open(cloud, &mut service.registry)?;
-    let brake = Brake::new(&config.kubernetes, &mut service.registry);
-    let metrics = Metrics::new(&mut service.registry);
-    let (nodes, pods) = (Queue::new("node", &mut service.registry), Queue::new("pod", &mut service.registry));
-    let (questions, networks) =
-        (Queue::new("question", &mut service.registry), Networks::new(&mut service.registry));
-    let optional = [
-        config.kubernetes.services.then_some(Kind::KuryrLoadBalancer),
-        config.kubernetes.services.then_some(Kind::EndpointSlice),
-        config.ingress.is_on().then_some(Kind::KuryrRouter),
-        config.kubernetes.namespace_subnets.then_some(Kind::KuryrNetwork),
-        (config.kubernetes.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
-        config.kubernetes.extra_interfaces.then_some(Kind::AttachmentDefinition),
-        config.kubernetes.openshift_machines.then_some(Kind::Machine),
-    ];
-    let kinds = Vec::from_iter(KINDS.into_iter().chain(optional.into_iter().flatten()));
-    let mut subscription = Subscription::new(&service, source, &kinds, "");
-    service
-        .serve_http(config.health_server.port, config.prometheus_exporter.controller_exporter_port)
-        .await?;
-
-    let Some(Start { cluster_id, snapshot, follows_original, candidate }) =
-        service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
+    let registry = &mut service.registry;
+    let (cloud, metrics) = (Cloud::open(cloud, registry)?, Arc::new(Metrics::new(registry)));
+    let handles = Handles {
+        nodes: Handle::new(registry),
+        pods: Handle::new(registry),
+        lookups: Handle::new(registry),
+        namespaces: Handle::new(registry),
+        networks: Handle::new(registry),
+        budget: Arc::default(),
+    };
+    let mut subscription = Subscription::new(&service, source, &kinds(&config), "");
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
     else {
         return service.wait().await;
     };
-    let mut view = View::new(config.clone());
-    view.apply(snapshot.into_iter().flatten());
 
-    let client = cluster.client;
-    let ipam = Arc::new(Ipam {
-        ports: Ports::new(cloud, &cluster_id, &config),
-        shards: candidate.stand(&mut service),
-        events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
-        versions: subscription.versions.clone(),
-        view: Mutex::new(view),
-        echoes: Echoes::default(),
-        work: Mutex::default(),
-        keeper: Keeper::default(),
-        carriers: Locks::default(),
-        policy: Policy::new(&config),
+    let (client, events, settings) = (cluster.client, start.events, Settings::new(&config));
+    let index = SharedIndex::new(Index::new(config.clone()));
+    let ledgers = RecordStore::start(&mut service, &client, &index, Index::set_ledgers);
+    let records = RecordStore::start(&mut service, &client, &index, Index::set_networks);
+    let (shared, stores) = (index.clone(), (ledgers.clone(), records.clone()));
+    service.follow(start.snapshot, subscription, move |changes| {
+        let others = stores.0.observe(stores.1.observe(changes));
+        shared.change(|index| index.apply(others));
+    });
+    let waker = (handles.clone(), settings.clone());
+    index.wake_with(move |touched| waker.0.wake(touched, &waker.1));
+
+    let Handles { nodes, pods, lookups, namespaces, networks, budget: changed } = handles;
+    let tags = config.neutron_defaults.tags(&start.cluster_id);
+    let ownership = Ownership::new(&start.cluster_id, tags, start.follows_original);
+    let (neutron, shards) =
+        (Arc::new(Client::new(cloud, ownership, config.clone())), start.candidate.stand(&mut service));
+    let (budget, readings, doubted) = Default::default();
+    let budget = Arc::new(PoolBudget {
         config: config.clone(),
-        follows_original,
-        brake,
-        client,
+        settings: settings.clone(),
+        index: index.clone(),
+        neutron: neutron.clone(),
+        metrics: metrics.clone(),
+        shards: shards.clone(),
+        nodes: Arc::clone(&nodes),
+        changed,
+        budget,
+        readings,
+        doubted,
+    });
+    service.spawn(budget.clone().run());
+    let controller = LookupController {
+        index: index.clone(),
+        neutron: neutron.clone(),
+        shards: shards.clone(),
+        queue: Arc::clone(&lookups),
+    };
+    let lookups = lookups.run(&mut service, &shards, WORKERS, controller);
+    let jobs = Arc::new(Jobs {
+        index: index.clone(),
+        neutron: neutron.clone(),
+        limits: settings.limits.clone(),
+        events: events.clone(),
+        budget: budget.clone(),
+        lookups: lookups.clone(),
+    });
+    let controller = NodeController {
+        settings: settings.clone(),
+        index: index.clone(),
+        client: client.clone(),
+        ledgers,
+        jobs,
+        events: events.clone(),
         metrics,
+    };
+    nodes.run(&mut service, &shards, NODE_WORKERS, controller);
+    let controller = PodController {
+        config: config.clone(),
+        index: index.clone(),
+        client: client.clone(),
+        events: events.clone(),
+    };
+    pods.run(&mut service, &shards, WORKERS, controller);
+    let controller = NamespaceController { index: index.clone(), records: records.clone() };
+    namespaces.run(&mut service, &shards, WORKERS, controller);
+    let (period, (allocating, routing)) = (config.kubernetes.watch_reconcile_period, Default::default());
+    let controller = NetworkController {
+        config,
+        index: index.clone(),
+        client,
+        records,
+        neutron: neutron.clone(),
+        budget: budget.clone(),
+        nodes: nodes.clone(),
+        events,
+        allocating,
+        routing,
+    };
+    let (networks, pods) =
+        ((networks.clone(), networks.run(&mut service, &shards, WORKERS, controller)), Arc::clone(&pods));
+    let sweep = Arc::new(Sweep {
+        settings,
+        index,
+        neutron,
+        shards,
+        limit: start.limit,
+        budget,
+        lookups,
         nodes,
         pods,
-        questions,
         networks,
     });
-    service.spawn_draining(ipam.clone().work_queues(service.stop.clone()));
-    let follower = ipam.clone();
-    service.follow(subscription, &ipam.shards, move |news| follower.hear(news));
-    service.spawn(ipam.clone().keep_stock());
-    let sweeper = ipam.clone();
-    service.sweep_regularly("neutron", &ipam.shards, config.kubernetes.watch_reconcile_period, move || {
-        let ipam = sweeper.clone();
-        async move { ipam.sweep(0).await.map(drop) }
-    });
-    service.serve_locally(dir, api::routes(ipam))?;
+    service.sweep_regularly("neutron", &sweep.shards, period, sweep.clone(), async |it| it.run(0).await);
+    service.serve_locally(dir, api::routes(sweep))?;
     service.wait().await
-}
-
-impl Ipam {
-    async fn work_queues(self: Arc<Self>, stop: Stop) -> Result<()> {
-        let (Networks { namespaces, records, .. }, this) = (&self.networks, || self.clone());
-        tokio::join!(
-            self.nodes.clone().run(NODE_WORKERS, DEADLINE, stop.clone(), |name| this().reconcile_node(name)),
-            self.pods.clone().run(POD_WORKERS, DEADLINE, stop.clone(), |key| this().reconcile_pod(key)),
-            namespaces
-                .clone()
-                .run(POD_WORKERS, DEADLINE, stop.clone(), |name| this().reconcile_namespace(name)),
-            records
-                .clone()
-                .run(CLOUD_WORKERS, CLOUD_DEADLINE, stop.clone(), |key| this().reconcile_network(key)),
-            self.questions.clone().run(CLOUD_WORKERS, CLOUD_DEADLINE, stop, |each| this().inquire(each)),
-        );
-        Ok(())
-    }
-
-    fn hear(&self, news: News) {
-        let touched = match news {
-            News::Cluster(changes) => self.view.lock().apply(changes),
-            News::Shards => {
-                self.work.lock().retain(|node, (tenure, _)| self.shards.tenure(node) == Some(*tenure));
-                let view = self.view.lock();
-                self.nodes.push_behind(view.node_names());
-                self.pods.push_behind(view.pod_names());
-                view.pressing()
-            }
-        };
-        for node in &touched.audits {
-            self.with_work(node, |work| {
-                work.require_audit();
-                work.forwarding.doubted |= self.policy.forwards;
-            });
-        }
-        self.touch(touched);
-    }
-
-    fn change_view(&self, change: impl FnOnce(&mut View, &mut view::Touched)) {
-        let touched = self.view.lock().change(change);
-        self.touch(touched);
-    }
-
-    fn touch(&self, touched: view::Touched) {
-        touched.nodes.into_iter().for_each(|node| self.nodes.push(node));
-        touched.pods.into_iter().for_each(|pod| self.pods.push(pod));
-        touched.questions.into_iter().for_each(|question| self.questions.push(question));
-        if self.config.kubernetes.namespace_subnets {
-            touched.namespaces.into_iter().for_each(|name| self.networks.namespaces.push(name));
-            touched.networks.into_iter().for_each(|key| self.networks.records.push(key));
-        }
-        self.keeper.wake();
-    }
-
-    /// `None` if the node is another replica's.
-    fn with_work<T>(&self, node: &str, change: impl FnOnce(&mut Work) -> T) -> Option<T> {
-        self.with_work_of(node, self.shards.tenure(node)?, change)
-    }
-
-    /// `None` if that tenure is over. What it learnt is then dropped; the next holder's audit finds it.
-    fn with_work_of<T>(&self, node: &str, tenure: Tenure, change: impl FnOnce(&mut Work) -> T) -> Option<T> {
-        self.shards.tenure(node).filter(|present| *present == tenure)?;
-        let mut all = self.work.lock();
-        let entry = all.entry(node.to_owned()).or_insert_with(|| (tenure, Work::default()));
-        if entry.0 != tenure {
-            *entry = (tenure, Work::default());
-        }
-        Some(change(&mut entry.1))
-    }
-}
-
-/// To the millisecond, as the watcher carries times.
-fn now() -> Timestamp {
-    Timestamp::from_millisecond(kuryr_runtime::process::clock::now().as_millisecond()).unwrap_or_default()
 }

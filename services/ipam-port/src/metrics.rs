@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::view::NodeView;
+use crate::index::NodeEntry;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -72,7 +72,7 @@ impl Metrics {
         self.starts.get_or_create(&[("start", if warm { "warm" } else { "cold" })]).inc();
     }
 
-    pub fn count_ports<'a>(&self, nodes: impl Iterator<Item = &'a NodeView>) {
+    pub fn count_ports<'a>(&self, nodes: impl Iterator<Item = &'a NodeEntry>) {
         let (mut held, mut idle, mut in_transit, mut waiting) = (0, 0, 0, 0);
         for node in nodes {
             let counts = node.ledger().map(|ledger| ledger.counts()).unwrap_or_default();

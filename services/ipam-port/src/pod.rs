@@ -1,37 +1,36 @@
 //! Mirrors the ledger for one pod: its KuryrPort, finalizers, annotations and Events. No pod waits for any of this.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
-    Api, ResourceExt,
+    Api,
     api::{Patch, PatchParams, PostParams},
 };
+use kuryr_config::Config;
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     KuryrPort, Ledger, POD_FINALIZER,
-    annotations::{ATTACHMENT_STATUS, FLOATING_IP_ADDRESS, MIRROR},
+    annotations::{ATTACHMENT_STATUS, FLOATING_IP_ADDRESS},
     kuryr_port,
     ledger::Port,
     vif,
 };
 use kuryr_runtime::{
-    controller::queue::Outcome,
-    k8s::{events::Subject, failed, finalizers, or_gone, status},
+    controller::{Context, Controller, Outcome},
+    k8s::{
+        events::{Events, Subject},
+        failed, finalizers, or_gone, status,
+    },
 };
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    Ipam, now,
-    view::{NodeView, View},
+    index::{Index, NodeEntry, Shared},
+    live::{API_DEADLINE, live_pod, now},
 };
 
 /// The mirror waits for its pod to start, which saves a write and leaves the API server to kubelet. While so many
@@ -40,13 +39,8 @@ const BURST: usize = 3;
 /// How long a write is given to show in the view, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
 
-/// Each pod's last write, and until when it is not repeated. The write's own event queues the pod again, but so
-/// can an earlier one.
-#[derive(Default)]
-pub struct Echoes(Mutex<HashMap<ObjectName, (Step, Instant)>>);
-
 #[derive(Clone, Debug, PartialEq)]
-enum Step {
+pub enum Step {
     Wait(Timestamp),
     AddFinalizer {
         uid: String,
@@ -74,13 +68,13 @@ enum Step {
     },
 }
 
-fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
-    let (pod, record) = (view.pod(key), view.record(key));
+fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
+    let (pod, record) = (index.pod(key), index.record(key));
     if let Some(record) = record.filter(|record| pod.is_none_or(|pod| pod.uid != record.pod_uid)) {
         return Some(Step::Remove { uid: record.uid.clone(), unless_alive: Some(record.pod_uid.clone()) });
     }
     let pod = pod?;
-    let node = view.node(&pod.node);
+    let node = index.node(&pod.node);
     let remove = record.map(|record| Step::Remove { uid: record.uid.clone(), unless_alive: None });
     let ports = node.held_by(pod);
     let Some((ledger, port)) = node.ledger().zip(ports.first()) else {
@@ -94,7 +88,7 @@ fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
     }
     // kubelet reports an address only after ADD, and ADD returns only when the port works.
     let started = port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()));
-    let latest = port.since + view.config.kubernetes.kuryrport_delay;
+    let latest = port.since + index.config.kubernetes.kuryrport_delay;
     if !started && now < latest {
         return Some(Step::Wait(latest));
     }
@@ -108,7 +102,7 @@ fn next_step(view: &View, key: &ObjectName, now: Timestamp) -> Option<Step> {
     }
     let active = started || port.active;
     match record {
-        None if view.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
+        None if index.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
         None => Some(Step::Create { port: port.id.clone(), active }),
         Some(record) if record.deleting || record.port_id != port.id => remove,
         Some(record) if active && !record.active => Some(Step::Update { uid: record.uid.clone() }),
@@ -143,78 +137,81 @@ fn network_status(ledger: &Ledger, ports: &[&Port]) -> String {
     Value::from_iter(ports.iter().map(entry)).to_string()
 }
 
-/// A pod as the API server has it now.
-pub struct LivePod {
-    pub uid: String,
-    pub runtime_uid: String,
-    pub node: String,
-    pub addresses: Vec<String>,
+pub struct PodController {
+    pub config: Arc<Config>,
+    pub index: Shared,
+    pub client: kube::Client,
+    pub events: Events,
 }
 
-impl Ipam {
-    pub(crate) async fn reconcile_pod(self: Arc<Self>, key: ObjectName) -> Outcome {
-        let next = || {
-            let view = self.view.lock();
-            let node =
-                view.pod(&key).map(|pod| &pod.node).or(view.record(&key).map(|record| &record.node))?;
-            // A KuryrPort with no node is a decoy for the original.
-            self.shards.tenure(node).filter(|_| !node.is_empty() || view.pod(&key).is_some())?;
-            Some((next_step(&view, &key, now())?, view.node(node).clone()))
+fn node_of<'a>(index: &'a Index, key: &ObjectName) -> &'a str {
+    index
+        .pod(key)
+        .map(|pod| &pod.node)
+        .or(index.record(key).map(|record| &record.node))
+        .map_or("", |node| node)
+}
+
+impl Controller for PodController {
+    const NAME: &str = "pod";
+    const DEADLINE: Duration = API_DEADLINE;
+    type Key = ObjectName;
+    /// The last write, and until when it is not repeated. Its own event queues the pod again, but so can an earlier one.
+    type State = Option<(Step, Instant)>;
+    type Message = ();
+
+    fn shard_key(&self, key: &ObjectName) -> Option<String> {
+        Some(node_of(&self.index.lock(), key).to_owned())
+    }
+
+    fn keys(&self) -> Vec<ObjectName> {
+        Vec::from_iter(self.index.lock().pod_names())
+    }
+
+    async fn reconcile(&self, last: &mut Self::State, Context { key, .. }: &Context<Self>) -> Outcome {
+        self.explain(key);
+        let step = {
+            let index = self.index.lock();
+            next_step(&index, key, now()).map(|step| (step, index.node(node_of(&index, key)).clone()))
         };
-        self.explain(&key);
-        let (step, last) = (next(), self.echoes.0.lock().remove(&key));
-        let (step, due) = match (step, last) {
+        let (step, due) = match (step, last.take()) {
             (None, _) => return Ok(None),
             (Some((Step::Wait(until), _)), _) => {
                 return Ok(Some(until.duration_since(now()).try_into().unwrap_or_default()));
             }
             (Some((step, _)), Some((done, due))) if step == done && Instant::now() < due => (step, due),
             (Some((step, node)), _) => {
-                self.carry_out(&key, &step, node).await?;
+                self.carry_out(key, &step, node).await?;
                 (step, Instant::now() + ECHO)
             }
         };
-        self.echoes.0.lock().insert(key, (step, due));
+        *last = Some((step, due));
         Ok(Some(due - Instant::now()))
     }
+}
 
-    /// Says what of its wishes a pod does not get.
+impl PodController {
+    /// Says what of its choices a pod does not get.
     fn explain(&self, key: &ObjectName) {
-        let view = self.view.lock();
-        let Some(pod) = view.pod(key).filter(|pod| pod.life() == Life::Live) else { return };
-        let node = view.node(&pod.node);
-        let Some(wants) = node.wants_of(pod).filter(|_| self.shards.tenure(&pod.node).is_some()) else {
+        let index = self.index.lock();
+        let Some(pod) = index.pod(key).filter(|pod| pod.life() == Life::Live) else { return };
+        let node = index.node(&pod.node);
+        let Some(desired) = node.desired_of(pod) else {
             return;
         };
         let ports = node.held_by(pod);
-        for (reason, why) in &wants.notes {
+        for (reason, why) in &desired.notes {
             self.events.warning(Subject::pod(pod), reason.event(), why.clone());
         }
-        if !ports.is_empty() && wants.differs_from(&ports) {
+        if !ports.is_empty() && desired.differs_from(&ports) {
             let message =
                 "a pod keeps its networks, addresses and interfaces; replace it to get those now asked for";
             self.events.warning(Subject::pod(pod), "KuryrChangeNotApplied", message.into());
         }
     }
 
-    pub(crate) async fn live_pod(&self, namespace: &str, name: &str) -> Result<Option<LivePod>> {
-        let pod = Api::<core::Pod>::namespaced(self.client.clone(), namespace).get_opt(name).await;
-        Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
-            let uid = pod.uid().unwrap_or_default();
-            let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
-            let addresses =
-                pod.status.and_then(|status| status.pod_ips).into_iter().flatten().map(|it| it.ip).collect();
-            LivePod {
-                uid,
-                runtime_uid,
-                addresses,
-                node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
-            }
-        }))
-    }
-
     /// The pod, and the `vifs` of its KuryrPort.
-    fn vifs(&self, key: &ObjectName, node: Arc<NodeView>, active: bool) -> Result<(Pod, Value)> {
+    fn vifs(&self, key: &ObjectName, node: Arc<NodeEntry>, active: bool) -> Result<(Pod, Value)> {
         let (pod, ledger) = node.pods.get(key).zip(node.ledger()).context("it holds no port")?;
         let places = vif::Places {
             bridge: self.config.neutron_defaults.bridge(),
@@ -224,7 +221,7 @@ impl Ipam {
     }
 
     /// `node` is as it was when the step was chosen.
-    async fn carry_out(&self, key: &ObjectName, step: &Step, node: Arc<NodeView>) -> Result<()> {
+    async fn carry_out(&self, key: &ObjectName, step: &Step, node: Arc<NodeEntry>) -> Result<()> {
         let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
         let records = Api::<KuryrPort>::namespaced(self.client.clone(), &key.namespace);
         let params = PatchParams::default();
@@ -258,7 +255,9 @@ impl Ipam {
             }
             Step::Remove { uid, unless_alive } => {
                 if let Some(pod_uid) = unless_alive
-                    && self.live_pod(&key.namespace, &key.name).await?.is_some_and(|pod| pod.uid == *pod_uid)
+                    && live_pod(&self.client, &key.namespace, &key.name)
+                        .await?
+                        .is_some_and(|pod| pod.uid == *pod_uid)
                 {
                     return Ok(());
                 }

@@ -2,7 +2,7 @@
 
 mod cli;
 mod commands;
-mod estate;
+mod inventory;
 mod kube_proxy;
 mod operator;
 mod platform;

@@ -17,23 +17,3 @@ pub fn use_built_in_name_services() {
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
 }
-
-/// What `==` on strings calls. An empty string points at no page, and with AVX-512 glibc reads there under a mask,
-/// which takes fifty times as long as any other comparison. Records are full of empty strings.
-#[cfg(all(target_arch = "x86_64", target_env = "gnu", target_feature = "crt-static"))]
-#[allow(unsafe_code)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn bcmp(
-    one: *const std::ffi::c_void,
-    other: *const std::ffi::c_void,
-    length: usize,
-) -> i32 {
-    unsafe extern "C" {
-        fn memcmp(one: *const std::ffi::c_void, other: *const std::ffi::c_void, length: usize) -> i32;
-    }
-    match length {
-        0 => 0,
-        // SAFETY: the caller promises what memcmp needs. Hidden, the length cannot be used to drop the test above.
-        _ => unsafe { memcmp(one, other, std::hint::black_box(length)) },
-    }
-}

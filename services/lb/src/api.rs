@@ -4,38 +4,37 @@ use std::sync::Arc;
 
 use kuryr_proto::{
     ListServicesRequest, ListServicesResponse, SweepServicesRequest, SweepServicesResponse,
-    lb_server::LbServer, list_services_response::ServiceSummary,
+    lb_server::{Lb, LbServer},
+    list_services_response::ServiceSummary,
 };
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::Lb;
+use crate::sweep::Sweep;
 
-pub fn routes(lb: Arc<Lb>) -> Routes {
-    Routes::new(LbServer::from_arc(lb))
+pub fn routes(sweep: Arc<Sweep>) -> Routes {
+    Routes::new(LbServer::from_arc(sweep))
 }
 
 #[tonic::async_trait]
-impl kuryr_proto::lb_server::Lb for Lb {
+impl Lb for Sweep {
     async fn list_services(
         &self,
         _: Request<ListServicesRequest>,
     ) -> Result<Response<ListServicesResponse>, Status> {
-        let mut services = Vec::new();
-        for (name, memory) in self.memories.lock().iter() {
-            let mut summary =
-                ServiceSummary { name: name.to_string(), state: "RECONCILING".into(), ..Default::default() };
-            if let Ok(memory) = memory.try_lock() {
-                let balancer = memory.tree.as_ref().map(|tree| &tree.balancer);
-                summary.load_balancer_id =
-                    balancer.map(|each| each.id.clone()).or(memory.balancer_id.clone()).unwrap_or_default();
-                summary.state = balancer.map_or(summary.state, |each| each.provisioning_status.clone());
-                if memory.goes_without {
-                    summary.state = "NONE".into();
-                }
-                summary.problem = memory.problem.clone();
-            }
-            services.push(summary);
-        }
+        let mut services = self.services.0.inspect(|name, state| {
+            let status = state.and_then(|it| match it.goes_without {
+                true => Some("NONE"),
+                false => Some(&it.found.as_ref()?.balancer.provisioning_status),
+            });
+            let id = state
+                .and_then(|it| it.found.as_ref().map(|found| &found.balancer.id).or(it.balancer_id.as_ref()));
+            Some(ServiceSummary {
+                name: name.to_string(),
+                state: status.unwrap_or("RECONCILING").into(),
+                load_balancer_id: id.cloned().unwrap_or_default(),
+                problem: state.map(|it| it.problem.clone()).unwrap_or_default(),
+            })
+        });
         services.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Response::new(ListServicesResponse { shards: self.shards.held(), services }))
     }
@@ -44,9 +43,7 @@ impl kuryr_proto::lb_server::Lb for Lb {
         &self,
         request: Request<SweepServicesRequest>,
     ) -> Result<Response<SweepServicesResponse>, Status> {
-        Lb::sweep(self, true, request.get_ref().max_orphans)
-            .await
-            .map(Response::new)
-            .map_err(|error| Status::unavailable(format!("{error:#}")))
+        let swept = self.run(true, request.get_ref().max_orphans).await;
+        swept.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 }

@@ -1,85 +1,76 @@
-//! lb: gives Services their Octavia load balancers and floating IPs. `router` serves Ingresses and Routes.
+//! lb: gives Services their Octavia load balancers and floating IPs, and routes HTTP for Ingresses and Routes.
 //!
-//! ```text
-//! watcher ─> view ─> need ─> desired ─┬─> plan ─> balancer ─> Octavia
-//!                                     ├─> floating ─────────> Neutron
-//!                                     └─> record ───────────> KuryrLoadBalancer, the Service's status
-//! ```
+//! A module imports only those above it. Those with `*` do no I/O and read no clock.
 //!
-//! `reconcile` ties these together, and `gates` paces rollouts. `view`, `need`, `desired`, `plan` and `memory` are pure.
+//! | Module | Holds |
+//! |---|---|
+//! | `model`* | VIPs, capabilities, a load balancer's parts, writes and their pacing |
+//! | `index`* | Services, slices, gated pods, Ingresses and Routes |
+//! | `metrics` | what Prometheus is told |
+//! | `octavia` | the calls to the cloud that the controllers share |
+//! | `gates` | controller: readiness gates, and their webhook |
+//! | `service` | controller: a Service's load balancer and floating IP |
+//! | `ingress` | controller: the HTTP router |
+//! | `sweep` | drift and orphans |
+//! | `api` | the gRPC service |
 
 mod api;
-mod balancer;
-mod desired;
-mod floating;
 mod gates;
-mod guard;
-mod marks;
-mod memory;
+mod index;
+mod ingress;
 mod metrics;
-mod need;
-mod plan;
-mod reconcile;
-mod record;
-mod router;
-mod survey;
+mod model;
+mod octavia;
+mod service;
 mod sweep;
-mod view;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Origin, Priority, barbican::Barbican, neutron::Neutron, octavia::Octavia};
+use kuryr_cloud::{Cloud, Origin, Ownership, Priority};
 use kuryr_config::{Config, GroupsDriver};
-use kuryr_proto::{Kind, ObjectName};
+use kuryr_proto::Kind;
+
 use kuryr_runtime::{
     Service, Stop,
-    controller::{
-        orphans::Brake,
-        queue::Queue,
-        start::{News, Start},
-    },
-    k8s::{Cluster, events::Events},
+    controller::Handle,
+    k8s::Cluster,
     process::grpc::RuntimeDir,
-    sharding::shards::Shards,
-    stream::subscription::{Source, Subscription, Versions},
+    stream::{
+        shared::SharedIndex,
+        store::RecordStore,
+        subscription::{Source, Subscription},
+    },
 };
-use parking_lot::Mutex;
 
 use crate::{
-    gates::{Gates, webhook::Webhook},
-    marks::Marks,
-    memory::Memory,
+    gates::{GateController, Task, webhook::Webhook},
+    index::{Index, Touched},
+    ingress::controller::{IngressController, KEY},
     metrics::Metrics,
-    router::Router,
-    survey::Survey,
-    view::View,
+    octavia::Clients,
+    service::controller::ServiceController,
+    sweep::Sweep,
 };
-pub use crate::{plan::provider_name, survey::Surveyor};
+pub use crate::{model::capabilities::provider_name, octavia::discovery::Discovery};
 
-const KINDS: [Kind; 4] = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
-/// Long enough for Octavia to take a pool of thousands in one call.
-const DEADLINE: Duration = Duration::from_secs(900);
 const GATE_WORKERS: usize = 4;
 
-struct Lb {
-    config: Arc<Config>,
-    marks: Marks,
-    client: kube::Client,
-    neutron: Neutron,
-    octavia: Octavia,
-    barbican: Barbican,
-    router: Router,
-    gates: Gates,
-    shards: Shards,
-    events: Events,
-    brake: Brake,
-    metrics: Metrics,
-    view: Mutex<View>,
-    versions: Versions,
-    survey: tokio::sync::Mutex<Option<Arc<Survey>>>,
-    memories: Mutex<HashMap<ObjectName, Arc<tokio::sync::Mutex<Memory>>>>,
-    queue: Arc<Queue<ObjectName>>,
+fn kinds(config: &Config) -> Vec<Kind> {
+    let optional = [
+        (Kind::KuryrGroupSet, config.kubernetes.groups_driver == GroupsDriver::Policy),
+        (Kind::Pod, config.lb.readiness_gate_timeout.is_some()),
+        (Kind::Ingress, config.ingress.ingresses),
+        (Kind::IngressClass, config.ingress.ingresses),
+        (Kind::OpenshiftRoute, config.ingress.routes),
+        (Kind::Secret, config.ingress.is_on()),
+        (Kind::KuryrRouter, config.ingress.is_on()),
+    ];
+    let always = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
+    always
+        .into_iter()
+        .chain(optional.into_iter().filter_map(|(kind, wanted)| wanted.then_some(kind)))
+        .collect()
 }
 
 pub async fn run(
@@ -91,116 +82,74 @@ pub async fn run(
 ) -> Result<()> {
     let mut service = Service::new("lb", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let ports = [config.lb.health_port, config.lb.metrics_port];
     if !config.kubernetes.services {
-        return service
-            .idle(
-                dir,
-                "enabled_handlers has no handler for Services",
-                config.lb.health_port,
-                config.lb.metrics_port,
-            )
-            .await;
+        return service.idle(dir, "enabled_handlers has no handler for Services", ports).await;
     }
-    let defaults = &config.neutron_defaults;
-    let cloud = Cloud::open(cloud, &mut service.registry)?;
-    let brake = Brake::new(&config.kubernetes, &mut service.registry);
-    let (queue, metrics) =
-        (Queue::new("service", &mut service.registry), Metrics::new(&mut service.registry));
-    let guarded = config.kubernetes.groups_driver == GroupsDriver::Policy;
-    let mut kinds = Vec::from_iter(KINDS.into_iter().chain(guarded.then_some(Kind::KuryrGroupSet)));
-    kinds.extend(router::kinds(&config.ingress));
-    kinds.extend(config.lb.readiness_gate_timeout.map(|_| Kind::Pod));
-    let (router, gates) =
-        (Router::new(&config.ingress, &mut service.registry), Gates::new(&mut service.registry));
+    let registry = &mut service.registry;
+    let (cloud, metrics) = (Cloud::open(cloud, registry)?, Metrics::new(registry));
+    let services = Handle::<ServiceController>::new(registry);
+    let (gates, ingress) =
+        (Handle::<GateController>::new(registry), Handle::<IngressController>::new(registry));
     let webhook = Webhook::start(&mut service, config.clone(), cluster.clone()).await?;
-    let mut subscription = Subscription::new(&service, source, &kinds, "");
-    service.serve_http(config.lb.health_port, config.lb.metrics_port).await?;
-    let Some(Start { cluster_id, snapshot, candidate, .. }) =
-        service.learn_cluster(&cluster, &config.kubernetes, &mut subscription).await
+    let mut subscription = Subscription::new(&service, source, &kinds(&config), "");
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
     else {
         return service.wait().await;
     };
-    let mut view = View::default();
-    for part in snapshot {
-        router.apply(&part);
-        gates.apply(&part);
-        view.apply(part);
-    }
 
-    let client = cluster.client;
-    let lb = Arc::new(Lb {
-        marks: Marks::new(&cluster_id, defaults.tags(&cluster_id)),
+    let (client, events, routes) = (cluster.client, start.events, config.ingress.is_on());
+    let index = SharedIndex::new(Index::new(config.clone()));
+    let records = RecordStore::start(&mut service, &client, &index, Index::set_records);
+    let router = RecordStore::start(&mut service, &client, &index, Index::set_router);
+    let (shared, stores) = (index.clone(), (records.clone(), router.clone()));
+    service.follow(start.snapshot, subscription, move |changes| {
+        let others = stores.0.observe(stores.1.observe(changes));
+        shared.change(|index| index.apply(others));
+    });
+    let queues = (services.clone(), gates.clone(), ingress.clone());
+    index.wake_with(move |touched: Touched| {
+        queues.0.push_all(touched.services);
+        queues.1.push_all(
+            touched.gates.into_iter().map(Task::Dismiss).chain(touched.webhook.then_some(Task::Register)),
+        );
+        queues.2.push_all((touched.router && routes).then_some(KEY));
+    });
+
+    let tags = config.neutron_defaults.tags(&start.cluster_id);
+    let clients = Arc::new(Clients {
+        config: config.clone(),
+        kube: client.clone(),
         // No pod waits for these calls, but none of them is housekeeping either.
         neutron: cloud.neutron(Priority::Urgent),
         octavia: cloud.octavia(&config.octavia_defaults),
-        barbican: cloud.barbican(),
-        router,
-        gates,
-        shards: candidate.stand(&mut service),
-        events: Events::start(&mut service, client.clone(), "kuryr-controller", config.kubernetes.use_events),
-        view: Mutex::new(view),
-        versions: subscription.versions.clone(),
-        survey: Default::default(),
-        memories: Mutex::default(),
-        queue: queue.clone(),
-        config: config.clone(),
-        brake,
-        client,
-        metrics,
+        ownership: Ownership::new(&start.cluster_id, tags, start.follows_original),
+        timeouts: metrics.timeouts.clone(),
+        capabilities: Default::default(),
     });
-    {
-        let view = lb.view.lock();
-        lb.enrol(&view, &mut view.names().into_iter().collect());
-    }
+    let shards = start.candidate.stand(&mut service);
     // Enough to keep Octavia's slots busy while others talk to Kubernetes or Neutron.
     let workers = 4 * config.octavia_defaults.max_concurrent_requests as usize;
-    let (worker, sweeper, stop) = (lb.clone(), lb.clone(), service.stop.clone());
-    service.spawn_draining(async move {
-        queue.run(workers, DEADLINE, stop, |name| worker.clone().reconcile(name)).await;
-        Ok(())
+    let of_services = ServiceController {
+        index: index.clone(),
+        cloud: clients.clone(),
+        records,
+        events: events.clone(),
+        metrics,
+    };
+    let of_gates = GateController { index: index.clone(), client, events: events.clone(), webhook };
+    let of_ingress =
+        IngressController { index, cloud: clients, barbican: cloud.barbican(), records: router, events };
+    let sweep = Arc::new(Sweep {
+        services: (services.clone(), services.run(&mut service, &shards, workers, of_services)),
+        gates: (gates.clone(), gates.run(&mut service, &shards, GATE_WORKERS, of_gates)),
+        ingress: (ingress.clone(), ingress.run(&mut service, &shards, 1, of_ingress)),
+        limit: start.limit,
+        shards,
     });
-    let (queue, worker, stop) = (lb.router.queue.clone(), lb.clone(), service.stop.clone());
-    service.spawn_draining(async move {
-        queue.run(1, DEADLINE, stop, |_| worker.clone().reconcile_router()).await;
-        Ok(())
-    });
-    let (queue, worker, stop) = (lb.gates.queue.clone(), lb.clone(), service.stop.clone());
-    service.spawn_draining(async move {
-        queue
-            .run(GATE_WORKERS, DEADLINE, stop, |task| worker.clone().reconcile_gate(task, webhook.clone()))
-            .await;
-        Ok(())
-    });
-    let follower = lb.clone();
-    service.follow(subscription, &lb.shards, move |news| follower.hear(news));
-    service.sweep_regularly("octavia", &lb.shards, config.kubernetes.watch_reconcile_period, move || {
-        let lb = sweeper.clone();
-        async move { lb.sweep(false, 0).await.map(drop) }
-    });
-    service.serve_locally(dir, api::routes(lb))?;
+    let period = config.kubernetes.watch_reconcile_period;
+    service
+        .sweep_regularly("octavia", &sweep.shards, period, sweep.clone(), async |it| it.run(false, 0).await);
+    service.serve_locally(dir, api::routes(sweep))?;
     service.wait().await
-}
-
-impl Lb {
-    fn hear(&self, news: News) {
-        let (touched, rerouted) = match news {
-            News::Cluster(changes) => {
-                let rerouted = self.router.apply(&changes);
-                let gating = self.gates.apply(&changes);
-                let mut touched = self.view.lock().apply(changes);
-                let rerouted = rerouted || self.router.leads_to_any(&touched);
-                self.enrol(&self.view.lock(), &mut touched);
-                (Vec::from_iter(touched.into_iter().chain(gating)), rerouted)
-            }
-            News::Shards => {
-                self.queue.push_behind(self.view.lock().names());
-                self.gates.revisit();
-                (Vec::new(), true)
-            }
-        };
-        if rerouted {
-            self.router.wake();
-        }
-        touched.into_iter().for_each(|name| self.queue.push(name));
-    }
 }

@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::plan::Tree;
+use crate::model::tree::Tree;
 
 /// The Services without which a cluster does not work.
 const CRITICAL: [(&str, &str); 3] =

@@ -10,22 +10,24 @@ use kuryr_proto::{
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    Policy,
-    cluster::Cluster,
-    rule::{Direction, Packet, Remote, Rule},
-    verdict::{Connection, End},
+    controller::sweep::Sweep,
+    explain::{Connection, End},
+    index::Index,
+    model::rule::{Direction, Packet, Remote, Rule},
 };
 
-pub fn routes(policy: Arc<Policy>) -> Routes {
-    Routes::new(PolicyServer::from_arc(policy))
+pub fn routes(sweep: Arc<Sweep>) -> Routes {
+    Routes::new(PolicyServer::new(Api(sweep)))
 }
 
+struct Api(Arc<Sweep>);
+
 /// The verdict of the policies, and the IDs of the two ports.
-fn judge(cluster: &Cluster, request: &ExplainRequest) -> Result<(ExplainResponse, [String; 2]), Status> {
+fn judge(index: &Index, request: &ExplainRequest) -> Result<(ExplainResponse, [String; 2]), Status> {
     let find = |text: &str| {
         let (namespace, name) = text.split_once('/').unwrap_or(("default", text));
-        let pod = cluster.pod(&ObjectName::new(namespace, name));
-        let held = pod.and_then(|pod| Some((pod, cluster.holding(pod)?)));
+        let pod = index.pod(&ObjectName::new(namespace, name));
+        let held = pod.and_then(|pod| Some((pod, index.holding(pod)?)));
         held.ok_or_else(|| Status::not_found(format!("{namespace}/{name} is not a pod that has a port")))
     };
     let ((source, from), (destination, to)) = (find(&request.source)?, find(&request.destination)?);
@@ -40,7 +42,7 @@ fn judge(cluster: &Cluster, request: &ExplainRequest) -> Result<(ExplainResponse
         port: request.port,
     };
     let side = |direction| {
-        let verdict = connection.judge(cluster, direction);
+        let verdict = connection.judge(index, direction);
         let name = |policy: &kuryr_proto::NetworkPolicy| format!("{}/{}", policy.namespace, policy.name);
         let (policy, policy_rule) =
             verdict.allowed_by.map(|(policy, at)| (name(policy), at as u32 + 1)).unwrap_or_default();
@@ -57,7 +59,7 @@ fn judge(cluster: &Cluster, request: &ExplainRequest) -> Result<(ExplainResponse
     Ok((response, [from.port_id.clone(), to.port_id.clone()]))
 }
 
-impl Policy {
+impl Api {
     /// The IDs of the first group and rule of `own` that let the packet through.
     async fn admitting(
         &self,
@@ -67,14 +69,14 @@ impl Policy {
     ) -> Result<Option<(String, String)>, Error> {
         for id in &own.security_groups {
             for group in
-                self.neutron.security_groups(&[("id", id)]).await?.iter().filter(|group| group.id == *id)
+                self.0.neutron.security_groups(&[("id", id)]).await?.iter().filter(|group| group.id == *id)
             {
                 let mut holding =
                     BTreeSet::from_iter(other.security_groups.iter().cloned().map(Remote::Group));
                 for id in BTreeSet::from_iter(
                     group.rules.iter().filter_map(|rule| rule.remote_address_group_id.as_ref()),
                 ) {
-                    let found = self.neutron.address_groups(&[("id", id)]).await?;
+                    let found = self.0.neutron.address_groups(&[("id", id)]).await?;
                     let mut addresses = found.iter().filter(|it| it.id == *id).flat_map(|it| &it.addresses);
                     holding.extend(
                         addresses
@@ -96,7 +98,7 @@ impl Policy {
 }
 
 #[tonic::async_trait]
-impl kuryr_proto::policy_server::Policy for Policy {
+impl kuryr_proto::policy_server::Policy for Api {
     async fn explain(&self, request: Request<ExplainRequest>) -> Result<Response<ExplainResponse>, Status> {
         let request = request.into_inner();
         if !["TCP", "UDP", "SCTP"].contains(&request.protocol.as_str())
@@ -104,10 +106,10 @@ impl kuryr_proto::policy_server::Policy for Policy {
         {
             return Err(Status::invalid_argument("expected a port from 1 to 65535, and TCP, UDP or SCTP"));
         }
-        let (mut response, [from, to]) = judge(&self.cluster.lock(), &request)?;
+        let (mut response, [from, to]) = judge(&self.0.index.lock(), &request)?;
         let unavailable = |error: Error| Status::unavailable(error.to_string());
         let (from, to) =
-            tokio::try_join!(self.neutron.port(&from), self.neutron.port(&to)).map_err(unavailable)?;
+            tokio::try_join!(self.0.neutron.port(&from), self.0.neutron.port(&to)).map_err(unavailable)?;
         let (from, to) =
             from.zip(to).ok_or_else(|| Status::not_found("one of the pods' ports is gone from Neutron"))?;
         let sides = [
@@ -127,7 +129,8 @@ impl kuryr_proto::policy_server::Policy for Policy {
         &self,
         request: Request<SweepGroupsRequest>,
     ) -> Result<Response<SweepGroupsResponse>, Status> {
-        Policy::sweep(self, request.get_ref().max_orphans)
+        self.0
+            .run(request.get_ref().max_orphans)
             .await
             .map(Response::new)
             .map_err(|error| Status::unavailable(format!("{error:#}")))

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{Client, api::ListParams, core::Request};
 use kuryr_proto::{Key, Kind, object::Body};
 use kuryr_runtime::k8s::{describe, status};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::timeout;
 
 use crate::{
@@ -49,6 +49,18 @@ pub async fn list<T: Watched>(
             return Ok((listed, page.metadata.resource_version.unwrap_or_default().parse()?));
         }
     }
+}
+
+/// The resource version that the kind has reached.
+pub async fn version<T: Watched>(
+    client: &Client,
+    field_selector: Option<String>,
+    deadline: Duration,
+) -> Result<u64> {
+    let request =
+        request::<T>().list_metadata(&ListParams { field_selector, ..ListParams::default().limit(1) })?;
+    let page: Page<IgnoredAny> = timeout(deadline, client.request(request)).await??;
+    Ok(page.metadata.resource_version.unwrap_or_default().parse()?)
 }
 
 /// For a command that looks once. A kind whose CRD is missing has no objects.

@@ -185,19 +185,22 @@ impl Mirror {
                 },
             };
             match result {
-                Ok(step) => (next, backoff) = (step, RETRY),
+                Ok(step) => {
+                    // Only a watch that has worked shows that the failures are over.
+                    if matches!(std::mem::replace(&mut next, step), Next::Watch) {
+                        backoff.reset();
+                    }
+                }
                 Err(error) => {
                     let reason = self.explain(&error);
                     self.condition.fail(&reason);
-                    let opened = failing_since.is_none() && !error.downcast_ref().is_some_and(is_unreachable);
+
                     let stale = failing_since.get_or_insert_with(Instant::now).elapsed() > STALE;
                     self.progress.state.send_if_modified(|state| {
                         (stale || state.listed.is_none()) && state.fault.replace(reason).is_none()
                     });
-                    // A watch that opened and then failed may do so again and again; a list cannot fail unseen.
-                    if opened {
-                        next = Next::List;
-                    }
+                    // etcd may be restored while the API server is away, and a watch that resumes would not tell.
+                    next = Next::List;
                     sleep(backoff.failed()).await;
                 }
             }
@@ -245,8 +248,8 @@ impl Mirror {
         let read = self.client.request_text(request.get_metadata(&name, &GetParams::default())?);
         match timeout(self.timeout, read).await? {
             Ok(_) => bail!("its list lacks {name:?}, which exists"),
-            // The role of an earlier release may only list and watch.
-            Err(error) if matches!(status(&error), Some(403 | 404)) => Ok(()),
+
+            Err(error) if status(&error) == Some(404) => Ok(()),
             Err(error) => Err(error.into()),
         }
     }
@@ -263,7 +266,6 @@ impl Mirror {
             let mut events = std::pin::pin!(self.client.request_events::<T>(request).await?);
             *failing_since = None;
             self.condition.pass();
-            self.progress.state.send_if_modified(|state| state.fault.take().is_some());
             while let Some(event) = events.next().await {
                 match event? {
                     WatchEvent::Added(object) | WatchEvent::Modified(object) => self.apply(object, true),
@@ -274,18 +276,24 @@ impl Mirror {
                     WatchEvent::Error(status) => bail!(kube::Error::Api(status)),
                 }
             }
-            Ok(Next::Watch)
+            Ok(())
         };
         let result = timeout(Duration::from_secs(seconds) + OVERDUE, watch).await;
         sleep_until(soonest_end).await;
-        match result {
-            Err(_) => Err(anyhow!("the watch went silent")),
+        match result.map_err(|_| anyhow!("the watch went silent"))? {
             // Our version is too old to resume from, or newer than the server's.
-            Ok(Err(error)) if matches!(error.downcast_ref().and_then(status), Some(410 | 504)) => {
-                Ok(Next::List)
+            Err(error) if matches!(error.downcast_ref().and_then(status), Some(410 | 504)) => {
+                return Ok(Next::List);
             }
-            Ok(result) => result,
+            // A proxy may cut a quiet connection.
+            Err(error) if !matches!(error.downcast_ref(), Some(kube::Error::ReadEvents(_))) => {
+                return Err(error);
+            }
+            _ => {}
         }
+        // After a restore our version can be in the server's future. A watch from there is no error, and stays silent.
+        let present = listing::version::<T>(&self.client, self.field_selector.clone(), self.timeout).await?;
+        Ok(if present < self.hub.lock().version(T::KIND) { Next::List } else { Next::Watch })
     }
 
     fn apply<T: Watched>(&self, object: T, exists: bool) {
@@ -298,11 +306,6 @@ impl Mirror {
         }
         hub.advance(T::KIND, version);
     }
-}
-
-/// The connection failed or broke, as when the API server restarts. The watch can then be resumed.
-fn is_unreachable(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_))
 }
 
 /// The root of a pod's trace, if this change is the pod's arrival on a node.

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::Client;
-use kuryr_cloud::{Marks, neutron::Port};
+use kuryr_cloud::{Mark, Ownership, neutron::Port};
 use kuryr_ipam_port::Reservation;
 use kuryr_records::ledger::{self, State};
 use kuryr_runtime::k8s::cluster_id;
@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use crate::{
     cli::OperatorArgs,
-    estate::{Estate, Thing},
+    inventory::{Inventory, Resource},
     operator::{Installation, connect},
     snapshot::Snapshot,
     terminal::{progress, table},
@@ -43,11 +43,11 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
     let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
     let installation = Installation::read(&client, &args.config.sources).await?;
     let id = cluster_id(&client, &installation.config.kubernetes).await?;
-    let estate = Estate::new(&installation.config, &installation.cloud()?, &id).await?;
-    let mut found = compare(&client, &estate).await?;
+    let inventory = Inventory::new(&installation.config, &installation.cloud()?, &id).await?;
+    let mut found = compare(&client, &inventory).await?;
     if !found.is_empty() {
         tokio::time::sleep(SECOND_LOOK).await;
-        let again = compare(&client, &estate).await?;
+        let again = compare(&client, &inventory).await?;
         found.retain(|difference| again.contains(difference));
     }
     let row =
@@ -59,17 +59,19 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!found.is_empty())))
 }
 
-async fn compare(client: &Client, estate: &Estate) -> Result<BTreeSet<Difference>> {
-    let (things, cluster) = (estate.list().await?, Snapshot::read(client, None).await?);
-    let mut found =
-        BTreeSet::from_iter(orphans(&things, &cluster, &estate.marks).chain(drifted(&things, &cluster)));
+async fn compare(client: &Client, inventory: &Inventory) -> Result<BTreeSet<Difference>> {
+    let (resources, cluster) = (inventory.list().await?, Snapshot::read(client, None).await?);
+    let mut found = BTreeSet::from_iter(
+        orphans(&resources, &cluster, &inventory.ownership).chain(drifted(&resources, &cluster)),
+    );
     let records = Vec::from_iter(cluster.balancers.iter().filter(|(_, it)| !it.load_balancer_id.is_empty()));
     let bar = progress("Reading load balancers", records.len());
     let reads = stream::iter(records).map(async |(service, record)| {
         let (id, mut members) = (&record.load_balancer_id, BTreeSet::new());
-        let state = estate.octavia.load_balancer(id).await?.map(|balancer| balancer.provisioning_status);
-        for pool in if state.is_some() { estate.octavia.pools(id).await? } else { Vec::new() } {
-            members.extend(estate.octavia.members(&pool.id).await?.into_iter().map(|member| member.address));
+        let state = inventory.octavia.load_balancer(id).await?.map(|balancer| balancer.provisioning_status);
+        for pool in if state.is_some() { inventory.octavia.pools(id).await? } else { Vec::new() } {
+            members
+                .extend(inventory.octavia.members(&pool.id).await?.into_iter().map(|member| member.address));
         }
         bar.inc(1);
         let listed = BTreeSet::from_iter(record.member_addresses.iter().cloned());
@@ -91,9 +93,9 @@ async fn compare(client: &Client, estate: &Estate) -> Result<BTreeSet<Difference
 }
 
 fn orphans<'a>(
-    things: &'a [Thing],
+    resources: &'a [Resource],
     cluster: &'a Snapshot,
-    marks: &'a Marks,
+    ownership: &'a Ownership,
 ) -> impl Iterator<Item = Difference> {
     let mut known = HashSet::new();
     for (_, ledger) in cluster.ledgers() {
@@ -106,20 +108,20 @@ fn orphans<'a>(
         known.extend(record.floating_ip.iter().map(|ip| &ip.id).chain([&record.load_balancer_id]));
     }
     let is_published = |it: Reservation| matches!(cluster.ledgers.get(it.node), Some(Ok(ledger)) if ledger.forwarding == it.addresses());
-    let is_orphan = move |thing: &&Thing| match thing {
+    let is_orphan = move |resource: &&Resource| match resource {
         // The HTTP router has its own record, and address pairs go with their ports.
-        Thing::Certificate(_) | Thing::Pairs(..) => false,
-        Thing::Balancer(it) if it.description.ends_with(" router") => false,
-        Thing::FloatingIp(it) if it.description.ends_with(" router") => false,
-        Thing::FloatingIp(it) if it.port_id.as_ref().is_some_and(|port| known.contains(port)) => false,
-        Thing::Port(it)
-            if it.is_router_interface() || Reservation::of(it, marks).is_some_and(is_published) =>
+        Resource::Certificate(_) | Resource::Pairs(..) => false,
+        Resource::Balancer(it) if ownership.mark(&it.description) == Some(Mark::Router) => false,
+        Resource::FloatingIp(it) if ownership.mark(&it.description) == Some(Mark::RouterIp) => false,
+        Resource::FloatingIp(it) if it.port_id.as_ref().is_some_and(|port| known.contains(port)) => false,
+        Resource::Port(it)
+            if it.is_router_interface() || Reservation::of(it, ownership).is_some_and(is_published) =>
         {
             false
         }
-        thing => !known.contains(&thing.label().id.to_owned()),
+        resource => !known.contains(&resource.label().id.to_owned()),
     };
-    things.iter().filter(is_orphan).map(Thing::label).map(|it| Difference {
+    resources.iter().filter(is_orphan).map(Resource::label).map(|it| Difference {
         finding: "orphan",
         kind: it.kind,
         id: it.id.to_owned(),
@@ -127,8 +129,8 @@ fn orphans<'a>(
     })
 }
 
-fn drifted(things: &[Thing], cluster: &Snapshot) -> Vec<Difference> {
-    let present: HashMap<_, _> = things.iter().map(|thing| (thing.label().id, thing)).collect();
+fn drifted(resources: &[Resource], cluster: &Snapshot) -> Vec<Difference> {
+    let present: HashMap<_, _> = resources.iter().map(|resource| (resource.label().id, resource)).collect();
     let lost = |kind, id: &String, owner: String| {
         (!id.is_empty() && !present.contains_key(&**id))
             .then(|| drift(kind, id, format!("of {owner}: it is missing, or has lost its mark")))
@@ -142,7 +144,7 @@ fn drifted(things: &[Thing], cluster: &Snapshot) -> Vec<Difference> {
         for port in ledger.ports.iter().filter(|port| port.state != State::Deleting) {
             let owner = port.holder.as_ref().map_or(node.clone(), |holder| holder.pod().to_string());
             found.extend(match present.get(&*port.id) {
-                Some(Thing::Port(seen)) => {
+                Some(Resource::Port(seen)) => {
                     change(port, seen).map(|it| drift("port", &port.id, format!("of {owner}: {it}")))
                 }
                 _ => lost("port", &port.id, owner),
@@ -162,7 +164,7 @@ fn drifted(things: &[Thing], cluster: &Snapshot) -> Vec<Difference> {
     for (name, record) in &cluster.balancers {
         let Some(ip) = record.floating_ip.as_ref().filter(|ip| ip.allocated) else { continue };
         found.extend(match present.get(&*ip.id) {
-            Some(Thing::FloatingIp(seen)) if seen.port_id.as_ref() != Some(&record.vip_port_id) => Some(
+            Some(Resource::FloatingIp(seen)) if seen.port_id.as_ref() != Some(&record.vip_port_id) => Some(
                 drift("floating IP", &ip.id, format!("of {name}: it does not lead to the load balancer")),
             ),
             _ => lost("floating IP", &ip.id, name.to_string()),

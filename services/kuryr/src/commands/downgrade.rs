@@ -27,7 +27,7 @@ use serde_json::json;
 
 use crate::{
     cli::{Downgrade, DowngradeArgs},
-    estate::{Estate, Thing},
+    inventory::{Inventory, Resource},
     operator::{Installation, connect, list, require_stopped},
     snapshot::Snapshot,
     terminal::{Consent, print},
@@ -44,14 +44,14 @@ pub async fn run(args: DowngradeArgs) -> Result<()> {
         let client = &connect(args.kubeconfig.as_deref(), sources).await?;
         let installation = Installation::read(client, sources).await?;
         let config = &installation.config;
-        let estate =
-            &Estate::new(config, &installation.cloud()?, &cluster_id(client, &config.kubernetes).await?)
+        let inventory =
+            &Inventory::new(config, &installation.cloud()?, &cluster_id(client, &config.kubernetes).await?)
                 .await?;
         if args.yes {
             require_stopped(client).await?;
         }
         let handover =
-            Handover { client, config, estate, cluster: &Snapshot::read(client, None).await?, consent };
+            Handover { client, config, inventory, cluster: &Snapshot::read(client, None).await?, consent };
         if let Downgrade::Prepare = args.step { handover.prepare().await? } else { handover.finish().await? }
     }
     print(if args.yes { "done\n" } else { "nothing has changed; add --yes\n" })
@@ -60,7 +60,7 @@ pub async fn run(args: DowngradeArgs) -> Result<()> {
 struct Handover<'a> {
     client: &'a Client,
     config: &'a Config,
-    estate: &'a Estate,
+    inventory: &'a Inventory,
     cluster: &'a Snapshot,
     consent: Consent,
 }
@@ -73,7 +73,7 @@ impl Handover<'_> {
                 .map_err(|why| anyhow::anyhow!("the KuryrNode {node} cannot be read: {why}"))?;
             self.hand_over_ports(node, &ledger).await?;
         }
-        self.remove(&self.estate.forwarding().await?).await?;
+        self.remove(&self.inventory.forwarding().await?).await?;
         self.hand_over_networks().await?;
         // The original leaves this load balancer to the installer.
         if let Some(record) = self.cluster.balancers.get(&ObjectName::new("default", "kubernetes"))
@@ -126,7 +126,10 @@ impl Handover<'_> {
                     .consent
                     .to_remove(format!("the port {}, which no pod on {node} has", port.id))? =>
                 {
-                    self.estate.neutron.delete_port_or_subport(&port.id).await?;
+                    self.inventory
+                        .neutron
+                        .delete_port_or_subport(&kuryr_cloud::Ownership::recorded_port(port))
+                        .await?;
                 }
                 None => {}
             }
@@ -142,7 +145,7 @@ impl Handover<'_> {
         {
             let change =
                 PortChange { name: Some(key.to_string().chars().take(255).collect()), ..Default::default() };
-            self.estate.neutron.update_port(&main.id, &change, None).await?;
+            self.inventory.neutron.update_port(&main.id, &change, None).await?;
         }
         let record = self.cluster.ports.get(&key);
         let is_mirrored =
@@ -201,13 +204,13 @@ impl Handover<'_> {
 
     /// Neutron refuses to delete a group that a port still has.
     async fn finish(&self) -> Result<()> {
-        let mut things = self.estate.list().await?;
-        things.retain(|thing| matches!(thing, Thing::Group(_) | Thing::AddressGroup(_)));
-        self.remove(&things).await
+        let mut resources = self.inventory.list().await?;
+        resources.retain(|resource| matches!(resource, Resource::Group(_) | Resource::AddressGroup(_)));
+        self.remove(&resources).await
     }
 
-    async fn remove(&self, things: &[Thing]) -> Result<()> {
-        things.iter().try_for_each(|thing| self.consent.to_remove(thing).map(drop))?;
-        if self.consent.0 { self.estate.remove(things).await } else { Ok(()) }
+    async fn remove(&self, resources: &[Resource]) -> Result<()> {
+        resources.iter().try_for_each(|resource| self.consent.to_remove(resource).map(drop))?;
+        if self.consent.0 { self.inventory.remove(resources).await } else { Ok(()) }
     }
 }

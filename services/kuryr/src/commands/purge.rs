@@ -9,7 +9,7 @@ use kuryr_runtime::k8s::cluster_id;
 
 use crate::{
     cli::PurgeArgs,
-    estate::{Estate, Thing, cluster_of},
+    inventory::{Inventory, Resource},
     operator::{Installation, connect, require_stopped},
     terminal::{is_confirmed, table},
 };
@@ -39,10 +39,11 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
             marked_clusters(&cloud).await?
         );
     };
-    let estate = Estate::new(config, &cloud, &id).await?.with_what_init_made(&id);
-    estate.require_lent_router_unused().await?;
-    let things = estate.list().await?;
-    let labels = Vec::from_iter(things.iter().map(Thing::label));
+    let mut inventory = Inventory::new(config, &cloud, &id).await?;
+    inventory.with_init = true;
+    inventory.require_lent_router_unused().await?;
+    let resources = inventory.list().await?;
+    let labels = Vec::from_iter(resources.iter().map(Resource::label));
     args.output.show(&labels, || match labels.is_empty() {
         true => format!("Nothing bears the mark of the cluster {id}.\n"),
         false => table(
@@ -50,25 +51,25 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
             labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from)),
         ),
     })?;
-    if things.is_empty() {
+    if resources.is_empty() {
         return Ok(());
     }
     let plugged =
-        things.iter().filter(|it| matches!(it, Thing::Port(port) if port.status == "ACTIVE")).count();
+        resources.iter().filter(|it| matches!(it, Resource::Port(port) if port.status == "ACTIVE")).count();
     if plugged > 0 {
         eprintln!(
             "warning: {plugged} of these ports are ACTIVE, so the cluster may still have running nodes"
         );
     }
-    if !yes && !is_confirmed(&format!("Remove these {} resources of the cluster {id}?", things.len()))? {
+    if !yes && !is_confirmed(&format!("Remove these {} resources of the cluster {id}?", resources.len()))? {
         eprintln!("Nothing has changed; add --yes to remove them.");
         return Ok(());
     }
     if let Some((client, _)) = live.filter(|(_, live)| *live == id) {
         require_stopped(client).await?;
     }
-    estate.remove(&things).await?;
-    eprintln!("Removed {} resources.", things.len());
+    inventory.remove(&resources).await?;
+    eprintln!("Removed {} resources.", resources.len());
     Ok(())
 }
 
@@ -76,5 +77,8 @@ async fn marked_clusters(cloud: &Cloud) -> Result<BTreeSet<String>> {
     let neutron = cloud.neutron(Priority::Urgent);
     let ports = neutron.ports(&[]).await?.into_iter().map(|port| port.description);
     let networks = neutron.networks(&[]).await?.into_iter().map(|network| network.description);
-    Ok(ports.chain(networks).filter_map(|text| cluster_of(&text).map(str::to_owned)).collect())
+    Ok(ports
+        .chain(networks)
+        .filter_map(|text| kuryr_cloud::Ownership::cluster_of(&text).map(str::to_owned))
+        .collect())
 }

@@ -9,7 +9,7 @@ use kuryr_runtime::{host_name, k8s::cluster_id};
 pub use self::{gates::remove_gates, kubernetes::remove_leases};
 use crate::{
     cli::{Uninstall, UninstallArgs},
-    estate::Estate,
+    inventory::Inventory,
     operator::{Installation, connect, require_stopped},
     terminal::{Consent, print},
 };
@@ -21,19 +21,19 @@ pub async fn run(args: UninstallArgs) -> Result<()> {
             config.require_controller()?;
             let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
             let cloud = Installation::of((*config).clone()).cloud()?;
-            let estate =
-                Estate::new(&config, &cloud, &cluster_id(&client, &config.kubernetes).await?).await?;
-            estate.require_lent_router_unused().await?;
+            let inventory =
+                Inventory::new(&config, &cloud, &cluster_id(&client, &config.kubernetes).await?).await?;
+            inventory.require_lent_router_unused().await?;
             if args.yes {
                 require_stopped(&client).await?;
             }
             remove_gates(&client, consent).await?;
             // First, since admission webhooks lose their network with the cloud's part.
             kubernetes::remove(&client, consent).await?;
-            let things = estate.list().await?;
-            things.iter().try_for_each(|thing| consent.to_remove(thing).map(drop))?;
+            let resources = inventory.list().await?;
+            resources.iter().try_for_each(|resource| consent.to_remove(resource).map(drop))?;
             if args.yes {
-                estate.remove(&things).await?;
+                inventory.remove(&resources).await?;
             }
         }
         Uninstall::Node => {

@@ -9,11 +9,8 @@ use kuryr_proto::ObjectName;
 use kuryr_runtime::k8s::{describe, events::Subject, failed, gate::WEBHOOK, status};
 use serde_json::{Value, json};
 
-use super::{
-    roster::Labels,
-    webhook::{TIMEOUT, Webhook},
-};
-use crate::Lb;
+use super::{GateController, webhook::TIMEOUT};
+use crate::index::roster::Labels;
 
 /// The API server takes an expression of 100,000 characters.
 const LONGEST_TABLE: usize = 90_000;
@@ -58,26 +55,22 @@ fn webhooks(selectors: &BTreeMap<ObjectName, Labels>, url: &str, certificate: &s
     }])
 }
 
-impl Lb {
-    pub(super) async fn register(&self, webhook: &Webhook) -> Result<()> {
-        let selectors = self.gates.roster.lock().selectors.clone();
-        let result = self.write_registration(&selectors, webhook).await;
+impl GateController {
+    pub(super) async fn register(&self) -> Result<()> {
+        let selectors = self.index.lock().roster.selectors.clone();
+        let result = self.write_registration(&selectors).await;
         if let Err(error) = &result {
             let message =
                 format!("new pods get no readiness gate, so a rollout can lose requests: {error:#}");
-            let view = self.view.lock();
-            for service in selectors.keys().filter_map(|name| view.with_floating_ip(name)) {
+            let index = self.index.lock();
+            for service in selectors.keys().filter_map(|name| index.with_floating_ip(name)) {
                 self.events.warning(Subject::service(service), "KuryrNoReadinessGate", message.clone());
             }
         }
         result
     }
 
-    async fn write_registration(
-        &self,
-        selectors: &BTreeMap<ObjectName, Labels>,
-        webhook: &Webhook,
-    ) -> Result<()> {
+    async fn write_registration(&self, selectors: &BTreeMap<ObjectName, Labels>) -> Result<()> {
         let api = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
         let mut stored = match api.get(WEBHOOK).await {
             Ok(stored) => stored,
@@ -89,7 +82,7 @@ impl Lb {
         };
         let mut wanted = None;
         if !selectors.is_empty() {
-            let own = webhook.identity().await?;
+            let own = self.webhook.identity().await?;
             wanted = serde_json::from_value(webhooks(selectors, &own.url, &own.certificate))?;
         }
         if stored.webhooks != wanted {

@@ -10,7 +10,11 @@ use crate::keystone::{self, Login};
 use crate::metrics::Metrics;
 use crate::profile::Profile;
 use crate::wire::Wire;
-use crate::{Error, ErrorKind, Settings};
+use crate::{Error, ErrorKind};
+
+/// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
+/// after a 401. If it fails, the settings in use are kept.
+pub type Settings = Arc<dyn Fn() -> Result<kuryr_config::Neutron, String> + Send + Sync>;
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause after refused credentials, which Keystone may count towards a lockout, and between renewals.

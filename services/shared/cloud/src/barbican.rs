@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::call::{Call, Fault, Service, or_empty};
 use crate::client::Client;
-use crate::{Error, ErrorKind, Priority};
+use crate::{Error, ErrorKind, Marked, Owned, Priority};
 
 const BARBICAN: Service = Service {
     name: "barbican",
@@ -24,6 +24,16 @@ pub struct Secret {
     pub reference: String,
     #[serde(default, deserialize_with = "or_empty")]
     pub name: String,
+}
+
+impl Marked for Secret {
+    fn id(&self) -> &str {
+        &self.reference
+    }
+
+    fn description(&self) -> &str {
+        &self.name
+    }
 }
 
 /// Every call fails as `Config` if the catalog has no Barbican.
@@ -67,8 +77,8 @@ impl Barbican {
     }
 
     /// Succeeds also if it is already gone.
-    pub async fn delete(&self, reference: &str) -> Result<(), Error> {
-        let id = reference.rsplit('/').next().unwrap_or_default();
+    pub async fn delete(&self, secret: &Owned<Secret>) -> Result<(), Error> {
+        let id = secret.reference.rsplit('/').next().unwrap_or_default();
         match self.0.send(&call(Method::DELETE, &[id])).await {
             Err(error) if error.kind != ErrorKind::NotFound => Err(error),
             _ => Ok(()),

@@ -5,17 +5,26 @@ use std::fmt;
 use std::time::Duration;
 
 use openstack::session::ServiceType;
-use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::header::RETRY_AFTER;
 use reqwest::{Method, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::{Error, ErrorKind, Priority, Silence};
+use crate::{Error, ErrorKind, Reply, Silence};
 
 /// The members of a reply, each still as text.
 type Members<'a> = HashMap<String, &'a RawValue>;
+
+/// Who goes first when the cloud is busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// A pod waits for the result.
+    Urgent,
+    /// Stocking, sweeping and deleting.
+    Background,
+}
 
 /// What sets one OpenStack service apart.
 #[derive(Clone, Copy)]
@@ -62,12 +71,6 @@ pub(crate) struct Call {
     pub if_match: Option<String>,
     /// Added to the deadline of each try.
     pub extra_time: Duration,
-}
-
-pub struct Reply {
-    pub status: StatusCode,
-    pub headers: HeaderMap,
-    pub body: Vec<u8>,
 }
 
 impl Call {
@@ -196,17 +199,6 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} /{}", self.service.name, self.method, self.path.join("/"))
-    }
-}
-
-impl Reply {
-    pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
-    /// The end of a message, by which the cloud's operator finds the call in the logs.
-    fn request_id(&self) -> String {
-        self.header("x-openstack-request-id").map(|id| format!(" (request {id})")).unwrap_or_default()
     }
 }
 

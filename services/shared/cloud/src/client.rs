@@ -13,10 +13,10 @@ use tracing::{Instrument, field};
 use crate::Error;
 use crate::access::Access;
 use crate::admission::{Admission, Gate};
-use crate::call::{Call, Reply};
 use crate::metrics::Metrics;
 use crate::retry::Retries;
 use crate::transport::Transport;
+use crate::{call::Call, wire::Reply};
 
 #[derive(Clone)]
 pub(crate) struct Client {

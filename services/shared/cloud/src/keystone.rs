@@ -16,9 +16,9 @@ use tokio::time::Instant;
 
 use crate::call::{Call, Fault, Service};
 use crate::credentials::Credentials;
+use crate::exchange::exchange;
 use crate::metrics::Metrics;
 use crate::profile::{Profile, web_url};
-use crate::transport::exchange;
 use crate::wire::Wire;
 use crate::{Error, ErrorKind, Priority};
 

@@ -5,22 +5,25 @@
 //! ```
 //!
 //! Only the public modules know about a particular service. Octavia and Barbican have their own slots.
+//! `ownership` and `adoption` say what may be deleted.
 
 mod access;
 mod admission;
+mod adoption;
 pub mod barbican;
 mod call;
 mod client;
 mod clouds_yaml;
 mod credentials;
 mod error;
+mod exchange;
 mod keystone;
-mod marks;
 mod metrics;
 pub mod neutron;
 pub mod nova;
 pub mod octavia;
 mod options;
+mod ownership;
 mod profile;
 mod retry;
 mod transport;
@@ -32,38 +35,28 @@ use prometheus_client::registry::Registry;
 
 use crate::access::Access;
 use crate::admission::Gate;
-pub use crate::call::Reply;
 use crate::client::Client;
 pub use crate::clouds_yaml::export;
 pub use crate::error::{Error, ErrorKind};
 pub use crate::keystone::Account;
-pub use crate::marks::Marks;
 use crate::metrics::Metrics;
 use crate::neutron::{Extensions, Neutron};
 use crate::nova::Nova;
 use crate::octavia::Octavia;
+pub use crate::ownership::{Mark, Marked, Owned, Ownership};
+#[cfg(feature = "simulation")]
+pub use crate::wire::Server;
 use crate::wire::Wire;
-pub use crate::wire::{Server, Silence};
-
-/// Reads the `[neutron]` section afresh. It is called about once a second while there are requests, and
-/// after a 401. If it fails, the settings in use are kept.
-pub type Settings = Arc<dyn Fn() -> Result<kuryr_config::Neutron, String> + Send + Sync>;
+pub use crate::wire::{Reply, Silence};
+pub use crate::{access::Settings, call::Priority};
 
 /// Which cloud a service calls.
 #[derive(Clone)]
 pub enum Origin {
     /// That of `[neutron]` in these files, which are followed for new credentials.
     Files(kuryr_config::Sources),
+    #[cfg(feature = "simulation")]
     Simulated(Box<kuryr_config::Neutron>, Server),
-}
-
-/// Who goes first when the cloud is busy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Priority {
-    /// A pod waits for the result.
-    Urgent,
-    /// Stocking, sweeping and deleting.
-    Background,
 }
 
 /// A cloud. Clones share the token and the request limits.
@@ -103,6 +96,7 @@ impl Cloud {
                 let load = move || sources.load().map(|config| config.neutron).map_err(|it| it.to_string());
                 Self::new(Arc::new(load), registry)
             }
+            #[cfg(feature = "simulation")]
             Origin::Simulated(section, server) => Self::with(&section, None, Wire::Memory(server), registry),
         }
     }

@@ -3,14 +3,17 @@
 mod floating;
 mod groups;
 mod networks;
+mod owned;
 mod qos;
 mod trunks;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kuryr_records::prefixes;
 use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -18,8 +21,9 @@ use serde_json::{Value, json};
 pub use self::floating::{FloatingIp, NewFloatingIp};
 pub use self::groups::{AddressGroup, Rule, SecurityGroup};
 pub use self::networks::{
-    AllocationPool, Gateway, HostRoute, Interface, Label, Network, Router, Segment, Subnet, SubnetPool,
+    AllocationPool, Gateway, HostRoute, Interface, Network, Router, Segment, Subnet, SubnetPool,
 };
+pub use self::owned::Kind;
 pub use self::qos::{QosPolicy, QosRule};
 pub use self::trunks::{Subport, Trunk};
 pub use self::types::{
@@ -28,6 +32,7 @@ pub use self::types::{
 use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
+pub use crate::ownership::Label;
 use crate::{Error, ErrorKind, Priority};
 
 const NEUTRON: Service =
@@ -46,7 +51,7 @@ pub(crate) type Extensions = Arc<parking_lot::Mutex<Option<Arc<BTreeSet<String>>
 
 /// What a kind of resource is called.
 #[derive(Clone, Copy)]
-struct Resource {
+pub struct Resource {
     one: &'static str,
     /// Its path, whose last part is the key of a listing.
     many: &'static str,
@@ -135,9 +140,24 @@ impl Neutron {
         self.set_tags(PORT, id, tags).await
     }
 
-    /// Succeeds also if the port is already gone.
-    pub async fn delete_port(&self, id: &str) -> Result<(), Error> {
-        self.delete(PORT, id).await
+    /// Those of every port of the servers that hold a load balancer's VIP.
+    pub async fn amphora_addresses(&self, vip_port: &str) -> Result<BTreeSet<IpAddr>, Error> {
+        let Some(vip) = self.port(vip_port).await? else { return Ok(BTreeSet::new()) };
+        let mut holders = self.ports(&[("network_id", &vip.network_id)]).await?;
+        holders.retain(|port| {
+            let mut pairs =
+                port.allowed_address_pairs.iter().filter_map(|pair| prefixes::parse(&pair.ip_address));
+            port.security_groups.iter().any(|group| vip.security_groups.contains(group))
+                && !port.device_id.is_empty()
+                && pairs.any(|pair| vip.fixed_ips.iter().any(|ip| pair.addr() == ip.ip_address))
+        });
+        let mut addresses = BTreeSet::new();
+        for holder in holders {
+            let ports = self.ports(&[("device_id", &holder.device_id)]).await?;
+            let own = ports.into_iter().filter(|port| port.device_id == holder.device_id);
+            addresses.extend(own.flat_map(|port| port.fixed_ips).map(|ip| ip.ip_address));
+        }
+        Ok(addresses)
     }
 
     /// The project's quotas by resource: `port`, `subnet` and so on.
@@ -251,7 +271,7 @@ impl Neutron {
         Err(error)
     }
 
-    async fn delete(&self, what: Resource, id: &str) -> Result<(), Error> {
+    async fn remove(&self, what: Resource, id: &str) -> Result<(), Error> {
         match self.client.send(&self.call(Method::DELETE, what.one, &what.path(&[id]))).await {
             Err(error) if !error.is(what.not_found) => Err(error),
             _ => Ok(()),

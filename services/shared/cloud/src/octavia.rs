@@ -17,7 +17,7 @@ use self::types::{Child, Id, Provider};
 pub use self::types::{Listener, LoadBalancer, Member, Persistence, Pool};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
-use crate::{Error, ErrorKind, Priority};
+use crate::{Error, ErrorKind, Marked, Owned, Priority};
 
 const OCTAVIA: Service = Service {
     name: "octavia",
@@ -33,9 +33,46 @@ const TIME_PER_WRITE: Duration = Duration::from_secs(90);
 /// Octavia stores and converts members one after another before it answers.
 const TIME_PER_MEMBER: Duration = Duration::from_millis(500);
 
+const BALANCERS: (&str, &str) = ("loadbalancer", "loadbalancers");
+
+/// A load balancer whose parts Kuryr may change and delete.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Managed {
+    Owned(Owned<LoadBalancer>),
+    Lent(Lent),
+}
+
+/// Somebody else's, which is never deleted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lent(pub(crate) LoadBalancer);
+
+impl Managed {
+    pub fn owned(&self) -> Option<&Owned<LoadBalancer>> {
+        if let Self::Owned(own) = self { Some(own) } else { None }
+    }
+}
+
+impl std::ops::Deref for Managed {
+    type Target = LoadBalancer;
+
+    fn deref(&self) -> &LoadBalancer {
+        let (Self::Owned(Owned(it)) | Self::Lent(Lent(it))) = self;
+        it
+    }
+}
+
+impl Marked for LoadBalancer {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn description(&self) -> &str {
+        &self.description
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Collection {
-    LoadBalancers,
     Listeners,
     Pools,
     HealthMonitors,
@@ -46,7 +83,6 @@ impl Collection {
     /// The key that wraps one resource, and the segment of the path.
     fn names(self) -> (&'static str, &'static str) {
         match self {
-            Collection::LoadBalancers => ("loadbalancer", "loadbalancers"),
             Collection::Listeners => ("listener", "listeners"),
             Collection::Pools => ("pool", "pools"),
             Collection::HealthMonitors => ("healthmonitor", "healthmonitors"),
@@ -96,14 +132,14 @@ impl Octavia {
 
     /// All that match and are not deleted. An admin is shown every project's unless `project_id` is given.
     pub async fn load_balancers(&self, filters: &[(&str, &str)]) -> Result<Vec<LoadBalancer>, Error> {
-        let mut found: Vec<LoadBalancer> = self.list(Collection::LoadBalancers, filters).await?;
+        let mut found: Vec<LoadBalancer> = self.list(BALANCERS, filters).await?;
         found.retain(|balancer| balancer.provisioning_status != DELETED);
         Ok(found)
     }
 
     /// `None` only if Octavia itself says that it does not exist or is deleted.
     pub async fn load_balancer(&self, id: &str) -> Result<Option<LoadBalancer>, Error> {
-        let (one, many) = Collection::LoadBalancers.names();
+        let (one, many) = BALANCERS;
         match self.client.fetch::<LoadBalancer>(&self.call(Method::GET, one, &[many, id]), one).await {
             Ok(balancer) => Ok((balancer.provisioning_status != DELETED).then_some(balancer)),
             Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
@@ -123,27 +159,32 @@ impl Octavia {
         self.client.list(self.call(Method::GET, "member", &["pools", pool, "members"]), "members").await
     }
 
-    /// Takes the object without its wrapper key, and returns the new ID.
+    /// Each create takes the object without its wrapper key, and returns the new ID.
+    pub async fn create_balancer(&self, body: Value) -> Result<String, Error> {
+        self.post(BALANCERS, body).await
+    }
+
     pub async fn create(&self, what: Collection, body: Value) -> Result<String, Error> {
-        let (one, many) = what.names();
-        let call = slow(self.call(Method::POST, one, &[many]), json!({ one: body }));
-        Ok(self.client.fetch::<Id>(&call, one).await?.id)
+        self.post(what.names(), body).await
+    }
+
+    pub async fn update_balancer(&self, own: &Owned<LoadBalancer>, body: Value) -> Result<(), Error> {
+        self.put(BALANCERS, &own.id, body).await
     }
 
     pub async fn update(&self, what: Collection, id: &str, body: Value) -> Result<(), Error> {
-        let (one, many) = what.names();
-        let call = Call { body: Some(json!({ one: body })), ..self.call(Method::PUT, one, &[many, id]) };
-        self.client.send(&call).await.map(drop)
+        self.put(what.names(), id, body).await
     }
 
-    /// A load balancer takes its children with it. Succeeds also if the resource is already gone.
-    pub async fn delete(&self, what: Collection, id: &str) -> Result<(), Error> {
+    /// With its parts. Each delete succeeds also if the resource is already gone.
+    pub async fn delete_balancer(&self, own: &Owned<LoadBalancer>) -> Result<(), Error> {
+        let call = self.call(Method::DELETE, BALANCERS.0, &[BALANCERS.1, &own.id]);
+        self.remove(&Call { query: vec![("cascade".into(), "true".into())], ..call }).await
+    }
+
+    pub async fn delete(&self, _of: &Managed, what: Collection, id: &str) -> Result<(), Error> {
         let (one, many) = what.names();
-        let mut call = self.call(Method::DELETE, one, &[many, id]);
-        if what == Collection::LoadBalancers {
-            call.query.push(("cascade".into(), "true".into()));
-        }
-        self.remove(&call).await
+        self.remove(&self.call(Method::DELETE, one, &[many, id])).await
     }
 
     pub async fn add_member(&self, pool: &str, body: Value) -> Result<(), Error> {
@@ -151,19 +192,28 @@ impl Octavia {
         self.client.send(&slow(call, json!({ "member": body }))).await.map(drop)
     }
 
-    /// Succeeds also if the member is already gone.
-    pub async fn remove_member(&self, pool: &str, id: &str) -> Result<(), Error> {
+    pub async fn remove_member(&self, _of: &Managed, pool: &str, id: &str) -> Result<(), Error> {
         self.remove(&self.call(Method::DELETE, "member", &["pools", pool, "members", id])).await
     }
 
     /// Replaces all members of the pool. Octavia tells them apart by address and port.
-    pub async fn set_members(&self, pool: &str, members: Vec<Value>) -> Result<(), Error> {
+    pub async fn set_members(&self, _of: &Managed, pool: &str, members: Vec<Value>) -> Result<(), Error> {
         let call = self.call(Method::PUT, "member", &["pools", pool, "members"]);
         self.client.send(&slow(call, json!({ "members": members }))).await.map(drop)
     }
 
+    async fn post(&self, (one, many): (&'static str, &str), body: Value) -> Result<String, Error> {
+        let call = slow(self.call(Method::POST, one, &[many]), json!({ one: body }));
+        Ok(self.client.fetch::<Id>(&call, one).await?.id)
+    }
+
+    async fn put(&self, (one, many): (&'static str, &str), id: &str, body: Value) -> Result<(), Error> {
+        let call = Call { body: Some(json!({ one: body })), ..self.call(Method::PUT, one, &[many, id]) };
+        self.client.send(&call).await.map(drop)
+    }
+
     async fn children<T: DeserializeOwned>(&self, what: Collection, parent: &str) -> Result<Vec<T>, Error> {
-        let listed: Vec<Child<T>> = self.list(what, &[("load_balancer_id", parent)]).await?;
+        let listed: Vec<Child<T>> = self.list(what.names(), &[("load_balancer_id", parent)]).await?;
         // With `allow_filtering` off, Octavia ignores the filter and lists those of every load balancer.
         let own = listed.into_iter().filter(|child| child.loadbalancers.iter().any(|its| its.id == parent));
         Ok(own.map(|child| child.resource).collect())
@@ -171,10 +221,9 @@ impl Octavia {
 
     async fn list<T: DeserializeOwned>(
         &self,
-        what: Collection,
+        (one, many): (&'static str, &str),
         filters: &[(&str, &str)],
     ) -> Result<Vec<T>, Error> {
-        let (one, many) = what.names();
         let query = filters.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
         self.client.list(Call { query, ..self.call(Method::GET, one, &[many]) }, many).await
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Error;
-use crate::call::{Call, Reply};
+use crate::{call::Call, wire::Reply};
 
 const REPEATS: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);

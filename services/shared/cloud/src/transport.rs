@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use reqwest::header::{ACCEPT, IF_MATCH};
-use reqwest::{RequestBuilder, StatusCode, Url};
+
+use reqwest::StatusCode;
 
 use crate::access::Access;
-use crate::call::{Call, Reply};
 use crate::error::NOT_IN_CATALOG;
+use crate::exchange::exchange;
 use crate::keystone::Login;
 use crate::metrics::Metrics;
 use crate::profile::web_url;
-use crate::wire::Wire;
+
 use crate::{Error, ErrorKind};
+use crate::{call::Call, wire::Reply};
 
 #[derive(Clone)]
 pub(crate) struct Transport {
@@ -65,39 +65,5 @@ impl Transport {
         let request = http.request(call.method.clone(), url.clone());
         let request = session.auth_type().authenticate(http, request).await.map_err(misconfigured)?;
         exchange(call, &url, request, login.timeout, &self.access.wire, &self.metrics).await
-    }
-}
-
-/// Completes `request` from `call`, sends it and reads the whole reply, all within the deadline.
-pub(crate) async fn exchange(
-    call: &Call,
-    url: &Url,
-    request: RequestBuilder,
-    timeout: Duration,
-    wire: &Wire,
-    metrics: &Metrics,
-) -> Result<Reply, Error> {
-    let mut request =
-        request.header(ACCEPT, "application/json").timeout(timeout.saturating_add(call.extra_time));
-    if let Some(body) = &call.body {
-        request = request.json(body);
-    }
-    if let Some(condition) = &call.if_match {
-        request = request.header(IF_MATCH, condition);
-    }
-    let started = Instant::now();
-    let result = wire.send(request).await;
-    let status = match &result {
-        Ok(reply) => reply.status.as_str(),
-        Err(silence) if silence.late => "timeout",
-        Err(_) => "error",
-    };
-    let elapsed = started.elapsed();
-    metrics.record(call, status, elapsed);
-    tracing::debug!(%call, status, ?elapsed, "called the cloud");
-    match result {
-        Ok(reply) if reply.status.is_success() => Ok(reply),
-        Ok(reply) => Err(call.refused(&reply)),
-        Err(cause) => Err(call.unanswered(url, cause)),
     }
 }

@@ -8,15 +8,22 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::try_join_all;
-use kuryr_cloud::neutron::{Neutron, NewFloatingIp, NewPort, PortChange};
-use kuryr_cloud::octavia::Collection;
-use kuryr_cloud::{Cloud, ErrorKind, Priority};
+use kuryr_cloud::neutron::{FloatingIp, Neutron, NewFloatingIp, NewPort, Port, PortChange};
+use kuryr_cloud::octavia::{Collection, Managed};
+use kuryr_cloud::{Cloud, ErrorKind, Mark, Marked, Owned, Ownership, Priority};
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 const ABSENT: &str = "00000000-0000-4000-8000-000000000000";
+
+/// These tests delete only what they have made.
+fn ours<T: Marked + serde::de::DeserializeOwned>(id: &str) -> Owned<T> {
+    let ownership = Ownership::new("test", Vec::new(), false);
+    let found = serde_json::from_value(json!({ "id": id, "description": ownership.description })).unwrap();
+    ownership.claim(found, Mark::Cluster).unwrap()
+}
 
 fn var(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run this test with `lab exec`"))
@@ -104,7 +111,7 @@ async fn with_account(test: impl AsyncFnOnce(&Account)) {
 
     let neutron = Client::new("cloud = admin").neutron;
     for port in neutron.ports(&[("description", &account.name)]).await.unwrap() {
-        neutron.delete_port(&port.id).await.unwrap();
+        neutron.delete(&ours::<Port>(&port.id)).await.unwrap();
     }
     for path in [format!("users/{}", account.user), format!("projects/{}", account.project)] {
         account.admin.call(Method::DELETE, &path, Value::Null).await;
@@ -283,8 +290,8 @@ async fn ports_are_made_listed_in_pages_changed_and_deleted() {
         neutron.set_port_tags(id, &["c".into()]).await.unwrap();
         assert_eq!(neutron.port(id).await.unwrap().unwrap().tags, ["c"]);
 
-        neutron.delete_port(id).await.unwrap();
-        neutron.delete_port(id).await.unwrap();
+        neutron.delete(&ours::<Port>(id)).await.unwrap();
+        neutron.delete(&ours::<Port>(id)).await.unwrap();
         assert_eq!(neutron.port(id).await.unwrap(), None);
         assert_eq!(neutron.update_port(id, &change, None).await.unwrap_err().kind(), ErrorKind::NotFound);
         assert_eq!(neutron.set_port_tags(id, &[]).await.unwrap_err().kind(), ErrorKind::NotFound);
@@ -323,7 +330,7 @@ async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
             "provider": "ovn", "vip_subnet_id": var("LAB_SERVICE_SUBNET"), "tags": [account.name],
             "listeners": [listener(80), listener(81)],
         });
-        let id = octavia.create(Collection::LoadBalancers, body).await.unwrap();
+        let id = octavia.create_balancer(body).await.unwrap();
         let status = async || octavia.load_balancer(&id).await.unwrap().map(|found| found.provisioning_status);
         let settled = async || {
             for pool in octavia.pools(&id).await.unwrap() {
@@ -346,16 +353,16 @@ async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
             assert_eq!(refusal.kind(), ErrorKind::Unsupported, "{refusal}");
 
             let pool = listeners[0].default_pool_id.as_deref().unwrap();
-            octavia.set_members(pool, vec![member(2)]).await.unwrap();
+            octavia.set_members(&Managed::Owned(ours(&id)), pool, vec![member(2)]).await.unwrap();
             until(&settled).await;
             octavia.add_member(pool, member(3)).await.unwrap();
             until(&settled).await;
             let mut members = octavia.members(pool).await.unwrap();
             members.sort_by_key(|member| member.protocol_port);
             assert_eq!(members.iter().map(|member| member.protocol_port).collect::<Vec<_>>(), [2, 3]);
-            octavia.remove_member(pool, &members[0].id).await.unwrap();
+            octavia.remove_member(&Managed::Owned(ours(&id)), pool, &members[0].id).await.unwrap();
             until(&settled).await;
-            octavia.remove_member(pool, &members[0].id).await.unwrap();
+            octavia.remove_member(&Managed::Owned(ours(&id)), pool, &members[0].id).await.unwrap();
 
             let new = NewFloatingIp {
                 network_id: var("LAB_PUBLIC_NET"),
@@ -365,7 +372,8 @@ async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
             };
             let ip = neutron.create_floating_ip(&new).await.unwrap();
             assert_eq!(ip.port_id, Some(new.port_id));
-            neutron.set_floating_ip_tags(&ip.id, std::slice::from_ref(&account.name)).await.unwrap();
+            let tagged = Ownership::new("test", vec![account.name.clone()], false);
+neutron.complete_tags(&tagged, &mut ours::<FloatingIp>(&ip.id)).await.unwrap();
             assert_eq!(neutron.floating_ips(&[("tags", &account.name)]).await.unwrap().len(), 1);
             assert_eq!(neutron.attach_floating_ip(&ip.id, None, None).await.unwrap().port_id, None);
             let stale = neutron.attach_floating_ip(&ip.id, None, Some(ip.revision_number)).await.unwrap_err();
@@ -374,12 +382,12 @@ async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
         let outcome = AssertUnwindSafe(steps).catch_unwind().await;
 
         for ip in neutron.floating_ips(&[("description", &account.name)]).await.unwrap() {
-            neutron.delete_floating_ip(&ip.id).await.unwrap();
-            neutron.delete_floating_ip(&ip.id).await.unwrap();
+            neutron.delete(&ours::<FloatingIp>(&ip.id)).await.unwrap();
+            neutron.delete(&ours::<FloatingIp>(&ip.id)).await.unwrap();
         }
-        until(async || octavia.delete(Collection::LoadBalancers, &id).await.is_ok()).await;
+        until(async || octavia.delete_balancer(&ours(&id)).await.is_ok()).await;
         until(async || status().await.is_none()).await;
-        octavia.delete(Collection::LoadBalancers, &id).await.unwrap();
+        octavia.delete_balancer(&ours(&id)).await.unwrap();
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     })
     .await;

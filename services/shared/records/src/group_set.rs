@@ -43,8 +43,8 @@ impl From<KuryrGroupSet> for proto::KuryrGroupSet {
     fn from(KuryrGroupSet { metadata, spec }: KuryrGroupSet) -> Self {
         let Spec { subject, generation, groups, others, addresses, sources, carriers } = spec;
         Self {
+            resource_version: crate::version(&metadata),
             name: metadata.name.unwrap_or_default(),
-            resource_version: metadata.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
             sources: sources
                 .into_iter()
                 .map(|(port, prefixes)| (port, proto::Prefixes { prefixes }))

@@ -133,6 +133,9 @@ pub struct Port {
     /// Written before it is attached, and removed after it is detached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floating: Option<Floating>,
+    /// It cools because the ledger was lost or restored, so a running pod may yet turn out to have it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub recovered: bool,
 }
 
 /// The member of a StatefulSet that a port stays with.
@@ -208,10 +211,13 @@ impl Default for Ledger {
 impl Ledger {
     /// Reads a record's spec. What is returned is safe to act on and to write back whole.
     pub fn read(spec: &serde_json::Value) -> Result<Self, Unreadable> {
-        if let Some(format) = spec["format"].as_u64().filter(|format| *format > FORMAT.into()) {
-            return Err(Unreadable(format!("it has format {format}, and this release reads up to {FORMAT}")));
-        }
+        Self::check_format(spec["format"].as_u64().unwrap_or(0))?;
         Self::deserialize(spec).map_err(|error| Unreadable(error.to_string()))?.checked()
+    }
+
+    fn check_format(format: u64) -> Result<(), Unreadable> {
+        let why = || Unreadable(format!("it has format {format}, and this release reads up to {FORMAT}"));
+        if format > FORMAT.into() { Err(why()) } else { Ok(()) }
     }
 
     /// The oldest format that can hold it, so that a release stays able to follow one that used nothing new.
@@ -226,6 +232,7 @@ impl Ledger {
     }
 
     pub(crate) fn checked(self) -> Result<Self, Unreadable> {
+        Self::check_format(self.format.into())?;
         // An ID becomes part of link names and URLs.
         let is_id = |id: &str| id.len() >= 11 && id.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
         if let Some(host) = self.host.as_ref().filter(|host| !is_id(&host.port_id)) {
@@ -317,6 +324,7 @@ impl Port {
             bespoke: false,
             keep: None,
             floating: None,
+            recovered: false,
         }
     }
 

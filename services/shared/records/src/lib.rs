@@ -17,6 +17,7 @@ pub mod load_balancer;
 pub mod network;
 pub mod network_policy;
 pub mod prefixes;
+mod record;
 pub mod router;
 pub mod vif;
 mod wire;
@@ -33,6 +34,7 @@ pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
 pub use network::KuryrNetwork;
 pub use network_policy::KuryrNetworkPolicy;
+pub use record::{Record, StoredLedger, StoredRouter, version};
 pub use router::KuryrRouter;
 
 /// The condition of a pod that says that its load balancers have it as a member.

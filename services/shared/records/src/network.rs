@@ -78,10 +78,11 @@ impl From<KuryrNetwork> for proto::KuryrNetwork {
         let status = status.unwrap_or_default();
         let usage = status.used.zip(status.free);
         Self {
+            resource_version: crate::version(&metadata),
             has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER),
             deleting: metadata.deletion_timestamp.is_some(),
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
-            resource_version: metadata.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
+
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),

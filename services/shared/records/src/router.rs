@@ -64,8 +64,8 @@ impl From<KuryrRouter> for proto::KuryrRouter {
             })
         });
         Self {
+            resource_version: crate::version(&metadata),
             name: metadata.name.unwrap_or_default(),
-            resource_version: metadata.resource_version.and_then(|text| text.parse().ok()).unwrap_or(0),
             backends: backends.collect(),
             sources: spec.sources.iter().map(ToString::to_string).collect(),
         }

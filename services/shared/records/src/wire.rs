@@ -97,6 +97,7 @@ impl From<&Port> for proto::Port {
             bespoke,
             keep,
             floating,
+            recovered,
         } = port.clone();
 
         Self {
@@ -118,6 +119,7 @@ impl From<&Port> for proto::Port {
             name,
             qos_policy,
             bespoke,
+            recovered,
             keep: keep.map(|Keep { namespace, stateful_set, ordinal, moving_to }| port::Keep {
                 namespace,
                 stateful_set,
@@ -258,6 +260,7 @@ fn port(port: proto::Port) -> Result<Port, Unreadable> {
         name: port.name,
         qos_policy: port.qos_policy,
         bespoke: port.bespoke,
+        recovered: port.recovered,
         keep: port.keep.map(|port::Keep { namespace, stateful_set, ordinal, moving_to }| Keep {
             namespace,
             stateful_set,

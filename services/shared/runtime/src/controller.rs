@@ -2,5 +2,11 @@
 
 pub mod orphans;
 pub mod queue;
+mod runner;
 pub mod start;
 pub mod takeover;
+
+pub use self::{
+    queue::Outcome,
+    runner::{Context, Controller, Handle},
+};

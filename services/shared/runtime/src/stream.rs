@@ -2,9 +2,11 @@
 
 mod assembler;
 pub mod directory;
+pub mod shared;
+pub mod store;
 pub mod subscription;
 
-use kuryr_proto::{Key, object::Body};
+use kuryr_proto::{Key, Kind, object::Body};
 
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are upserts, and none is kept")]
@@ -13,5 +15,22 @@ pub enum Change {
     Remove(Key),
 }
 
-/// Changes that belong together. In parts, a snapshot can be freed as fast as a view is built from it.
+impl Change {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Upsert(body) => body.kind(),
+            Self::Remove(key) => key.kind,
+        }
+    }
+
+    /// With `None` for a removal.
+    pub fn into_parts(self) -> (Key, Option<Body>) {
+        match self {
+            Self::Upsert(body) => (body.key(), Some(body)),
+            Self::Remove(key) => (key, None),
+        }
+    }
+}
+
+/// Changes that belong together. In parts, a snapshot can be freed as fast as an index is built from it.
 pub type Parts = Vec<Vec<Change>>;

@@ -87,7 +87,7 @@ impl Doctor<'_> {
             return Ok(vec![self.without_balancers()]);
         }
         let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
-        let (version, provider) = match self.surveyor().offer().await {
+        let (version, provider) = match self.discovery().offer().await {
             Ok(offer) => offer,
             Err(error) if is_absent(&error) && !self.config.lb.balances_all => {
                 return Ok(vec![self.without_balancers()]);

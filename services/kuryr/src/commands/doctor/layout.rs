@@ -6,7 +6,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use kuryr_cloud::neutron::Subnet;
 use kuryr_config::VifDriver;
-use kuryr_lb::Surveyor;
+use kuryr_lb::Discovery;
 use kuryr_runtime::k8s::cluster_ip_ranges;
 
 use super::{Doctor, Report};
@@ -24,8 +24,8 @@ struct Layout {
 }
 
 impl Doctor<'_> {
-    pub(super) fn surveyor(&self) -> Surveyor<'_> {
-        Surveyor { config: self.config, neutron: &self.neutron, octavia: &self.octavia, client: self.client }
+    pub(super) fn discovery(&self) -> Discovery<'_> {
+        Discovery { config: self.config, neutron: &self.neutron, octavia: &self.octavia, client: self.client }
     }
 
     pub(super) async fn check_layout(&self, report: &mut Report) {
@@ -123,7 +123,7 @@ impl Doctor<'_> {
         let mut problems = Vec::new();
         for subnet in &layout.services {
             problems
-                .extend(self.surveyor().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
+                .extend(self.discovery().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
         }
         let finding = |problem: String| {
             let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));

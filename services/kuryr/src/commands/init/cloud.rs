@@ -5,15 +5,15 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use kuryr_cloud::{
-    Error, Priority,
-    neutron::{AllocationPool, Gateway, Interface, Label, Neutron, Rule, Subnet, VALUES_PER_FILTER},
+    Error, Mark, Ownership, Priority,
+    neutron::{
+        AllocationPool, Gateway, Interface, Label, Neutron, Rule, SecurityGroup, Subnet, VALUES_PER_FILTER,
+    },
     octavia::Octavia,
 };
 
 use super::{Step, ranges::Ranges};
-use crate::{
-    cli::InitArgs, estate::mark_of_init, operator::Installation, snapshot::Snapshot, terminal::progress,
-};
+use crate::{cli::InitArgs, operator::Installation, snapshot::Snapshot, terminal::progress};
 
 /// The IDs for kuryr.conf. What does not apply is empty.
 #[derive(Default)]
@@ -38,6 +38,7 @@ pub struct Builder<'a> {
     neutron: Neutron,
     octavia: Octavia,
     project: String,
+    ownership: Ownership,
     mark: String,
     pub steps: Vec<Step>,
 }
@@ -49,7 +50,16 @@ impl<'a> Builder<'a> {
         ensure!(!project.is_empty(), "the cloud {:?} must name a project", args.cloud);
         let (neutron, octavia) =
             (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
-        Ok(Self { args, neutron, octavia, project, mark: mark_of_init(cluster_id), steps: Vec::new() })
+        let ownership = Ownership::new(cluster_id, Vec::new(), false);
+        Ok(Self {
+            args,
+            neutron,
+            octavia,
+            project,
+            mark: ownership.describe(Mark::Init),
+            ownership,
+            steps: Vec::new(),
+        })
     }
 
     /// All that can refuse comes before the first create.
@@ -166,8 +176,9 @@ impl<'a> Builder<'a> {
         };
         let external = gateway.as_ref().map(|gateway| gateway.network_id.clone()).unwrap_or_default();
         let (id, name) = found.map_or((None, "kuryr".into()), |router| (Some(router.id), router.name));
-        let create =
-            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_router(label, gateway).await?.id);
+        let create = async |neutron: &Neutron, label: Label<'_>| {
+            Ok(neutron.create_router(label, gateway).await?.id.clone())
+        };
         Ok((self.ensure(("router", &name), id, create).await?, external))
     }
 
@@ -195,8 +206,9 @@ impl<'a> Builder<'a> {
         router: &String,
     ) -> Result<String> {
         let found = self.neutron.networks(&self.own(name)).await?.pop().map(|network| network.id);
-        let create =
-            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_network(label, None).await?.id);
+        let create = async |neutron: &Neutron, label: Label<'_>| {
+            Ok(neutron.create_network(label, None).await?.id.clone())
+        };
         let network = self.ensure(("network", name), found, create).await?;
         let (found, mut interface) = (self.neutron.subnets(&self.own(name)).await?.pop(), None);
         if let Some(subnet) = &found {
@@ -236,17 +248,19 @@ impl<'a> Builder<'a> {
         let found = self.neutron.security_groups(&self.own(name)).await?.pop();
         let rule = found.iter().flat_map(|group| &group.rules).find(|rule| rule.direction == "ingress");
         let rule = rule.map(|rule| rule.id.clone());
-        let create =
-            async |neutron: &Neutron, label: Label<'_>| Ok(neutron.create_security_group(label).await?.id);
+        let create = async |neutron: &Neutron, label: Label<'_>| {
+            Ok(neutron.create_security_group(label).await?.id.clone())
+        };
         let id = self.ensure(("security group", name), found.map(|group| group.id), create).await?;
-        let open = async |neutron: &Neutron, label: Label<'_>| {
-            let group = kuryr_cloud::neutron::SecurityGroup {
-                id: id.clone(),
-                project_id: label.project_id.to_owned(),
-                ..Default::default()
-            };
+        let ownership = self.ownership.clone();
+        let open = async |neutron: &Neutron, _: Label<'_>| {
             let rule = Rule { direction: "ingress".into(), ethertype: "IPv4".into(), ..Rule::default() };
-            Ok(neutron.create_rules(&group, &[rule]).await?.pop().map(|rule| rule.id).unwrap_or_default())
+            let mut own = neutron.marked::<SecurityGroup>(&ownership, Mark::Init, &[("id", &id)]).await?;
+            for group in &mut own {
+                neutron.create_rules(group, std::slice::from_ref(&rule)).await?;
+            }
+            let mut rules = own.iter().flat_map(|group| &group.rules);
+            Ok(rules.find(|it| it.direction == rule.direction).map(|it| it.id.clone()).unwrap_or_default())
         };
         self.ensure(("rule", "all ingress"), rule, open).await?;
         Ok(id)

@@ -6,14 +6,23 @@ mod formats;
 use std::fmt;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{
+        core::v1::{Pod, Service},
+        networking::v1::NetworkPolicy,
+    },
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
 };
 use kuryr_config::Config;
 use kuryr_proto::ObjectName;
-use kuryr_records::{KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, network_policy};
+use kuryr_records::{
+    KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, POD_FINALIZER, SERVICE_FINALIZER,
+    network_policy,
+};
 use kuryr_runtime::k8s::{
     failed,
     finalizers::{self, Object},
@@ -25,6 +34,8 @@ use crate::{operator::list, snapshot::Snapshot, terminal::Finding};
 
 pub struct Record {
     name: ObjectName,
+    /// That of the pod, Service, namespace or policy.
+    uid: String,
     content: Content,
 }
 
@@ -32,8 +43,7 @@ enum Content {
     Port(Box<KuryrPort>),
     Balancer(Box<KuryrLoadBalancer>),
     Network(Box<KuryrNetwork>),
-    /// With the policy's UID.
-    Policy(Box<KuryrNetworkPolicy>, String),
+    Policy(Box<KuryrNetworkPolicy>),
 }
 
 impl fmt::Display for Record {
@@ -50,22 +60,34 @@ impl fmt::Display for Record {
 
 impl Record {
     pub async fn create(&self, client: &Client) -> Result<()> {
+        // The finalizer comes first, since only the record shows that this has been done. It also tells the services
+        // that they follow the original.
+        match &self.content {
+            Content::Port(_) => self.hold::<Pod>(client, POD_FINALIZER).await?,
+            Content::Balancer(_) => self.hold::<Service>(client, SERVICE_FINALIZER).await?,
+            Content::Policy(_) => self.hold::<NetworkPolicy>(client, network_policy::FINALIZER).await?,
+            Content::Network(_) => {}
+        }
         match &self.content {
             Content::Port(record) => self.post(client, &**record).await,
             Content::Balancer(record) => self.post(client, &**record).await,
             Content::Network(record) => self.post(client, &**record).await,
-            Content::Policy(record, uid) => {
-                // First, since only the record shows that this has been done.
-                let policies = Api::<NetworkPolicy>::namespaced(client.clone(), &self.name.namespace);
-                finalizers::set(&policies, &self.name.name, uid, network_policy::FINALIZER, true).await?;
-                self.post(client, &**record).await
-            }
+            Content::Policy(record) => self.post(client, &**record).await,
         }
+    }
+
+    async fn hold<K: Object<Scope = NamespaceResourceScope>>(
+        &self,
+        client: &Client,
+        finalizer: &str,
+    ) -> Result<()> {
+        let api = Api::<K>::namespaced(client.clone(), &self.name.namespace);
+        finalizers::set(&api, &self.name.name, &self.uid, finalizer, true).await
     }
 
     async fn post<K>(&self, client: &Client, record: &K) -> Result<()>
     where
-        K: Object<Scope = k8s_openapi::NamespaceResourceScope> + Serialize,
+        K: Object<Scope = NamespaceResourceScope> + Serialize,
     {
         let created = Api::namespaced(client.clone(), &self.name.namespace)
             .create(&PostParams::default(), record)
@@ -112,14 +134,21 @@ impl Legacy {
             };
             let read = formats::vifs(&text);
             legacy.bare.extend(read.as_ref().is_ok_and(|(_, is_bare)| *is_bare).then(|| name.to_string()));
-            legacy.add("pod", name, read.map(|(vifs, _)| Content::Port(KuryrPort::of(pod, vifs).into())));
+            legacy.add(
+                "pod",
+                name,
+                &pod.uid,
+                read.map(|(vifs, _)| Content::Port(KuryrPort::of(pod, vifs).into())),
+            );
         }
         for (name, text) in annotated(client, ["", "Endpoints", "endpoints"], "lbaas-state").await? {
             let service = cluster.services.get(&name).filter(|_| !cluster.balancers.contains_key(&name));
-            let read = service.and_then(|service| formats::balancer(service, &text).transpose());
-            read.into_iter().for_each(|read| {
-                legacy.add("Endpoints", name.clone(), read.map(|it| Content::Balancer(it.into())))
-            });
+            let Some((service, read)) =
+                service.and_then(|it| Some((it, formats::balancer(it, &text).transpose()?)))
+            else {
+                continue;
+            };
+            legacy.add("Endpoints", name, &service.uid, read.map(|it| Content::Balancer(it.into())));
         }
         let nets = objects(client, ["openstack.org", "KuryrNet", "kuryrnets"]).await?;
         for (ObjectName { name, .. }, net) in
@@ -138,7 +167,7 @@ impl Legacy {
                 .chores
                 .extend(group.map(|id| format!("the namespace {name}: delete the security group {id}")));
             let read = found.and_then(|net| formats::network(namespace, &net.data["spec"], config));
-            legacy.add("namespace", key, read.map(|record| Content::Network(record.into())));
+            legacy.add("namespace", key, &namespace.uid, read.map(|record| Content::Network(record.into())));
         }
         let converted =
             objects(client, ["openstack.org", "KuryrNetworkPolicy", "kuryrnetworkpolicies"]).await?;
@@ -149,11 +178,7 @@ impl Legacy {
                 cluster.policies.get(&name).filter(|_| converted.iter().all(|it| name_of(it) != name))
             {
                 let read = formats::policy(policy, &old.data["spec"]);
-                legacy.add(
-                    "policy",
-                    name,
-                    read.map(|record| Content::Policy(record.into(), policy.uid.clone())),
-                );
+                legacy.add("policy", name, &policy.uid, read.map(|record| Content::Policy(record.into())));
             }
         }
         for (name, text) in
@@ -169,9 +194,9 @@ impl Legacy {
         Ok(legacy)
     }
 
-    fn add(&mut self, kind: &str, name: ObjectName, content: Result<Content>) {
+    fn add(&mut self, kind: &str, name: ObjectName, uid: &str, content: Result<Content>) {
         match content {
-            Ok(content) => self.records.push(Record { name, content }),
+            Ok(content) => self.records.push(Record { name, uid: uid.to_owned(), content }),
             Err(error) => self.malformed.push(format!("{kind} {name}: {error:#}")),
         }
     }

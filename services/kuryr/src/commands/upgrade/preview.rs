@@ -9,7 +9,7 @@ use kuryr_cloud::{
     octavia::Octavia,
 };
 use kuryr_config::{Config, GroupsDriver, VifDriver};
-use kuryr_ipam_port::{Bequest, Site, choose_parent, is_inherited};
+use kuryr_ipam_port::{BindTarget, Evidence, choose_parent, is_inherited};
 use kuryr_lb::provider_name;
 use kuryr_proto::{ObjectName, object::Body, pod::Life};
 use kuryr_records::annotations::NODE_ADDRESSES;
@@ -74,15 +74,15 @@ impl Preview<'_> {
                     .cloned(),
                 false => Err(String::new()),
             };
-            let site = Site { node: name.clone(), driver, parent };
+            let target = BindTarget::new(name, driver, parent);
             let subports =
-                site.parent.iter().flat_map(|parent| &parent.trunk).flat_map(|trunk| &trunk.sub_ports);
+                target.parent.iter().flat_map(|parent| &parent.trunk).flat_map(|trunk| &trunk.sub_ports);
             let mut ports =
                 Vec::from_iter(subports.filter_map(|subport| by_id.get(&subport.port_id).copied()));
             if !driver.is_nested() {
                 ports = by_host.remove(name).unwrap_or_default();
             }
-            ports.retain(|port| is_inherited(port, &site));
+            ports.retain(|port| is_inherited(port, &target));
             for pod in by_node
                 .remove(name)
                 .unwrap_or_default()
@@ -102,16 +102,20 @@ impl Preview<'_> {
                     None => unknown.push(key.to_string()),
                 }
             }
-            let bequest = Bequest {
+            let evidence = Evidence {
                 signs: &HashSet::new(),
                 subnets,
                 resource_tags: &config.neutron_defaults.resource_tags,
             };
-            ports.retain(|port| bequest.includes(port, driver.is_nested()));
+            ports.retain(|port| evidence.includes(port, driver.is_nested()));
             pooled.extend(ports.iter().map(|port| format!("{name}: {}", port.id)));
         }
         self.note("Ports", Finding::success("these pods keep their ports, which are marked"), adopted);
-        self.note("Pools", Finding::success("these join the stock; what it cannot use is deleted"), pooled);
+        self.note(
+            "Pools",
+            Finding::success("these join the pools; what those cannot use is deleted"),
+            pooled,
+        );
         let lacking =
             Finding::warning("no port of these pods is on their node", "replace them after the takeover");
         self.note("Ports", lacking, unknown);

@@ -7,7 +7,7 @@ use super::{Neutron, Resource};
 use crate::Error;
 use crate::call::or_empty;
 
-const FLOATING_IP: Resource = Resource {
+pub(super) const FLOATING_IP: Resource = Resource {
     one: "floatingip",
     many: "floatingips",
     tags: "floatingip_tags",
@@ -66,23 +66,5 @@ impl Neutron {
         if_revision: Option<u64>,
     ) -> Result<FloatingIp, Error> {
         self.update(FLOATING_IP, id, json!({ "port_id": port }), if_revision).await
-    }
-
-    pub async fn describe_floating_ip(
-        &self,
-        ip: &FloatingIp,
-        description: &str,
-    ) -> Result<FloatingIp, Error> {
-        self.update(FLOATING_IP, &ip.id, json!({ "description": description }), None).await
-    }
-
-    /// Succeeds also if it is already gone.
-    pub async fn delete_floating_ip(&self, id: &str) -> Result<(), Error> {
-        self.delete(FLOATING_IP, id).await
-    }
-
-    /// Replaces all its tags.
-    pub async fn set_floating_ip_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(FLOATING_IP, id, tags).await
     }
 }

@@ -1,17 +1,18 @@
 //! Security groups, their rules, and address groups.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
+use futures::future::join_all;
 use ipnet::IpNet;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Label, Neutron, Resource};
-use crate::Error;
 use crate::call::or_empty;
+use crate::{Error, Owned};
 
-const GROUP: Resource = Resource {
+pub(super) const GROUP: Resource = Resource {
     one: "security_group",
     many: "security-groups",
     tags: "security_group_tags",
@@ -23,7 +24,7 @@ const RULE: Resource = Resource {
     tags: "security_group_rule_tags",
     not_found: "SecurityGroupRuleNotFound",
 };
-const ADDRESS_GROUP: Resource = Resource {
+pub(super) const ADDRESS_GROUP: Resource = Resource {
     one: "address_group",
     many: "address-groups",
     tags: "address_group_tags",
@@ -83,21 +84,16 @@ impl Neutron {
     }
 
     /// It comes with rules that allow all egress.
-    pub async fn create_security_group(&self, label: Label<'_>) -> Result<SecurityGroup, Error> {
-        self.create(GROUP, json!(label)).await
-    }
-
-    pub async fn set_security_group_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(GROUP, id, tags).await
-    }
-
-    /// Fails as `Conflict` while a port has it. Succeeds also if it is already gone.
-    pub async fn delete_security_group(&self, id: &str) -> Result<(), Error> {
-        self.delete(GROUP, id).await
+    pub async fn create_security_group(&self, label: Label<'_>) -> Result<Owned<SecurityGroup>, Error> {
+        self.create(GROUP, json!(label)).await.map(Owned)
     }
 
     /// All or none. One that the group has already fails them as `Conflict`.
-    pub async fn create_rules(&self, group: &SecurityGroup, rules: &[Rule]) -> Result<Vec<Rule>, Error> {
+    pub async fn create_rules(
+        &self,
+        Owned(group): &mut Owned<SecurityGroup>,
+        rules: &[Rule],
+    ) -> Result<(), Error> {
         let body = |rule| {
             let mut body = json!(rule);
             (body["security_group_id"], body["project_id"]) = (json!(group.id), json!(group.project_id));
@@ -106,49 +102,39 @@ impl Neutron {
         let mut call = self.call(Method::POST, RULE.one, &RULE.path(&[]));
         call.extra_time = TIME_PER_RULE.saturating_mul(rules.len().try_into().unwrap_or(u32::MAX));
         call.body = Some(json!({ RULE.plural(): Vec::from_iter(rules.iter().map(body)) }));
-        self.client.fetch(&call, &RULE.plural()).await
+        group.rules.extend(self.client.fetch::<Vec<Rule>>(&call, &RULE.plural()).await?);
+        Ok(())
     }
 
-    /// Succeeds also if it is already gone.
-    pub async fn delete_rule(&self, id: &str) -> Result<(), Error> {
-        self.delete(RULE, id).await
+    /// Those of the group's rules that have these IDs. One that will not go keeps no other.
+    pub async fn delete_rules(
+        &self,
+        Owned(group): &mut Owned<SecurityGroup>,
+        ids: &BTreeSet<String>,
+    ) -> Result<(), Error> {
+        let surplus = Vec::from_iter(group.rules.extract_if(.., |rule| ids.contains(&rule.id)));
+        join_all(surplus.iter().map(|rule| self.remove(RULE, &rule.id))).await.into_iter().collect()
     }
 
     pub async fn address_groups(&self, filters: &[(&str, &str)]) -> Result<Vec<AddressGroup>, Error> {
         self.list(ADDRESS_GROUP, filters.to_vec()).await
     }
 
-    pub async fn create_address_group(
+    pub async fn create_address_group(&self, label: Label<'_>) -> Result<Owned<AddressGroup>, Error> {
+        self.create(ADDRESS_GROUP, label.with(json!({ "addresses": [] }))).await.map(Owned)
+    }
+
+    /// Adds or removes them. Fails if one is as it should be already, and can then have applied in part.
+    pub async fn set_addresses(
         &self,
-        label: Label<'_>,
+        Owned(group): &mut Owned<AddressGroup>,
         addresses: &[IpNet],
-    ) -> Result<AddressGroup, Error> {
-        self.create(ADDRESS_GROUP, label.with(json!({ "addresses": addresses }))).await
-    }
-
-    /// Fails if one is there already, and can then have applied in part.
-    pub async fn add_addresses(&self, id: &str, addresses: &[IpNet]) -> Result<AddressGroup, Error> {
-        self.change_addresses(id, "add_addresses", addresses).await
-    }
-
-    /// Fails if one is missing.
-    pub async fn remove_addresses(&self, id: &str, addresses: &[IpNet]) -> Result<AddressGroup, Error> {
-        self.change_addresses(id, "remove_addresses", addresses).await
-    }
-
-    async fn change_addresses(
-        &self,
-        id: &str,
-        action: &str,
-        addresses: &[IpNet],
-    ) -> Result<AddressGroup, Error> {
-        let mut call = self.call(Method::PUT, ADDRESS_GROUP.one, &ADDRESS_GROUP.path(&[id, action]));
+        present: bool,
+    ) -> Result<(), Error> {
+        let action = if present { "add_addresses" } else { "remove_addresses" };
+        let mut call = self.call(Method::PUT, ADDRESS_GROUP.one, &ADDRESS_GROUP.path(&[&group.id, action]));
         call.body = Some(json!({ "addresses": addresses }));
-        self.client.fetch(&call, ADDRESS_GROUP.one).await
-    }
-
-    /// Fails as `Conflict` while a rule names it. Succeeds also if it is already gone.
-    pub async fn delete_address_group(&self, id: &str) -> Result<(), Error> {
-        self.delete(ADDRESS_GROUP, id).await
+        *group = self.client.fetch(&call, ADDRESS_GROUP.one).await?;
+        Ok(())
     }
 }

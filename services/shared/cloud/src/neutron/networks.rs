@@ -8,21 +8,21 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Neutron, Port, Resource};
-use crate::Error;
+use super::{Label, Neutron, Port, Resource};
 use crate::call::or_empty;
+use crate::{Error, Owned};
 
-const NETWORK: Resource =
+pub(super) const NETWORK: Resource =
     Resource { one: "network", many: "networks", tags: "network_tags", not_found: "NetworkNotFound" };
-const SUBNET: Resource =
+pub(super) const SUBNET: Resource =
     Resource { one: "subnet", many: "subnets", tags: "subnet_tags", not_found: "SubnetNotFound" };
-const POOL: Resource = Resource {
+pub(super) const POOL: Resource = Resource {
     one: "subnetpool",
     many: "subnetpools",
     tags: "subnetpool_tags",
     not_found: "SubnetPoolNotFound",
 };
-const ROUTER: Resource =
+pub(super) const ROUTER: Resource =
     Resource { one: "router", many: "routers", tags: "router_tags", not_found: "RouterNotFound" };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -154,14 +154,6 @@ pub struct Gateway {
     pub network_id: String,
 }
 
-/// What every resource is given when it is made.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Label<'a> {
-    pub project_id: &'a str,
-    pub name: &'a str,
-    pub description: &'a str,
-}
-
 impl Label<'_> {
     /// Fields that are null are left to Neutron.
     pub(super) fn with(self, fields: Value) -> Value {
@@ -192,21 +184,8 @@ impl Neutron {
         self.list(NETWORK, filters.to_vec()).await
     }
 
-    pub async fn create_network(&self, label: Label<'_>, mtu: Option<u32>) -> Result<Network, Error> {
-        self.create(NETWORK, label.with(json!({ "mtu": mtu }))).await
-    }
-
-    pub async fn relabel_network(&self, id: &str, name: &str, description: &str) -> Result<Network, Error> {
-        self.update(NETWORK, id, json!({ "name": name, "description": description }), None).await
-    }
-
-    pub async fn set_network_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(NETWORK, id, tags).await
-    }
-
-    /// With its subnets. Succeeds also if it is already gone.
-    pub async fn delete_network(&self, id: &str) -> Result<(), Error> {
-        self.delete(NETWORK, id).await
+    pub async fn create_network(&self, label: Label<'_>, mtu: Option<u32>) -> Result<Owned<Network>, Error> {
+        self.create(NETWORK, label.with(json!({ "mtu": mtu }))).await.map(Owned)
     }
 
     pub async fn subnet(&self, id: &str) -> Result<Subnet, Error> {
@@ -252,19 +231,6 @@ impl Neutron {
         self.update(SUBNET, id, json!({ "host_routes": routes }), None).await
     }
 
-    pub async fn describe_subnet(&self, id: &str, description: &str) -> Result<Subnet, Error> {
-        self.update(SUBNET, id, json!({ "description": description }), None).await
-    }
-
-    pub async fn set_subnet_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(SUBNET, id, tags).await
-    }
-
-    /// Succeeds also if it is already gone.
-    pub async fn delete_subnet(&self, id: &str) -> Result<(), Error> {
-        self.delete(SUBNET, id).await
-    }
-
     pub async fn subnet_pool(&self, id: &str) -> Result<SubnetPool, Error> {
         self.get(POOL, id).await
     }
@@ -280,11 +246,6 @@ impl Neutron {
         length: u8,
     ) -> Result<SubnetPool, Error> {
         self.create(POOL, label.with(json!({ "prefixes": [range], "default_prefixlen": length }))).await
-    }
-
-    /// Succeeds also if it is already gone.
-    pub async fn delete_subnet_pool(&self, id: &str) -> Result<(), Error> {
-        self.delete(POOL, id).await
     }
 
     /// The IDs of the routers that a subnet is on.
@@ -305,17 +266,12 @@ impl Neutron {
         self.list(ROUTER, filters.to_vec()).await
     }
 
-    pub async fn create_router(&self, label: Label<'_>, gateway: Option<Gateway>) -> Result<Router, Error> {
-        self.create(ROUTER, label.with(json!({ "external_gateway_info": gateway }))).await
-    }
-
-    pub async fn set_router_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(ROUTER, id, tags).await
-    }
-
-    /// Fails as `Conflict` while it has an interface. Succeeds also if it is already gone.
-    pub async fn delete_router(&self, id: &str) -> Result<(), Error> {
-        self.delete(ROUTER, id).await
+    pub async fn create_router(
+        &self,
+        label: Label<'_>,
+        gateway: Option<Gateway>,
+    ) -> Result<Owned<Router>, Error> {
+        self.create(ROUTER, label.with(json!({ "external_gateway_info": gateway }))).await.map(Owned)
     }
 
     pub async fn add_interface(&self, router: &str, interface: Interface<'_>) -> Result<(), Error> {
@@ -323,8 +279,11 @@ impl Neutron {
     }
 
     /// Deletes the port too. Succeeds also if it is already gone.
-    pub async fn remove_interface(&self, router: &str, port: &str) -> Result<(), Error> {
-        match self.change_interface(router, "remove_router_interface", Interface::Port(port)).await {
+    pub async fn remove_interface(&self, port: &Owned<Port>) -> Result<(), Error> {
+        match self
+            .change_interface(&port.device_id, "remove_router_interface", Interface::Port(&port.id))
+            .await
+        {
             Err(error) if error.kind() == crate::ErrorKind::NotFound => Ok(()),
             result => result,
         }

@@ -8,7 +8,7 @@ use super::{Label, Neutron, Resource};
 use crate::Error;
 use crate::call::or_empty;
 
-const POLICY: Resource =
+pub(super) const POLICY: Resource =
     Resource { one: "policy", many: "qos/policies", tags: "policy_tags", not_found: "QosPolicyNotFound" };
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -61,10 +61,5 @@ impl Neutron {
         let limit = json!({ "direction": direction, "max_kbps": kbps, "max_burst_kbps": kbps / 5 * 4 });
         call.body = Some(json!({ "bandwidth_limit_rule": limit }));
         self.client.send(&call).await.map(drop)
-    }
-
-    /// Fails as `Conflict` while a port has it. Succeeds also if it is already gone.
-    pub async fn delete_qos_policy(&self, id: &str) -> Result<(), Error> {
-        self.delete(POLICY, id).await
     }
 }

@@ -4,8 +4,8 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Neutron, TIME_PER_PORT};
-use crate::{Error, call::or_empty};
+use super::{Neutron, Port, TIME_PER_PORT};
+use crate::{Error, Owned, call::or_empty};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Trunk {
@@ -68,10 +68,10 @@ impl Neutron {
     }
 
     /// Deletes a port that may still be on a trunk, as after a lost reply.
-    pub async fn delete_port_or_subport(&self, id: &str) -> Result<(), Error> {
-        let Err(error) = self.delete_port(id).await else { return Ok(()) };
-        self.remove_subports(&error.holding_trunk().ok_or(error)?, &[id.to_owned()]).await?;
-        self.delete_port(id).await
+    pub async fn delete_port_or_subport(&self, port: &Owned<Port>) -> Result<(), Error> {
+        let Err(error) = self.delete(port).await else { return Ok(()) };
+        self.remove_subports(&error.holding_trunk().ok_or(error)?, std::slice::from_ref(&port.id)).await?;
+        self.delete(port).await
     }
 
     async fn change_subports(&self, trunk: &str, action: &str, entries: Vec<Value>) -> Result<(), Error> {

@@ -51,7 +51,7 @@ impl Octavia {
     /// In the order in which they are tried.
     pub async fn l7_policies(&self, listener: &str) -> Result<Vec<L7Policy>, Error> {
         let mut found: Vec<L7Policy> =
-            self.list(Collection::L7Policies, &[("listener_id", listener)]).await?;
+            self.list(Collection::L7Policies.names(), &[("listener_id", listener)]).await?;
         found.retain(|policy| policy.listener_id == listener);
         found.sort_by_key(|policy| policy.position);
         Ok(found)

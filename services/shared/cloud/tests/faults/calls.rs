@@ -1,9 +1,10 @@
 use axum::http::Method;
+
 use kuryr_cloud::neutron::{AddressUse, NewPort, Port, PortChange};
 use kuryr_cloud::{ErrorKind, Priority};
 use serde_json::json;
 
-use crate::fake::{Answer, Fake, fault, ok, port, until};
+use crate::fake::{Answer, Fake, fault, ok, ours, port, until};
 
 fn page(id: &str, next: Option<&str>) -> Answer {
     let next =
@@ -97,12 +98,12 @@ async fn an_update_is_repeated_unless_conditional_and_stays_in_doubt() {
 async fn only_neutron_itself_can_say_that_a_port_is_gone() {
     let neutron = Fake::start(|_, _| fault(404, "PortNotFound")).await.client("").neutron;
     assert_eq!(neutron.port("p").await.unwrap(), None);
-    neutron.delete_port("p").await.unwrap();
+    neutron.delete(&ours::<Port>("p")).await.unwrap();
 
     for answer in [|| Answer::Text(404, "<h1>Not Found</h1>".into()), || fault(404, "HTTPNotFound")] {
         let neutron = Fake::start(move |_, _| answer()).await.client("").neutron;
         assert_eq!(neutron.port("p").await.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert_eq!(neutron.delete_port("p").await.unwrap_err().kind(), ErrorKind::Unavailable);
+        assert_eq!(neutron.delete(&ours::<Port>("p")).await.unwrap_err().kind(), ErrorKind::Unavailable);
         assert_eq!(neutron.address_use("n", "s").await.unwrap(), None);
     }
 }
@@ -135,9 +136,9 @@ async fn an_id_cannot_reach_another_path() {
     let fake = Fake::start(|_, _| port()).await;
     let neutron = fake.client("").neutron;
     for id in ["", ".", ".."] {
-        assert_eq!(neutron.delete_port(id).await.unwrap_err().kind(), ErrorKind::Invalid);
+        assert_eq!(neutron.delete(&ours::<Port>(id)).await.unwrap_err().kind(), ErrorKind::Invalid);
     }
-    neutron.delete_port("../networks/n?a").await.unwrap();
+    neutron.delete(&ours::<Port>("../networks/n?a")).await.unwrap();
     assert_eq!(fake.uris(), ["/v2.0/ports/..%2Fnetworks%2Fn%3Fa"]);
 }
 
@@ -181,7 +182,7 @@ async fn an_urgent_call_passes_background_calls_that_hang() {
     let client = fake.client("max_concurrent_requests = 3");
     for _ in 0..10 {
         let background = client.cloud.neutron(Priority::Background);
-        tokio::spawn(async move { background.delete_port("p").await });
+        tokio::spawn(async move { background.delete(&ours::<Port>("p")).await });
     }
     until(async || fake.requests.lock().len() == 2).await;
     client.neutron.port("p").await.unwrap();

@@ -182,3 +182,10 @@ pub async fn skip(seconds: u64) {
     tokio::time::advance(Duration::from_secs(seconds)).await;
     tokio::time::resume();
 }
+
+/// A resource of this cluster's, with this ID.
+pub fn ours<T: kuryr_cloud::Marked + serde::de::DeserializeOwned>(id: &str) -> kuryr_cloud::Owned<T> {
+    let ownership = kuryr_cloud::Ownership::new("test", Vec::new(), false);
+    let found = serde_json::from_value(json!({ "id": id, "description": ownership.description })).unwrap();
+    ownership.claim(found, kuryr_cloud::Mark::Cluster).unwrap()
+}

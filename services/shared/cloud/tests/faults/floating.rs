@@ -1,8 +1,8 @@
 use kuryr_cloud::ErrorKind;
-use kuryr_cloud::neutron::NewFloatingIp;
+use kuryr_cloud::neutron::{FloatingIp, NewFloatingIp};
 use serde_json::json;
 
-use crate::fake::{Fake, fault, ok};
+use crate::fake::{Fake, fault, ok, ours};
 
 #[tokio::test]
 async fn a_floating_ip_is_made_without_what_is_empty_and_detached_with_null() {
@@ -24,6 +24,6 @@ async fn a_missing_router_is_not_taken_for_a_missing_floating_ip() {
     ] {
         let neutron = Fake::start(move |_, _| fault(404, name)).await.client("").neutron;
         assert_eq!(neutron.attach_floating_ip("f", Some("p"), Some(1)).await.unwrap_err().kind(), kind);
-        assert_eq!(neutron.delete_floating_ip("f").await.is_ok(), kind == ErrorKind::NotFound);
+        assert_eq!(neutron.delete(&ours::<FloatingIp>("f")).await.is_ok(), kind == ErrorKind::NotFound);
     }
 }

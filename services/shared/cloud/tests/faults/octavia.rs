@@ -2,10 +2,10 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use kuryr_cloud::ErrorKind;
-use kuryr_cloud::octavia::{Collection, Listener, Octavia, Persistence};
+use kuryr_cloud::octavia::{Collection, Listener, Managed, Octavia, Persistence};
 use serde_json::json;
 
-use crate::fake::{Answer, Client, Fake, ok, port, skip, until};
+use crate::fake::{Answer, Client, Fake, ok, ours, port, skip, until};
 
 fn octavia(client: &Client, section: &str) -> Octavia {
     let config = kuryr_config::Config::from_text(&format!("[octavia_defaults]\n{section}")).unwrap();
@@ -66,7 +66,10 @@ async fn each_refusal_has_its_kind_and_is_not_repeated() {
         (404, "Not Found", ErrorKind::Unavailable),
     ] {
         let fake = Fake::start(move |_, _| fault(status, message)).await;
-        let error = octavia(&fake.client(""), "").set_members("p", Vec::new()).await.unwrap_err();
+        let error = octavia(&fake.client(""), "")
+            .set_members(&Managed::Owned(ours("lb")), "p", Vec::new())
+            .await
+            .unwrap_err();
         assert_eq!((error.kind(), error.may_have_applied(), fake.uris().len()), (kind, false, 1), "{error}");
         assert!(error.to_string().contains(message), "{error}");
     }
@@ -83,12 +86,16 @@ async fn only_octavia_can_say_that_something_is_gone() {
     let octavia = octavia(&fake.client(""), "");
     assert_eq!(octavia.load_balancer("lb").await.unwrap(), None);
     assert_eq!(octavia.load_balancer("lb").await.unwrap(), None);
-    octavia.delete(Collection::LoadBalancers, "lb").await.unwrap();
-    octavia.remove_member("p", "m").await.unwrap();
+    octavia.delete_balancer(&ours("lb")).await.unwrap();
+    let own = Managed::Owned(ours("lb"));
+    octavia.remove_member(&own, "p", "m").await.unwrap();
     assert_eq!(fake.uris()[2], "/lb/v2/lbaas/loadbalancers/lb?cascade=true");
 
     assert_eq!(octavia.load_balancer("lb").await.unwrap_err().kind(), ErrorKind::Unavailable);
-    assert_eq!(octavia.delete(Collection::Pools, "p").await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(
+        octavia.delete(&own, Collection::Pools, "p").await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
 }
 
 #[tokio::test]
@@ -102,7 +109,7 @@ async fn a_create_that_fails_inside_octavia_is_not_repeated() {
     ] {
         let fake = Fake::start(move |_, _| fault(500, message)).await;
         let octavia = octavia(&fake.client(""), "");
-        let error = octavia.create(Collection::LoadBalancers, json!({ "name": "n" })).await.unwrap_err();
+        let error = octavia.create_balancer(json!({ "name": "n" })).await.unwrap_err();
         assert_eq!((error.kind(), error.may_have_applied(), fake.uris().len()), (kind, true, 1));
         assert_eq!(fake.requests.lock()[0].body, json!({ "loadbalancer": { "name": "n" } }));
     }
@@ -115,7 +122,7 @@ async fn the_deadline_of_a_create_grows_with_its_members() {
     let [small, large] = [1, 1000].map(|count| {
         let octavia = octavia.clone();
         let body = json!({ "listeners": [{ "default_pool": { "members": vec![json!({}); count] } }] });
-        tokio::spawn(async move { octavia.create(Collection::LoadBalancers, body).await })
+        tokio::spawn(async move { octavia.create_balancer(body).await })
     });
     until(async || fake.uris().len() == 2).await;
     skip(300).await;

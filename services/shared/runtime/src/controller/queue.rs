@@ -171,6 +171,10 @@ impl<K: Key> Queue<K> {
         self.changed.notify_one();
     }
 
+    pub fn push_all(&self, keys: impl IntoIterator<Item = K>) {
+        keys.into_iter().for_each(|key| self.push(key));
+    }
+
     /// As `push` for each, but news goes first.
     pub fn push_behind(&self, keys: impl IntoIterator<Item = K>) {
         let mut keys = BTreeSet::from_iter(keys);
@@ -226,11 +230,7 @@ impl<K: Key> Queue<K> {
 
     async fn run_one(&self, key: K, deadline: Duration, work: impl Future<Output = Outcome>) {
         let started = Instant::now();
-        let outcome = match timeout(deadline, AssertUnwindSafe(work).catch_unwind()).await {
-            Ok(Ok(outcome)) => outcome,
-            Ok(Err(_)) => Err(anyhow!("the reconcile panicked")),
-            Err(_) => Err(anyhow!("no result in {deadline:?}")),
-        };
+        let outcome = contained(deadline, work).await.flatten();
         self.duration.observe(started.elapsed().as_secs_f64());
         if let Err(error) = &outcome {
             self.failures.inc();
@@ -238,6 +238,12 @@ impl<K: Key> Queue<K> {
         }
         self.state.lock().finish(key, &outcome);
     }
+}
+
+/// Turns a panic, and the passing of the deadline, into errors.
+pub(super) async fn contained<T>(deadline: Duration, work: impl Future<Output = T>) -> anyhow::Result<T> {
+    let ended = timeout(deadline, AssertUnwindSafe(work).catch_unwind()).await;
+    ended.map_err(|_| anyhow!("no result in {deadline:?}"))?.map_err(|_| anyhow!("it panicked"))
 }
 
 #[cfg(test)]

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kuryr_config::Kubernetes;
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{sleep, timeout};
 use tonic::service::Routes;
 
 use crate::{
     Service,
-    controller::takeover,
-    k8s::{Cluster, cluster_id},
+    controller::{orphans::DeletionLimit, takeover},
+    k8s::{Cluster, cluster_id, events::Events},
     process::{
         backoff::Backoff,
         grpc::RuntimeDir,
@@ -26,70 +27,60 @@ use crate::{
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 const FIRST_SHARDS: Duration = Duration::from_millis(500);
 
-/// What a control service turns into work.
-pub enum News {
-    Cluster(Vec<Change>),
-    /// The shards that it holds have changed, so anything may be its to do.
-    Shards,
-}
-
 /// What a service knows before it decides anything.
 pub struct Start {
     pub cluster_id: String,
     pub snapshot: Parts,
     pub follows_original: bool,
     pub candidate: Candidate,
+    pub events: Events,
+    pub limit: DeletionLimit,
 }
 
 impl Service {
+    /// Applies the snapshot now, and every later change as it comes.
     pub fn follow(
         &mut self,
+        snapshot: Parts,
         mut subscription: Subscription,
-        shards: &Shards,
-        hear: impl Fn(News) + Send + Sync + 'static,
+        apply: impl Fn(Vec<Change>) + Send + 'static,
     ) {
-        let mut shards = shards.clone();
+        snapshot.into_iter().for_each(&apply);
         self.spawn(async move {
-            let cluster = async {
-                loop {
-                    hear(News::Cluster(subscription.next().await));
-                }
-            };
-            let shards = async {
-                loop {
-                    hear(News::Shards);
-                    shards.changed().await;
-                }
-            };
-            tokio::select! {
-                never = cluster => never,
-                never = shards => never,
+            loop {
+                let changes = subscription.next().await;
+                apply(changes);
             }
         });
     }
 
     /// For a service that the configuration turns off: it is ready, so that one set of manifests serves all.
-    pub async fn idle(
-        mut self,
-        dir: RuntimeDir,
-        why: &str,
-        health_port: u16,
-        metrics_port: u16,
-    ) -> Result<()> {
+    pub async fn idle(mut self, dir: RuntimeDir, why: &str, ports: [u16; 2]) -> Result<()> {
         tracing::info!("{why}, so {} has nothing to do", self.name);
-        self.serve_http(health_port, metrics_port).await?;
+        self.serve_http(ports[0], ports[1]).await?;
         self.serve_locally(dir, Routes::default())?;
         self.wait().await
     }
 
-    /// Waits for the cluster's ID, the first whole snapshot and the original's end; `None` if the service is
-    /// stopped first. Before these, nothing can be decided, and no shard should be taken from a replica that works.
+    /// Serves the probes and the metrics on `ports`, then waits for the cluster's ID, the first whole snapshot and the
+    /// original's end; `None` if the service is stopped first. Before these, nothing can be decided, and no shard should
+    /// be taken from a replica that works.
     pub async fn learn_cluster(
         &mut self,
         cluster: &Cluster,
         settings: &Kubernetes,
         subscription: &mut Subscription,
-    ) -> Option<Start> {
+        ports: [u16; 2],
+    ) -> Result<Option<Start>> {
+        let events = Events::start(self, cluster.client.clone(), "kuryr-controller", settings.use_events);
+        let withheld = Gauge::default();
+        self.registry.register(
+            "kuryr_orphans_withheld",
+            "Orphans that wait for the operator's word",
+            withheld.clone(),
+        );
+        let limit = DeletionLimit { max_orphans: settings.max_orphans, withheld, events: events.clone() };
+        self.serve_http(ports[0], ports[1]).await?;
         let (name, leases) =
             (self.name, Leases::new(cluster.client.clone(), &settings.lease_namespace, self.name));
         let candidate = Candidate::new(self, leases);
@@ -117,21 +108,22 @@ impl Service {
                 snapshot = subscription.start_over().await;
             }
             let follows_original = persist(&alone, || takeover::was_taken_over(client, namespace)).await;
-            Start { cluster_id: id, snapshot, follows_original, candidate }
+            Start { cluster_id: id, snapshot, follows_original, candidate, events, limit }
         };
-        self.stop.run_until_cancelled(learn).await
+        Ok(self.stop.run_until_cancelled(learn).await)
     }
 
     /// Sweeps at the start, on the timer, and when shards move, for what their last holder left unrecorded.
     /// The service is ready while the last sweep reached `cloud`.
-    pub fn sweep_regularly<F>(
+    pub fn sweep_regularly<S: Clone + Send + 'static, T: Send, F>(
         &mut self,
         cloud: &str,
         shards: &Shards,
         period: Option<Duration>,
-        sweep: impl Fn() -> F + Send + 'static,
+        sweeper: S,
+        sweep: impl Fn(S) -> F + Send + 'static,
     ) where
-        F: Future<Output = Result<()>> + Send,
+        F: Future<Output = Result<T>> + Send,
     {
         let (condition, mut shards, mut backoff) =
             (self.health.condition(cloud, Probe::Ready), shards.clone(), RETRY);
@@ -139,10 +131,10 @@ impl Service {
             // Or the first shards would come during the first sweep, and call for another.
             let _ = timeout(FIRST_SHARDS, shards.changed()).await;
             loop {
-                let result = sweep().await;
+                let result = sweep(sweeper.clone()).await;
                 condition.set(&result);
                 let pause = match result {
-                    Ok(()) => {
+                    Ok(_) => {
                         backoff.reset();
                         period.unwrap_or(Duration::MAX)
                     }

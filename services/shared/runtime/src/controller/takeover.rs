@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{DeleteParams, ListParams, PostParams},
 };
 use kuryr_proto::{Pod, object::Body};
@@ -58,19 +58,16 @@ pub async fn was_taken_over(client: &Client, namespace: &str) -> Result<bool> {
 }
 
 pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Result<bool> {
-    let (api, name) =
-        (Api::<KuryrPort>::namespaced(client.clone(), namespace), format!("kuryr-{service}-decoy"));
-    // With no node, it is none of ipam-port's business.
+    // Each try has a decoy of its own, or it could take another replica's fresh one for proof. One that is left is a
+    // record with no pod, which ipam-port removes.
+    let name = format!("kuryr-{service}-decoy-{:012x}", fastrand::u64(..1 << 48));
+    let api = Api::<KuryrPort>::namespaced(client.clone(), namespace);
     let mut decoy = KuryrPort::of(&Pod { name: name.clone(), ..Pod::default() }, serde_json::json!({}));
     decoy.metadata.owner_references = None;
-    match api.create(&PostParams::default(), &decoy).await {
-        Err(error) if status(&error) != Some(409) => return Err(failed("create a decoy KuryrPort")(error)),
-        _ => {}
-    }
+    api.create(&PostParams::default(), &decoy).await.map_err(failed("create a decoy KuryrPort"))?;
     or_gone(api.delete(&name, &DeleteParams::default()).await)
         .map_err(failed("delete the decoy KuryrPort"))?;
     sleep(PATIENCE).await;
-    let left = api.get_metadata_opt(&name).await.map_err(failed("read the decoy KuryrPort"))?;
-    let Some(uid) = left.and_then(|left| left.uid()) else { return Ok(true) };
+    let Some(uid) = finalizers::live_uid(api.clone(), &name).await? else { return Ok(true) };
     finalizers::take_off_record(&api, &name, &uid, FINALIZER).await.map(|()| false)
 }

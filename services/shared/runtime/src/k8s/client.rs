@@ -8,10 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
 use ipnet::IpNet;
-use k8s_openapi::{
-    api::{core::v1::Namespace, networking::v1::ServiceCIDR},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::api::{core::v1::Namespace, networking::v1::ServiceCIDR};
 use kube::{
     Api, Client,
     api::ListParams,
@@ -19,6 +16,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use kuryr_config::Kubernetes;
+pub use kuryr_records::version;
 use tokio::net::{UdpSocket, lookup_host};
 use tower::{timeout::TimeoutLayer, util::MapRequestLayer};
 
@@ -168,11 +166,6 @@ pub fn or_gone<T>(result: kube::Result<T>) -> kube::Result<()> {
         Err(error) if status(&error) != Some(404) => Err(error),
         _ => Ok(()),
     }
-}
-
-/// Within one kind, a larger resource version is a later one.
-pub fn version(metadata: &ObjectMeta) -> u64 {
-    metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 
 /// An error with each of its causes once; kube's errors repeat their sources.

@@ -7,6 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::{Api, Client, api::PostParams};
+use kuryr_proto::{KuryrNetwork, NetworkPolicy, Node, Pod};
 use tokio::{sync::mpsc, time::Instant};
 
 use crate::{Service, k8s::describe};
@@ -26,28 +27,35 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn pod(pod: &kuryr_proto::Pod) -> Self {
-        Self {
-            kind: "Pod",
-            namespace: Some(pod.namespace.clone()),
-            name: pod.name.clone(),
-            uid: pod.uid.clone(),
-        }
+    /// `namespace` is empty for a kind that has none.
+    pub fn new(kind: &'static str, namespace: &str, name: &str, uid: &str) -> Self {
+        let namespace = (!namespace.is_empty()).then(|| namespace.to_owned());
+        Self { kind, namespace, name: name.to_owned(), uid: uid.to_owned() }
+    }
+
+    pub fn pod(pod: &Pod) -> Self {
+        Self::new("Pod", &pod.namespace, &pod.name, &pod.uid)
     }
 
     pub fn service(service: &kuryr_proto::Service) -> Self {
-        let (namespace, name) = (Some(service.namespace.clone()), service.name.clone());
-        Self { kind: "Service", namespace, name, uid: service.uid.clone() }
+        Self::new("Service", &service.namespace, &service.name, &service.uid)
     }
 
-    pub fn network(record: &kuryr_proto::KuryrNetwork) -> Self {
-        let (namespace, name) = (Some(record.namespace.clone()), record.name.clone());
-        Self { kind: "KuryrNetwork", namespace, name, uid: record.uid.clone() }
+    pub fn node(node: &Node) -> Self {
+        Self::new("Node", "", &node.name, &node.uid)
     }
 
     /// A namespace that is being deleted takes no Events, but those about it go to `default`.
     pub fn namespace(name: &str, uid: &str) -> Self {
-        Self { kind: "Namespace", namespace: None, name: name.to_owned(), uid: uid.to_owned() }
+        Self::new("Namespace", "", name, uid)
+    }
+
+    pub fn network(record: &KuryrNetwork) -> Self {
+        Self::new("KuryrNetwork", &record.namespace, &record.name, &record.uid)
+    }
+
+    pub fn policy(policy: &NetworkPolicy) -> Self {
+        Self::new("NetworkPolicy", &policy.namespace, &policy.name, &policy.uid)
     }
 
     fn api_version(&self) -> &'static str {
@@ -57,21 +65,6 @@ impl Subject {
             "Route" => "route.openshift.io/v1",
             _ => "v1",
         }
-    }
-
-    pub fn policy(policy: &kuryr_proto::NetworkPolicy) -> Self {
-        let (namespace, name) = (Some(policy.namespace.clone()), policy.name.clone());
-        Self { kind: "NetworkPolicy", namespace, name, uid: policy.uid.clone() }
-    }
-
-    /// `kind` is `Ingress` or `Route`.
-    pub fn routing(kind: &'static str, object: &kuryr_proto::Routing) -> Self {
-        let (namespace, name) = (Some(object.namespace.clone()), object.name.clone());
-        Self { kind, namespace, name, uid: object.uid.clone() }
-    }
-
-    pub fn node(node: &kuryr_proto::Node) -> Self {
-        Self { kind: "Node", namespace: None, name: node.name.clone(), uid: node.uid.clone() }
     }
 }
 
@@ -93,6 +86,11 @@ impl Events {
             service.spawn(deliver(client, component, reports));
         }
         Self(sender)
+    }
+
+    #[cfg(test)]
+    pub fn none() -> Self {
+        Self(mpsc::channel(1).0)
     }
 
     pub fn normal(&self, subject: Subject, reason: &'static str, message: String) {

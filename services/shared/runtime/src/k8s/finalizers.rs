@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
@@ -10,14 +11,14 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::k8s::{failed, or_gone, status};
+use crate::k8s::{failed, or_gone};
 
 pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug> Object for K {}
 
 /// Adds or removes one finalizer of a built-in object, leaving the others as they are.
 ///
-/// It writes through the status, as cloud controllers do for Services. A webhook on updates of the object itself
+/// It writes through the status of a kind that has one, as cloud controllers do for Services. A webhook on updates of the object itself
 /// may be down for want of this very write: its Service has no load balancer, or its old pod holds the name.
 pub async fn set<K: Object>(
     api: &Api<K>,
@@ -28,14 +29,18 @@ pub async fn set<K: Object>(
 ) -> Result<()> {
     let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
     let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [finalizer]}}));
-    let patched = match api.patch_status(name, &PatchParams::default(), &patch).await {
-        // A role from before this right was needed, or a kind with no status.
-        Err(error) if matches!(status(&error), Some(403 | 404)) => {
-            api.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop)
-        }
-        patched => patched.map(drop),
+    let patched = match K::kind(&()) == NetworkPolicy::kind(&()) {
+        true => api.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop),
+        false => api.patch_status(name, &PatchParams::default(), &patch).await.map(drop),
     };
     or_gone(patched).map_err(failed(if present { "add the finalizer" } else { "remove the finalizer" }))
+}
+
+/// The UID of the object that has this name, by a live read.
+pub async fn live_uid<K: Object>(api: Api<K>, name: &str) -> Result<Option<String>> {
+    let found =
+        api.get_metadata_opt(name).await.map_err(failed(&format!("read the {} {name}", K::kind(&()))))?;
+    Ok(found.and_then(|object| object.uid()))
 }
 
 /// Custom resources have no strategic merge, so the whole list is replaced at the version that was read.

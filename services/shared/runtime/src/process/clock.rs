@@ -1,17 +1,20 @@
 //! The time of day.
 
-use std::cell::Cell;
-
 use jiff::Timestamp;
-use tokio::time::Instant;
-
-thread_local!(static SIMULATED: Cell<Option<(Timestamp, Instant)>> = const { Cell::new(None) });
 
 pub fn now() -> Timestamp {
-    SIMULATED.get().map_or_else(Timestamp::now, |(start, since)| start + since.elapsed())
+    #[cfg(feature = "simulation")]
+    if let Some((start, since)) = SIMULATED.get() {
+        return start + since.elapsed();
+    }
+    Timestamp::now()
 }
 
+#[cfg(feature = "simulation")]
+thread_local!(static SIMULATED: std::cell::Cell<Option<(Timestamp, tokio::time::Instant)>> = Default::default());
+
 /// On this thread it is now `start`, and time passes as tokio's clock does, which a simulation can pause.
+#[cfg(feature = "simulation")]
 pub fn simulate(start: Timestamp) {
-    SIMULATED.set(Some((start, Instant::now())));
+    SIMULATED.set(Some((start, tokio::time::Instant::now())));
 }

@@ -45,6 +45,7 @@ struct Held {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tenure(Instant);
 
+/// The default holds none, for a process whose controllers have no shard keys.
 #[derive(Clone)]
 pub struct Shards(watch::Receiver<Held>);
 
@@ -94,7 +95,17 @@ impl Candidate {
     }
 }
 
+impl Default for Shards {
+    fn default() -> Self {
+        Self(watch::channel(Held::default()).1)
+    }
+}
+
 impl Shards {
+    pub fn holds(&self, key: &str) -> bool {
+        self.tenure(key).is_some()
+    }
+
     /// `None` unless this replica may work on the key now.
     pub fn tenure(&self, key: &str) -> Option<Tenure> {
         let held = self.0.borrow();
@@ -230,10 +241,37 @@ async fn notice_moves(leases: Leases, liveness: Arc<Mutex<Liveness>>, moved: Arc
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    /// Stands in for the Leases.
+    #[derive(Default)]
+    pub struct Grants(watch::Sender<Held>);
+
+    fn held(shards: std::ops::Range<u32>) -> Held {
+        let now = Instant::now();
+        Held {
+            shards: shards.map(|shard| (shard, now)).collect(),
+            until: Some(now + Duration::from_secs(3600)),
+        }
+    }
+
+    impl Grants {
+        pub fn of(shards: std::ops::Range<u32>) -> Self {
+            Self(watch::Sender::new(held(shards)))
+        }
+
+        /// All shards in a new tenure, or none.
+        pub fn hold(&self, all: bool) {
+            self.0.send_replace(held(0..if all { COUNT } else { 0 }));
+        }
+
+        pub fn shards(&self) -> Shards {
+            Shards(self.0.subscribe())
+        }
+    }
 
     #[test]
     fn keys_keep_their_shards_from_release_to_release() {

@@ -35,10 +35,6 @@ impl Assembler {
         self.held_back.is_some()
     }
 
-    pub fn knows(&self, key: &Key) -> bool {
-        self.known.contains_key(key)
-    }
-
     pub fn accept(&mut self, message: SubscribeResponse) -> Option<Parts> {
         // A newer watcher may know kinds that this release does not.
         let upserts = message.upserts.into_iter().filter_map(|object| object.body).map(Change::Upsert);

@@ -1,14 +1,14 @@
 //! The watcher's client: one stream of changes that outlives connections and replicas.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use kuryr_config::Config;
-use kuryr_proto::{Key, Kind, SubscribeRequest, SubscribeResponse, Version, watcher_client::WatcherClient};
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
-use tonic::{Request, Streaming, service::Routes, transport::Endpoint};
+use kuryr_proto::{Kind, SubscribeRequest, SubscribeResponse, Version, watcher_client::WatcherClient};
+
+use tokio::time::{sleep, timeout};
+use tonic::{Request, Streaming, transport::Endpoint};
 
 use super::{Change, Parts, assembler::Assembler};
 use crate::{
@@ -27,8 +27,6 @@ const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::fr
 const TURN: Duration = Duration::from_millis(2);
 /// A replica may have to list the cluster again before it answers.
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
-/// How long the watcher may take to show an object that this process wrote.
-const ECHO: Duration = Duration::from_secs(30);
 
 /// Where the stream comes from.
 #[derive(Clone)]
@@ -39,7 +37,8 @@ pub enum Source {
     /// A watcher in this process, on its socket.
     Local(PathBuf),
     /// A watcher with no socket, as in a simulation. This gives the one to try next.
-    Direct(Arc<dyn Fn() -> Result<Routes> + Send + Sync>),
+    #[cfg(feature = "simulation")]
+    Direct(std::sync::Arc<dyn Fn() -> Result<tonic::service::Routes> + Send + Sync>),
 }
 
 impl Source {
@@ -51,46 +50,11 @@ impl Source {
     }
 }
 
-/// The newest resource version of each kind that this process has seen or written.
-#[derive(Clone, Default)]
-pub struct Versions {
-    newest: Arc<Mutex<HashMap<Kind, u64>>>,
-    /// Own writes that the stream may have yet to show.
-    unheard: Arc<Mutex<HashMap<Key, Instant>>>,
-}
-
-impl Versions {
-    pub fn advance(&self, kind: Kind, version: u64) {
-        self.newest.lock().entry(kind).and_modify(|known| *known = version.max(*known)).or_insert(version);
-    }
-
-    /// Call it after putting an own write into a view. The watcher says nothing of an object that came and went
-    /// unseen, so if it does not show this one in time, the subscription gives its removal.
-    pub fn wrote(&self, kind: Kind, namespace: &str, name: &str, version: u64) {
-        self.advance(kind, version);
-        let key = Key { kind, namespace: namespace.to_owned(), name: name.to_owned() };
-        self.unheard.lock().insert(key, Instant::now());
-    }
-
-    fn take_overdue(&self, is_known: impl Fn(&Key) -> bool) -> Vec<Key> {
-        let mut unheard = self.unheard.lock();
-        unheard.retain(|key, _| !is_known(key));
-        unheard.extract_if(|_, since| since.elapsed() >= ECHO).map(|(key, _)| key).collect()
-    }
-
-    fn all(&self) -> Vec<Version> {
-        let versions = self.newest.lock();
-        versions
-            .iter()
-            .map(|(kind, version)| Version { kind: (*kind).into(), resource_version: *version })
-            .collect()
-    }
-}
-
 pub struct Subscription {
     source: Source,
     request: SubscribeRequest,
-    pub versions: Versions,
+    /// The last that a watcher has given of each kind. After a restore of etcd, that is not the highest.
+    pub versions: HashMap<Kind, u64>,
     condition: Condition,
     backoff: Backoff,
     stream: Option<Streaming<SubscribeResponse>>,
@@ -114,7 +78,7 @@ impl Subscription {
         Self {
             source,
             request,
-            versions: Versions::default(),
+            versions: HashMap::new(),
             condition: service.health.condition(name, Probe::Ready),
             backoff: RECONNECT,
             stream: None,
@@ -159,31 +123,25 @@ impl Subscription {
             Some(stream) => stream,
             None => {
                 self.assembler.begin_snapshot();
-                let request =
-                    SubscribeRequest { not_older_than: self.versions.all(), ..self.request.clone() };
+                let version = |(kind, version): (&Kind, &u64)| Version {
+                    kind: (*kind).into(),
+                    resource_version: *version,
+                };
+                let not_older_than = self.versions.iter().map(version).collect();
+                let request = SubscribeRequest { not_older_than, ..self.request.clone() };
                 self.stream.insert(open(&self.source, request).await?)
             }
         };
-        let mut changes = None;
-        if let Ok(message) = timeout(ECHO / 3, stream.message()).await {
-            let message = message.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
-            let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
-            for version in &message.versions {
-                self.versions.advance(version.kind(), version.resource_version);
-            }
-            if !self.request.node.is_empty() || self.request.for_proxy {
-                self.crowd = message.nodes;
-            }
-            let is_timed = message.changed_us > 0 && !self.assembler.is_in_snapshot();
-            self.changed_at = Timestamp::from_microsecond(message.changed_us).ok().filter(|_| is_timed);
-            changes = self.assembler.accept(message);
+        let message =
+            stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
+        let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+        self.versions.extend(message.versions.iter().map(|it| (it.kind(), it.resource_version)));
+        if !self.request.node.is_empty() || self.request.for_proxy {
+            self.crowd = message.nodes;
         }
-        if !self.assembler.is_in_snapshot() {
-            for key in self.versions.take_overdue(|key| self.assembler.knows(key)) {
-                changes.get_or_insert_default().push(vec![Change::Remove(key)]);
-            }
-        }
-        Ok(changes)
+        let is_timed = message.changed_us > 0 && !self.assembler.is_in_snapshot();
+        self.changed_at = Timestamp::from_microsecond(message.changed_us).ok().filter(|_| is_timed);
+        Ok(self.assembler.accept(message))
     }
 }
 
@@ -201,6 +159,7 @@ async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<Su
             )
             .await;
         }
+        #[cfg(feature = "simulation")]
         Source::Direct(find) => return ask(WatcherClient::new(find()?).subscribe(request)).await,
         Source::Shared { directory, token_file } => (directory, token_file),
     };
@@ -245,23 +204,7 @@ async fn ask<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Sta
 
 #[cfg(test)]
 mod tests {
-    use kuryr_proto::Node;
-
     use super::*;
-
-    fn node(name: &str) -> Body {
-        Body::Node(Node { name: name.into(), ..Default::default() })
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn an_own_write_that_the_stream_never_shows_is_taken_back_once() {
-        let (versions, known) = (Versions::default(), |key: &Key| key.name == "shown");
-        ["shown", "ghost"].into_iter().for_each(|name| versions.wrote(Kind::Node, "", name, 1));
-        assert_eq!(versions.take_overdue(known), []);
-        tokio::time::advance(ECHO).await;
-        assert_eq!(versions.take_overdue(|_| false), [node("ghost").key()]);
-        assert_eq!(versions.take_overdue(|_| false), []);
-    }
 
     #[test]
     fn agents_come_back_at_the_same_rate_in_a_cluster_of_any_size() {

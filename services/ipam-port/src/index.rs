@@ -1,0 +1,356 @@
+//! The cluster as the watcher shows it, what Neutron has answered, and what each pod wants by both.
+
+mod backends;
+mod changes;
+mod ledgers;
+
+mod node;
+mod surroundings;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    sync::{Arc, LazyLock},
+};
+
+use kuryr_config::Config;
+use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life};
+use kuryr_records::{
+    StoredLedger,
+    group_set::Owner,
+    ledger::{Address, Subnet},
+};
+use kuryr_runtime::{
+    multimap::MultiMap,
+    stream::{Change, shared::SharedIndex, store::Updates},
+};
+
+pub use self::{ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
+use crate::{
+    desired::{DesiredPorts, Inputs, resolve},
+    model::lookup::{Answer, Lookup},
+    model::namespace::NamespaceEntry,
+};
+
+/// What needs another look.
+#[derive(Debug, Default)]
+pub struct Touched {
+    pub nodes: BTreeSet<String>,
+    pub pods: BTreeSet<ObjectName>,
+    /// Those that may need another network.
+    pub namespaces: BTreeSet<String>,
+    pub networks: BTreeSet<ObjectName>,
+    /// Those with no answer.
+    pub lookups: BTreeSet<Lookup>,
+    /// The nodes whose ledgers cannot be trusted.
+    pub audits: Vec<String>,
+    /// Those whose ledgers have gone back in time, as after a restore of etcd.
+    pub restored: Vec<String>,
+}
+
+/// Whose choice hangs on an answer.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Requester {
+    Pod(ObjectName),
+    Network(ObjectName),
+}
+
+/// All nodes at one moment. It is quick to take, so a walk through every pod need not lock the view.
+pub struct Snapshot {
+    /// Each with its name, and the ports that `Surroundings::awaited` gives.
+    pub nodes: Vec<(String, Arc<NodeEntry>, BTreeSet<String>)>,
+    pub unscheduled: Arc<NodeEntry>,
+    pub open: Arc<BTreeSet<String>>,
+}
+
+type Labels = BTreeMap<String, String>;
+
+struct Placement {
+    node: String,
+    /// Shared among replicas, since they would take more room than the rest of each pod.
+    labels: Arc<Labels>,
+}
+
+pub type Shared = Arc<SharedIndex<Index, Touched>>;
+
+pub struct Index {
+    pub config: Arc<Config>,
+    /// Unscheduled pods are under the empty name. Work on a node shares it, and a change meanwhile copies it.
+    nodes: BTreeMap<String, Arc<NodeEntry>>,
+    namespaces: BTreeMap<String, NamespaceEntry>,
+    placements: BTreeMap<ObjectName, Placement>,
+    record_nodes: BTreeMap<ObjectName, String>,
+    /// Pods whose wants are out of date, until the end of the present change.
+    stale: BTreeSet<ObjectName>,
+    /// Kept only while somebody asks.
+    answers: HashMap<Lookup, Answer>,
+    requesters: MultiMap<Lookup, Requester>,
+    asked: BTreeMap<Requester, BTreeSet<Lookup>>,
+    pub group_sets: HashMap<Owner, KuryrGroupSet>,
+    pub machines: Arc<BTreeMap<ObjectName, Machine>>,
+    node_addresses: MultiMap<IpAddr, String>,
+    /// The groups in `group_sets` that pods can carry.
+    current_groups: MultiMap<String, Owner>,
+    /// The addresses that each record of lb or policy lists, and the other way round.
+    references: HashMap<Key, Vec<IpAddr>>,
+    referrers: MultiMap<IpAddr, Key>,
+    backends: backends::Backends,
+    /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
+    homes: MultiMap<IpAddr, String>,
+    keepers: MultiMap<ObjectName, String>,
+    senders: MultiMap<String, String>,
+    /// The pods that ask for an address.
+    coveters: MultiMap<Address, ObjectName>,
+    /// By subnet.
+    networks: MultiMap<String, ObjectName>,
+    subnets: HashMap<String, Subnet>,
+    usage: HashMap<String, Usage>,
+    /// The subnets on which stock is of use.
+    pub open: Arc<BTreeSet<String>>,
+}
+
+impl Index {
+    pub fn new(config: Arc<Config>) -> Self {
+        let flat = !config.kubernetes.namespace_subnets;
+        Self {
+            open: Arc::new(config.neutron_defaults.pod_subnets().into_iter().filter(|_| flat).collect()),
+            config,
+            nodes: BTreeMap::new(),
+            namespaces: BTreeMap::new(),
+            placements: BTreeMap::new(),
+            record_nodes: BTreeMap::new(),
+            stale: BTreeSet::new(),
+            answers: HashMap::new(),
+            requesters: MultiMap::default(),
+            asked: BTreeMap::new(),
+            group_sets: HashMap::new(),
+            machines: Arc::default(),
+            node_addresses: MultiMap::default(),
+            current_groups: MultiMap::default(),
+            references: HashMap::new(),
+            referrers: MultiMap::default(),
+            backends: Default::default(),
+            homes: MultiMap::default(),
+            keepers: MultiMap::default(),
+            senders: MultiMap::default(),
+            coveters: MultiMap::default(),
+            networks: MultiMap::default(),
+            subnets: HashMap::new(),
+            usage: HashMap::new(),
+        }
+    }
+
+    pub fn node(&self, name: &str) -> &Arc<NodeEntry> {
+        static NOTHING: LazyLock<Arc<NodeEntry>> = LazyLock::new(Arc::default);
+        self.nodes.get(name).unwrap_or(&NOTHING)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (&String, &NodeEntry)> {
+        self.nodes.iter().filter(|(name, _)| !name.is_empty()).map(|(name, node)| (name, &**node))
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let count = |(name, node)| {
+            (String::clone(name), self.node(name).clone(), &self.referred(node) | &self.listed(node))
+        };
+        Snapshot {
+            nodes: self.nodes().map(count).collect(),
+            unscheduled: self.node("").clone(),
+            open: self.open.clone(),
+        }
+    }
+
+    pub fn inputs(&self) -> Inputs<'_> {
+        let Self { config, namespaces, group_sets, machines, node_addresses, subnets, answers, .. } = self;
+        Inputs { config, namespaces, group_sets, machines, node_addresses, subnets, answers }
+    }
+
+    pub fn namespace(&self, name: &str) -> &NamespaceEntry {
+        NamespaceEntry::of(&self.namespaces, name)
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = &KuryrNetwork> {
+        self.namespaces.values().flat_map(|namespace| namespace.networks.values()).map(Arc::as_ref)
+    }
+
+    fn node_of(&self, pod: &ObjectName) -> Option<&String> {
+        self.placements.get(pod).map(|placement| &placement.node)
+    }
+
+    /// Without its labels, which only its wants depend on.
+    pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
+        self.node(self.node_of(key)?).pods.get(key).map(Arc::as_ref)
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
+        let pods = self.placements.range(ObjectName::new(namespace, "")..);
+        pods.take_while(move |(key, _)| key.namespace == namespace).filter_map(|(key, _)| self.pod(key))
+    }
+
+    pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
+        self.node(self.record_nodes.get(key)?).records.get(key).map(Arc::as_ref)
+    }
+
+    pub fn answer(&self, lookup: &Lookup) -> Option<&Answer> {
+        self.answers.get(lookup)
+    }
+
+    pub fn lookups(&self) -> impl Iterator<Item = &Lookup> {
+        self.requesters.keys()
+    }
+
+    pub fn requesters(&self, lookup: &Lookup) -> impl Iterator<Item = &Requester> {
+        self.requesters.get(lookup)
+    }
+
+    pub fn size_of(&self, subnet: &str) -> Option<u64> {
+        match self.answer(&Lookup::Subnet(subnet.to_owned())) {
+            Some(Answer::Subnet(subnet)) => Some(subnet.size),
+            _ => self.listed_subnet(subnet).map(|subnet| subnet.size),
+        }
+    }
+
+    /// With those that only a port in passage names.
+    pub fn node_names(&self) -> BTreeSet<String> {
+        self.nodes().map(|(name, _)| name).chain(self.senders.keys()).cloned().collect()
+    }
+
+    /// With those of which only the record is left.
+    pub fn pod_names(&self) -> BTreeSet<ObjectName> {
+        let left = self.record_nodes.keys().filter(|key| !self.placements.contains_key(key));
+        self.placements.keys().chain(left).cloned().collect()
+    }
+
+    pub fn namespace_names(&self) -> Vec<String> {
+        self.namespaces.keys().cloned().collect()
+    }
+
+    /// Makes a change, then brings the pods' wants up to date with it.
+    pub fn change(&mut self, change: impl FnOnce(&mut Self, &mut Touched)) -> Touched {
+        let mut touched = Touched::default();
+        change(self, &mut touched);
+        for key in std::mem::take(&mut self.stale) {
+            let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
+            let pod =
+                pod.map(|pod| Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() });
+            let desired = pod.map(|pod| {
+                let node = self.node(&pod.node);
+                node.share(resolve(
+                    self.inputs(),
+                    &pod,
+                    node.node.as_ref(),
+                    node.held_by(&pod).first().copied(),
+                ))
+            });
+            self.set_desired(&key, desired, &mut touched);
+        }
+        for name in &touched.nodes {
+            if **self.node(name) == NodeEntry::default() {
+                self.nodes.remove(name);
+            }
+        }
+        touched.nodes.remove("");
+        touched
+    }
+
+    pub fn apply(&mut self, changes: impl IntoIterator<Item = Change>) -> Touched {
+        self.change(|index, touched| {
+            for change in changes {
+                match change {
+                    Change::Upsert(body) => index.upsert(body, touched),
+                    Change::Remove(key) => index.remove(key, touched),
+                }
+            }
+        })
+    }
+
+    pub fn set_ledgers(&mut self, updates: Updates<StoredLedger>) -> Touched {
+        self.change(|index, touched| {
+            updates.into_iter().for_each(|(key, it)| index.store(&key.name, it, touched))
+        })
+    }
+
+    pub fn set_networks(&mut self, updates: Updates<KuryrNetwork>) -> Touched {
+        self.change(|index, touched| {
+            updates.into_iter().for_each(|(key, it)| index.set_network(key, it, touched))
+        })
+    }
+
+    /// A failure to ask again does not undo an earlier answer.
+    pub fn learn(&mut self, lookup: &Lookup, answer: Answer, touched: &mut Touched) {
+        let known = self.answer(lookup);
+        let is_failure = |answer: &Answer| matches!(answer, Answer::Failed(_));
+        let worse = is_failure(&answer) && known.is_some_and(|known| !is_failure(known));
+        if worse || known == Some(&answer) || !self.requesters.has(lookup) {
+            return;
+        }
+        self.answers.insert(lookup.clone(), answer);
+        for requester in self.requesters.get(lookup).cloned() {
+            match requester {
+                Requester::Pod(pod) => self.stale.insert(pod),
+                Requester::Network(network) => touched.networks.insert(network),
+            };
+        }
+    }
+
+    pub fn set_asked(&mut self, requester: Requester, lookups: BTreeSet<Lookup>, touched: &mut Touched) {
+        let before = self.asked.remove(&requester).unwrap_or_default();
+        for lookup in before.symmetric_difference(&lookups) {
+            self.requesters.set(lookup, &requester, lookups.contains(lookup));
+            if !self.requesters.has(lookup) {
+                self.answers.remove(lookup);
+            // What an earlier asker was told of a floating IP may be long out of date.
+            } else if self.answer(lookup).is_none() || matches!(lookup, Lookup::FloatingIp(_)) {
+                touched.lookups.insert(lookup.clone());
+            }
+        }
+        if !lookups.is_empty() {
+            self.asked.insert(requester, lookups);
+        }
+    }
+
+    fn set_desired(&mut self, key: &ObjectName, desired: Option<Arc<DesiredPorts>>, touched: &mut Touched) {
+        let asked = desired.as_ref().map(|desired| desired.asked.clone()).unwrap_or_default();
+        self.set_asked(Requester::Pod(key.clone()), asked, touched);
+        let Some(node) = self.node_of(key).cloned() else { return };
+        if self.node(&node).desired.get(key) == desired.as_ref() {
+            return;
+        }
+        let before = put(&mut self.edit(&node, touched).desired, key, desired.clone());
+        for (desired, present) in [(before, false), (desired, true)] {
+            // A pod that cannot start must not take addresses from those that can.
+            let able = desired.iter().filter(|desired| !node.is_empty() && desired.is_complete());
+            for address in able.flat_map(|desired| desired.addresses()) {
+                self.coveters.set(address, key, present);
+                touched.nodes.extend(self.homes.get(&address.ip).cloned());
+            }
+        }
+        touched.pods.insert(key.clone());
+        touched.namespaces.insert(key.namespace.clone());
+    }
+
+    fn edit(&mut self, name: &str, touched: &mut Touched) -> &mut NodeEntry {
+        touched.nodes.insert(name.to_owned());
+        Arc::make_mut(self.nodes.entry(name.to_owned()).or_default())
+    }
+
+    fn edit_namespace(&mut self, name: &str, touched: &mut Touched, edit: impl FnOnce(&mut NamespaceEntry)) {
+        let index = self.namespaces.entry(name.to_owned()).or_default();
+        edit(index);
+        touched.networks.extend(index.networks.keys().map(|network| ObjectName::new(name, network)));
+        if *index == NamespaceEntry::default() {
+            self.namespaces.remove(name);
+        }
+        let pods: Vec<_> = self.pods_in(name).map(Pod::object_name).collect();
+        self.stale.extend(pods);
+        touched.namespaces.insert(name.to_owned());
+    }
+}
+
+/// Inserts or removes, and returns what was there.
+fn put<K: Ord + Clone, V>(map: &mut BTreeMap<K, V>, key: &K, value: Option<V>) -> Option<V> {
+    match value {
+        Some(value) => map.insert(key.clone(), value),
+        None => map.remove(key),
+    }
+}

@@ -1,0 +1,250 @@
+//! Takes in the watcher's changes, kind by kind.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kuryr_proto::{
+    EndpointSlice, Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet,
+    object::Body,
+};
+use kuryr_records::{Record, annotations::ATTACHMENTS, group_set::Owner};
+
+use super::{Index, Labels, NodeEntry, Placement, Requester, Touched, put, surroundings::cooling};
+
+impl Index {
+    pub fn upsert(&mut self, body: Body, touched: &mut Touched) {
+        let Key { namespace, name, .. } = &body.key();
+        let key = ObjectName::new(namespace, name);
+        match body {
+            Body::Pod(pod) => self.set_pod(key, Some(pod).filter(|pod| !pod.host_network), touched),
+            Body::KuryrPort(record) => self.set_record(key, Some(record), touched),
+            Body::Node(node) => {
+                let identity = |node: &Node| (node.uid.clone(), node.vif_driver.clone());
+                let (after, before) = (identity(&node), self.set_node(name, Some(node), touched));
+                if before.as_ref().map(identity).as_ref() != Some(&after) {
+                    self.stale.extend(self.nodes[name].pods.keys().cloned());
+                    // Another machine may have taken the name, and the ports hang on the old one.
+                    let nested = self.node(name).ports().iter().any(|port| !port.binding.carrier.is_empty());
+                    touched.audits.extend(nested.then(|| name.clone()));
+                }
+            }
+            Body::Machine(machine) => drop(Arc::make_mut(&mut self.machines).insert(key, machine)),
+            Body::KuryrGroupSet(ref record) => self.set_groups(body.key(), Some(record.clone()), touched),
+            Body::KuryrNode(_) => self.store(name, Record::from_stream(body).map(Arc::new), touched),
+            Body::KuryrNetwork(record) => self.set_network(key, Some(record.into()), touched),
+            Body::KuryrLoadBalancer(ref record) => {
+                self.set_references(body.key(), &record.member_addresses, touched)
+            }
+            Body::KuryrRouter(ref record) => {
+                let addresses = Vec::from_iter(record.backends.iter().map(|backend| backend.address.clone()));
+                self.set_references(body.key(), &addresses, touched)
+            }
+            Body::Ingress(_) | Body::IngressClass(_) | Body::OpenshiftRoute(_) | Body::Secret(_) => {}
+            Body::Namespace(object) => {
+                self.edit_namespace(name, touched, |index| index.object = Some(object))
+            }
+            Body::AttachmentDefinition(definition) => {
+                self.set_attachment(key, Some(definition.config), touched)
+            }
+            Body::StatefulSet(set) => self.set_stateful_set(key, Some(set), touched),
+            Body::NetworkPolicy(policy) => {
+                self.edit_namespace(namespace, touched, |index| {
+                    drop(index.policies.insert(key.name, policy))
+                });
+            }
+            Body::EndpointSlice(slice) => self.set_slice(key, Some(&slice), touched),
+            Body::Service(_) => {}
+        }
+    }
+
+    pub(super) fn remove(&mut self, whole: Key, touched: &mut Touched) {
+        let Key { namespace, name, .. } = &whole;
+        let key = ObjectName::new(namespace, name);
+        match whole.kind {
+            Kind::Pod => self.set_pod(key, None, touched),
+            Kind::KuryrPort => self.set_record(key, None, touched),
+            Kind::Node => drop(self.set_node(name, None, touched)),
+            Kind::Machine => drop(Arc::make_mut(&mut self.machines).remove(&key)),
+            Kind::KuryrNode => self.store(name, None, touched),
+            Kind::KuryrNetwork => self.set_network(key, None, touched),
+            Kind::KuryrGroupSet => self.set_groups(whole, None, touched),
+            Kind::KuryrLoadBalancer | Kind::KuryrRouter => self.set_references(whole, &[], touched),
+            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute | Kind::Secret => {}
+            Kind::Namespace => self.edit_namespace(name, touched, |index| index.object = None),
+            Kind::AttachmentDefinition => self.set_attachment(key, None, touched),
+            Kind::StatefulSet => self.set_stateful_set(key, None, touched),
+            Kind::NetworkPolicy => {
+                self.edit_namespace(namespace, touched, |index| drop(index.policies.remove(name)))
+            }
+            Kind::EndpointSlice => self.set_slice(key, None, touched),
+            Kind::Service | Kind::Unspecified => {}
+        }
+    }
+
+    fn set_node(&mut self, name: &String, node: Option<Node>, touched: &mut Touched) -> Option<Node> {
+        let before = std::mem::replace(&mut self.edit(name, touched).node, node);
+        for (node, present) in [(&before, false), (&self.nodes[name].node, true)] {
+            let addresses = node.iter().flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok());
+            addresses.for_each(|address| self.node_addresses.set(&address, name, present));
+        }
+        before
+    }
+
+    fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
+        if let Some(node) = self.node_of(&key).cloned()
+            && pod.as_ref().is_none_or(|pod| pod.node != node)
+        {
+            self.set_desired(&key, None, touched);
+            self.placements.remove(&key);
+            self.edit(&node, touched).pods.remove(&key);
+        }
+        if let Some(mut pod) = pod.map(Pod::trimmed) {
+            let labels = self.share_labels(&key, std::mem::take(&mut pod.labels));
+            // No plan looks at the finalizer.
+            if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
+                && labels == self.placements[&key].labels
+                && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
+            {
+                self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod.into());
+                touched.pods.insert(key);
+                return;
+            }
+            self.placements.insert(key.clone(), Placement { node: pod.node.clone(), labels });
+            self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod.into());
+            self.stale.insert(key.clone());
+        }
+        touched.nodes.extend(self.keepers.get(&key).cloned());
+        touched.pods.insert(key);
+    }
+
+    /// From a live read, unless the watcher has spoken since.
+    pub fn learn_addresses(&mut self, pod: &Pod, addresses: Vec<String>, touched: &mut Touched) {
+        let key = pod.object_name();
+        if self.pod(&key) == Some(pod) {
+            self.edit(&pod.node, touched).pods.insert(key, Pod { addresses, ..pod.clone() }.into());
+        }
+    }
+
+    /// Replicas have names that begin alike.
+    fn share_labels(&self, key: &ObjectName, labels: Labels) -> Arc<Labels> {
+        let neighbours = self.placements.range(key..).take(1).chain(self.placements.range(..key).next_back());
+        let same = neighbours.map(|(_, placement)| &placement.labels).find(|other| ***other == labels);
+        same.cloned().unwrap_or_else(|| labels.into())
+    }
+
+    fn set_record(&mut self, key: ObjectName, record: Option<KuryrPort>, touched: &mut Touched) {
+        if let Some(node) = self.record_nodes.remove(&key) {
+            self.edit(&node, touched).records.remove(&key);
+        }
+        if let Some(record) = record {
+            self.record_nodes.insert(key.clone(), record.node.clone());
+            // A plan needs a record only to find a port that the ledger lacks.
+            let ports = self.pod(&key).map(|pod| self.node(&record.node).held_by(pod)).unwrap_or_default();
+            let is_news = record.extra_ports.len() + 1 != ports.len() || ports[0].id != record.port_id;
+            let touched = if is_news { &mut *touched } else { &mut Touched::default() };
+            self.edit(&record.node.clone(), touched).records.insert(key.clone(), record.into());
+        }
+        touched.pods.insert(key);
+    }
+
+    pub(super) fn set_network(
+        &mut self,
+        key: ObjectName,
+        record: Option<Arc<KuryrNetwork>>,
+        touched: &mut Touched,
+    ) {
+        let before = self.namespace(&key.namespace).networks.get(&key.name).cloned();
+        self.edit_namespace(&key.namespace, touched, |index| {
+            drop(put(&mut index.networks, &key.name, record.clone()))
+        });
+        if record.is_none() {
+            self.set_asked(Requester::Network(key.clone()), BTreeSet::new(), touched);
+        }
+        let lists = |id: &String| record.as_ref().is_some_and(|record| record.subnets().contains(id));
+        for id in before.iter().chain(&record).flat_map(|record| record.subnets()) {
+            self.networks.set(id, &key, lists(id));
+            let live = |key: &ObjectName| !self.namespace(&key.namespace).networks[&key.name].deleting;
+            let open = self.networks.get(id).any(live);
+            if open != self.open.contains(id) {
+                let all = Arc::make_mut(&mut self.open);
+                _ = if open { all.insert(id.clone()) } else { all.remove(id) };
+                let uses = |node: &NodeEntry| node.ledger().is_some_and(|ledger| ledger.subnet(id).is_some());
+                touched
+                    .nodes
+                    .extend(self.nodes().filter(|(_, node)| uses(node)).map(|(name, _)| name.clone()));
+            }
+        }
+        touched.networks.insert(key);
+    }
+
+    fn set_attachment(&mut self, key: ObjectName, config: Option<Option<String>>, touched: &mut Touched) {
+        self.edit_namespace(&key.namespace, touched, |index| {
+            drop(put(&mut index.attachments, &key.name, config))
+        });
+        // Pods of any namespace can name it.
+        let attaches = |pod: &&Pod| pod.annotations.contains_key(ATTACHMENTS);
+        let pods = self.nodes.values().flat_map(|node| node.pods.values()).map(Arc::as_ref).filter(attaches);
+        self.stale.extend(pods.map(Pod::object_name));
+    }
+
+    fn set_stateful_set(&mut self, key: ObjectName, set: Option<StatefulSet>, touched: &mut Touched) {
+        self.edit_namespace(&key.namespace, touched, |index| {
+            drop(put(&mut index.stateful_sets, &key.name, set))
+        });
+        let members = self.keepers.starting_at(key.clone());
+        let members =
+            members.take_while(|(pod, _)| pod.namespace == key.namespace && pod.name.starts_with(&key.name));
+        touched.nodes.extend(members.flat_map(|(_, nodes)| nodes).cloned());
+    }
+
+    fn set_groups(&mut self, key: Key, record: Option<KuryrGroupSet>, touched: &mut Touched) {
+        let Some(owner) = Owner::parse(&key.name) else { return };
+        self.set_references(key, record.as_ref().map_or(&[], |record| &record.addresses), touched);
+        let before = self.group_sets.remove(&owner).unwrap_or_default();
+        let after = record.clone().unwrap_or_default();
+        self.group_sets.extend(record.map(|record| (owner.clone(), record)));
+        let regrouped = before.carriers.keys().chain(after.carriers.keys()).filter(|pod| {
+            before.groups != after.groups || before.carriers.get(*pod) != after.carriers.get(*pod)
+        });
+        let regrouped = regrouped.filter_map(|pod| pod.rsplit_once('/')?.0.split_once('/'));
+        let regrouped = regrouped.map(|(namespace, name)| ObjectName::new(namespace, name));
+        self.stale.extend(regrouped.filter(|pod| self.placements.contains_key(pod)));
+        if (before.generation, &before.groups) == (after.generation, &after.groups) {
+            return;
+        }
+        before.groups.values().for_each(|id| self.current_groups.set(id, &owner, false));
+        after.groups.values().for_each(|id| self.current_groups.set(id, &owner, true));
+        let retired = Vec::from_iter(before.groups.values().filter(|id| !self.current_groups.has(id)));
+        for id in retired {
+            let carries = |node: &NodeEntry| node.ports().iter().any(|port| port.groups.contains(id));
+            touched
+                .nodes
+                .extend(self.nodes().filter(|(_, node)| carries(node)).map(|(name, _)| name.clone()));
+        }
+        let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
+        let pods: Vec<_> = match owner {
+            Owner::Defaults => self.placements.keys().cloned().collect(),
+            Owner::Node(_) => self.node(subject).pods.keys().cloned().collect(),
+            _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
+        };
+        self.stale.extend(pods);
+    }
+
+    fn set_slice(&mut self, key: ObjectName, slice: Option<&EndpointSlice>, touched: &mut Touched) {
+        for address in self.backends.set(key, slice) {
+            let waits = |node: &&String| !cooling(self.node(node), |other| *other == address).is_empty();
+            touched.nodes.extend(self.homes.get(&address).filter(waits).cloned());
+        }
+    }
+
+    fn set_references(&mut self, referrer: Key, addresses: &[String], touched: &mut Touched) {
+        let addresses: Vec<_> = addresses.iter().filter_map(|text| text.parse().ok()).collect();
+        let before = self.references.remove(&referrer).unwrap_or_default();
+        before.iter().for_each(|address| self.referrers.set(address, &referrer, false));
+        addresses.iter().for_each(|address| self.referrers.set(address, &referrer, true));
+        let freed = before.iter().filter(|address| !self.referrers.has(address));
+        touched.nodes.extend(freed.flat_map(|address| self.homes.get(address)).cloned());
+        if !addresses.is_empty() {
+            self.references.insert(referrer, addresses);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! One node: its ledger, and its pods with what they want.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use kuryr_proto::{KuryrPort, Node, ObjectName, Pod, pod::Life};
+use kuryr_records::{
+    Ledger, StoredLedger,
+    ledger::{Holder, Port},
+};
+
+use crate::{desired::DesiredPorts, model::settings::PoolLimits};
+
+/// More than a node runs. The unscheduled pods can be any number.
+const SHARERS: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeEntry {
+    pub node: Option<Node>,
+    pub stored: Option<Arc<StoredLedger>>,
+    /// Without those on the host's network, and without their labels.
+    pub pods: BTreeMap<ObjectName, Arc<Pod>>,
+    /// Of the pods that have not finished.
+    pub desired: BTreeMap<ObjectName, Arc<DesiredPorts>>,
+    pub records: BTreeMap<ObjectName, Arc<KuryrPort>>,
+}
+
+impl NodeEntry {
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.stored.as_ref()?.ledger.as_ref().ok()
+    }
+
+    pub fn ports(&self) -> &[Port] {
+        self.ledger().map_or(&[], |ledger| &ledger.ports)
+    }
+
+    pub fn held_by(&self, pod: &Pod) -> Vec<&Port> {
+        self.ledger().map(|ledger| ledger.held_by(&pod.object_name(), pod.runtime_uid())).unwrap_or_default()
+    }
+
+    pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
+        self.pods.get(&holder.pod()).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
+    }
+
+    pub fn desired_of(&self, pod: &Pod) -> Option<&DesiredPorts> {
+        self.desired.get(&pod.object_name()).map(Arc::as_ref)
+    }
+
+    /// Most of a node's pods want the same as a few others.
+    pub(super) fn share(&self, desired: DesiredPorts) -> Arc<DesiredPorts> {
+        let same = self.desired.values().take(SHARERS).find(|other| ***other == desired);
+        same.cloned().unwrap_or_else(|| Arc::new(desired))
+    }
+
+    pub fn desired_of_holder(&self, port: &Port) -> Option<&DesiredPorts> {
+        self.desired_of(self.pod_of(port.holder.as_ref()?)?)
+    }
+
+    /// The pods that can still run and have none of `ports` as their main one.
+    pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
+        let holders =
+            ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
+        // Every plan asks several times, and sorting so few is quicker than hashing them.
+        let mut holders =
+            Vec::from_iter(holders.map(|holder| (&*holder.uid, &*holder.name, &*holder.namespace)));
+        holders.sort_unstable();
+        let portless =
+            |pod: &&Pod| holders.binary_search(&(pod.runtime_uid(), &*pod.name, &*pod.namespace)).is_err();
+        self.pods
+            .values()
+            .map(Arc::as_ref)
+            .filter(|pod| pod.life() != Life::Finished)
+            .filter(portless)
+            .collect()
+    }
+
+    /// How many ports the node can use that its ledger lacks. Any more are orphans.
+    pub fn room_for_strays(&self, limits: &PoolLimits) -> usize {
+        match (&self.node, &self.stored) {
+            (Some(_), _) => self.portless(self.ports()).len() + (limits.min + limits.batch) as usize,
+            // It is being removed in the ordinary way.
+            (None, Some(_)) => usize::MAX,
+            (None, None) => 0,
+        }
+    }
+
+    /// The IDs and addresses that its pods and their KuryrPorts show.
+    pub fn signs_of_ports(&self) -> HashSet<String> {
+        let ids =
+            self.records.values().flat_map(|record| record.extra_ports.values().chain([&record.port_id]));
+        ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
+    }
+
+    pub fn waiting(&self) -> Vec<&Pod> {
+        let mut pods = self.portless(self.ports());
+        pods.retain(|pod| pod.life() == Life::Live && self.node.is_some());
+        pods
+    }
+}

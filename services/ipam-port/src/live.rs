@@ -1,0 +1,45 @@
+//! What is read afresh, and not from the index: the time, and a pod.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client, ResourceExt};
+use kuryr_records::annotations::MIRROR;
+use kuryr_runtime::{k8s::failed, process::clock};
+
+/// For a reconcile that calls only the API server.
+pub const API_DEADLINE: Duration = Duration::from_secs(10);
+pub const CLOUD_DEADLINE: Duration = Duration::from_secs(300);
+/// How long a sweep waits for work in the cloud. Readiness follows the sweep, and one call can hang.
+pub const PATIENCE: Duration = Duration::from_secs(3);
+
+/// To the millisecond, as the watcher carries times.
+pub fn now() -> Timestamp {
+    Timestamp::from_millisecond(clock::now().as_millisecond()).unwrap_or_default()
+}
+
+/// A pod as the API server has it now.
+pub struct LivePod {
+    pub uid: String,
+    pub runtime_uid: String,
+    pub node: String,
+    pub addresses: Vec<String>,
+}
+
+pub async fn live_pod(client: &Client, namespace: &str, name: &str) -> Result<Option<LivePod>> {
+    let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_opt(name).await;
+    Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
+        let uid = pod.uid().unwrap_or_default();
+        let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
+        let addresses =
+            pod.status.and_then(|status| status.pod_ips).into_iter().flatten().map(|it| it.ip).collect();
+        LivePod {
+            uid,
+            runtime_uid,
+            addresses,
+            node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
+        }
+    }))
+}

@@ -1,0 +1,210 @@
+//! Gets from Neutron the answers that pods and KuryrNetworks wait for.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use futures::future::join_all;
+use kuryr_cloud::{ErrorKind, Mark, Ownership, Priority, neutron::QosPolicy};
+use kuryr_runtime::{
+    controller::{Context, Controller, Outcome, queue::Queue},
+    sharding::shards::Shards,
+};
+
+use crate::{
+    desired::Reason,
+    index::{Index, Requester, Shared},
+    live::{CLOUD_DEADLINE, PATIENCE},
+    model::{
+        class::Class,
+        is_uuid,
+        lookup::{Answer, Bandwidth, Lookup, Resource},
+    },
+    neutron::Client,
+};
+
+/// While somebody is refused, since its cause may be put right at any time.
+const ASK_AGAIN: Duration = Duration::from_secs(5);
+
+fn is_refused(index: &Index, requester: &Requester) -> bool {
+    match requester {
+        Requester::Pod(key) => {
+            let desired = index.pod(key).and_then(|pod| index.node(&pod.node).desired_of(pod));
+            desired.is_some_and(|desired| desired.notes.iter().any(|(reason, _)| *reason != Reason::Skipped))
+        }
+        Requester::Network(_) => false,
+    }
+}
+
+pub struct LookupController {
+    pub index: Shared,
+    pub neutron: Arc<Client>,
+    pub shards: Shards,
+    pub queue: Arc<Queue<Lookup>>,
+}
+
+impl Controller for LookupController {
+    const NAME: &str = "question";
+    const DEADLINE: Duration = CLOUD_DEADLINE;
+    type Key = Lookup;
+    type State = ();
+    type Message = ();
+
+    fn shard_key(&self, _: &Lookup) -> Option<String> {
+        None
+    }
+
+    fn keys(&self) -> Vec<Lookup> {
+        let index = self.index.lock();
+        index.lookups().filter(|lookup| index.answer(lookup).is_none()).cloned().collect()
+    }
+
+    async fn reconcile(&self, (): &mut (), Context { key: lookup, .. }: &Context<Self>) -> Outcome {
+        let for_us = |index: &Index| {
+            let shard_key = |requester: &Requester| match requester {
+                Requester::Pod(key) => index.pod(key).map(|pod| pod.node.clone()),
+                Requester::Network(key) => Some(key.namespace.clone()),
+            };
+            // Every replica needs the pods' classes for the pool budget, but only one should write.
+            let writes = matches!(lookup, Lookup::QosPolicy { .. });
+            index.requesters(lookup).filter_map(shard_key).any(|key| !writes || self.shards.holds(&key))
+        };
+        if !for_us(&self.index.lock()) {
+            return Ok(None);
+        }
+        let answer = self.ask(lookup).await;
+        let learnt = answer.as_ref().map_or_else(|error| Answer::Failed(format!("{error:#}")), Clone::clone);
+        self.index.change(|it| it.change(|index, touched| index.learn(lookup, learnt, touched)));
+        let changeable =
+            matches!(answer?, Answer::Missing | Answer::Resource(Resource { port: Some(_), .. }));
+        let index = self.index.lock();
+        Ok((changeable && index.requesters(lookup).any(|requester| is_refused(&index, requester)))
+            .then_some(ASK_AGAIN))
+    }
+}
+
+impl LookupController {
+    /// Neutron has refused the class, perhaps because one of its groups or its QoS policy is gone.
+    pub fn ask_again_about(&self, class: &Class) {
+        let index = self.index.lock();
+        let concerned = index.lookups().filter(|lookup| match index.answer(lookup) {
+            Some(Answer::Resource(Resource { id, .. })) => {
+                class.groups.contains(id) || class.qos_policy == *id
+            }
+            _ => false,
+        });
+        concerned.for_each(|lookup| self.queue.push(lookup.clone()));
+    }
+
+    async fn ask(&self, lookup: &Lookup) -> Result<Answer> {
+        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let resource = match lookup {
+            // It becomes part of a URL.
+            Lookup::Subnet(id) if !is_uuid(id) => None,
+            Lookup::Subnet(id) => {
+                return match self.neutron.subnet(id, Priority::Urgent).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
+                    subnet => Ok(Answer::Subnet(subnet?)),
+                };
+            }
+            Lookup::Group { project, name } => {
+                let by_id = is_uuid(name);
+                let filters = if by_id {
+                    vec![("id", &**name)]
+                } else {
+                    vec![("name", &**name), ("project_id", project)]
+                };
+                let mut groups = neutron.security_groups(&filters).await?;
+                groups.retain(|group| match by_id {
+                    true => group.id.eq_ignore_ascii_case(name),
+                    false => group.name == *name && group.project_id == *project,
+                });
+                if groups.len() > 1 {
+                    bail!("the project has several of that name; give the ID of one");
+                }
+                groups.pop().map(|group| Resource {
+                    managed: Ownership::is_managed(&group.description),
+                    id: group.id,
+                    project: group.project_id,
+                    port: None,
+                })
+            }
+            Lookup::FloatingIp(address) => {
+                self.neutron.find_floating_ip(*address).await?.map(|ip| Resource {
+                    managed: Ownership::is_managed(&ip.description),
+                    id: ip.id,
+                    project: ip.project_id,
+                    port: ip.port_id,
+                })
+            }
+            Lookup::QosPolicy { project, limits } => {
+                let id = self.ensure_qos_policy(project, *limits).await?;
+                Some(Resource { id, project: project.clone(), managed: true, port: None })
+            }
+        };
+        Ok(resource.map_or(Answer::Missing, Answer::Resource))
+    }
+
+    async fn ensure_qos_policy(&self, project: &str, limits: Bandwidth) -> Result<String> {
+        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let directions = [("ingress", limits.ingress), ("egress", limits.egress)];
+        let directions = directions.into_iter().filter_map(|(direction, kbps)| Some((direction, kbps?)));
+        let name =
+            directions.clone().fold("kuryr".to_owned(), |name, (way, kbps)| format!("{name}/{way}={kbps}k"));
+        let filters = [("name", name.as_str()), ("project_id", project)];
+        let found = neutron.marked::<QosPolicy>(&self.neutron.ownership, Mark::Cluster, &filters).await?;
+        let found = found.into_iter().filter(|policy| policy.name == name && policy.project_id == project);
+        // Two replicas may each have made one. All then agree on the same, and the other falls out of use.
+        let policy = match found.min_by_key(|policy| (policy.created_at.clone(), policy.id.clone())) {
+            Some(policy) => policy.into_inner(),
+            None => neutron.create_qos_policy(self.neutron.ownership.label(project, &name)).await?,
+        };
+        for (direction, kbps) in directions {
+            let rule =
+                policy.rules.iter().find(|rule| rule.direction == direction && rule.max_kbps.is_some());
+            if rule.is_none_or(|rule| rule.max_kbps != Some(kbps)) {
+                neutron
+                    .limit_bandwidth(&policy.id, rule.map(|rule| rule.id.as_str()), direction, kbps)
+                    .await?;
+            }
+        }
+        Ok(policy.id)
+    }
+
+    /// Asks everything again, and deletes the QoS policies that nothing uses.
+    pub async fn sweep(&self) -> Result<()> {
+        let neutron = self.neutron.cloud.neutron(Priority::Background);
+        let policies = match neutron.marked::<QosPolicy>(&self.neutron.ownership, Mark::Cluster, &[]).await {
+            // A cloud without QoS does not know the path, and that fails only the pods that ask for it.
+            Err(error) if error.is_unknown_or_forbidden() => Vec::new(),
+            policies => policies?,
+        };
+        let lookups: Vec<_> = self.index.lock().lookups().cloned().collect();
+        let asked = join_all(lookups.into_iter().map(|lookup| self.queue.push_and_wait(lookup)));
+        let _ = tokio::time::timeout(PATIENCE, asked).await;
+        for policy in policies.iter().filter(|policy| self.shards.holds(&policy.id)) {
+            let in_use = {
+                let index = self.index.lock();
+                let answers = |lookup| match (lookup, index.answer(lookup)) {
+                    (_, Some(Answer::Resource(resource))) => resource.id == policy.id,
+                    // Another replica may be making it just now.
+                    (Lookup::QosPolicy { project, .. }, _) => *project == policy.project_id,
+                    _ => false,
+                };
+                index.lookups().any(answers)
+                    || index
+                        .nodes()
+                        .flat_map(|(_, node)| node.ports())
+                        .any(|port| port.qos_policy == policy.id)
+            };
+            if !in_use {
+                match neutron.delete(policy).await {
+                    Ok(()) => tracing::info!("deleted the unused QoS policy {}", policy.id),
+                    Err(error) => {
+                        tracing::warn!("cannot delete the unused QoS policy {}: {error}", policy.id)
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! The kinds of port that pods ask for.
+
+use std::collections::BTreeSet;
+
+use kuryr_config::{Config, VifDriver};
+use kuryr_records::ledger::{Address, Port};
+
+/// What a port must be for a pod to take it. Stock is kept by class.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Class {
+    pub project: String,
+    /// Of one network.
+    pub subnets: BTreeSet<String>,
+    /// Sorted.
+    pub groups: Vec<String>,
+    pub qos_policy: String,
+}
+
+impl Class {
+    /// That of a pod which chooses nothing, if it is the same in every namespace. Every node stocks it.
+    pub fn common(config: &Config) -> Option<Self> {
+        let defaults = &config.neutron_defaults;
+        (!config.kubernetes.namespace_subnets).then(|| Self {
+            project: defaults.project.clone().unwrap_or_default(),
+            subnets: defaults.pod_subnets().into_iter().collect(),
+            groups: sorted(defaults.pod_security_groups.clone()),
+            qos_policy: String::new(),
+        })
+    }
+
+    pub fn of(port: &Port) -> Self {
+        Self {
+            project: port.project.clone(),
+            subnets: port.addresses.iter().map(|address| address.subnet.clone()).collect(),
+            groups: port.groups.clone(),
+            qos_policy: port.qos_policy.clone(),
+        }
+    }
+
+    /// Whether an update can make the port one of this class. It may have more addresses: Neutron adds one
+    /// for each of the network's subnets that uses SLAAC.
+    pub fn can_take(&self, port: &Port) -> bool {
+        port.project == self.project && is_on(port, &self.subnets)
+    }
+
+    pub fn has(&self, port: &Port) -> bool {
+        self.can_take(port) && port.groups == self.groups && port.qos_policy == self.qos_policy
+    }
+}
+
+/// What one create call asks for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortRequest {
+    pub class: Class,
+    pub addresses: Vec<Address>,
+    pub mac: Option<String>,
+    /// `None` for the node's own.
+    pub driver: Option<VifDriver>,
+}
+
+impl PortRequest {
+    pub fn is_particular(&self) -> bool {
+        !self.addresses.is_empty() || self.mac.is_some()
+    }
+}
+
+impl From<Class> for PortRequest {
+    fn from(class: Class) -> Self {
+        Self { class, ..Self::default() }
+    }
+}
+
+fn is_on(port: &Port, subnets: &BTreeSet<String>) -> bool {
+    subnets.iter().all(|subnet| port.addresses.iter().any(|address| address.subnet == *subnet))
+}
+
+pub fn sorted(mut ids: Vec<String>) -> Vec<String> {
+    ids.sort();
+    ids.dedup();
+    ids
+}

@@ -1,0 +1,58 @@
+//! What must be learnt from Neutron before a user's choice can be granted.
+
+use std::{fmt, net::IpAddr};
+
+use kuryr_records::ledger::Subnet;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Lookup {
+    Subnet(String),
+    /// `name` may be an ID, and is then looked for in every project.
+    Group {
+        project: String,
+        name: String,
+    },
+    FloatingIp(IpAddr),
+    /// Asking makes the policy if there is none.
+    QosPolicy {
+        project: String,
+        limits: Bandwidth,
+    },
+}
+
+/// In kilobits a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Bandwidth {
+    pub ingress: Option<u32>,
+    pub egress: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Subnet(Subnet),
+    Resource(Resource),
+    Missing,
+    Failed(String),
+}
+
+/// A security group, floating IP or QoS policy.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Resource {
+    pub id: String,
+    pub project: String,
+    /// Some Kuryr made it for a purpose of its own.
+    pub managed: bool,
+    /// The port that a floating IP leads to.
+    pub port: Option<String>,
+}
+
+impl fmt::Display for Lookup {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Subnet(id) => write!(f, "the subnet {id:?}"),
+            Self::Group { name, .. } => write!(f, "the security group {name:?}"),
+            Self::FloatingIp(address) => write!(f, "the floating IP {address}"),
+            Self::QosPolicy { project, .. } => write!(f, "a QoS policy of the project {project}"),
+        }
+    }
+}

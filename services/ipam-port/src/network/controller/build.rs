@@ -1,0 +1,220 @@
+//! Makes a network from the pool. Each step looks before it creates, so the whole can run again after any.
+
+use anyhow::{Result, anyhow};
+use kuryr_cloud::{
+    Error, Mark, Owned, Priority,
+    neutron::{Network, Subnet},
+};
+use kuryr_proto::KuryrNetwork;
+use kuryr_runtime::k8s::events::Subject;
+use serde_json::json;
+
+use super::{NetworkController, Problem, addressing, problem_of, take_turn};
+use crate::{
+    desired::{Reason, Stall, tenant::Tenant},
+    model::network_name::NetworkName,
+};
+
+impl NetworkController {
+    /// The best first. `recorded` is the ID in the KuryrNetwork, which only says where else to look.
+    pub(super) async fn find_networks(
+        &self,
+        name: &NetworkName,
+        recorded: &str,
+    ) -> Result<Vec<Owned<Network>>, Error> {
+        let (namespace, ownership, driver) = (
+            &name.record.namespace,
+            &self.neutron.ownership,
+            self.config.kubernetes.namespace_project_driver,
+        );
+        let project = Tenant::new(self.index.lock().inputs(), namespace).project(driver).ok();
+        let (neutron, name) = (self.neutron.cloud.neutron(Priority::Urgent), name.to_string());
+        let mut found = neutron.networks(&[("name", &name)]).await?;
+        if !recorded.is_empty() && found.iter().all(|each| each.id != recorded) {
+            found.extend(
+                neutron.networks(&[("id", recorded)]).await?.into_iter().filter(|each| each.id == recorded),
+            );
+        }
+        let mut networks = Vec::new();
+        for each in found {
+            // Its project's members can rename it, and it would then be lost for good.
+            let is_renamed = each.id == recorded
+                && project.as_ref() == Some(&each.project_id)
+                && NetworkName::parse(&each.name).is_none();
+            let marked =
+                ownership.claim(each.clone(), Mark::Cluster).filter(|own| own.name == name || is_renamed);
+            let adopt = || {
+                ownership
+                    .adopt_network(each, &name, namespace, project.as_deref())
+                    .filter(|it| it.id == recorded)
+            };
+            let Some(mut own) = marked.or_else(adopt) else { continue };
+            if own.name != name {
+                neutron.relabel(&mut own, &ownership.description, Some(&name)).await?;
+            }
+            networks.push(own);
+        }
+        networks.sort_by_key(|each| (each.id != recorded, each.subnets.is_empty(), each.created_at.clone()));
+        Ok(networks)
+    }
+
+    /// False if another replica has named other subnets meanwhile.
+    pub(super) async fn build_network(
+        &self,
+        name: &NetworkName,
+        record: &mut KuryrNetwork,
+    ) -> Result<bool, Problem> {
+        let project = self.admit(name, record)?;
+        if !record.has_finalizer {
+            self.add_finalizer(record).await?;
+        }
+        let (neutron, text) = (self.neutron.cloud.neutron(Priority::Urgent), name.to_string());
+        let pools = self.config.namespace_subnet.pools.iter().map(|id| neutron.subnet_pool(id));
+        let (pools, found, is_current) = tokio::join!(
+            futures::future::try_join_all(pools),
+            self.find_networks(name, &record.network_id),
+            self.is_namespace(&record.namespace, &name.namespace_uid),
+        );
+        // Watches of two kinds have no order, so the record may be a namesake's. Its arrival queues the record again.
+        if !is_current? {
+            return Ok(true);
+        }
+        let (pools, mut found) = (
+            pools.map_err(problem_of("CreateSubnetFailed"))?,
+            found.map_err(problem_of("CreateNetworkFailed"))?,
+        );
+        let length = Some(record.prefix_length).filter(|length| *length > 0);
+        if let Some((pool, length)) =
+            pools.first().zip(length).filter(|(pool, length)| *length < pool.default_length())
+        {
+            let error = anyhow!(
+                "prefixLength {length} is shorter than the pool's default, {}",
+                pool.default_length()
+            );
+            return Err(Problem { reason: Reason::NotAllowed.event(), error });
+        }
+
+        // A network that someone else has named and marked like ours is in a project of theirs.
+        found.retain(|each| each.project_id == project || each.id == record.network_id);
+        let network = match found.first() {
+            Some(network) => network.clone(),
+            None => {
+                let made = neutron.create_network(
+                    self.neutron.ownership.label(&project, &text),
+                    self.config.neutron_defaults.network_device_mtu,
+                );
+                made.await.map_err(problem_of("CreateNetworkFailed"))?
+            }
+        };
+        let label = self.neutron.ownership.label(&network.project_id, &text);
+        let mut present = Vec::new();
+        if !network.subnets.is_empty() {
+            present = neutron
+                .subnets(&[("network_id", &network.id)])
+                .await
+                .map_err(problem_of("CreateSubnetFailed"))?;
+            present.retain(|each| each.network_id == network.id);
+            present.sort_by_key(|each| (!record.subnets.contains(&each.id), each.created_at.clone()));
+        }
+        let mut subnets = Vec::<Subnet>::new();
+        for (pool, length) in pools.iter().zip([length, None]) {
+            subnets.push(match present.iter().position(|each| each.subnetpool_id == pool.id) {
+                Some(at) => present.remove(at),
+                None => {
+                    let _alone = take_turn(&self.allocating).await;
+                    let made = neutron.create_subnet(label, &network.id, pool, length).await;
+                    made.map_err(problem_of("CreateSubnetFailed"))?
+                }
+            });
+        }
+        self.route_hosts(&mut subnets, &network, &pools)
+            .await
+            .map_err(problem_of("AddingSubnetToRouterFailed"))?;
+
+        let described: Vec<_> =
+            subnets.iter().map(|each| self.neutron.remember(each.clone(), (*network).clone())).collect();
+        if !record.subnets.iter().eq(subnets.iter().map(|each| &each.id)) || record.network_id != network.id {
+            let mut status = addressing(&network.id, &described);
+            status["routerId"] = json!(null);
+            if !self.write_addressing(record, status).await? {
+                return Ok(false);
+            }
+        }
+        let router = self
+            .route(&network, &subnets, !record.router_id.is_empty())
+            .await
+            .map_err(problem_of("AddingSubnetToRouterFailed"))?;
+        if record.router_id != router || !record.problem.is_empty() {
+            self.write_status(record, json!({"routerId": router, "problem": null})).await?;
+            let message = format!("the network {} is on the router {router}", network.id);
+            self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
+        }
+
+        // The sweep comes back to whatever fails from here on.
+        present.retain(|twin| pools.iter().any(|pool| pool.id == twin.subnetpool_id));
+        if let Err(error) = self.tidy(network, subnets, present, found.get(1..).unwrap_or_default()).await {
+            tracing::warn!("KuryrNetwork {}: {error:#}", name.record);
+        }
+        Ok(true)
+    }
+
+    /// The project in which to build, if the namespace may have this network.
+    fn admit(&self, name: &NetworkName, record: &KuryrNetwork) -> Result<String, Problem> {
+        let (index, limit) = (self.index.lock(), self.config.namespace_subnet.max_networks);
+        let refuse =
+            |reason: Reason, why: String| Err(Problem { reason: reason.event(), error: anyhow!(why) });
+        let pooled = index.namespace(&record.namespace).pooled();
+        // One that is built stays, if the limit is lowered or an older record appears.
+        let is_its_own = |id: &String| {
+            let subnet = index.listed_subnet(id).filter(|subnet| subnet.namespace == name.namespace_uid);
+            subnet.is_some_and(|subnet| subnet.network_name == name.to_string())
+        };
+        let within =
+            record.subnets.iter().any(is_its_own) || pooled.iter().take(limit).any(|it| it.uid == record.uid);
+        if !within {
+            return refuse(
+                Reason::NotAllowed,
+                format!("the namespace has its {limit} networks of max_networks"),
+            );
+        }
+        if record.name.len() > NetworkName::LONGEST_RECORD_NAME {
+            return refuse(
+                Reason::Invalid,
+                format!("the name is over {} characters", NetworkName::LONGEST_RECORD_NAME),
+            );
+        }
+        match Tenant::new(index.inputs(), &record.namespace)
+            .project(self.config.kubernetes.namespace_project_driver)
+        {
+            Ok(project) => Ok(project),
+            Err(Stall::Refused(reason, why)) => refuse(reason, why),
+            Err(Stall::Pending) => refuse(Reason::Unavailable, "the namespace is gone".into()),
+        }
+    }
+
+    /// Marks the original's, sets the tags, which no create call takes, and deletes the twins that a lost reply
+    /// has left.
+    async fn tidy(
+        &self,
+        mut network: Owned<Network>,
+        subnets: Vec<Subnet>,
+        twins: Vec<Subnet>,
+        others: &[Owned<Network>],
+    ) -> Result<()> {
+        let (neutron, ownership) =
+            (self.neutron.cloud.neutron(Priority::Background), &self.neutron.ownership);
+        for mut subnet in Vec::from_iter(subnets.into_iter().filter_map(|it| network.subnet(it))) {
+            neutron.relabel(&mut subnet, &ownership.description, None).await?;
+            neutron.complete_tags(ownership, &mut subnet).await?;
+        }
+        neutron.relabel(&mut network, &ownership.description, None).await?;
+        neutron.complete_tags(ownership, &mut network).await?;
+        for twin in Vec::from_iter(twins.into_iter().filter_map(|it| network.subnet(it))) {
+            neutron.delete(&twin).await?;
+        }
+        for twin in others {
+            self.tear_down(twin).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Compares the cluster's networks with its KuryrNetworks, on a timer.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use futures::future::join_all;
+use kuryr_cloud::{
+    Mark, Owned, Priority,
+    neutron::{Network, Subnet},
+};
+use kuryr_proto::{KuryrNetwork, ObjectName};
+use kuryr_runtime::{
+    controller::{
+        Handle,
+        orphans::{Collector, Orphan},
+    },
+    sharding::shards::Shards,
+};
+use tokio::time::timeout;
+
+use super::NetworkController;
+use crate::{live::PATIENCE, model::network_name::NetworkName};
+
+impl NetworkController {
+    /// A few listings cover all namespaces. A difference only earns a record another look.
+    pub async fn sweep(
+        &self,
+        handle: &Handle<Self>,
+        collector: &Collector<'_>,
+        shards: &Shards,
+    ) -> Result<()> {
+        if !self.config.kubernetes.namespace_subnets {
+            return Ok(());
+        }
+        let (neutron, ownership) =
+            (self.neutron.cloud.neutron(Priority::Background), &self.neutron.ownership);
+        let networks = neutron.marked::<Network>(ownership, Mark::Cluster, &[]).await?;
+        let subnets = neutron.marked::<Subnet>(ownership, Mark::Cluster, &[]).await?;
+        let routed = neutron.ports(&[("device_id", self.pod_router())]).await?;
+        let subnets: HashMap<_, _> = subnets.iter().map(|subnet| (&subnet.id, &**subnet)).collect();
+        let mut by_record = BTreeMap::<_, Vec<_>>::new();
+        for (name, network) in
+            networks.iter().filter_map(|each| Some((NetworkName::parse(&each.name)?, each)))
+        {
+            by_record.entry((name.namespace_uid, name.record)).or_default().push(network);
+            for subnet in network.subnets.iter().filter_map(|id| subnets.get(id)) {
+                self.neutron.remember((*subnet).clone(), Network::clone(network));
+            }
+        }
+        let is_whole = |record: &KuryrNetwork, network: &Network| {
+            let own: Vec<_> = network.subnets.iter().filter_map(|id| subnets.get(id)).collect();
+            let in_order = |subnet: &Subnet| {
+                let tagged = self.neutron.ownership.completed_tags(&subnet.tags).is_none();
+                tagged
+                    && record.subnets.contains(&subnet.id)
+                    && routed.iter().any(|it| it.address_on(&subnet.id).is_some())
+            };
+            let tagged = self.neutron.ownership.completed_tags(&network.tags).is_none();
+            tagged && own.len() == record.subnets.len() && own.iter().all(|subnet| in_order(subnet))
+        };
+        let mut keys = Vec::new();
+        {
+            let index = self.index.lock();
+            for record in index.networks() {
+                let key = ObjectName::new(&record.namespace, &record.name);
+                let uid = index
+                    .namespace(&key.namespace)
+                    .object
+                    .as_ref()
+                    .map(|it| it.uid.clone())
+                    .unwrap_or_default();
+                if record.existing_subnets.is_empty() {
+                    let found = by_record.remove(&(uid, key.clone())).unwrap_or_default();
+                    if !matches!(found[..], [network] if is_whole(record, network)) {
+                        handle.leave(key.clone(), ());
+                    }
+                }
+                keys.push(key);
+            }
+        }
+        let orphans = by_record
+            .into_iter()
+            .map(|((uid, key), own)| Orphan::new(&key.namespace.clone(), (uid, key, own)));
+        collector
+            .collect("networks", orphans.collect(), |(uid, key, own)| self.delete_orphans(uid, key, own))
+            .await;
+        for router in self.project_routers(&[]).await?.iter().filter(|it| shards.holds(&it.id)) {
+            self.delete_router_if_unused(router).await?;
+        }
+        let _ = timeout(PATIENCE, join_all(keys.into_iter().map(|key| handle.push_and_wait(key)))).await;
+        Ok(())
+    }
+
+    async fn delete_orphans(
+        &self,
+        uid: String,
+        key: ObjectName,
+        orphans: Vec<&Owned<Network>>,
+    ) -> Result<u32> {
+        if self.is_namespace(&key.namespace, &uid).await?
+            && self.records.read(&key).await?.is_some_and(|it| it.existing_subnets.is_empty())
+        {
+            return Ok(0);
+        }
+        let mut deleted = 0;
+        for network in orphans {
+            deleted += u32::from(self.tear_down(network).await?);
+        }
+        Ok(deleted)
+    }
+}

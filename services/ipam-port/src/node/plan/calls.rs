@@ -1,0 +1,216 @@
+//! The part of a plan that says which calls to Neutron start now.
+
+use std::time::Duration;
+
+use kuryr_proto::pod::Life;
+use kuryr_records::{
+    binding::Kind,
+    ledger::{Floating, Holder, Port, State},
+};
+
+use super::{
+    Planner, floating, is_paired,
+    pools::{Pools, best_class},
+    serve::Need,
+};
+use crate::{
+    model::{class::Class, driver},
+    node::state::{Audit, Job},
+};
+
+/// Updates and deletes under way for one node.
+const PARALLEL_UPDATES: usize = 4;
+/// How long a running pod keeps its groups while those that replace them are being made.
+const GRACE: Duration = Duration::from_secs(30);
+/// How long work that no pod needs gives way to pods that are starting.
+pub const COURTESY: Duration = Duration::from_secs(30);
+
+impl Planner<'_> {
+    pub(super) fn plan_calls(&mut self, needs: &[Need], pools: &Pools) {
+        self.poll();
+        self.time_graces();
+        self.review_create_queues(needs, pools);
+        let pods_wait = needs.iter().any(|need| self.is_hopeful(need));
+        let regrouping = self.is_regrouping_pods();
+        let calm = !pods_wait && !regrouping && self.none_is_starting();
+        let refill = self.refill(needs, pools, calm);
+        let needs_ports = !needs.is_empty() || refill.is_some();
+        if !self.strangers.is_empty() || (self.state.audit == Audit::BeforeCreate && needs_ports) {
+            self.state.require_audit();
+        }
+        match self.state.audit {
+            Audit::Running => {}
+            // Once creates fail, the strays that the audit would find may be the only ports to be had.
+            Audit::Wanted if pods_wait => self.create_for(needs),
+            Audit::Wanted | Audit::Required => self.audit(),
+            Audit::Done | Audit::BeforeCreate => {
+                self.create_for(needs);
+                self.plan.jobs.extend(refill);
+            }
+        }
+        // Running pods' groups do not wait for an audit that pods keep putting off.
+        if matches!(self.state.audit, Audit::Done | Audit::BeforeCreate)
+            || (self.state.audit == Audit::Wanted && pods_wait)
+        {
+            self.updates(pools, calm, regrouping);
+        }
+    }
+
+    /// Whether a running pod's groups are being changed, or are about to be.
+    fn is_regrouping_pods(&self) -> bool {
+        self.plan.ledger.ports.iter().filter(|port| !self.state.failed_jobs.contains_key(&port.id)).any(
+            |port| {
+                self.input
+                    .entry
+                    .desired_of_holder(port)
+                    .is_some_and(|desired| !desired.class_of(port).has(port))
+            },
+        )
+    }
+
+    fn none_is_starting(&mut self) -> bool {
+        let entry = self.input.entry;
+        let starting = self.plan.ledger.ports.iter().filter(|port| {
+            let pod = port.holder.as_ref().and_then(|holder| entry.pod_of(holder));
+            pod.is_some_and(|pod| pod.life() == Life::Live && pod.addresses.is_empty())
+        });
+        starting.map(|port| port.since).max().is_none_or(|latest| self.due(latest + COURTESY))
+    }
+
+    fn audit(&mut self) {
+        if self.state.is_quiet() && self.due(self.state.audit_pause.until()) {
+            let listed = self.plan.ledger.ports.iter().map(|port| port.id.as_str());
+            let ids =
+                listed.chain(self.strangers.iter().filter_map(|(_, id)| *id)).map(str::to_owned).collect();
+            let pods = self.strangers.iter().map(|(pod, _)| pod.uid.clone()).collect();
+            self.plan.jobs.push(Job::Audit { ids, pods, takes_orphans: self.state.takes_orphans });
+        }
+    }
+
+    fn time_graces(&mut self) {
+        let (entry, now) = (self.input.entry, self.input.now);
+        let earlier = std::mem::take(&mut self.state.awaiting_groups);
+        let awaiting = self
+            .plan
+            .ledger
+            .ports
+            .iter()
+            .filter(|port| entry.desired_of_holder(port).is_some_and(|it| it.groups_to_come));
+        self.state.awaiting_groups =
+            awaiting.map(|port| (port.id.clone(), earlier.get(&port.id).copied().unwrap_or(now))).collect();
+        for since in self.state.awaiting_groups.clone().into_values() {
+            self.due(since + GRACE);
+        }
+    }
+
+    fn updates(&mut self, pools: &Pools, calm: bool, regrouping: bool) {
+        let stuck = self.stuck_subports();
+        let ports = self.plan.ledger.ports.iter();
+        let mut updates: Vec<_> = ports
+            .filter_map(|port| Some((self.update_for(port, pools, stuck.contains(&port.id))?, port.clone())))
+            .collect();
+        self.batch_disconnects(&mut updates);
+        updates.sort_by_key(|(job, _)| {
+            (
+                !matches!(job, Job::Repair { urgent: true, .. } | Job::Connect { .. }),
+                matches!(job, Job::Rename { .. }),
+            )
+        });
+        if regrouping {
+            updates.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
+        }
+        let mut room = PARALLEL_UPDATES.saturating_sub(self.state.updates.len());
+        for (job, port) in updates {
+            let failed = self.state.failed_jobs.get(&port.id).filter(|failed| failed.job == job);
+            let pod = port.holder.as_ref().and_then(|holder| self.input.entry.pod_of(holder));
+            // Wrong groups are put right at once, and a delete may be freeing quota for a waiting pod.
+            let pressing = !matches!(job, Job::Rename { .. });
+            if let Some((pod, failed)) = pod.zip(failed).filter(|_| pressing) {
+                self.plan.troubles.push((pod.clone(), "KuryrPortUpdateFailed", failed.message.clone()));
+            }
+            let pause = failed.map(|failed| failed.pause).unwrap_or_default();
+            if room > 0 && (pressing || calm || self.due(port.since + COURTESY)) && self.due(pause.until()) {
+                self.plan.jobs.push(job);
+                room -= 1;
+            }
+        }
+    }
+
+    /// One at a time, for many ports of one carrier. Those that come meanwhile form the next batch.
+    fn batch_disconnects(&self, updates: &mut Vec<(Job, Port)>) {
+        let is_disconnect = |job: &Job| matches!(job, Job::Disconnect { .. });
+        let ports: Vec<_> =
+            updates.extract_if(.., |(job, _)| is_disconnect(job)).map(|(_, port)| port).collect();
+        // A carrier that refuses holds up no other.
+        let first =
+            ports.iter().min_by_key(|port| self.state.failed_jobs.get(&port.id).map(|it| it.pause.until()));
+        let Some(first) = first.filter(|_| !self.state.updates.iter().any(is_disconnect)) else { return };
+        let batch = ports.iter().filter(|port| port.binding.carrier == first.binding.carrier);
+        let ids = batch.take(self.input.settings.limits.batch as usize).map(|port| port.id.clone());
+        let ids: Vec<_> = ids.collect();
+        let leader = ports.iter().find(|port| ids.contains(&port.id)).cloned();
+        updates.splice(..0, leader.map(|port| (Job::Disconnect { ids }, port)));
+    }
+
+    fn update_for(&self, port: &Port, pools: &Pools, stuck: bool) -> Option<Job> {
+        let (id, name) =
+            (port.id.clone(), self.input.settings.port_name(port.holder.as_ref().map(Holder::pod)));
+        // A port on its way in is not in the view's ledger, and so not known as shared yet.
+        let arriving = self.input.around.arrivals.iter().any(|(other, _)| other.id == id);
+        if self.state.is_busy(&id) || self.input.around.shared.contains(&id) || arriving {
+            return None;
+        }
+        let (desired, around) = (self.input.entry.desired_of_holder(port), self.input.around);
+        let mut class = desired.map_or_else(|| Class::of(port), |desired| desired.class_of(port));
+        // The original's groups enforce the same policies, so they stay for as long as ours take. Only the port's
+        // lack of marks shows that, so it gets none meanwhile.
+        let awaiting = self.state.awaiting_groups.get(&id);
+        let stays_inherited = awaiting.is_some() && self.state.inherited.contains(&id);
+        if stays_inherited || awaiting.is_some_and(|since| self.input.now < *since + GRACE) {
+            class.groups.clone_from(&port.groups);
+        }
+        let unwanted = |present: &Floating| match desired.and_then(|desired| desired.floating_ip) {
+            Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
+            None => port.state != State::Held,
+        };
+        let driver = driver::of_port(port);
+        Some(match (port.state, port.floating) {
+            (State::Deleting, _) if !port.binding.carrier.is_empty() => Job::Disconnect { ids: vec![id] },
+            (State::Deleting, _) => Job::Delete { id },
+            (state, _) if state != State::Held && is_paired(port) => Job::Disconnect { ids: vec![id] },
+            (State::Changing, _) => {
+                let reserved = self.reserved.get(&id);
+                let idle = best_class(pools, port).filter(|_| port.keep.is_none());
+                let class = Class { groups: Vec::new(), qos_policy: String::new(), ..class };
+                Job::Repair {
+                    id,
+                    name,
+                    class: reserved.or(idle).cloned().unwrap_or(class),
+                    driver: self.driver.filter(|_| port.keep.is_some()).unwrap_or(driver),
+                    urgent: reserved.is_some(),
+                }
+            }
+            (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, driver, urgent: true },
+            // A retired group waits for this port, and its rules may name the port's address, which keeps it cooling.
+            (State::Cooling, _)
+                if around.referred.contains(&id)
+                    && port.groups.iter().any(|it| around.passing_groups.contains(it)) =>
+            {
+                Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, driver, urgent: false }
+            }
+            (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
+            (State::Held | State::Idle, _) if self.state.damaged.contains(&id) && !stays_inherited => {
+                Job::Repair { id, name, class, driver, urgent: false }
+            }
+            (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },
+            _ if stuck => Job::Connect { id },
+            (State::Held, Some(floating))
+                if floating.attached.is_none() && desired?.floating_ip.is_some() =>
+            {
+                Job::Attach { id, project: class.project, floating }
+            }
+            (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
+            _ => return None,
+        })
+    }
+}

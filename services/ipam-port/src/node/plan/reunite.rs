@@ -1,0 +1,69 @@
+//! The part of a plan that finds running pods their own ports.
+
+use kuryr_records::ledger::{Port, State};
+
+use super::{Input, Planner, hold};
+use crate::desired::Interface;
+
+impl Planner<'_> {
+    /// Gives running pods back their own ports, after a takeover or the loss of the ledger. This is part of
+    /// the write that adopts those ports: the agent would unplug a pod whose port it saw idle.
+    pub(super) fn reunite(&mut self) {
+        let Input { entry, now, .. } = *self.input;
+        let mut portless = entry.portless(&self.plan.ledger.ports);
+        // An address is kubelet's word, and outranks another pod's KuryrPort.
+        portless.sort_by_key(|pod| pod.addresses.is_empty());
+        self.state.audited_pods.retain(|uid| portless.iter().any(|pod| pod.uid == *uid));
+        for pod in portless {
+            let record = entry.records.get(&pod.object_name());
+            let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
+            let id = record.map(|record| record.port_id.as_str());
+            let wanted =
+                entry.desired_of(pod).and_then(|desired| desired.interfaces.as_deref()).unwrap_or_default();
+            let has_address = |port: &Port| {
+                port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()))
+            };
+            // Whatever the pod would be given today, it runs on this one.
+            let inherits = |port: &Port| self.state.inherited.contains(&port.id) && has_address(port);
+            let is_new = |port: &Port| entry.ports().iter().all(|known| known.id != port.id);
+            // A pod's namespace can write both signs. They must not lead to a port that another pod has just left, whose
+            // address others still trust.
+            let is_unclaimed = |port: &Port| is_new(port) || port.recovered;
+            let available = |port: &Port| {
+                let passing = port.keep.as_ref().is_some_and(|keep| !keep.moving_to.is_empty());
+                // A KuryrPort is its namespace's to write, and must not lead to what is another's.
+                let in_project = entry
+                    .desired_of(pod)
+                    .is_some_and(|desired| desired.project.as_ref() == Some(&port.project));
+                let its_own = match is_new(port) {
+                    true => inherits(port) || in_project || wanted.iter().any(|each| each.can_use(port)),
+                    false => wanted.iter().any(|each| each.can_use(port)) && port.state != State::Deleting,
+                };
+                let anothers = port.keep.as_ref().is_some_and(|keep| keep.pod() != pod.object_name());
+                port.state != State::Held && its_own && !anothers && !passing
+            };
+            let own = |port: &&mut Port| {
+                // Two tenants' networks can have the same address.
+                let is_at_it = has_address(port) && wanted.first().is_none_or(|main| main.can_use(port));
+                let is_named = is_unclaimed(port) && (id == Some(&port.id) || is_at_it);
+                available(port) && (is_named || inherits(port) || (is_at_it && port.state != State::Cooling))
+            };
+            let ports = &mut self.plan.ledger.ports;
+            let Some(main) = ports.iter_mut().find(own) else {
+                if (id.is_some() || !pod.addresses.is_empty()) && !self.state.audited_pods.contains(&pod.uid)
+                {
+                    self.strangers.push((pod, id));
+                }
+                continue;
+            };
+            hold(main, pod, wanted.first().unwrap_or(&Interface::default()), now);
+            for (name, id) in record.iter().flat_map(|record| &record.extra_ports) {
+                let unknown = Interface { name: name.clone(), ..Interface::default() };
+                let interface = wanted.iter().find(|each| each.name == *name).unwrap_or(&unknown);
+                let extra =
+                    ports.iter_mut().filter(|port| port.id == *id && available(port) && is_unclaimed(port));
+                extra.for_each(|port| hold(port, pod, interface, now));
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Compares pods' floating IPs with the ledgers.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use kuryr_cloud::{Mark, Owned, Priority, neutron::FloatingIp};
+use kuryr_records::ledger::Floating;
+use kuryr_runtime::{
+    controller::{
+        Handle,
+        orphans::{Collector, Orphan},
+    },
+    sharding::shards::Shards,
+};
+
+use crate::{
+    index::Shared,
+    neutron::Client,
+    node::{controller::NodeController, state::Message},
+};
+
+/// By port: its node, and what its ledger says.
+type Entries = HashMap<String, (String, Option<Floating>)>;
+
+/// Ours are made on their ports, so one that has none, or whose port's entry does not know it, is left over.
+/// Only a node's own replica is sure to have its latest ledger.
+fn orphan(ip: Owned<FloatingIp>, before: &Entries, after: &Entries) -> Option<Orphan<Owned<FloatingIp>>> {
+    let shard_key = match ip.port_id.as_ref().map(|port| before.get(port).zip(after.get(port))) {
+        None => ip.id.clone(),
+        Some(Some(((_, None), (node, None)))) => node.clone(),
+        Some(_) => return None,
+    };
+    Some(Orphan::new(&shard_key, ip))
+}
+
+pub async fn sweep(
+    client: &Client,
+    index: &Shared,
+    nodes: &Handle<NodeController>,
+    collector: &Collector<'_>,
+    shards: &Shards,
+) -> Result<()> {
+    let entries = || {
+        let index = index.lock();
+        let ports = index.nodes().flat_map(|(name, node)| node.ports().iter().map(move |port| (name, port)));
+        Entries::from_iter(ports.map(|(name, port)| (port.id.clone(), (name.clone(), port.floating))))
+    };
+    let (neutron, before) = (&client.cloud.neutron(Priority::Background), entries());
+    let ours = match neutron.marked::<FloatingIp>(&client.ownership, Mark::Cluster, &[]).await {
+        Err(error) if error.is_unknown_or_forbidden() => return Ok(()),
+        listed => listed?,
+    };
+    let after = if ours.is_empty() { Entries::new() } else { entries() };
+    let orphans = ours.iter().filter_map(|ip| orphan(ip.clone(), &before, &after)).collect();
+    let delete = async |ip: Owned<FloatingIp>| {
+        neutron.delete(&ip).await?;
+        tracing::info!("deleted the floating IP {}, whose pod is gone", ip.floating_ip_address);
+        Ok(1)
+    };
+    collector.collect("floating IPs", orphans, delete).await;
+    for (id, (node, floating)) in before {
+        let Some(floating) = floating.filter(|it| it.attached.is_some() && shards.holds(&node)) else {
+            continue;
+        };
+        let in_place = match floating.named {
+            None => ours.iter().any(|ip| ip.port_id.as_ref() == Some(&id)),
+            Some(_) => !client.attached(&id, floating).await?.is_empty(),
+        };
+        if !in_place {
+            nodes.leave(node, Message::Unfloated(id));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Removes what the inventory has listed.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use futures::{StreamExt, stream};
+use indicatif::ProgressBar;
+use kuryr_cloud::{
+    Owned,
+    neutron::{Network, Port, PortChange},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{Inventory, Resource};
+use crate::terminal::progress;
+
+/// How long Octavia may go without finishing any load balancer.
+const PATIENCE: Duration = Duration::from_secs(300);
+const PARALLEL: usize = 4;
+
+impl Inventory {
+    /// Without its certificates, a listener there would fail, and the operator's own hosts with it.
+    pub async fn require_lent_router_unused(&self) -> Result<()> {
+        if let Some(id) = self.lent_router.as_ref().filter(|_| self.has_services) {
+            ensure!(
+                !self
+                    .octavia
+                    .pools(id)
+                    .await?
+                    .iter()
+                    .any(|pool| self.ownership.mark(&pool.description).is_some()),
+                "Kuryr still has pools on your router {id}; delete the Ingresses and Routes while it runs"
+            );
+        }
+        Ok(())
+    }
+
+    /// One that will not go does not keep the others.
+    pub async fn remove(&self, resources: &[Resource]) -> Result<()> {
+        let (bar, mut failures) = (progress("Removing", resources.len()), Vec::new());
+        for alike in resources.chunk_by(|a, b| a.label().kind == b.label().kind) {
+            if matches!(alike[0], Resource::Balancer(_)) {
+                failures.extend(self.remove_balancers(alike, &bar).await?);
+                continue;
+            }
+            let removals =
+                stream::iter(alike).map(async |resource| (resource, self.remove_one(resource).await));
+            let mut removals = removals.buffer_unordered(PARALLEL);
+            while let Some((resource, result)) = removals.next().await {
+                failures.extend(result.err().map(|error| format!("{resource}: {error:#}")));
+                bar.inc(1);
+            }
+            // Only the ports show which pairs are ours.
+            if matches!(alike[0], Resource::Pairs(..)) && !failures.is_empty() {
+                break;
+            }
+        }
+        ensure!(failures.is_empty(), "these are left; run this again later:\n{}", failures.join("\n"));
+        Ok(())
+    }
+
+    async fn remove_one(&self, resource: &Resource) -> Result<()> {
+        let neutron = &self.neutron;
+        match resource {
+            Resource::FloatingIp(it) => neutron.delete(it).await?,
+            Resource::Balancer(it) => self.octavia.delete_balancer(it).await?,
+            Resource::Certificate(it) => self.barbican.delete(it).await?,
+            Resource::Pairs(vm, pairs) => {
+                let change =
+                    PortChange { allowed_address_pairs: Some(pairs.clone()), ..PortChange::default() };
+                neutron.update_port(&vm.id, &change, Some(vm.revision_number)).await?;
+            }
+            Resource::Port(it) => self.remove_port(it).await?,
+            Resource::Network(it) => self.remove_network(it).await?,
+            Resource::SubnetPool(it) => neutron.delete(it).await?,
+            Resource::Router(it) => neutron.delete(it).await?,
+            Resource::Group(it) => neutron.delete(it).await?,
+            Resource::AddressGroup(it) => neutron.delete(it).await?,
+            Resource::Qos(it) => neutron.delete(it).await?,
+        }
+        Ok(())
+    }
+
+    /// Waits until they have gone, since their ports hold the networks. Gives the failures.
+    async fn remove_balancers(&self, listed: &[Resource], bar: &ProgressBar) -> Result<Vec<String>> {
+        let (mut count, mut moved, mut cause) =
+            (listed.len(), Instant::now(), "Octavia does not finish".to_owned());
+        loop {
+            let mut left = self.balancers().await?;
+            left.retain(|it| listed.iter().any(|resource| resource.label().id == it.id));
+            if left.len() < count {
+                bar.inc((count - left.len()) as u64);
+                (count, moved) = (left.len(), Instant::now());
+            }
+            if left.is_empty() || moved.elapsed() > PATIENCE {
+                return Ok(left.iter().map(|it| format!("the load balancer {}: {cause}", it.id)).collect());
+            }
+            for balancer in left.into_iter().filter(|it| !it.provisioning_status.starts_with("PENDING")) {
+                cause = self
+                    .remove_one(&Resource::Balancer(balancer))
+                    .await
+                    .err()
+                    .map_or(cause, |it| it.to_string());
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn remove_port(&self, port: &Owned<Port>) -> Result<()> {
+        if port.is_router_interface() {
+            return Ok(self.neutron.remove_interface(port).await?);
+        }
+        Ok(self.neutron.delete_port_or_subport(port).await?)
+    }
+
+    async fn remove_network(&self, network: &Owned<Network>) -> Result<()> {
+        let mut ports = self.neutron.ports(&[("network_id", &network.id)]).await?;
+        ports.retain(|port| port.network_id == network.id);
+        // Somebody's VM must not lose its router.
+        if let Some(port) = ports.iter().find(|port| !port.device_owner.starts_with("network:")) {
+            bail!("the port {} ({:?}) is still on it", port.id, port.device_owner);
+        }
+        for port in ports.into_iter().filter_map(|port| network.router_interface(port)) {
+            self.remove_port(&port).await?;
+        }
+        Ok(self.neutron.delete(network).await?)
+    }
+}

@@ -1,0 +1,124 @@
+//! The calls to the cloud that Services and the HTTP router share.
+
+pub mod discovery;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use kuryr_cloud::{
+    Error, ErrorKind, Ownership,
+    neutron::Neutron,
+    octavia::{LoadBalancer, Managed, Octavia},
+};
+use kuryr_config::Config;
+use prometheus_client::metrics::counter::Counter;
+use tokio::{sync::Mutex, time::Instant};
+
+use self::discovery::Discovery;
+use crate::model::{capabilities::Capabilities, pacing::Pacing, tree::Tree, write::Write};
+
+/// An update takes seconds with any provider.
+const SLOW_UPDATE: Duration = Duration::from_secs(30);
+
+pub struct Clients {
+    pub config: Arc<Config>,
+    pub kube: kube::Client,
+    pub neutron: Neutron,
+    pub octavia: Octavia,
+    pub ownership: Ownership,
+    /// Load balancers that have stayed pending too long.
+    pub timeouts: Counter,
+    pub capabilities: Mutex<Option<Arc<Capabilities>>>,
+}
+
+impl Clients {
+    pub async fn capabilities(&self) -> Result<Arc<Capabilities>> {
+        let mut known = self.capabilities.lock().await;
+        match &*known {
+            Some(capabilities) => Ok(capabilities.clone()),
+            None => Ok(known.insert(self.discover().await?).clone()),
+        }
+    }
+
+    /// Reads them again, unless somebody has since `outdated` were got.
+    pub async fn capabilities_after(&self, outdated: &Arc<Capabilities>) -> Result<Arc<Capabilities>> {
+        self.capabilities.lock().await.take_if(|known| Arc::ptr_eq(known, outdated));
+        self.capabilities().await
+    }
+
+    pub async fn discover(&self) -> Result<Arc<Capabilities>> {
+        let Self { config, neutron, octavia, kube: client, .. } = self;
+        Discovery { config, neutron, octavia, client }.read().await.map(Arc::new)
+    }
+
+    pub async fn read(&self, balancer: LoadBalancer) -> Result<Tree, Error> {
+        let mut tree = Tree { balancer, ..Tree::default() };
+        if tree.pending().is_none() {
+            (tree.listeners, tree.pools) =
+                tokio::try_join!(self.octavia.listeners(&tree.balancer.id), async {
+                    let mut pools = Vec::new();
+                    for pool in self.octavia.pools(&tree.balancer.id).await? {
+                        let members = self.octavia.members(&pool.id).await?;
+                        pools.push((pool, members));
+                    }
+                    Ok(pools)
+                })?;
+        }
+        Ok(tree)
+    }
+
+    pub async fn write(&self, balancer: &Managed, write: Write) -> Result<()> {
+        let (octavia, owned) =
+            (&self.octavia, || balancer.owned().context("the load balancer is not Kuryr's"));
+        Ok(match write {
+            Write::DeleteBalancer(_) => octavia.delete_balancer(owned()?).await,
+            Write::UpdateBalancer(body) => octavia.update_balancer(owned()?, body).await,
+            Write::Create(kind, body) => octavia.create(kind, body).await.map(drop),
+            Write::Update(kind, id, body) => octavia.update(kind, &id, body).await,
+            Write::Delete(kind, id) => octavia.delete(balancer, kind, &id).await,
+            Write::AddMember { pool, member } => octavia.add_member(&pool, member).await,
+            Write::RemoveMember { pool, id } => octavia.remove_member(balancer, &pool, &id).await,
+            Write::SetMembers { pool, members } => octavia.set_members(balancer, &pool, members).await,
+            Write::AddRule { policy, condition } => octavia.add_l7_rule(&policy, &condition).await,
+        }?)
+    }
+
+    /// Makes a write and remembers what came of it. Returns when to look again.
+    pub async fn attempt(&self, balancer: &Managed, write: &Write, pacing: &mut Pacing) -> Result<Duration> {
+        let (error, now) = (self.write(balancer, write.clone()).await.err(), Instant::now());
+        match error.map(|error| (error.downcast_ref().map(Error::kind), error)) {
+            // With these two, someone else is changing it, or has.
+            None | Some((Some(ErrorKind::Conflict | ErrorKind::NotFound), _)) => {
+                pacing.wrote(write.clone(), now)
+            }
+            Some((
+                Some(kind @ (ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota)),
+                error,
+            )) => {
+                pacing.refused.push((write.clone(), error.to_string()));
+                pacing.over_quota = (kind == ErrorKind::OverQuota).then_some(now).or(pacing.over_quota);
+            }
+            Some((_, error)) => return Err(error),
+        }
+        Ok(pacing.next_poll(now))
+    }
+
+    /// When to look again at one that is pending, and a complaint if it has been so for too long.
+    pub fn outwait(&self, id: &str, state: &str, pacing: &mut Pacing) -> (Duration, Option<String>) {
+        let limit = self.config.neutron_defaults.lbaas_activation_timeout;
+        let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
+        let (pause, waited) = (
+            pacing.next_poll(Instant::now()),
+            pacing.pending_since.map_or(Duration::ZERO, |since| since.elapsed()),
+        );
+        if waited < limit && waited + pause >= limit {
+            self.timeouts.inc();
+        }
+        let complaint = || {
+            format!(
+                "the load balancer {id} has been {state} for over {limit:?}; changes wait until Octavia ends that"
+            )
+        };
+        (pause, (waited >= limit).then(complaint))
+    }
+}

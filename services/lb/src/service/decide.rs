@@ -1,0 +1,205 @@
+//! The steps that take one Service nearer to what it means. No I/O, and no clock.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use kuryr_cloud::{Ownership, octavia::Managed};
+use kuryr_proto::{KuryrLoadBalancer, Service};
+use tokio::time::Instant;
+
+use super::{
+    desired::{Desired, Exposure},
+    plan::{self, bodies::Bodies},
+    source_filter::limit_sources,
+    state::{Found, State},
+};
+use crate::{
+    index::{ServiceEntry, roster::Gated},
+    model::{Notes, pacing::Turn, tree::Tree, write::Write},
+};
+
+/// How long a new Service waits for its first EndpointSlice, so that one call can carry its members.
+pub const FIRST_SLICE: Duration = Duration::from_secs(1);
+/// How long the original's limits on a listener stay, while policy has yet to say what replaces them.
+const FIRST_FILTER: Duration = Duration::from_secs(60);
+/// Members may never stand still, and the record and the floating IP wait no longer than this for it.
+const PUBLISHING: Duration = Duration::from_secs(10);
+
+pub struct Observed<'a> {
+    pub service: &'a Service,
+    pub entry: &'a ServiceEntry,
+    pub found: Option<&'a Found>,
+    pub gated: &'a [Gated],
+    /// Whether NetworkPolicy is enforced.
+    pub under_policy: bool,
+}
+
+/// They are carried out in order, up to the first that fails. At most one writes to Octavia.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Warn(&'static str, String),
+    /// Takes the amphorae's addresses out of the record, so that the backends stop admitting them; or puts them in.
+    Distrust,
+    Trust,
+    /// Says that these pods are members. A failure holds up nothing.
+    OpenGates(Vec<Gated>),
+    /// Lists the members' addresses in the record.
+    Reserve,
+    /// Records the load balancer as it is.
+    Describe,
+    /// Gives up every floating IP.
+    Withdraw,
+    /// Marks the original's floating IP, while its place on the VIP's port still shows that it is ours.
+    MarkFloatingIp,
+    /// Leaves the Service with this floating IP. A failure holds up nothing.
+    Expose(Exposure),
+    /// Tells the Service that it has a load balancer.
+    Announce,
+    Create,
+    Write(Write),
+    /// Waits for a load balancer that is in this state.
+    Outwait(String),
+    Wait(Duration),
+    Fail(String),
+}
+
+/// Those that have not been sent yet.
+pub fn warnings(notes: Notes, state: &mut State) -> Vec<Step> {
+    let known = std::mem::replace(&mut state.noted, notes);
+    let news = state.noted.iter().filter(|(reason, causes)| known.get(*reason) != Some(causes));
+    news.map(|(reason, causes)| Step::Warn(reason, causes.join("; "))).collect()
+}
+
+/// For a Service that is to have a load balancer. It narrows `desired` to what may be done now.
+pub fn serve(
+    desired: &mut Desired,
+    observed: &Observed,
+    bodies: &Bodies,
+    state: &mut State,
+    now: Instant,
+) -> Vec<Step> {
+    let Observed { service, entry, found, gated, under_policy } = *observed;
+    let (record, tree) = (entry.record.as_deref(), found.map(|found| &found.tree));
+    let is_lent = found.is_some_and(|found| found.balancer.owned().is_none());
+    if is_lent && desired.listeners.iter().any(|listener| !listener.allowed.is_empty()) {
+        let cause =
+            "no floating IP, because loadBalancerSourceRanges are not set on an installer's load balancer";
+        desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
+        desired.exposure = Exposure::None;
+    }
+    let waited = now - *state.first_seen.get_or_insert(now);
+    let awaits_filter =
+        under_policy && !is_lent && entry.filter.is_none() && tree.is_some_and(is_limited_by_original);
+    if awaits_filter && waited < FIRST_FILTER {
+        return vec![Step::Wait(FIRST_FILTER - waited)];
+    }
+    let is_filtered = !is_lent && limit_sources(desired, service, entry.filter.as_ref());
+    let mut steps = warnings(desired.notes.clone(), state);
+    // Before any listener opens.
+    if !is_filtered || tree.is_none() {
+        steps.extend(distrust(record, state));
+    }
+    if let Some(tree) = tree.filter(|tree| tree.pending().is_none() && !gated.is_empty()) {
+        let members = state.pace.step(gated, &entry.slices, desired, tree, now);
+        steps.push(Step::OpenGates(members.into_iter().cloned().collect()));
+    }
+    steps.push(Step::Reserve);
+    // Closing does not wait for the load balancer.
+    let has_floating_ip = record.is_some_and(|it| it.floating_ip.is_some()) || state.has_stray_floating_ip;
+    steps.extend((desired.exposure == Exposure::None && has_floating_ip).then_some(Step::Withdraw));
+    match tree.map(|tree| (tree, tree.pending())) {
+        None if entry.slices.is_empty() && waited < FIRST_SLICE => {
+            steps.push(Step::Wait(FIRST_SLICE - waited))
+        }
+        None => steps.push(Step::Create),
+        Some((_, Some(pending))) => steps.push(Step::Outwait(pending.to_owned())),
+        Some((tree, None)) if is_lent && tree.has_failed() => {
+            state.found = None;
+            let id = &tree.balancer.id;
+            steps.push(Step::Fail(format!(
+                "the installer's load balancer {id} is in ERROR; repair or delete it"
+            )));
+        }
+        Some((tree, None)) => {
+            let writes = if is_lent { plan::writes_to_lent } else { plan::writes }(desired, tree, bodies);
+            steps.extend(converge(desired.exposure, observed, tree, &writes, is_filtered, state, now));
+        }
+    }
+    steps
+}
+
+/// With nothing pending.
+fn converge(
+    exposure: Exposure,
+    observed: &Observed,
+    tree: &Tree,
+    writes: &[Write],
+    is_filtered: bool,
+    state: &mut State,
+    now: Instant,
+) -> Vec<Step> {
+    let (record, balancer, mut steps) = (observed.entry.record.as_deref(), &tree.balancer, Vec::new());
+    let (turn, is_too_open) = (state.pacing.choose(writes, now), writes.iter().any(Write::limits_sources));
+    // A listener that Octavia will not tighten admits too many, so the backends must stop trusting it.
+    if state.pacing.refused.iter().any(|(write, _)| write.limits_sources()) {
+        steps.extend(distrust(record, state));
+    }
+    let only_members =
+        writes.iter().all(|write| write.pool().is_some() || (is_filtered && write.limits_sources()));
+    let is_overdue = only_members && state.published.is_none_or(|at| now - at > PUBLISHING);
+    if (!matches!(turn, Turn::Make(_)) || is_overdue) && !tree.has_failed() {
+        steps.push(Step::Describe);
+        let is_trusted = state.trusted.as_ref() == Some(&balancer.updated_at)
+            && record.is_some_and(|it| !it.guarded_addresses.is_empty());
+        steps.extend((is_filtered && !is_too_open && !is_trusted).then_some(Step::Trust));
+        // A listener whose sources could not be limited must not be reachable from outside.
+        let must_close = is_too_open && !observed.service.source_ranges.is_empty();
+        steps.push(Step::Expose(if must_close { Exposure::None } else { exposure }));
+        steps.extend(record.is_none_or(|it| it.load_balancer_id != balancer.id).then_some(Step::Announce));
+    }
+    match turn {
+        Turn::Make(write) => {
+            if let Write::DeleteBalancer(reason) = write {
+                let message =
+                    format!("deleting the load balancer {} to make it anew, because {reason}", balancer.id);
+                steps.extend([Step::Warn("KuryrRebuildLB", message), Step::MarkFloatingIp]);
+            }
+            steps.push(Step::Write(write.clone()));
+        }
+        Turn::Wait(wait, why) => steps.extend([Step::Warn("KuryrEnsureLBError", why), Step::Wait(wait)]),
+        Turn::Refused(why) => steps.push(Step::Fail(why)),
+        Turn::Done => {}
+    }
+    steps
+}
+
+/// For a Service that is to have none, or is gone. With no step that waits, nothing of it is left in Octavia.
+pub fn release(is_present: bool, balancer: Option<&Managed>, state: &mut State, now: Instant) -> Vec<Step> {
+    let own = balancer.and_then(Managed::owned);
+    // Without the Service, only a load balancer that has both shows that the record's UID went with its name.
+    let is_exposed = state.floating.as_ref().is_none_or(|(exposure, ..)| *exposure != Exposure::None);
+    let withdrawal = (is_exposed && (is_present || own.is_some())).then_some(Step::Withdraw);
+    let writes = [Write::DeleteBalancer("its Service needs none".into())];
+    let deletion = own.map(|own| match state.pacing.choose(&writes, now) {
+        _ if own.provisioning_status.starts_with("PENDING") => Step::Outwait(own.provisioning_status.clone()),
+        Turn::Wait(wait, _) => Step::Wait(wait),
+        Turn::Refused(why) => Step::Fail(why),
+        Turn::Make(_) | Turn::Done => Step::Write(writes[0].clone()),
+    });
+    withdrawal.into_iter().chain(deletion).collect()
+}
+
+fn distrust(record: Option<&KuryrLoadBalancer>, state: &mut State) -> Option<Step> {
+    state.trusted = None;
+    record.is_some_and(|record| !record.guarded_addresses.is_empty()).then_some(Step::Distrust)
+}
+
+fn is_limited_by_original(tree: &Tree) -> bool {
+    !Ownership::is_marked(&tree.balancer.description)
+        && tree
+            .listeners
+            .iter()
+            .any(|listener| !listener.allowed_cidrs.is_empty() || !listener.admin_state_up)
+}

@@ -1,0 +1,135 @@
+use kuryr_proto::endpoint_slice::Endpoint;
+
+use super::*;
+
+pub fn capabilities() -> Capabilities {
+    Capabilities {
+        version: (2, 28),
+        provider: "ovn".into(),
+        service_subnets: vec![
+            ("services".into(), "10.96.0.0/16".parse().unwrap()),
+            ("services6".into(), "fd00:96::/64".parse().unwrap()),
+        ],
+        pools: Vec::new(),
+        subnets: vec![("pods".into(), "10.244.0.0/16".parse().unwrap())],
+        problems: Vec::new(),
+    }
+}
+
+pub fn service() -> Service {
+    let port = ServicePort { name: "http".into(), protocol: "TCP".into(), port: 80, ..Default::default() };
+    Service {
+        namespace: "ns".into(),
+        name: "web".into(),
+        uid: "u".into(),
+        ports: vec![port],
+        ..Default::default()
+    }
+}
+
+/// Each endpoint is its address, then `r`eady, `s`erving and `t`erminating.
+pub fn slice(target: u32, endpoints: &[(&str, &str)]) -> EndpointSlice {
+    let endpoint = |(address, flags): &(&str, &str)| Endpoint {
+        address: (*address).into(),
+        ready: flags.contains('r'),
+        serving: flags.contains('s'),
+        terminating: flags.contains('t'),
+        pod: "ns/pod".into(),
+        ..Endpoint::default()
+    };
+    let ports = vec![ServicePort { port: target, ..service().ports.remove(0) }];
+    EndpointSlice { ports, endpoints: endpoints.iter().map(endpoint).collect(), ..Default::default() }
+}
+
+pub fn desired(service: &Service, slices: &[EndpointSlice], provider: &str) -> Desired {
+    let config =
+        Config::from_text("[neutron_defaults]\nexternal_svc_net = 11111111-1111-4111-8111-111111111111")
+            .unwrap();
+    desire(
+        service,
+        capabilities().vip("10.96.0.9".parse().unwrap()).unwrap(),
+        slices.iter(),
+        &config,
+        &capabilities(),
+        provider,
+    )
+}
+
+fn members(service: &Service, slices: &[EndpointSlice]) -> Vec<String> {
+    desired(service, slices, "ovn").listeners[0]
+        .members
+        .keys()
+        .map(|(ip, port)| format!("{ip}:{port}"))
+        .collect()
+}
+
+#[test]
+fn terminating_backends_serve_only_when_none_is_ready() {
+    let ending = slice(8080, &[("10.244.0.1", "st"), ("10.244.0.2", "t"), ("10.244.0.3", "")]);
+    assert_eq!(
+        members(&service(), &[ending.clone(), slice(9090, &[("10.244.0.4", "rs")])]),
+        ["10.244.0.4:9090"]
+    );
+    assert_eq!(members(&service(), std::slice::from_ref(&ending)), ["10.244.0.1:8080"]);
+    assert_eq!(members(&Service { publish_not_ready: true, ..service() }, &[ending]).len(), 3);
+}
+
+#[test]
+fn members_are_unique_of_the_vip_s_family_and_of_this_very_service() {
+    let namesake = EndpointSlice { service_uid: "older".into(), ..slice(80, &[("10.244.0.7", "r")]) };
+    let slices =
+        [slice(80, &[("10.244.0.010", "r"), ("fd00::1", "r")]), slice(80, &[("10.244.0.10", "r")]), namesake];
+    assert_eq!(members(&service(), &slices), ["10.244.0.10:80"]);
+}
+
+#[test]
+fn each_provider_gets_the_algorithm_and_member_subnet_that_it_needs() {
+    for (provider, monitored, algorithm, subnet) in [
+        ("ovn", "false", "SOURCE_IP_PORT", "services"),
+        ("ovn", "true", "SOURCE_IP_PORT", "pods"),
+        ("amphora", "true", "ROUND_ROBIN", "services"),
+    ] {
+        let annotations = [("openstack.org/kuryr-health-monitor".into(), monitored.into())].into();
+        let desired =
+            desired(&Service { annotations, ..service() }, &[slice(80, &[("10.244.0.1", "r")])], provider);
+        let listener = &desired.listeners[0];
+        assert_eq!((listener.name.as_str(), listener.algorithm.as_str()), ("ns/web:TCP:80", algorithm));
+        assert_eq!(
+            listener.members.values().next(),
+            Some(&Member { name: "ns/pod:80".into(), subnet: subnet.into() })
+        );
+        assert_eq!(desired.notes, BTreeMap::new());
+    }
+}
+
+#[test]
+fn source_ranges_are_enforced_or_the_floating_ip_is_withheld() {
+    let with = |ranges: &[&str], provider| {
+        let source_ranges = ranges.iter().map(|range| (*range).into()).collect();
+        let desired =
+            desired(&Service { r#type: "LoadBalancer".into(), source_ranges, ..service() }, &[], provider);
+        assert_eq!(desired.exposure == Exposure::None, desired.notes.contains_key("KuryrFloatingIPWithheld"));
+        (
+            desired.exposure,
+            desired.listeners[0].allowed.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+        )
+    };
+    assert_eq!(with(&["192.0.2.7/24"], "ovn"), (Exposure::None, String::new()));
+    assert_eq!(with(&["0.0.0.0/0"], "ovn"), (Exposure::Allocated, String::new()));
+    assert_eq!(with(&["nonsense"], "amphora").0, Exposure::None);
+    assert_eq!(with(&[" 192.0.2.7/24"], "amphora").1, "10.96.0.0/16 10.244.0.0/16 192.0.2.0/24");
+    assert_eq!(with(&["::/0"], "amphora").1, "10.96.0.0/16 10.244.0.0/16");
+}
+
+#[test]
+fn a_bad_annotation_is_named_and_the_service_still_works() {
+    let annotations = [("timeout-client-data", "soon"), ("timeout-member-data", "7000")];
+    let annotations =
+        annotations.map(|(key, value)| (format!("openstack.org/kuryr-{key}"), value.to_owned()));
+    let desired = desired(&Service { annotations: annotations.into(), ..service() }, &[], "amphora");
+    assert_eq!(desired.listeners[0].timeouts, [None, Some(7000)]);
+    assert!(
+        desired.notes["KuryrInvalidAnnotation"][0]
+            .starts_with("openstack.org/kuryr-timeout-client-data is \"soon\"")
+    );
+}

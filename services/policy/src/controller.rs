@@ -1,0 +1,211 @@
+//! Reconciles one owner's groups: reserve its addresses, add, remove, publish, and only then clear up.
+
+mod claims;
+mod neutron;
+mod record;
+pub mod sweep;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context as _, anyhow};
+use kuryr_cloud::{Ownership, neutron::Neutron, octavia::Octavia};
+use kuryr_config::Config;
+use kuryr_proto::KuryrGroupSet;
+use kuryr_records::group_set::{Owner, Spec};
+use kuryr_runtime::{
+    controller::{Context, Controller, Outcome},
+    k8s::events::Events,
+    stream::store::RecordStore,
+};
+
+use tokio::time::Instant;
+
+use self::{neutron::Groups, record::Record};
+use crate::{
+    desired::{Claim, Desired, ROUTER_LABEL, Translator},
+    diff::{Observed, diff, published},
+    index::Shared,
+    model::rule::Rule,
+    takeover,
+};
+
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct GroupController {
+    pub config: Arc<Config>,
+    pub index: Shared,
+    pub client: kube::Client,
+    pub records: Arc<RecordStore<KuryrGroupSet>>,
+    pub ownership: Ownership,
+    pub neutron: Neutron,
+    pub octavia: Octavia,
+    pub events: Events,
+    pub started: Instant,
+}
+
+#[derive(Default, PartialEq)]
+pub struct State {
+    /// `None` after any failure, since a call may have applied in part.
+    observed: Option<Observed>,
+    /// IDs that the sweep has found, and the record may lack.
+    strays: Vec<String>,
+    /// The generation and the group that the KuryrNetworkPolicy shows.
+    mirrored: Option<(i64, String)>,
+    /// That of the record, as last seen.
+    version: u64,
+    /// Whether the cloud has borne each claim out.
+    verdicts: BTreeMap<Claim, bool>,
+    /// For `Owner::Defaults`: the rules of `pod_security_groups`, once the sweep has read them.
+    defaults: Option<BTreeSet<Rule>>,
+}
+
+/// Each resource's ID, with what it holds.
+pub type Contents = BTreeMap<String, BTreeSet<String>>;
+
+/// What the sweep has found.
+pub enum Message {
+    Listed(Contents),
+    Defaults(BTreeSet<Rule>),
+}
+
+impl Controller for GroupController {
+    const NAME: &str = "groups";
+    /// Long enough for a policy with thousands of rules.
+    const DEADLINE: Duration = Duration::from_secs(900);
+    type Key = Owner;
+    type State = State;
+    type Message = Message;
+
+    fn keys(&self) -> Vec<Owner> {
+        Vec::from_iter(self.index.lock().owners())
+    }
+
+    fn receive(state: &mut State, message: Message) {
+        match message {
+            Message::Listed(found)
+                if state.observed.as_ref().map(sweep::contents).as_ref() == Some(&found) => {}
+            Message::Listed(found) => (state.observed, state.strays) = (None, found.into_keys().collect()),
+            Message::Defaults(rules) => state.defaults = Some(rules),
+        }
+    }
+
+    async fn reconcile(&self, state: &mut State, Context { key: owner, .. }: &Context<Self>) -> Outcome {
+        let (desired, stored, subject) = {
+            let (index, none) = (self.index.lock(), BTreeSet::new());
+            if self.started.elapsed() < takeover::PATIENCE
+                && takeover::is_awaited(&index, &self.config, owner)
+            {
+                return Ok(Some(RETRY));
+            }
+            let Some(defaults) = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none))
+            else {
+                return Ok(None);
+            };
+            let desired = Translator { index: &index, config: &self.config, defaults }.desired(owner);
+            (desired, index.records.get(owner).cloned(), index.subject(owner))
+        };
+        let version = stored.as_ref().map_or(0, |stored| stored.resource_version);
+        // A restore of etcd takes the mirror back too.
+        if std::mem::replace(&mut state.version, version) > version {
+            state.mirrored = None;
+        }
+        let warn = |reason, message: String| {
+            subject.iter().for_each(|it| self.events.warning(it.clone(), reason, message.clone()))
+        };
+        let mut record = Record { client: &self.client, store: &self.records, owner, stored };
+        let is_bare = record.stored.is_none() && state.strays.is_empty();
+        let outcome = match desired {
+            Ok(desired) if is_bare && desired.as_ref().is_none_or(Desired::is_empty) => {
+                *state = State::default();
+                Ok(None)
+            }
+            Ok(None) if !record.has_outlived_its_owner().await? => Ok(Some(RETRY)),
+            Ok(desired) => {
+                let desired = desired.unwrap_or_else(|| Desired::nothing(owner, record.spec().subject));
+                desired.notes.iter().for_each(|(reason, note)| warn(reason, note.clone()));
+                for (pod, port) in &desired.shut_out {
+                    let message = format!(
+                        "an Ingress or a Route leads to its port {port}, where no NetworkPolicy admits the router; \
+                         admit the namespaces with the label {ROUTER_LABEL}"
+                    );
+                    self.events.warning(pod.clone(), "KuryrRouterNotAdmitted", message);
+                }
+                self.converge(desired, &mut record, state).await
+            }
+            Err(why) => Err(anyhow!(why)),
+        };
+        outcome.inspect_err(|error| warn("KuryrPolicyError", format!("{error:#}")))
+    }
+}
+
+impl GroupController {
+    async fn converge(&self, mut desired: Desired, record: &mut Record<'_>, state: &mut State) -> Outcome {
+        let (owner, before) = (record.owner, record.spec());
+        let mut addresses = BTreeSet::from_iter(before.addresses.clone());
+        addresses.extend(desired.addresses.iter().map(IpAddr::to_string));
+        let mut added = Ok(());
+        if addresses.len() > before.addresses.len() {
+            let addresses = addresses.into_iter().collect();
+            added =
+                record.write(Spec { subject: desired.subject.clone(), addresses, ..before.clone() }).await;
+        }
+        let inherited = self.index.lock().policy(owner).filter(|policy| policy.has_finalizer).cloned();
+        let mut groups =
+            Groups { neutron: &self.neutron, ownership: &self.ownership, observed: Observed::default() };
+        match state.observed.take() {
+            Some(observed) => groups.observed = observed,
+            None => groups.read(&desired, record.stored.as_deref(), &state.strays).await?,
+        }
+        if let Some(policy) = inherited.as_ref().filter(|_| added.is_ok()) {
+            added =
+                async { groups.adopt(record.original_group(policy).await?, policy, &desired.project).await }
+                    .await;
+        }
+        let is_settled = self.weigh_claims(&mut desired, &groups.observed, &mut state.verdicts).await;
+        let changes = |groups: &Groups| diff(&desired, &groups.observed, &before.groups);
+
+        let mut due = changes(&groups);
+        if added.is_ok() && !(due.new_groups.is_empty() && due.new_address_groups.is_empty()) {
+            added = groups.create(&desired, &due).await.context("cannot make a group");
+            due = changes(&groups);
+        }
+        if added.is_ok() && !(due.missing_rules.is_empty() && due.missing_addresses.is_empty()) {
+            added = groups.add(&due).await.context("cannot add a rule");
+            due = changes(&groups);
+        }
+        // What is no longer allowed goes even if the new cannot be recorded or added.
+        if !(due.surplus_rules.is_empty() && due.surplus_addresses.is_empty()) {
+            groups.remove(&due).await.context("cannot remove a rule")?;
+            due = changes(&groups);
+        }
+        added?;
+        record.write(published(&desired, &groups.observed, &due)).await?;
+        if let Some(policy) = &inherited {
+            record.release(policy).await?;
+        }
+
+        let is_carried = |id: &String| self.index.lock().is_carried(id);
+        let unhindered =
+            groups.delete(&due.retired_groups, is_carried).await.context("cannot delete a group")?;
+        if !(due.retired_groups.is_empty() && due.retired_address_groups.is_empty()) {
+            groups
+                .delete_address_groups(&changes(&groups))
+                .await
+                .context("cannot delete an address group")?;
+            record.write(published(&desired, &groups.observed, &changes(&groups))).await?;
+        }
+        groups.tag().await?;
+        (state.observed, state.strays) =
+            (Some(groups.observed).filter(|it| *it != Observed::default()), Vec::new());
+        let shown = self.index.lock().mirrored_policy(owner).cloned();
+        if let Some(policy) = shown {
+            record.mirror(&policy, &mut state.mirrored).await?;
+        }
+        Ok((!unhindered || !is_settled).then_some(RETRY))
+    }
+}

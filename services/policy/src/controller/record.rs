@@ -1,0 +1,152 @@
+//! What policy writes to Kubernetes for one owner: its KuryrGroupSet and, for a policy, the KuryrNetworkPolicy.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use k8s_openapi::{
+    api::{core::v1 as core, networking::v1::NetworkPolicy},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use kuryr_proto::{self as proto, ObjectName, selector::Term};
+use kuryr_records::{
+    KuryrGroupSet, KuryrNetworkPolicy,
+    group_set::{Owner, Spec, policy_key},
+    network_policy as mirror,
+};
+use kuryr_runtime::{
+    k8s::{
+        failed,
+        finalizers::{self, live_uid},
+    },
+    stream::store::{Edit, RecordStore},
+};
+use serde_json::json;
+
+pub struct Record<'a> {
+    pub client: &'a Client,
+    pub store: &'a RecordStore<proto::KuryrGroupSet>,
+    pub owner: &'a Owner,
+    pub stored: Option<Arc<proto::KuryrGroupSet>>,
+}
+
+impl Record<'_> {
+    pub fn spec(&self) -> Spec {
+        self.stored.as_deref().cloned().map(Spec::from).unwrap_or_default()
+    }
+
+    /// Compares and swaps, if there is a difference. A record with nothing in it is deleted.
+    pub async fn write(&mut self, spec: Spec) -> Result<()> {
+        let is_empty =
+            spec == Spec { subject: spec.subject.clone(), generation: spec.generation, ..Spec::default() };
+        let name = ObjectName::new("", &self.owner.to_string());
+        let edit = match &self.stored {
+            None if is_empty => return Ok(()),
+            // A new record for an owner that vanished with the old one would lead past the limit on deletions.
+            None if !spec.subject.is_empty() && !self.owner_exists(&spec.subject).await? => {
+                bail!("the API server no longer has it")
+            }
+            Some(_) if is_empty => Edit::Delete,
+            Some(_) if self.spec() == spec => return Ok(()),
+            _ => Edit::Put(KuryrGroupSet::new(&name.name, spec)),
+        };
+        self.stored = self.store.write(&name, self.stored.as_deref(), edit).await?;
+        Ok(())
+    }
+
+    /// Asks the API server, since the index's lack of an owner is no reason to delete its groups. If the record is
+    /// gone too, the cluster has lost its state, and the sweep decides.
+    pub async fn has_outlived_its_owner(&self) -> Result<bool> {
+        let Some(stored) = &self.stored else { return Ok(true) };
+        let records = Api::<KuryrGroupSet>::all(self.client.clone());
+        Ok(!self.owner_exists(&stored.subject).await? && live_uid(records, &stored.name).await?.is_some())
+    }
+
+    async fn owner_exists(&self, subject: &str) -> Result<bool> {
+        let client = self.client.clone();
+        let (namespace, name) = subject.split_once('/').unwrap_or(("", subject));
+        let (uid, live) = match self.owner {
+            // No pod can carry groups that no record lists.
+            _ if name.is_empty() => return Ok(false),
+            Owner::Defaults | Owner::Router => return Ok(true),
+            Owner::Node(uid) => (uid, live_uid::<core::Node>(Api::all(client), name).await?),
+            Owner::Namespace(uid) => (uid, live_uid::<core::Namespace>(Api::all(client), name).await?),
+            Owner::Policy(uid) => {
+                (uid, live_uid::<NetworkPolicy>(Api::namespaced(client, namespace), name).await?)
+            }
+            Owner::Service(uid) => {
+                (uid, live_uid::<core::Service>(Api::namespaced(client, namespace), name).await?)
+            }
+        };
+        Ok(live.as_ref() == Some(uid))
+    }
+
+    fn mirrors(&self, policy: &proto::NetworkPolicy) -> Api<KuryrNetworkPolicy> {
+        Api::namespaced(self.client.clone(), &policy.namespace)
+    }
+
+    /// The ID that the original has recorded, or that a tenant has made up.
+    pub async fn original_group(&self, policy: &proto::NetworkPolicy) -> Result<Option<String>> {
+        let record = self.mirrors(policy).get_opt(&policy.name).await;
+        let status = record.map_err(failed("read its KuryrNetworkPolicy"))?.and_then(|record| record.status);
+        Ok(status.map(|status| status.security_group_id).filter(|id| !id.is_empty()))
+    }
+
+    /// Only once the KuryrGroupSet lists the original's group: the policy's finalizer is what makes us look for it.
+    pub async fn release(&self, policy: &proto::NetworkPolicy) -> Result<()> {
+        if let Some(uid) = live_uid(self.mirrors(policy), &policy.name).await? {
+            finalizers::take_off_record(&self.mirrors(policy), &policy.name, &uid, mirror::FINALIZER).await?;
+        }
+        let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), &policy.namespace);
+        finalizers::set(&policies, &policy.name, &policy.uid, mirror::FINALIZER, false).await
+    }
+
+    /// Kubernetes deletes the mirror with its policy.
+    pub async fn mirror(
+        &self,
+        policy: &proto::NetworkPolicy,
+        shown: &mut Option<(i64, String)>,
+    ) -> Result<()> {
+        let Some(id) = self.spec().groups.remove(&policy_key(policy)) else { return Ok(()) };
+        if *shown == Some((policy.generation, id.clone())) {
+            return Ok(());
+        }
+        let expression = |Term { key, values, negated }: &Term| {
+            let operator = [["In", "NotIn"], ["Exists", "DoesNotExist"]][usize::from(values.is_empty())]
+                [usize::from(*negated)];
+            json!({"key": key, "operator": operator, "values": values})
+        };
+        let selector = json!({"matchExpressions": Vec::from_iter(policy.pods.iter().flat_map(|it| &it.terms).map(expression))});
+        let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
+        let spec = mirror::Spec {
+            pod_selector: selector.clone(),
+            policy_types: types.into_iter().flatten().map(str::to_owned).collect(),
+            ingress_sg_rules: Vec::new(),
+            egress_sg_rules: Vec::new(),
+        };
+        let mut record = KuryrNetworkPolicy::new(&policy.name, spec);
+        let link = format!(
+            "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies/{}",
+            policy.namespace, policy.name
+        );
+        record.annotations_mut().insert(mirror::LINK.to_owned(), link);
+        let owner = kuryr_records::owner("NetworkPolicy", &policy.name, &policy.uid);
+        record
+            .owner_references_mut()
+            .push(OwnerReference { api_version: "networking.k8s.io/v1".into(), ..owner });
+        record.status = Some(mirror::Status {
+            security_group_id: id.clone(),
+            security_group_rules: Vec::new(),
+            pod_selector: selector,
+        });
+        let api = self.mirrors(policy);
+        let applied =
+            api.patch(&policy.name, &PatchParams::apply("kuryr-policy").force(), &Patch::Apply(record)).await;
+        applied.map_err(failed("write its KuryrNetworkPolicy"))?;
+        *shown = Some((policy.generation, id));
+        Ok(())
+    }
+}

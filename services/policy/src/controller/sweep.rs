@@ -1,0 +1,88 @@
+//! Lists the cluster's groups, on a timer. A difference only makes an owner read its groups again.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use kuryr_cloud::{
+    Mark, Ownership,
+    neutron::{AddressGroup, Neutron, SecurityGroup},
+};
+use kuryr_config::Config;
+use kuryr_proto::SweepGroupsResponse;
+use kuryr_records::group_set::Owner;
+use kuryr_runtime::{
+    controller::{
+        Handle,
+        orphans::{DeletionLimit, Orphan},
+    },
+    sharding::shards::Shards,
+};
+
+use super::{Contents, GroupController, Message};
+use crate::{desired::owner_of, diff::Observed, index::Shared, model::rule::Rule};
+
+pub struct Sweep {
+    pub config: Arc<Config>,
+    pub index: Shared,
+    pub ownership: Ownership,
+    pub neutron: Neutron,
+    pub shards: Shards,
+    pub limit: DeletionLimit,
+    pub groups: Handle<GroupController>,
+}
+
+pub fn contents(Observed { groups, address_groups }: &Observed) -> Contents {
+    let groups = groups.iter().map(|(id, it)| {
+        (id.clone(), it.rules.iter().map(|rule| &rule.id).chain(&it.tags).cloned().collect())
+    });
+    let sets = address_groups
+        .iter()
+        .map(|(id, it)| (id.clone(), it.addresses.iter().map(ToString::to_string).collect()));
+    groups.chain(sets).collect()
+}
+
+impl Sweep {
+    pub async fn run(&self, max_orphans: u32) -> Result<SweepGroupsResponse> {
+        let defaults =
+            self.read_defaults().await.context("cannot read [neutron_defaults] pod_security_groups");
+        let groups = self.neutron.marked::<SecurityGroup>(&self.ownership, Mark::Cluster, &[]).await?;
+        let sets = match self.neutron.marked::<AddressGroup>(&self.ownership, Mark::Cluster, &[]).await {
+            Err(error) if error.is_unknown_or_forbidden() && !self.config.policy.address_groups => Vec::new(),
+            listed => listed?,
+        };
+        let (count, mut found) = (groups.len() as u32, BTreeMap::<Owner, Observed>::new());
+        for (owner, group) in groups.into_iter().filter_map(|it| Some((owner_of(&it.name)?, it))) {
+            found.entry(owner).or_default().groups.insert(group.id.clone(), group);
+        }
+        for (owner, group) in sets.into_iter().filter_map(|it| Some((owner_of(&it.name)?, it))) {
+            found.entry(owner).or_default().address_groups.insert(group.id.clone(), group);
+        }
+        let (mut owners, collector) =
+            (self.index.lock().owners(), self.limit.collector(&self.shards, max_orphans));
+        let orphans =
+            found.keys().filter(|it| !owners.contains(it)).map(|it| Orphan::new(&it.to_string(), it.clone()));
+        owners.extend(collector.admit("sets of security groups", orphans));
+        let withheld = collector.end();
+        owners.retain(|owner| self.shards.holds(&owner.to_string()));
+        for owner in &owners {
+            self.groups
+                .leave(owner.clone(), Message::Listed(contents(&found.remove(owner).unwrap_or_default())));
+        }
+        self.groups.revisit(owners).await;
+        defaults.map(|()| SweepGroupsResponse { groups: count, withheld })
+    }
+
+    async fn read_defaults(&self) -> Result<()> {
+        let ids = &self.config.neutron_defaults.pod_security_groups;
+        let mut groups =
+            self.neutron.security_groups(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
+        groups.retain(|group| ids.contains(&group.id));
+        ensure!(
+            ids.iter().all(|id| groups.iter().any(|group| group.id == *id)),
+            "Neutron does not have them all"
+        );
+        let rules = groups.iter().flat_map(|group| &group.rules).map(Rule::from);
+        self.groups.leave(Owner::Defaults, Message::Defaults(rules.collect()));
+        Ok(())
+    }
+}

@@ -1,0 +1,447 @@
+//! Holds the planned groups, read as Neutron reads them, to the specification's verdict.
+
+mod export;
+
+use kuryr_proto::{
+    EndpointSlice, Namespace, Selector, Service as KubeService, ServicePort,
+    endpoint_slice::Endpoint,
+    network_policy::{Peer, Ports, Rules},
+    object::Body,
+    pod::Life,
+    selector::Term,
+};
+use kuryr_records::{
+    Ledger,
+    group_set::memberships,
+    ledger::{Address, Holder, Port, State, Subnet},
+};
+use kuryr_runtime::stream::Change;
+use proptest::{
+    collection::{btree_map, vec},
+    option,
+    prelude::*,
+    sample::select,
+    test_runner::RngSeed,
+};
+
+use super::*;
+use crate::{
+    explain::{Connection, End},
+    model::rule::Packet,
+};
+
+pub const NAMESPACES: [&str; 3] = ["x", "y", "z"];
+pub const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
+pub const PORTS: [u32; 4] = [79, 80, 81, 82];
+const NODE_ADDRESS: &str = "10.0.9.9";
+
+#[derive(Clone, Debug)]
+pub struct World {
+    pub namespaces: Vec<Namespace>,
+    pub pods: Vec<Pod>,
+    pub policies: Vec<NetworkPolicy>,
+}
+
+fn word(words: &'static [&'static str]) -> impl Strategy<Value = String> {
+    select(words).prop_map(str::to_owned)
+}
+
+fn labels() -> impl Strategy<Value = BTreeMap<String, String>> {
+    btree_map(word(&["a", "b"]), word(&["", "1", "2"]), 0..3)
+}
+
+fn selector() -> impl Strategy<Value = Selector> {
+    let term = (word(&["a", "b"]), vec(word(&["", "1", "2"]), 0..3), any::<bool>());
+    vec(term.prop_map(|(key, values, negated)| Term { key, values, negated }), 0..2)
+        .prop_map(|terms| Selector { terms })
+}
+
+fn rules() -> impl Strategy<Value = Rules> {
+    let by_label = (option::of(selector()), option::of(selector())).prop_map(|(pods, namespaces)| Peer {
+        pods: pods.or_else(|| namespaces.is_none().then(Selector::default)),
+        namespaces,
+        ..Peer::default()
+    });
+    let v4 = (
+        word(&["0.0.0.0/0", "10.0.0.0/29"]),
+        vec(word(&["10.0.0.2/31", "10.0.0.4/30", "10.0.0.5/32"]), 0..3),
+    );
+    let v6 = (word(&["::/0", "fd00::/125"]), vec(word(&["fd00::2/127", "fd00::1/128"]), 0..3));
+    let block = prop_oneof![v4, v6].prop_map(|(cidr, except)| Peer { cidr, except, ..Peer::default() });
+    let range =
+        select(&[("", 0, 0), ("", 80, 80), ("", 80, 81), ("", 1, 65_535), ("http", 0, 0), ("dns", 0, 0)][..]);
+    let ports = (word(&PROTOCOLS), range).prop_map(|(protocol, (name, first, last))| Ports {
+        protocol,
+        name: name.into(),
+        first,
+        last,
+    });
+    let rule = (vec(prop_oneof![2 => by_label, 1 => block], 0..3), vec(ports, 0..3));
+    vec(rule.prop_map(|(peers, ports)| network_policy::Rule { peers, ports }), 0..3)
+        .prop_map(|rules| Rules { rules })
+}
+
+pub fn worlds() -> impl Strategy<Value = World> {
+    let named = btree_map(word(&["http", "dns"]), (word(&PROTOCOLS), select(&PORTS[..])), 0..3);
+    let pods = vec((word(&NAMESPACES), labels(), named), 2..7);
+    let directions = (option::of(rules()), option::of(rules()));
+    let policies = vec((word(&NAMESPACES), selector(), directions), 0..5);
+    (vec(labels(), 3), pods, policies).prop_map(|(namespaces, pods, policies)| World {
+        namespaces: Vec::from_iter(NAMESPACES.into_iter().zip(namespaces).map(|(name, labels)| Namespace {
+            name: name.into(),
+            uid: name.into(),
+            labels,
+            ..Namespace::default()
+        })),
+        pods: Vec::from_iter((1..).zip(pods).map(|(number, (namespace, labels, named))| {
+            let port =
+                |(name, (protocol, port))| ServicePort { name, protocol, port, ..ServicePort::default() };
+            Pod { labels, named_ports: named.into_iter().map(port).collect(), ..pod(&namespace, number) }
+        })),
+        policies: Vec::from_iter((1..).zip(policies).map(
+            |(number, (namespace, pods, (ingress, egress)))| NetworkPolicy {
+                namespace,
+                name: format!("policy-{number}"),
+                uid: format!("{number}"),
+                generation: 1,
+                has_finalizer: false,
+                pods: Some(pods),
+                ingress: ingress.or_else(|| egress.is_none().then(Rules::default)),
+                egress,
+            },
+        )),
+    })
+}
+
+/// It has the addresses that end in its number.
+fn pod(namespace: &str, number: u32) -> Pod {
+    let (name, uid, life) = (format!("pod-{number}"), number.to_string(), Life::Live.into());
+    Pod { namespace: namespace.into(), name, uid, life, node: "node".into(), ..Pod::default() }
+}
+
+impl World {
+    pub fn index(&self, more: Vec<Body>) -> Index {
+        let port = |pod: &Pod| {
+            let number: u32 = pod.uid.parse().unwrap();
+            let ips = [format!("10.0.{}.{}", number / 256, number % 256), format!("fd00::{number}")];
+            let Pod { namespace, name, uid, .. } = pod.clone();
+            Port {
+                addresses: ips
+                    .iter()
+                    .map(|ip| Address { subnet: "s".into(), ip: ip.parse().unwrap() })
+                    .collect(),
+                state: State::Held,
+                holder: Some(Holder { namespace, name, uid, ..Holder::default() }),
+                ..Port::idle(format!("{:0>11}", pod.uid), Default::default())
+            }
+        };
+        let subnets = vec![Subnet { id: "s".into(), ..Subnet::default() }];
+        let ledger = Ledger { subnets, ports: self.pods.iter().map(port).collect(), ..Ledger::default() };
+        let node = Node {
+            name: "node".into(),
+            uid: "node".into(),
+            more_addresses: NODE_ADDRESS.into(),
+            ..Node::default()
+        };
+        let mut bodies = vec![Body::Node(node), Body::KuryrNode(ledger.to_wire("node".into(), 1))];
+        bodies.extend(self.namespaces.iter().cloned().map(Body::Namespace));
+        bodies.extend(self.pods.iter().cloned().map(Body::Pod));
+        bodies.extend(self.policies.iter().cloned().map(Body::NetworkPolicy));
+        let mut index = Index::default();
+        index.apply(bodies.into_iter().chain(more).map(Change::Upsert).collect());
+        index
+    }
+}
+
+fn desired_sets(index: &Index, address_groups: bool) -> BTreeMap<Owner, Desired> {
+    let peers = if address_groups { "address_groups" } else { "prefixes" };
+    let text = format!(
+        "[kubernetes]\npod_security_groups_driver = policy\n[neutron_defaults]\nproject = p\n[policy]\npeers = {peers}"
+    );
+    let open = |direction| Rule::in_both_families(direction, &Service::default(), &Remote::Any);
+    let defaults = &[Direction::Ingress, Direction::Egress].into_iter().flat_map(open).collect();
+    let translator = Translator { index, config: &Config::from_text(&text).unwrap(), defaults };
+    index
+        .owners()
+        .into_iter()
+        .map(|owner| (owner.clone(), translator.desired(&owner).unwrap().unwrap()))
+        .map(|(owner, mut desired)| {
+            desired.grant(|_, _| true);
+            (owner, desired)
+        })
+        .collect()
+}
+
+/// What Neutron does, on a port that carries what ipam-port would give it.
+fn passes(index: &Index, desired_sets: &BTreeMap<Owner, Desired>, pod: &Pod, packet: Packet) -> bool {
+    memberships(pod, "node", index.policies.values()).is_none_or(|memberships| {
+        memberships.iter().any(|membership| {
+            let desired = &desired_sets[&membership.owner];
+            let holds = |remote: &Remote| matches!(remote, Remote::AddressGroup(key) if desired.address_groups[key].contains(&packet.remote));
+            let as_stored = |rule| Rule::from(&kuryr_cloud::neutron::Rule::from(rule));
+            desired.groups[&membership.key].iter().any(|rule| as_stored(rule).admits(packet, holds))
+        })
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_groups_give_every_connection_the_verdict_of_the_specification(world in worlds(), address_groups in any::<bool>()) {
+        let index = world.index(Vec::new());
+        let desired_sets = desired_sets(&index, address_groups);
+        let outside = ["10.0.0.7", "192.0.2.1", "fd00::7", "2001:db8::1"].map(|text| End { address: text.parse().unwrap(), pod: None });
+        let pods = world.pods.iter().flat_map(|pod| index.addresses(pod).iter().map(move |ip| End { address: *ip, pod: Some(pod) }));
+        let ends: Vec<_> = pods.chain(outside).collect();
+        for (&source, &destination) in ends.iter().flat_map(|a| ends.iter().map(move |b| (a, b))) {
+            for (protocol, port) in PROTOCOLS.into_iter().flat_map(|protocol| PORTS.map(|port| (protocol, port))) {
+                let connection = Connection { source, destination, protocol, port };
+                for direction in [Direction::Egress, Direction::Ingress] {
+                    let (own, other) = connection.ends(direction);
+                    let Some(pod) = own.pod.filter(|_| own.address.is_ipv4() == other.address.is_ipv4()) else { continue };
+                    let passes = passes(&index, &desired_sets, pod, Packet { direction, remote: other.address, protocol, port });
+                    prop_assert_eq!(passes, connection.judge(&index, direction).is_allowed(), "{:?} {:?}", direction, connection);
+                }
+            }
+        }
+        for pod in &world.pods {
+            let probe = Packet { direction: Direction::Ingress, remote: NODE_ADDRESS.parse().unwrap(), protocol: "TCP", port: 1 };
+            prop_assert!(passes(&index, &desired_sets, pod, probe));
+        }
+    }
+
+    #[test]
+    fn every_change_queues_each_owner_whose_plan_it_changes(before in worlds(), after in worlds(), which in 0..3usize) {
+        let mut index = before.index(Vec::new());
+        let old = desired_sets(&index, false);
+        let changes = [
+            after.pods.iter().map(|pod| Body::Pod(Pod { namespace: before.pods[0].namespace.clone(), ..pod.clone() })).next(),
+            after.namespaces.first().cloned().map(Body::Namespace),
+            after.policies.first().cloned().map(Body::NetworkPolicy),
+        ];
+        let touched = index.apply(changes[which].clone().map(Change::Upsert).into_iter().collect());
+        for (owner, desired) in desired_sets(&index, false) {
+            prop_assert!(old.get(&owner) == Some(&desired) || touched.contains(&owner), "{owner}");
+        }
+    }
+
+    #[test]
+    fn in_whatever_order_objects_come_a_load_balancer_is_open_to_all_who_may_call_its_backend(
+        world in worlds(),
+        other in worlds(),
+        order in Just(vec![0, 1, 2]).prop_shuffle(),
+    ) {
+        let mut index = world.index(Vec::new());
+        let mut changes = [
+            world.pods.iter().flat_map(service_of).collect(),
+            other.namespaces.into_iter().map(Body::Namespace).collect(),
+            Vec::from_iter(other.policies.into_iter().map(|it| Body::NetworkPolicy(NetworkPolicy { uid: format!("new-{}", it.uid), ..it }))),
+        ];
+        let mut planned = desired_sets(&index, false);
+        for body in order.into_iter().flat_map(|at: usize| std::mem::take(&mut changes[at])) {
+            let touched = index.apply(vec![Change::Upsert(body)]);
+            let old = std::mem::replace(&mut planned, desired_sets(&index, false));
+            prop_assert!(planned.iter().all(|(owner, desired)| old.get(owner) == Some(desired) || touched.contains(owner)));
+        }
+        for (caller, backend) in world.pods.iter().flat_map(|a| world.pods.iter().map(move |b| (a, b))) {
+            let [source, destination] = [caller, backend].map(|pod| End { address: index.addresses(pod)[0], pod: Some(pod) });
+            let verdict = Connection { source, destination, protocol: "TCP", port: 80 }.judge(&index, Direction::Egress);
+            let remote = format!("10.96.0.{}", backend.uid).parse().unwrap();
+            let packet = Packet { direction: Direction::Egress, remote, protocol: "TCP", port: 443 };
+            prop_assert!(!verdict.is_allowed() || passes(&index, &planned, caller, packet));
+        }
+    }
+}
+
+/// It has a load balancer, and leads from the port 443 to that pod's 80.
+fn service_of(pod: &Pod) -> [Body; 3] {
+    let port = |port| vec![ServicePort { protocol: "TCP".into(), port, ..ServicePort::default() }];
+    let Pod { namespace, name, uid, .. } = pod.clone();
+    let slice = EndpointSlice {
+        namespace: namespace.clone(),
+        name: name.clone(),
+        service: name.clone(),
+        ports: port(80),
+        endpoints: vec![Endpoint { address: format!("10.0.0.{uid}"), ..Endpoint::default() }],
+        ..Default::default()
+    };
+    let cluster_ips = vec![format!("10.96.0.{uid}")];
+    let record = kuryr_proto::KuryrLoadBalancer {
+        namespace: namespace.clone(),
+        name: name.clone(),
+        ..Default::default()
+    };
+    let service = KubeService { namespace, name, uid, cluster_ips, ports: port(443), ..Default::default() };
+    [Body::Service(service), Body::EndpointSlice(slice), Body::KuryrLoadBalancer(record)]
+}
+
+#[test]
+fn a_service_without_a_load_balancer_adds_no_rule() {
+    let mut world = to_and_from_db(vec![labelled(1, "db")]);
+    let policy = &mut world.policies[0];
+    policy.egress.iter_mut().flat_map(|all| &mut all.rules).for_each(|rule| rule.ports.clear());
+    let [service, slice, record] = service_of(&world.pods[0]);
+    let groups =
+        |bodies| desired_sets(&world.index(bodies), false).remove(&Owner::Policy("1".into())).unwrap().groups;
+    assert_eq!(groups(vec![service.clone(), slice.clone()]), groups(Vec::new()));
+    assert_ne!(groups(vec![service, slice, record]), groups(Vec::new()));
+}
+
+#[test]
+fn a_policy_past_a_limit_allows_nothing_and_says_so() {
+    let outcome = |ports: u32, blocks: u32| {
+        let mut world = to_and_from_db(vec![labelled(1, "db")]);
+        let port = |first| Ports { protocol: "TCP".into(), first, last: first, ..Ports::default() };
+        let block = |number| Peer { cidr: std::net::Ipv4Addr::from(number).to_string(), ..Peer::default() };
+        let rule = network_policy::Rule {
+            ports: (1..=ports).map(port).collect(),
+            peers: (0..blocks).map(block).collect(),
+        };
+        (world.policies[0].ingress, world.policies[0].egress) = (Some(Rules { rules: vec![rule] }), None);
+        let desired =
+            desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
+        (Vec::from_iter(desired.groups.values().map(BTreeSet::len)), desired.notes.first().map(|note| note.0))
+    };
+    let refused = (vec![0], Some("KuryrPolicyError"));
+    assert_eq!([outcome(100, 1000), outcome(101, 1000)], [(vec![100_000], None), refused.clone()]);
+    assert_eq!([outcome(1, 9998), outcome(1, 9999)], [(vec![9998], None), refused]);
+}
+
+fn labelled(number: u32, app: &str) -> Pod {
+    Pod { labels: [("app".to_owned(), app.to_owned())].into(), ..pod("x", number) }
+}
+
+/// A policy for all pods of `x`, whose one rule in each direction names `app=db` on TCP port 8080.
+fn to_and_from_db(pods: Vec<Pod>) -> World {
+    let db = Selector { terms: vec![Term { key: "app".into(), values: vec!["db".into()], negated: false }] };
+    let peers = vec![Peer { pods: Some(db), ..Peer::default() }];
+    let ports = vec![Ports { protocol: "TCP".into(), first: 8080, last: 8080, ..Ports::default() }];
+    let rules = Some(Rules { rules: vec![network_policy::Rule { peers, ports }] });
+    let (namespace, uid) = ("x".into(), "1".into());
+    let policy =
+        NetworkPolicy { namespace, uid, ingress: rules.clone(), egress: rules, ..NetworkPolicy::default() };
+    World { namespaces: Vec::new(), pods, policies: vec![policy] }
+}
+
+#[test]
+fn with_address_groups_five_hundred_peers_cost_the_rules_of_one() {
+    let rules = |count| {
+        let index =
+            to_and_from_db((1..=count).map(|number| labelled(number, "db")).collect()).index(Vec::new());
+        desired_sets(&index, true).remove(&Owner::Policy("1".into())).unwrap()
+    };
+    let (one, many) = (rules(1), rules(500));
+    assert_eq!((many.addresses.len(), &many.groups), (1000, &one.groups));
+}
+
+#[test]
+fn a_load_balancer_is_open_only_if_all_its_backends_are_and_an_amphora_s_listener_takes_over_the_filtering() {
+    let world =
+        to_and_from_db(vec![labelled(1, "db"), labelled(2, "db"), labelled(3, "web"), labelled(4, "web")]);
+    let desired_sets = |backends: &[u32]| {
+        let port = |port| vec![ServicePort { protocol: "TCP".into(), port, ..ServicePort::default() }];
+        let endpoint = |number| Endpoint {
+            address: format!("10.0.0.{number}"),
+            pod: format!("x/pod-{number}"),
+            ..Endpoint::default()
+        };
+        let (namespace, name) = (String::from("x"), String::from("db"));
+        let service = KubeService {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            uid: name.clone(),
+            cluster_ips: vec!["10.96.0.9".into()],
+            ports: port(80),
+            ..Default::default()
+        };
+        let slice = EndpointSlice {
+            namespace: namespace.clone(),
+            service: name.clone(),
+            ports: port(8080),
+            endpoints: backends.iter().map(endpoint).collect(),
+            ..Default::default()
+        };
+        let record = kuryr_proto::KuryrLoadBalancer {
+            namespace,
+            name,
+            provider: "amphora".into(),
+            ..Default::default()
+        };
+        let finished = Body::Pod(Pod { life: Life::Finished.into(), ..pod("x", 4) });
+        desired_sets(
+            &world.index(vec![
+                Body::Service(service),
+                Body::EndpointSlice(slice),
+                Body::KuryrLoadBalancer(record),
+                finished,
+            ]),
+            false,
+        )
+    };
+    let opens = |backends, direction, port| {
+        let packet = Packet { direction, remote: "10.96.0.9".parse().unwrap(), protocol: "TCP", port };
+        desired_sets(backends)[&Owner::Policy("1".into())]
+            .groups
+            .values()
+            .flatten()
+            .any(|rule| rule.admits(packet, |_| false))
+    };
+    // The fourth is a pod that has just finished, and the fifth is none at all.
+    assert!(!opens(&[1, 5], Direction::Egress, 80));
+    assert!(opens(&[1, 2, 4], Direction::Egress, 80) && opens(&[1], Direction::Ingress, 8080));
+    assert!(
+        !opens(&[1, 3], Direction::Egress, 80)
+            && !opens(&[], Direction::Egress, 80)
+            && !opens(&[1], Direction::Egress, 8080)
+    );
+    assert_eq!(
+        desired_sets(&[1, 3])[&Owner::Policy("1".into())].notes.first().unwrap().0,
+        "KuryrServicePartlyAllowed"
+    );
+    let sources = format!("{:?}", desired_sets(&[3])[&Owner::Service("db".into())].sources);
+    assert_eq!(sources, r#"{"TCP/80": {10.0.0.1/32, 10.0.0.2/32, fd00::1/128, fd00::2/128}}"#);
+}
+
+#[test]
+fn only_the_backends_whose_policies_name_the_router_admit_it_and_only_on_their_ports() {
+    let backend = |(namespace, number): (&str, u32)| kuryr_proto::kuryr_router::Backend {
+        namespace: namespace.into(),
+        address: format!("10.0.0.{number}"),
+        port: 7000 + number,
+    };
+    let policy = |namespace: &str, peer: Peer| {
+        let ports = vec![Ports { protocol: "TCP".into(), first: 7001, last: 7004, ..Ports::default() }];
+        let ingress = Some(Rules { rules: vec![network_policy::Rule { peers: vec![peer], ports }] });
+        NetworkPolicy {
+            namespace: namespace.into(),
+            uid: namespace.into(),
+            ingress,
+            ..NetworkPolicy::default()
+        }
+    };
+    let routers = Selector { terms: vec![Term { key: ROUTER_LABEL.into(), ..Term::default() }] };
+    let world = World {
+        namespaces: Vec::new(),
+        pods: vec![pod("x", 1), pod("x", 2), pod("x", 3), pod("y", 4), pod("x", 5), pod("z", 6)],
+        policies: vec![
+            policy("x", Peer { namespaces: Some(routers), ..Peer::default() }),
+            policy("y", Peer { pods: Some(Selector::default()), ..Peer::default() }),
+        ],
+    };
+    // The second pod is no backend, and the third is another namespace's. The policy of the fourth names other
+    // peers, that of the fifth other ports, and the sixth has none.
+    let backends = [("x", 1), ("y", 3), ("y", 4), ("x", 5), ("z", 6)].map(backend).into();
+    let sources = vec!["10.96.128.7".into()];
+    let router = kuryr_proto::KuryrRouter { name: "kuryr".into(), backends, sources, resource_version: 1 };
+    let desired =
+        desired_sets(&world.index(vec![Body::KuryrRouter(router)]), false).remove(&Owner::Router).unwrap();
+    assert_eq!(desired.carriers, [("x/pod-1/1".to_owned(), vec!["TCP-7001".to_owned()])].into());
+    assert_eq!(desired.shut_out, [(Subject::pod(&pod("y", 4)), 7004), (Subject::pod(&pod("x", 5)), 7005)]);
+    let admits = |remote: &str, port| {
+        let packet =
+            Packet { direction: Direction::Ingress, remote: remote.parse().unwrap(), protocol: "TCP", port };
+        desired.groups.values().flatten().any(|rule| rule.admits(packet, |_| false))
+    };
+    assert!(admits("10.96.128.7", 7001) && !admits("10.96.128.7", 7002) && !admits("10.96.128.8", 7001));
+}

@@ -1,0 +1,191 @@
+//! The cluster as the watcher shows it.
+
+mod changes;
+pub mod peers;
+mod reach;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use kuryr_proto::{
+    EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, KuryrRouter, Namespace, NetworkPolicy, Node, ObjectName,
+    Pod, Service, ServicePort, pod::Life,
+};
+use kuryr_records::group_set::Owner;
+use kuryr_runtime::{k8s::events::Subject, multimap::MultiMap, stream::shared::SharedIndex};
+
+use self::reach::Reach;
+
+pub type Shared = Arc<SharedIndex<Index, BTreeSet<Owner>>>;
+
+/// A pod's main port.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holding {
+    pub port_id: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct NodePorts {
+    /// By the pod's name and runtime UID.
+    holdings: BTreeMap<(ObjectName, String), Holding>,
+    /// The pods at each address of its ports: none for a free port, and several where tenants' networks overlap.
+    holders: HashMap<IpAddr, Vec<ObjectName>>,
+    /// The groups of all its ports.
+    carried: BTreeSet<String>,
+    /// Those of the node's own port.
+    host_addresses: Vec<IpAddr>,
+}
+
+/// Where one port of a Service leads.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend<'a> {
+    pub address: IpAddr,
+    pub port: u32,
+    pub pod: Option<&'a Pod>,
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub namespaces: BTreeMap<String, Namespace>,
+    pub nodes: BTreeMap<String, Node>,
+    /// Without those on the host's network, and those that have finished.
+    pods: BTreeMap<ObjectName, Pod>,
+    pub policies: BTreeMap<ObjectName, NetworkPolicy>,
+    pub services: BTreeMap<ObjectName, Service>,
+    /// By Service, then by name.
+    slices: BTreeMap<ObjectName, BTreeMap<String, EndpointSlice>>,
+    slice_owners: HashMap<ObjectName, ObjectName>,
+    pub balancers: HashMap<ObjectName, KuryrLoadBalancer>,
+    pub router: Option<KuryrRouter>,
+    ledgers: HashMap<String, NodePorts>,
+    pub records: BTreeMap<Owner, Arc<KuryrGroupSet>>,
+    /// The name of each object that can own groups.
+    pub names: HashMap<Owner, ObjectName>,
+    reach: Reach,
+    /// The pods of each node.
+    residents: MultiMap<String, ObjectName>,
+    /// The nodes whose ledgers have an address.
+    homes: MultiMap<IpAddr, String>,
+    /// The owners that wait for a group to be carried no more.
+    retiring: MultiMap<String, Owner>,
+}
+
+pub fn within<'a, T>(
+    all: &'a BTreeMap<ObjectName, T>,
+    namespace: &str,
+) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    let namespace = namespace.to_owned();
+    all.range(ObjectName::new(&namespace, "")..)
+        .take_while(move |(key, _)| key.namespace == namespace)
+        .map(|it| it.1)
+}
+
+impl Index {
+    pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
+        self.pods.get(key)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        within(&self.pods, namespace)
+    }
+
+    pub fn pods_on<'a>(&'a self, node: &String) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        self.residents.get(node).map(|name| &self.pods[name])
+    }
+
+    /// From the ledger, which has it before kubelet does, and gives it up before it is anyone else's.
+    pub fn holding(&self, pod: &Pod) -> Option<&Holding> {
+        self.ledgers.get(&pod.node)?.holdings.get(&(pod.object_name(), pod.runtime_uid().to_owned()))
+    }
+
+    pub fn addresses(&self, pod: &Pod) -> &[IpAddr] {
+        self.holding(pod).map_or(&[], |holding| &holding.addresses)
+    }
+
+    pub fn host_addresses(&self, node: &str) -> &[IpAddr] {
+        self.ledgers.get(node).map_or(&[], |ports| &ports.host_addresses)
+    }
+
+    pub fn is_carried(&self, group: &str) -> bool {
+        self.ledgers.values().any(|ledger| ledger.carried.contains(group))
+    }
+
+    pub fn is_isolated(&self, pod: &Pod) -> bool {
+        within(&self.policies, &pod.namespace).any(|policy| policy.selects(pod))
+    }
+
+    /// Ready or not, so that rules are in place before traffic comes.
+    pub fn backends(&self, service: &Service, port: &ServicePort) -> Vec<Backend<'_>> {
+        let mut backends = Vec::new();
+        let slices = self.slices.get(&ObjectName::new(&service.namespace, &service.name));
+        for slice in slices.into_iter().flat_map(BTreeMap::values) {
+            let target = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
+            let Some(target) = target.filter(|target| target.port > 0) else { continue };
+            for endpoint in &slice.endpoints {
+                let Ok(address) = endpoint.address.parse() else { continue };
+                // A slice is its namespace's to write, so only the ledgers say whose an address is.
+                let pod = self.pod_at(&service.namespace, address);
+                // A pod that has just gone must not close its Service while the slice catches up.
+                if pod.is_some() || !self.is_vacant(address) {
+                    backends.push(Backend { address, port: target.port, pod });
+                }
+            }
+        }
+        backends
+    }
+
+    fn holders(&self, address: IpAddr) -> impl Iterator<Item = &ObjectName> {
+        self.homes.get(&address).flat_map(move |node| &self.ledgers[node].holders[&address])
+    }
+
+    pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
+        let mut pods = self.holders(address).filter_map(|name| self.pod(name));
+        pods.find(|pod| pod.namespace == namespace && self.addresses(pod).contains(&address))
+    }
+
+    /// Whether it is the address of one of our ports that no running pod has.
+    fn is_vacant(&self, address: IpAddr) -> bool {
+        self.homes.has(&address) && self.holders(address).all(|pod| !self.pods.contains_key(pod))
+    }
+
+    pub fn policy(&self, owner: &Owner) -> Option<&NetworkPolicy> {
+        self.policies.get(self.names.get(owner).filter(|_| matches!(owner, Owner::Policy(_)))?)
+    }
+
+    /// A namespace that is being deleted takes no new KuryrNetworkPolicy.
+    pub fn mirrored_policy(&self, owner: &Owner) -> Option<&NetworkPolicy> {
+        self.policy(owner)
+            .filter(|policy| self.namespaces.get(&policy.namespace).is_some_and(|it| !it.deleting))
+    }
+
+    /// What gets the Events about an owner's groups.
+    pub fn subject(&self, owner: &Owner) -> Option<Subject> {
+        match (owner, self.names.get(owner)) {
+            (Owner::Node(_), Some(name)) => self.nodes.get(&name.name).map(Subject::node),
+            (Owner::Service(_), Some(name)) => self.services.get(name).map(Subject::service),
+            (Owner::Namespace(uid), Some(name)) => Some(Subject::namespace(&name.name, uid)),
+            // These groups belong to no object, and every isolated pod waits for them.
+            (Owner::Defaults, _) => {
+                self.namespaces.get("kube-system").map(|it| Subject::namespace(&it.name, &it.uid))
+            }
+            _ => self.policy(owner).map(Subject::policy),
+        }
+    }
+
+    pub fn owners(&self) -> BTreeSet<Owner> {
+        let shared = self.router.iter().map(|_| Owner::Router).chain([Owner::Defaults]);
+        self.names.keys().chain(self.records.keys()).cloned().chain(shared).collect()
+    }
+}
+
+fn takes_part(pod: &Pod) -> bool {
+    !pod.host_network && pod.life() != Life::Finished
+}

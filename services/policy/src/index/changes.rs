@@ -1,0 +1,223 @@
+//! Takes in the watcher's changes, and says whose groups each may bear on.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use kuryr_proto::{Key, Kind, KuryrGroupSet, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
+use kuryr_records::{Ledger, group_set::Owner, ledger::Holder, router};
+use kuryr_runtime::stream::{Change, store::Updates};
+
+use super::{Holding, Index, NodePorts, takes_part, within};
+use crate::index::peers::Peers;
+
+type Touched = BTreeSet<Owner>;
+
+impl Index {
+    pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
+        let mut touched = Touched::new();
+        for change in changes {
+            let (key, body) = change.into_parts();
+            self.set(key, body, &mut touched);
+        }
+        touched
+    }
+
+    fn set(&mut self, Key { kind, namespace, name }: Key, body: Option<Body>, touched: &mut Touched) {
+        let key = ObjectName::new(&namespace, &name);
+        match (kind, body) {
+            (_, Some(Body::Pod(pod))) => self.set_pod(key, Some(pod).filter(takes_part), touched),
+            (Kind::Pod, _) => self.set_pod(key, None, touched),
+            (_, Some(Body::KuryrNode(record))) => self.set_ledger(name, ports_of(record), touched),
+            (Kind::KuryrNode, _) => self.set_ledger(name, NodePorts::default(), touched),
+            (Kind::Node, body) => {
+                let node = if let Some(Body::Node(node)) = body { Some(node) } else { None };
+                let owners = replace(&mut self.nodes, name, node, |node| Owner::Node(node.uid.clone()));
+                self.rename(key, owners, touched);
+            }
+            (Kind::Namespace, body) => {
+                let object = if let Some(Body::Namespace(object)) = body { Some(object) } else { None };
+                self.touch_policies(&name, touched, |_| true);
+                let owners = replace(&mut self.namespaces, name.clone(), object, |it| {
+                    Owner::Namespace(it.uid.clone())
+                });
+                self.rename(key, owners, touched);
+                self.link_namespace(&name);
+                self.touch_policies(&name, touched, |_| true);
+            }
+            (Kind::NetworkPolicy, body) => {
+                let policy = if let Some(Body::NetworkPolicy(policy)) = body { Some(policy) } else { None };
+                let owners =
+                    replace(&mut self.policies, key.clone(), policy, |it| Owner::Policy(it.uid.clone()));
+                self.link_policy(&key);
+                self.rename(key, owners, touched);
+                self.pods_in(&namespace).for_each(|pod| self.touch_node_of(pod, touched));
+                self.touch_services(&namespace, touched);
+                self.touch_router(&namespace, touched);
+            }
+            (Kind::Service, body) => {
+                let service = if let Some(Body::Service(service)) = body { Some(service) } else { None };
+                let owners =
+                    replace(&mut self.services, key.clone(), service, |it| Owner::Service(it.uid.clone()));
+                self.rename(key.clone(), owners, touched);
+                self.touch_users_of(&key, touched);
+            }
+            (Kind::EndpointSlice, body) => {
+                if let Some(service) = self.slice_owners.remove(&key) {
+                    if self
+                        .slices
+                        .get_mut(&service)
+                        .is_some_and(|all| all.remove(&name).is_some() && all.is_empty())
+                    {
+                        self.slices.remove(&service);
+                    }
+                    self.touch_users_of(&service, touched);
+                    self.link_service(&service);
+                }
+                if let Some(Body::EndpointSlice(slice)) = body {
+                    let service = ObjectName::new(&namespace, &slice.service);
+                    self.slices.entry(service.clone()).or_default().insert(name, slice);
+                    self.link_service(&service);
+                    self.touch_users_of(&service, touched);
+                    self.slice_owners.insert(key, service);
+                }
+            }
+            (Kind::KuryrLoadBalancer, body) => {
+                _ = match body {
+                    Some(Body::KuryrLoadBalancer(record)) => self.balancers.insert(key.clone(), record),
+                    _ => self.balancers.remove(&key),
+                };
+                self.touch_users_of(&key, touched);
+            }
+            (Kind::KuryrRouter, body) if name == router::NAME => {
+                self.router = if let Some(Body::KuryrRouter(record)) = body { Some(record) } else { None };
+                touched.insert(Owner::Router);
+            }
+
+            _ => {}
+        }
+    }
+
+    pub fn set_records(&mut self, updates: Updates<KuryrGroupSet>) -> Touched {
+        let mut touched = Touched::new();
+        for (owner, record) in
+            updates.into_iter().filter_map(|(name, it)| Some((Owner::parse(&name.name)?, it)))
+        {
+            let before = self.records.remove(&owner);
+            for (record, present) in [(&before, false), (&record, true)] {
+                record.iter().flat_map(|it| &it.others).for_each(|id| self.retiring.set(id, &owner, present));
+            }
+            self.records.extend(record.map(|record| (owner.clone(), record)));
+            touched.insert(owner);
+        }
+        touched
+    }
+
+    fn rename(&mut self, key: ObjectName, [before, after]: [Option<Owner>; 2], touched: &mut Touched) {
+        before.iter().for_each(|owner| drop(self.names.remove(owner)));
+        self.names.extend(after.clone().map(|owner| (owner, key)));
+        touched.extend(before.into_iter().chain(after));
+    }
+
+    fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
+        let before = self.pods.remove(&key);
+        for (pod, present) in before.iter().map(|it| (it, false)).chain(pod.iter().map(|it| (it, true))) {
+            self.residents.set(&pod.node, &key, present);
+            self.touch_pod(pod, touched);
+        }
+        self.pods.extend(pod.map(|pod| (key, pod.trimmed())));
+    }
+
+    fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {
+        let before = self.ledgers.remove(&node).unwrap_or_default();
+        let keys = before.holdings.keys().chain(after.holdings.keys());
+        let changed = keys.filter(|key| before.holdings.get(key) != after.holdings.get(key));
+        changed.filter_map(|(name, _)| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
+        touched
+            .extend(before.carried.difference(&after.carried).flat_map(|id| self.retiring.get(id)).cloned());
+        for (one, other, present) in [(&before, &after, false), (&after, &before, true)] {
+            let alone = one.holders.keys().filter(|address| !other.holders.contains_key(address));
+            alone.for_each(|address| self.homes.set(address, &node, present));
+        }
+        if before.host_addresses != after.host_addresses {
+            touched.extend(self.nodes.get(&node).map(|node| Owner::Node(node.uid.clone())));
+        }
+        if after != NodePorts::default() {
+            self.ledgers.insert(node, after);
+        }
+    }
+
+    fn touch_pod(&self, pod: &Pod, touched: &mut Touched) {
+        self.touch_policies(&pod.namespace, touched, |policy| {
+            policy.selects(pod)
+                || policy.rules().any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
+        });
+        self.touch_node_of(pod, touched);
+        self.touch_router(&pod.namespace, touched);
+        touched.extend(self.namespaces.get(&pod.namespace).map(|it| Owner::Namespace(it.uid.clone())));
+    }
+
+    fn touch_router(&self, namespace: &str, touched: &mut Touched) {
+        let mut backends = self.router.iter().flat_map(|router| &router.backends);
+        touched.extend(backends.any(|backend| backend.namespace == namespace).then_some(Owner::Router));
+    }
+
+    fn touch_node_of(&self, pod: &Pod, touched: &mut Touched) {
+        let owner = self.nodes.get(&pod.node).map(|node| Owner::Node(node.uid.clone()));
+        touched.extend(owner.filter(|owner| !self.records.contains_key(owner)));
+    }
+
+    fn touch_policies(
+        &self,
+        namespace: &String,
+        touched: &mut Touched,
+        concerned: impl Fn(&NetworkPolicy) -> bool,
+    ) {
+        for policy in self.policies_reaching(namespace).filter(|policy| concerned(policy)) {
+            touched.insert(Owner::Policy(policy.uid.clone()));
+            self.touch_services(&policy.namespace, touched);
+        }
+    }
+
+    fn touch_services(&self, namespace: &str, touched: &mut Touched) {
+        touched.extend(within(&self.services, namespace).map(|service| Owner::Service(service.uid.clone())));
+    }
+
+    fn touch_users_of(&self, service: &ObjectName, touched: &mut Touched) {
+        touched.extend(self.policies_using(service).map(|policy| Owner::Policy(policy.uid.clone())));
+        touched.extend(self.services.get(service).map(|service| Owner::Service(service.uid.clone())));
+        touched.extend(self.namespaces.get(&service.namespace).map(|it| Owner::Namespace(it.uid.clone())));
+    }
+}
+
+/// Returns the owners that the object was and is.
+fn replace<K: Ord, T>(
+    all: &mut BTreeMap<K, T>,
+    key: K,
+    new: Option<T>,
+    owner: impl Fn(&T) -> Owner,
+) -> [Option<Owner>; 2] {
+    let owners = [all.remove(&key).as_ref().map(&owner), new.as_ref().map(&owner)];
+    all.extend(new.map(|new| (key, new)));
+    owners
+}
+
+/// The pods of a ledger that cannot be read are nobody's peers.
+fn ports_of(record: KuryrNode) -> NodePorts {
+    let Ledger { ports, host, .. } = Ledger::from_wire(record).unwrap_or_default();
+    let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
+        let (holder, addresses) =
+            (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
+        Some(((holder.pod(), holder.uid.clone()), Holding { port_id: port.id.clone(), addresses }))
+    });
+    let mut holders = HashMap::<_, Vec<_>>::new();
+    for (port, address) in
+        ports.iter().flat_map(|port| port.addresses.iter().map(move |address| (port, address)))
+    {
+        holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
+    }
+    NodePorts {
+        host_addresses: host.iter().flat_map(|host| &host.addresses).map(|it| it.address.addr()).collect(),
+        holders,
+        holdings: holdings.collect(),
+        carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),
+    }
+}
