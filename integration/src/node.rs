@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use crate::{
     Json, Lab,
     command::{Cmd, Process, cmd},
-    kube, neutron, parse,
+    kube::{self, KURYR},
+    neutron, parse,
     pod::HTTP_PORT,
-    wait::{Seen, check, eventually},
+    wait::{Seen, check, eventually, such_that},
     web,
     workload::grpc,
 };
@@ -226,6 +227,16 @@ impl Node {
         });
         self.cmd(&format!("/lab/plug {name} {network} {ip} eth0 {name}")).run();
     }
+}
+
+/// Waits until the node has this many forwarding addresses, of either kind.
+#[track_caller]
+pub fn await_forwarding(node: &str, count: usize) -> Vec<String> {
+    eventually(&format!("{node} has {count} forwarding addresses"), || {
+        let ledger = &kube::get(&format!("{KURYR}/kuryrnodes/{node}"))["spec"];
+        let all = ledger["host"]["forwarding"].items().iter().chain(ledger["forwarding"].items());
+        such_that(Vec::from_iter(all.map(|ip| ip.text().to_owned())), |all| all.len() >= count)
+    })
 }
 
 /// The host's end of a port's link.

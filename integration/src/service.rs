@@ -169,6 +169,12 @@ impl Service {
         object["spec"]["clusterIPs"].items().iter().map(|ip| ip.text().to_owned()).collect()
     }
 
+    /// Of its port with that index.
+    #[track_caller]
+    pub fn node_port(&self, index: usize) -> u16 {
+        self.object()["spec"]["ports"][index]["nodePort"].as_u64().expect("a node port") as u16
+    }
+
     /// The KuryrLoadBalancer now, or null.
     pub fn record(&self) -> Value {
         kube::get(&format!("{KURYR}/namespaces/{}/kuryrloadbalancers/{}", self.namespace, self.name))

@@ -4,13 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::{
-    Json, Lab, env,
-    kube::{self, KURYR},
-    neutron,
-    node::Node,
-    wait::{eventually, such_that},
-};
+use crate::{Json, Lab, env, kube, neutron, node::Node};
 
 /// Neutron's `max_allowed_address_pair`.
 pub const MOST_PAIRS: usize = 10;
@@ -68,13 +62,6 @@ impl Parent {
             pairs.iter().map(|(ip, mac)| json!({"ip_address": ip, "mac_address": mac})).collect();
         neutron::update("port", &self.id, json!({"allowed_address_pairs": pairs}));
     }
-}
-
-/// The first forwarding address of a node whose own port Kuryr has not made.
-#[track_caller]
-pub fn await_forwarding(node: &str) -> String {
-    let read = || kube::get(&format!("{KURYR}/kuryrnodes/{node}"))["spec"]["forwarding"][0].text().to_owned();
-    eventually(&format!("{node} has a forwarding address"), || such_that(read(), |ip| !ip.is_empty()))
 }
 
 /// A nested Node that no kubelet serves, until the test ends. No deployment finishes while it exists.

@@ -9,7 +9,6 @@ use kuryr_integration::{
     namespace::Namespace,
     node::Node,
     policy::Policy,
-    service::Service,
     stock,
     wait::{check, eventually, such_that, within},
 };
@@ -79,8 +78,4 @@ pub fn admit_only(namespace: &Namespace, peers: &[&str]) -> Policy {
     let rule = |ip| json!({"from": [{"ipBlock": {"cidr": format!("{ip}/32")}}]});
     namespace
         .set_policy("closed", json!({"podSelector": {}, "ingress": Value::from_iter(peers.iter().map(rule))}))
-}
-
-pub fn node_port(service: &Service, index: usize) -> u16 {
-    service.object()["spec"]["ports"][index]["nodePort"].as_u64().expect("a node port") as u16
 }

@@ -13,7 +13,7 @@ use kuryr_integration::{
 };
 use serde_json::{Value, json};
 
-use crate::machine::{admit_only, await_ready, forward, host_port, node_port, power, power_off};
+use crate::machine::{admit_only, await_ready, forward, host_port, power, power_off};
 
 /// Leaves Kuryr's control services on node1, and node2 cordoned.
 fn drain_node2(lab: &Lab) {
@@ -53,7 +53,7 @@ fn a_drained_node_keeps_only_its_own_port_and_a_rebooted_one_clears_its_stale_ro
 
     forward(NODE2);
     let (stays, leaves) = (lab.backend("stays", NODE2), lab.start("leaves", NODE2));
-    let port = node_port(&lab.service("web").with("type", json!("NodePort")).create(), 0);
+    let port = lab.service("web").with("type", json!("NodePort")).create().node_port(0);
     leaves.serves();
     let (ip, stale) = (stays.ip(), leaves.port().id);
     let idle = stock::await_stock_on(NODE2, &lab.home().first_network().await_routed());
@@ -138,7 +138,7 @@ fn a_node_is_replaced_under_its_address_and_then_under_its_name_with_a_port_to_a
 
     // It has no second address, so its node ports stay closed while there can be policies.
     forward(NODE2);
-    let port = node_port(&lab.service("web").with("type", json!("NodePort")).create(), 0);
+    let port = lab.service("web").with("type", json!("NodePort")).create().node_port(0);
     kube::await_event(
         "node2",
         "involvedObject.name=node2",

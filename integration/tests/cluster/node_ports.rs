@@ -13,7 +13,7 @@ use kuryr_integration::{
 };
 use serde_json::json;
 
-use crate::machine::{admit_only, forward, host_port, node_port};
+use crate::machine::{admit_only, forward, host_port};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -27,7 +27,7 @@ fn every_node_forwards_and_outsiders_do_not_pass_for_the_node() {
         {"name": "udp", "port": 53, "targetPort": 7009, "protocol": "UDP"},
     ]);
     let web = lab.service("web").with("type", json!("NodePort")).with("ports", ports).create();
-    let (tcp, udp, outside) = (node_port(&web, 0), node_port(&web, 1), Client::outside());
+    let (tcp, udp, outside) = (web.node_port(0), web.node_port(1), Client::outside());
     for node in NODES {
         outside.reaches(node.address, tcp, &["a:7001"]);
         eventually("UDP is answered", || {
@@ -58,7 +58,7 @@ fn the_table_outlasts_the_agent_returns_after_a_flush_and_serves_a_host_port() {
     forward(NODE1);
     lab.backend("a", NODE1);
     let web = lab.service("web").with("type", json!("NodePort")).create();
-    let (port, outside) = (node_port(&web, 0), Client::outside());
+    let (port, outside) = (web.node_port(0), Client::outside());
     outside.reaches(NODE1.address, port, &["a:7001"]);
     let connections = Client::on(NODE1).keep_connecting(NODE1.address, port);
     AGENT.restart();

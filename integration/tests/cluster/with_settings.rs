@@ -11,7 +11,7 @@ use kuryr_integration::{
 };
 use serde_json::json;
 
-use crate::machine::{forward, host_port, node_port};
+use crate::machine::{forward, host_port};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -30,7 +30,7 @@ fn a_cloud_provider_keeps_its_services_and_reaches_them_by_node_ports_of_both_fa
     kubectl("patch service theirs --subresource status -n").arg(&lab.namespace).arg("-p").arg(status).run();
 
     outside.reaches(&ours.await_published(), 80, &["a:7001"]);
-    let port = node_port(&theirs, 0);
+    let port = theirs.node_port(0);
     outside.reaches(NODE2.address, port, &["a:7001"]);
     let v6 = eventually("node2 has an IPv6 address", || {
         such_that(host_port(NODE2).record["addresses"][1]["address"].text().replace("/64", ""), |ip| {

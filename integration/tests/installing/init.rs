@@ -116,7 +116,7 @@ fn a_cloud_without_octavia_gets_dns_node_ports_policy_and_every_range_of_cluster
         client.reaches_api_server();
         client.reaches(&web.ip, 80, &["a:7001"]);
     }
-    let port = web.object()["spec"]["ports"][0]["nodePort"].as_u64().expect("a node port") as u16;
+    let port = web.node_port(0);
     for node in NODES {
         node.cmd("sysctl -w net.ipv4.ip_forward=1").run();
         Client::outside().reaches(node.address, port, &["a:7001"]);

@@ -3,20 +3,19 @@
 use std::collections::BTreeSet;
 
 use kuryr_integration::{
-    Json,
     client::Client,
     command::{cmd, kubectl},
-    env, kube,
+    env,
     namespace::Namespace,
     neutron,
-    node::{NODE1, NODES, Pings},
+    node::{NODE1, NODES, Pings, await_forwarding},
     packets::Port,
     pod::Pod,
     stock,
-    wait::{eventually, such_that, within},
+    wait::{such_that, within},
     workload::{AGENT, IPAM_PORT, LB},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     SLOW,
@@ -35,13 +34,8 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
     deploy("STAGE=/data/earlier");
     let namespace = Namespace::lasting();
     NODE1.cmd("/lab/plug vm").arg(env("LAB_POD_NET")).words(&format!("{VM} eth0 vm")).run();
-    let forwarding = eventually("node1 has its port", || {
-        such_that(
-            kube::get(&stock::ledger_path(NODE1))["spec"]["host"]["forwarding"][0].clone(),
-            Value::is_string,
-        )
-    });
-    let [vm, outsiders] = [VM, forwarding.text()].map(|ip| json!({"ipBlock": {"cidr": format!("{ip}/32")}}));
+    let forwarding = await_forwarding(NODE1.name, 1).remove(0);
+    let [vm, outsiders] = [VM, &forwarding].map(|ip| json!({"ipBlock": {"cidr": format!("{ip}/32")}}));
     let from = json!([{"podSelector": {"matchLabels": {"role": "friend"}}}, vm, outsiders]);
     let selected = json!({"matchLabels": {"selected": "true"}});
     namespace.set_policy("web", json!({"podSelector": selected, "ingress": [{"from": from}]}));
@@ -65,14 +59,12 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
     let first = start_friends("before");
     let resources = || (port_of(&backend), within(SLOW, "the balancer rests", || web.tree()).id().to_owned());
     let (before, pings) = (resources(), Pings::start(NODE1, &steady_ip));
-    let node_port =
-        |at: usize| web.object()["spec"]["ports"][at]["nodePort"].as_u64().expect("a node port") as u16;
     let (caller, vm) = (Client::inside(&caller), Client::in_namespace(NODE1, "vm"));
     let routes = [
         ("a pod", &caller, &*web.ip, [80, ECHO_PORT]),
         ("the node", &Client::on(NODE1), &web.ip, [80, ECHO_PORT]),
         ("a VM", &vm, &web.ip, [80, ECHO_PORT]),
-        ("an outsider", &Client::outside(), NODE1.address, [0, 1].map(node_port)),
+        ("an outsider", &Client::outside(), NODE1.address, [0, 1].map(|index| web.node_port(index))),
     ];
     let traffic = routes.map(|(who, client, ip, [page, echo])| {
         client.reaches(ip, page, &["backend:7001"]);

@@ -8,7 +8,7 @@ use kuryr_integration::{
     env,
     kube::{self, KURYR},
     neutron,
-    node::{NODE2, NODE3},
+    node::{NODE2, NODE3, await_forwarding},
     pod::HTTP_PORT,
     stock,
     vm::{self, MOST_PAIRS, Parent},
@@ -21,7 +21,7 @@ use serde_json::json;
 #[ignore = "needs the lab"]
 fn policy_does_not_take_a_vm_s_forwarding_address_for_the_node() {
     let lab = Lab::shared();
-    let (address, ip) = (vm::await_forwarding(NODE3.name), lab.start("server", NODE3).ip());
+    let (address, ip) = (await_forwarding(NODE3.name, 1).remove(0), lab.start("server", NODE3).ip());
     eventually("the agent has put it on the link", || {
         such_that(NODE3.link("eth0"), |link| {
             link["addr_info"].items().iter().any(|it| it["local"] == address)
@@ -52,7 +52,7 @@ fn a_forwarding_address_waits_for_room_outlasts_its_ledger_and_goes_with_its_nod
 
     foreign.pop_first();
     parent.set_pairs(&foreign);
-    let address = vm::await_forwarding("crowded");
+    let address = await_forwarding("crowded", 1).remove(0);
     let mut all = foreign.clone();
     all.insert(address.clone(), mac);
     assert_eq!(parent.pairs(), all);
@@ -65,7 +65,10 @@ fn a_forwarding_address_waits_for_room_outlasts_its_ledger_and_goes_with_its_nod
     parent.set_pairs(&foreign);
     stock::sweep_until("the pair is back", || such_that(parent.pairs(), |pairs| *pairs == all));
     kube::delete(&format!("{KURYR}/kuryrnodes/crowded"));
-    assert_eq!((vm::await_forwarding("crowded"), reservations()), (address.clone(), reserved.clone()));
+    assert_eq!(
+        (await_forwarding("crowded", 1).remove(0), reservations()),
+        (address.clone(), reserved.clone())
+    );
 
     neutron::delete("port", &reserved[0]);
     stock::sweep_until("the VM may use only an address that is reserved for it", || {

@@ -11,7 +11,7 @@ use kuryr_integration::{
 use serde_json::{Value, json};
 
 use crate::{
-    node_ports::{node_port, reachable},
+    node_ports::reachable,
     world::{PORT, PROTOCOLS, Sockets, World, ports},
 };
 
@@ -34,7 +34,7 @@ fn a_service_changes_its_type_and_its_protocols() {
     for kind in ["ClusterIP", "NodePort"] {
         web.change(json!({"type": kind, "externalName": null}));
         let mut ways = vec![(web.ips().remove(0), 80)];
-        ways.extend((kind == "NodePort").then(|| (NODE1.address.into(), node_port(&web))));
+        ways.extend((kind == "NodePort").then(|| (NODE1.address.into(), web.node_port(0))));
         ways.iter().for_each(|(ip, port)| is_served("tcp", ip, *port, true));
         web.change(by_name.clone());
         ways.iter().for_each(|(ip, port)| is_served("tcp", ip, *port, false));

@@ -5,7 +5,6 @@ use kuryr_integration::{
     client::Client,
     command::cmd,
     node::{NODE1, NODE2, NODES, Node},
-    service::Service,
     wait::{eventually, such_that},
     web,
 };
@@ -38,15 +37,10 @@ fn admit_outsiders(world: &World) {
     world.admit(&Vec::from_iter(NODES.into_iter().flat_map(forwarding_addresses).map(|ip| block(&ip))));
 }
 
-/// TCP and UDP have the same, as they have the same port.
-pub fn node_port(service: &Service) -> u16 {
-    service.object()["spec"]["ports"][0]["nodePort"].as_u64().expect("a node port") as u16
-}
-
 pub fn a_node_port_answers_everywhere_and_a_calling_pod_keeps_its_address(world: &World) {
     let (server, (client, own)) = (world.server("a", NODE1), world.client("client", NODE2));
     let web = world.service("web").with("type", json!("NodePort")).create();
-    let (port, outside) = (node_port(&web), Client::outside());
+    let (port, outside) = (web.node_port(0), Client::outside());
     for node in NODES {
         client.await_meeting(&[node.address.into()], port, &["a"]);
         assert_eq!(client.answer(0, "tcp", node.address, port, 1), format!("a {}", own[0]));
@@ -91,7 +85,7 @@ pub fn a_local_node_port_leads_to_its_nodes_backends_and_says_how_many(world: &W
     let (_a, b) = (world.server("a", NODE1), world.server("b", NODE2));
     let web = world.service("web").public().with("loadBalancerClass", json!("lab.test/other"));
     let web = web.with("externalTrafficPolicy", json!("Local")).create();
-    let (port, outside, (client, _)) = (node_port(&web), Client::outside(), world.client("client", NODE2));
+    let (port, outside, (client, _)) = (web.node_port(0), Client::outside(), world.client("client", NODE2));
     let check = web.object()["spec"]["healthCheckNodePort"].as_u64().expect("a port") as u16;
     let says = |node: Node, status: u16, count: u64| {
         eventually("the health check answers", || {

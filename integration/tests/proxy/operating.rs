@@ -15,7 +15,7 @@ use kuryr_integration::{
 use serde_json::{Value, json};
 
 use crate::{
-    node_ports::{node_port, reachable},
+    node_ports::reachable,
     world::{PORT, Sockets, World, block, forwarding_addresses},
 };
 
@@ -109,7 +109,7 @@ fn connections_last_and_new_ones_work_while_the_agent_the_watcher_and_lb_are_dow
     let ways = [
         (client, web.ips(), 80),
         (Client::on(NODE1), web.ips(), 80),
-        (Client::outside(), reachable(NODE1), node_port(&web)),
+        (Client::outside(), reachable(NODE1), web.node_port(0)),
     ];
     let mut held = Vec::new();
     for (caller, ips, port) in &ways {
@@ -162,11 +162,11 @@ fn beside_kube_proxy_services_answer_and_outsiders_do_not_pass_for_the_node() {
     });
     for caller in [&client, &Client::on(NODE1)] {
         caller.await_meeting(&web.ips(), 80, &["a"]);
-        caller.await_meeting(&addresses, node_port(&web), &["a"]);
+        caller.await_meeting(&addresses, web.node_port(0), &["a"]);
     }
-    Client::outside().await_meeting(&addresses, node_port(&web), &["silence"]);
+    Client::outside().await_meeting(&addresses, web.node_port(0), &["silence"]);
     world.admit(&Vec::from_iter(forwarding_addresses(NODE1).iter().map(|ip| block(ip))));
-    Client::outside().await_meeting(&addresses, node_port(&web), &["a"]);
+    Client::outside().await_meeting(&addresses, web.node_port(0), &["a"]);
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn without_translation_load_balancers_serve_and_running_pods_get_it_back_with_no
     assert!(!client.ask("tcp", &bare.ip, 80).starts_with("a "));
     let ways = [
         (&client, balanced.ip.clone(), 80),
-        (&Client::outside(), reachable(NODE1).remove(0), node_port(&balanced)),
+        (&Client::outside(), reachable(NODE1).remove(0), balanced.node_port(0)),
     ];
     let held = ways.each_ref().map(|(caller, ip, port)| {
         within(120, "the load balancer serves", || caller.meets(ip, *port, &["a"]));

@@ -3,10 +3,7 @@
 use kuryr_integration::node::{NODE1, NODE2};
 use serde_json::json;
 
-use crate::{
-    node_ports::node_port,
-    world::{PORT, PROTOCOLS, Sockets, World},
-};
+use crate::world::{PORT, PROTOCOLS, Sockets, World};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -17,7 +14,7 @@ fn rules_name_the_backends_port_and_the_callers_own_address_by_every_way_in() {
     let leads_to = |word: &str| {
         client.await_meeting(&web.ips(), 80, &[word]);
         // Its own node too, which a pod may always call.
-        client.await_meeting(&[NODE1.address.into(), NODE2.address.into()], node_port(&web), &[word]);
+        client.await_meeting(&[NODE1.address.into(), NODE2.address.into()], web.node_port(0), &[word]);
     };
     let (selected, others) = (
         json!({"matchLabels": {"selected": "true"}}),

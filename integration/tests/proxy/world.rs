@@ -3,14 +3,12 @@
 use std::{collections::BTreeSet, ops::Deref};
 
 use kuryr_integration::{
-    Json, Lab,
+    Lab,
     client::Client,
     command::{Cmd, Process, kubectl},
-    kube,
-    node::{Node, workers_route_ipv6},
+    node::{Node, await_forwarding, workers_route_ipv6},
     pod::{Pod, PodSpec},
     service::{Service, ServiceSpec},
-    stock,
     wait::{Seen, check, eventually, such_that, within},
 };
 use serde_json::{Value, json};
@@ -42,11 +40,7 @@ pub fn block(ip: &str) -> Value {
 
 /// Waits until the node has one in each family.
 pub fn forwarding_addresses(node: Node) -> Vec<String> {
-    eventually("the node has forwarding addresses", || {
-        let ledger = &kube::get(&stock::ledger_path(node))["spec"];
-        let all = ledger["host"]["forwarding"].items().iter().chain(ledger["forwarding"].items());
-        such_that(Vec::from_iter(all.map(|ip| ip.text().to_owned())), |all| all.len() >= families().len())
-    })
+    await_forwarding(node.name, families().len())
 }
 
 impl World {
@@ -69,7 +63,7 @@ impl World {
         }
     }
 
-    /// From port 80 to the servers, for TCP and UDP in each family.
+    /// From port 80 to the servers, for TCP and UDP in each family. Both get the same node port.
     pub fn service(&self, name: &str) -> ServiceSpec<'_> {
         let service = self.lab.service(name).families(families()).annotated("load-balancer", "false");
         service.with("ports", ports(json!(PORT)))

@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab,
     client::Client,
     env, kube, neutron,
-    node::{NODE1, NODE2},
+    node::{NODE1, NODE2, await_forwarding},
     stock, vm,
     wait::{eventually, such_that},
 };
@@ -15,7 +15,7 @@ use serde_json::json;
 fn an_adopted_port_has_a_forwarding_address_while_node_ports_are_on() {
     let adopting = format!("host_port.subnets={}", env("LAB_NODE_SUBNET"));
     let lab = Lab::with_settings(&[&adopting]);
-    let address = vm::await_forwarding(NODE1.name);
+    let address = await_forwarding(NODE1.name, 1).remove(0);
     let own =
         vm::Parent { id: kube::get(&stock::ledger_path(NODE1))["spec"]["host"]["portId"].text().into() };
     assert_eq!(own.pairs()[&address], own.port()["mac_address"]);
@@ -23,7 +23,7 @@ fn an_adopted_port_has_a_forwarding_address_while_node_ports_are_on() {
     NODE1.cmd("sysctl -w net.ipv4.ip_forward=1").run();
     lab.backend("a", NODE2);
     let web = lab.service("web").with("type", json!("NodePort")).create();
-    let port = web.object()["spec"]["ports"][0]["nodePort"].as_u64().expect("a node port") as u16;
+    let port = web.node_port(0);
     let from = json!([{"ipBlock": {"cidr": format!("{address}/32")}}]);
     Client::outside().reaches(NODE1.address, port, &["a:7001"]);
     lab.home().enforce("closed", json!({"podSelector": {}}));

@@ -8,10 +8,10 @@ use kuryr_integration::{
     cni::Sandbox,
     command::{Process, cmd},
     env, kube, neutron,
-    node::{NODE2, NODE3},
+    node::{NODE2, NODE3, await_forwarding},
     pod::{HTTP_PORT, Pod},
     stock,
-    vm::{self, MOST_PAIRS, Parent},
+    vm::{MOST_PAIRS, Parent},
     wait::{eventually, such_that, within},
 };
 use serde_json::{Value, json};
@@ -27,7 +27,7 @@ fn a_labelled_node_refuses_pods_while_policy_is_on() {
 
     pod.is_held_back(&["KuryrNotAllowed"], "nested-macvlan");
     assert!(pod.held_ports().is_empty(), "{:?}", pod.held_ports());
-    let forwarding = vm::await_forwarding(NODE3.name);
+    let forwarding = await_forwarding(NODE3.name, 1).remove(0);
     assert_eq!(Vec::from_iter(Parent::of(NODE3).pairs().into_keys()), [forwarding]);
 }
 
