@@ -49,7 +49,7 @@ pub const NODES: [Node; 2] = [NODE1, NODE2];
 pub const HYPERVISOR: Node = Node::at(0);
 /// The guest of the profile `nested`.
 pub const NODE3: Node = Node::at(2);
-/// The guest with PCI devices, which has no kubelet.
+/// The emulated guest. It has either PCI devices or a kubelet.
 pub const NODE5: Node = Node::at(4);
 /// One that replaces node2 at its address.
 pub const HEIR: Node = Node::at(5);
