@@ -71,6 +71,15 @@ impl Client {
         self.cmd("ip -j address show dev").arg(name).json()[0].take()
     }
 
+    /// The links that have Kuryr's eBPF program, each with the hook: `eth0 ingress`.
+    #[track_caller]
+    pub fn programs(&self) -> Vec<String> {
+        let script = r#"for link in $(ip -j link | jq -r '.[].ifname'); do for hook in ingress egress; do
+            if [[ $(tc filter show dev "$link" $hook) == *kuryr* ]]; then echo "$link $hook"; fi
+        done; done"#;
+        self.cmd("bash -c").arg(script).run().lines().map(String::from).collect()
+    }
+
     /// The first address of its `eth0`.
     #[track_caller]
     pub fn address(&self) -> String {

@@ -97,16 +97,14 @@ fn uninstalling_leaves_nothing_of_ours_and_a_first_installation_follows_on_taint
     assert!(listing.contains(&format!("would remove the port {ours}")), "{listing}");
     assert_eq!(in_cloud(true), before);
     let inside = Client::inside(&pod);
-    let filters =
-        || ["ingress", "egress"].map(|hook| inside.cmd("tc filter show dev eth0").arg(hook).outcome().stdout);
-    assert!(filters().iter().all(|filter| filter.contains("kuryr")), "{:?}", filters());
+    assert_eq!(inside.programs(), ["eth0 ingress", "eth0 egress"]);
 
     // Each twice, as after a failure.
     for _ in 0..2 {
         uninstall_cluster("--yes").run();
         NODES.iter().for_each(|node| drop(node.cmd(&uninstall("node --yes")).run()));
     }
-    assert_eq!(filters(), ["", ""]);
+    assert_eq!(inside.programs(), [""; 0]);
     kubectl("delete --ignore-not-found -k").arg(OVERLAY).run();
     assert_eq!(in_cloud(true), [""; 0]);
     let others = in_cloud(false);

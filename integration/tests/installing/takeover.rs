@@ -107,10 +107,28 @@ fn take_over(shop: &Shop, nodes: &[Node]) {
     steps::keep_records("ours");
 }
 
+/// The node's BPF file systems, and what is pinned in them.
+fn pins(node: Node) -> String {
+    node.script(r#"awk '$3 == "bpf" { print $2 }' /proc/mounts | xargs -r find"#).run()
+}
+
 fn give_back(shop: &Shop, nodes: &[Node]) {
     let ours = shop.namespace.start("plugged-by-us", nodes[0]);
     let ip = await_running(&ours);
+    // The original has plugged all but the first.
+    let pods = [&ours, &shop.server, &shop.jailed, &shop.stranger].map(Client::inside);
+    let hosts = Vec::from_iter(nodes.iter().copied().map(Client::on));
+    for place in pods.iter().chain(&hosts) {
+        assert_eq!(place.programs().len(), 2, "{}", place.cmd(""));
+    }
+    assert!(nodes.iter().all(|node| !pins(*node).is_empty()));
     steps::roll_back(nodes);
+    for place in pods.iter().chain(&hosts) {
+        assert_eq!(place.programs(), [""; 0], "{}", place.cmd(""));
+    }
+    for node in nodes {
+        assert_eq!(pins(*node), "", "{node:?}");
+    }
     steps::finish_rolling_back();
     assert_eq!(marked("security_group"), [""; 0]);
     NODE1.reaches(&ip, &ours.name);
