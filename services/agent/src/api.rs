@@ -16,34 +16,34 @@ use kuryr_proto::{
     list_ports_response::WiredPort, port,
 };
 use kuryr_records::ledger::is_link_name;
-use kuryr_runtime::process::{
-    health::Probe,
-    telemetry::{PodTrace, Proxy},
+use kuryr_runtime::{
+    Service, Stop,
+    process::{
+        health::{Health, Probe},
+        telemetry::{PodTrace, Proxy},
+    },
 };
-use prometheus_client::{
-    metrics::{family::Family, histogram::Histogram},
-    registry::Registry,
-};
+use prometheus_client::metrics::{family::Family, histogram::Histogram};
 use tonic::{Request, Response, Status, service::Routes};
 use tracing::{Instrument, info_span};
 
 use crate::{
-    Agent,
-    attachments::Attachment,
-    cni::Error,
-    links::Link,
-    wiring::{Tag, Wiring},
+    index::wiring::{Tag, Wiring},
+    port::cni::{Cni, Error},
+    system::{attachments::Attachment, links::Link},
 };
 
 type Reply<T> = Result<Response<T>, Status>;
 
 struct Api {
-    agent: Arc<Agent>,
+    cni: Arc<Cni>,
+    health: Health,
+    stop: Stop,
     shim: Proxy,
     durations: Family<[(&'static str, &'static str); 2], Histogram>,
 }
 
-pub fn routes(agent: Arc<Agent>, registry: &mut Registry) -> anyhow::Result<Routes> {
+pub fn routes(cni: Cni, service: &mut Service) -> anyhow::Result<Routes> {
     // The original's buckets, and below them those in which our calls end.
     let buckets = || {
         Histogram::new(
@@ -52,8 +52,18 @@ pub fn routes(agent: Arc<Agent>, registry: &mut Registry) -> anyhow::Result<Rout
                 .chain((1..=18).map(|n| f64::from(n * 10))),
         )
     };
-    let api = Api { agent, shim: Proxy::new("kuryr-cni")?, durations: Family::new_with_constructor(buckets) };
-    registry.register("kuryr_cni_request_duration_seconds", "Time of one CNI call", api.durations.clone());
+    let api = Api {
+        cni: cni.into(),
+        health: service.health.clone(),
+        stop: service.stop.clone(),
+        shim: Proxy::new("kuryr-cni")?,
+        durations: Family::new_with_constructor(buckets),
+    };
+    service.registry.register(
+        "kuryr_cni_request_duration_seconds",
+        "Time of one CNI call",
+        api.durations.clone(),
+    );
     Ok(Routes::new(AgentServer::new(api)))
 }
 
@@ -99,8 +109,8 @@ impl Api {
     }
 
     async fn remove(&self, id: AttachmentId) -> Result<(), Error> {
-        let agent = self.agent.clone();
-        self.carry_out("DEL", id.container_id.clone(), async move { agent.del(&id).await }).await
+        let cni = self.cni.clone();
+        self.carry_out("DEL", id.container_id.clone(), async move { cni.del(&id).await }).await
     }
 }
 
@@ -115,9 +125,9 @@ impl proto::agent_server::Agent for Api {
             0 => SystemTime::now(),
             nanoseconds => SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds),
         };
-        let (agent, abandoned) = (self.agent.clone(), self.agent.stop.child_token());
+        let (cni, abandoned) = (self.cni.clone(), self.stop.child_token());
         let _on_hang_up = abandoned.clone().drop_guard();
-        let work = self.carry_out("ADD", pod.clone(), async move { agent.add(id, request, abandoned).await });
+        let work = self.carry_out("ADD", pod.clone(), async move { cni.add(id, request, abandoned).await });
         let links = self.shim.around("ADD", trace, shim_started, span, work).await?;
         let ports: Vec<_> = links.iter().map(|(attachment, _)| attachment.wiring.port_id.as_str()).collect();
         tracing::info!(
@@ -137,13 +147,13 @@ impl proto::agent_server::Agent for Api {
 
     async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckResponse> {
         let request = request.into_inner();
-        self.agent.check(&checked(request.attachment)?, &request.netns).await?;
+        self.cni.check(&checked(request.attachment)?, &request.netns).await?;
         Ok(Response::new(proto::CheckResponse {}))
     }
 
     async fn gc(&self, request: Request<proto::GcRequest>) -> Reply<proto::GcResponse> {
         let proto::GcRequest { network, valid } = request.into_inner();
-        let mut stale = self.agent.plumbing.attachments.all();
+        let mut stale = self.cni.system.attachments.all();
         stale.retain(|it| it.network == network && !it.is_hosts() && !valid.contains(&it.id()));
         let results = join_all(stale.iter().map(|attachment| self.remove(attachment.id()))).await;
         let failures: Vec<_> =
@@ -156,32 +166,33 @@ impl proto::agent_server::Agent for Api {
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
-        self.agent.health.check(Probe::Alive).map_err(Status::unavailable)?;
+        self.health.check(Probe::Alive).map_err(Status::unavailable)?;
         Ok(Response::new(proto::StatusResponse {}))
     }
 
     type ListTableStream = BoxStream<'static, Result<proto::TableEntry, Status>>;
 
     async fn list_table(&self, request: Request<proto::ListTableRequest>) -> Reply<Self::ListTableStream> {
-        let entries = self.agent.proxy.list(request.into_inner()).await.map_err(Error::Failed)?;
+        let entries = self.cni.proxy.list(request.into_inner()).await.map_err(Error::Failed)?;
         Ok(Response::new(Box::pin(stream::iter(entries.into_iter().map(Ok)))))
     }
 
     async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {
-        let Agent { view, plumbing, defaults, .. } = &*self.agent;
-        let (view, switch) = (view.borrow(), plumbing.switch.state.borrow());
+        let Cni { index, system, .. } = &*self.cni;
+        let (index, switch) = (index.borrow(), system.switch.state.borrow());
         let mut ports = BTreeMap::<Tag, WiredPort>::new();
         for (ledger, entry) in
-            view.ledger().into_iter().flat_map(|ledger| ledger.ports.iter().map(move |port| (ledger, port)))
+            index.ledger().into_iter().flat_map(|ledger| ledger.ports.iter().map(move |port| (ledger, port)))
         {
-            let programmed = switch.hindrance(&Wiring::new(ledger, entry, defaults), entry.active).is_none();
+            let programmed =
+                switch.hindrance(&Wiring::new(ledger, entry, &system.defaults), entry.active).is_none();
             let state = port::State::from(entry.state).into();
             ports.insert(
                 Tag::of(&entry.id),
                 WiredPort { id: entry.id.clone(), state, programmed, ..Default::default() },
             );
         }
-        for attachment in plumbing.attachments.all() {
+        for attachment in system.attachments.all() {
             let port = ports.entry(attachment.wiring.tag()).or_default();
             port.programmed = switch.hindrance(&attachment.wiring, true).is_none();
             (port.attachment, port.id, port.pod) =

@@ -9,19 +9,25 @@ mod veth;
 mod vhost_user;
 mod vlan;
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use kuryr_records::binding::Kind;
+use tokio::time::timeout;
 
-pub use self::veth::destroy as destroy_veth;
 use crate::{
-    addressing,
-    attachments::{Attachment, Device},
-    links::Link,
-    netns::Netns,
-    plumbing::Locked,
-    wiring::Wiring,
+    index::wiring::Wiring,
+    system::{
+        Locked, addressing,
+        attachments::{Attachment, Device},
+        links::Link,
+        netns::Netns,
+    },
 };
+
+/// How long a removal waits for the switch. Its row is cleared later if need be.
+const UNPLUG_DEADLINE: Duration = Duration::from_secs(2);
 
 #[async_trait]
 pub trait Binding: Sync {
@@ -65,6 +71,45 @@ pub fn of(wiring: &Wiring) -> &'static dyn Binding {
         Kind::Macvlan => &macvlan::Macvlan,
         Kind::Dpdk => &dpdk::Dpdk,
         Kind::Sriov => &sriov::Sriov,
+    }
+}
+
+impl Locked<'_> {
+    /// Gives a plugged port to a sandbox, and returns the host's end. What a failure leaves is for `detach`.
+    pub async fn attach(
+        &self,
+        mut attachment: Attachment,
+        sandbox: &Netns,
+    ) -> Result<(Attachment, Option<Link>)> {
+        let (binding, attachments) = (of(&attachment.wiring), &self.system.attachments);
+        attachment.device = binding.choose_device(self, &attachment).await?;
+        // Neutron or kubelet has passed on what it has, so its pod has ended, although no DEL has come.
+        while let Some(rival) = attachments.all().into_iter().find(|other| other.contends_with(&attachment)) {
+            let port = self.system.try_lock(rival.wiring.tag());
+            port.with_context(|| format!("the pod {} is still being unplugged", rival.pod))?.detach().await?;
+            attachment.device = binding.choose_device(self, &attachment).await?;
+        }
+        // Recorded first, so that a crash halfway leaves something for DEL to find.
+        attachments.save(attachment.clone())?;
+        let host_end = binding.add(self, &attachment, sandbox).await?;
+        Ok((attachment, host_end))
+    }
+
+    /// Takes the port out of whichever sandbox has it.
+    pub async fn detach(&self) -> Result<()> {
+        let Some(attachment) = self.system.attachments.of_port(&self.tag) else { return Ok(()) };
+        of(&attachment.wiring).del(self, &attachment).await?;
+        self.system.attachments.remove(&self.tag)
+    }
+
+    /// Takes the port off the switch, and cuts its links even if the switch is down. Only links on the host
+    /// are named, so whatever else a sandbox holds is safe.
+    pub async fn cut_off(&self) -> Result<()> {
+        if !matches!(timeout(UNPLUG_DEADLINE, self.system.switch.unplug(&self.tag)).await, Ok(Ok(()))) {
+            tracing::debug!("port {}: its interface stays until the switch is back", self.tag);
+        }
+        let tag = self.tag.clone();
+        self.system.host.run(async move |handle| veth::destroy(handle, &tag).await).await
     }
 }
 

@@ -1,72 +1,51 @@
-//! The node agent: wires the ports that its node's ledger lists, and moves them into sandboxes.
+//! The node agent: wires the ports that its node's ledger lists, and moves them into sandboxes. It holds no cloud
+//! credentials, and all that it must remember is in the kernel, OVSDB and its attachments' files.
 //!
-//! ```text
-//! watcher ─> view ─> upkeep, host ─┐                        ┌─> links, addressing ─> rtnetlink
-//!                                  ├─> plumbing ─> binding ─┤
-//! kuryr-cni ─> api ─> cni ─────────┘                        └─> switch ─> OVSDB
-//!                      └─> proxy <─ watcher
-//! ```
+//! A module imports only those above it. Those with `*` do no I/O and read no clock.
 //!
-//! It holds no cloud credentials, and all that it must remember is in the kernel, OVSDB and `attachments`.
+//! | Module | Holds |
+//! |---|---|
+//! | `index`* | the node's pods and ledger, and how each port is to be wired |
+//! | `system` | netlink, namespaces, Open vSwitch, attachments, and a lock for each port |
+//! | `binding` | one file for each kind of port |
+//! | `proxy` | Services, node ports and hostPorts |
+//! | `port` | the CNI verbs, the controller of idle ports, and the host's port |
+//! | `probes` | what the agent needs of its node |
+//! | `api` | the gRPC service, which the CNI shim calls |
 
-mod addressing;
 mod api;
-mod attachments;
 mod binding;
-mod cni;
-mod files;
-mod host;
-mod leftovers;
-mod links;
-mod netns;
-mod ovsdb;
-mod plumbing;
+mod index;
+mod port;
 mod probes;
 mod proxy;
-mod switch;
-mod upkeep;
-mod view;
-mod wiring;
+mod system;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
     Service, Stop,
-    controller::queue::Queue,
+    controller::Handle,
     k8s::{Cluster, events::Events},
-    process::{grpc::RuntimeDir, health::Health},
+    process::grpc::RuntimeDir,
+    sharding::shards::Shards,
     stream::subscription::{Source, Subscription},
 };
 use tokio::sync::watch;
 
-pub use crate::leftovers::Leftovers;
+pub use crate::port::leftovers::Leftovers;
 use crate::{
-    cni::Arrivals,
-    plumbing::Plumbing,
+    index::Index,
+    port::{cni::Cni, controller::PortController, leftovers::NAME},
+    probes::Probes,
     proxy::Proxy,
-    view::View,
-    wiring::{Defaults, Tag},
+    system::System,
 };
 
-const NAME: &str = "agent";
 const WORKERS: usize = 2;
-const DEADLINE: Duration = Duration::from_secs(300);
-
-struct Agent {
-    config: Arc<Config>,
-    defaults: Defaults,
-    view: watch::Sender<View>,
-    plumbing: Plumbing,
-    proxy: Arc<Proxy>,
-    arrivals: Arrivals,
-    upkeep: Arc<Queue<Tag>>,
-    events: Events,
-    health: Health,
-    stop: Stop,
-}
 
 pub async fn run(
     config: Arc<Config>,
@@ -77,35 +56,34 @@ pub async fn run(
 ) -> Result<()> {
     let mut service = Service::new(NAME, stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
-    let plumbing = Plumbing::new(&mut service, config.clone(), &node, &dir.path)?;
-    let agent = Arc::new(Agent {
-        defaults: Defaults::new(&config),
-        view: watch::Sender::default(),
-        proxy: Proxy::open(&mut service, &plumbing, &node).await?,
-        plumbing,
-        arrivals: Arrivals::default(),
-        upkeep: Queue::new("port", &mut service.registry),
-        events: Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events),
-        health: service.health.clone(),
-        stop: service.stop.clone(),
-        config: config.clone(),
-    });
+    let system = Arc::new(System::new(&mut service, config.clone(), &node, &dir.path)?);
+    let events = Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events);
+    let (writer, index) = watch::channel(Index::default());
+    let proxy = Proxy::open(&mut service, &system, index.clone(), events.clone(), &node).await?;
     tracing::info!("serving the node {node}");
+    proxy.start(&mut service, source.clone());
 
-    agent.proxy.start(&mut service, &agent, source.clone());
+    let ports = Handle::new(&mut service.registry);
+    let controller = PortController { index: index.clone(), system: system.clone(), proxy: proxy.clone() };
+    let controller = ports.run(&mut service, &Shards::default(), WORKERS, controller);
+    service.spawn(controller.inspect_regularly(Arc::clone(&ports)));
+
     let mut subscription = Subscription::new(&service, source, &[Kind::Pod, Kind::KuryrNode], &node);
     // A ledger from before an attachment would show its port as idle, and have the pod unplugged.
-    let newest = agent.plumbing.attachments.all().iter().map(|it| it.ledger_version).max();
+    let newest = system.attachments.all().iter().map(|it| it.ledger_version).max();
     subscription.versions.extend(newest.map(|version| (Kind::KuryrNode, version)));
-    service.spawn(agent.clone().follow(subscription));
-    service.spawn(agent.clone().inspect_regularly());
-    service.spawn(agent.clone().probe_regularly());
-    let (worker, stop) = (agent.clone(), service.stop.clone());
-    service.spawn_draining(async move {
-        worker.upkeep.clone().run(WORKERS, DEADLINE, stop, |tag| worker.clone().reconcile(tag)).await;
-        Ok(())
+    service.spawn(async move {
+        loop {
+            let (changes, mut changed) = (subscription.next().await, BTreeSet::new());
+            writer.send_modify(|index| changed = index.apply(changes));
+            ports.push_all(changed);
+        }
     });
-    let routes = api::routes(agent, &mut service.registry)?;
+
+    service
+        .spawn(Probes { index: index.clone(), system: system.clone(), health: service.health.clone() }.run());
+    let routes =
+        api::routes(Cni { index, system, proxy, events, arrivals: Default::default() }, &mut service)?;
     service.serve_http(config.cni_health_server.port, config.prometheus_exporter.cni_exporter_port).await?;
     service.serve_locally(dir, routes)?;
     service.wait().await

@@ -3,30 +3,39 @@
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use kuryr_config::VifDriver;
-use kuryr_runtime::process::health::Probe;
-use tokio::time::sleep;
 
-use crate::{Agent, links};
+use kuryr_runtime::process::health::{Health, Probe};
+use tokio::{sync::watch, time::sleep};
+
+use crate::{
+    index::Index,
+    system::{System, links},
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const CAP_NET_ADMIN: u32 = 12;
 
-impl Agent {
-    pub(crate) async fn probe_regularly(self: Arc<Self>) -> Result<()> {
+pub struct Probes {
+    pub index: watch::Receiver<Index>,
+    pub system: Arc<System>,
+    pub health: Health,
+}
+
+impl Probes {
+    pub async fn run(self) -> Result<()> {
         let [privileges, namespaces, switch, memory] = ["privileges", "namespaces", "switch", "memory"]
             .map(|name| self.health.condition(name, Probe::Alive));
         let mut last_advice = None;
         // The first connection to the switch is under way.
-        let _ = tokio::time::timeout(PERIOD, self.plumbing.switch.state.clone().changed()).await;
+        let _ = tokio::time::timeout(PERIOD, self.system.switch.state.clone().changed()).await;
         loop {
             let status = fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
             privileges.set(&has_net_admin(&status));
-            memory.set(&within_memory(&status, self.config.cni_health_server.max_memory_usage));
+            memory.set(&within_memory(&status, self.system.config.cni_health_server.max_memory_usage));
             switch.set(&self.has_switch());
             namespaces.set(&self.reaches_namespaces().await);
 
-            let advice = runtime_uses_us(&self.config.cni_daemon.cni_conf_dir).err();
+            let advice = runtime_uses_us(&self.system.config.cni_daemon.cni_conf_dir).err();
             if let Some(advice) = advice.as_ref().filter(|_| advice != last_advice) {
                 tracing::warn!("{advice}");
             }
@@ -35,20 +44,11 @@ impl Agent {
         }
     }
 
-    /// Until the ledger has named the node's driver, its running pods show whether it is a VM.
-    pub(crate) fn needs_switch(&self) -> bool {
-        let named = self.view.borrow().ledger().map(|ledger| VifDriver::parse(&ledger.driver).ok());
-        let has_nested_pods =
-            || self.plumbing.attachments.all().iter().any(|it| !it.wiring.parent_mac.is_empty());
-        (named.is_some() || !has_nested_pods())
-            && named.flatten().unwrap_or(self.config.kubernetes.pod_vif_driver) == VifDriver::NeutronVif
-    }
-
     fn has_switch(&self) -> Result<()> {
-        if !self.needs_switch() {
+        if !self.system.needs_switch(&self.index.borrow()) {
             return Ok(());
         }
-        let (state, bridge) = (self.plumbing.switch.state.borrow(), &self.defaults.bridge);
+        let (state, bridge) = (self.system.switch.state.borrow(), &self.system.defaults.bridge);
         state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
         ensure!(
             state.has_bridge(bridge),
@@ -58,7 +58,7 @@ impl Agent {
     }
 
     async fn reaches_namespaces(&self) -> Result<()> {
-        let settings = &self.config.cni_daemon;
+        let settings = &self.system.config.cni_daemon;
         if let Some(dir) = settings.netns_proc_dir.as_ref().filter(|_| settings.docker_mode) {
             let path = dir.join("1/ns/net");
             fs::metadata(&path).with_context(|| {
@@ -66,11 +66,11 @@ impl Agent {
             })?;
         }
         let privileged = "the agent needs SYS_ADMIN; run it as root, or privileged";
-        self.plumbing.parking().await.context(privileged)?;
-        let bridge = self.defaults.bridge.clone();
-        let expected = self.plumbing.switch.state.borrow().has_bridge(&bridge);
+        self.system.parking().await.context(privileged)?;
+        let bridge = self.system.defaults.bridge.clone();
+        let expected = self.system.switch.state.borrow().has_bridge(&bridge);
         let link = self
-            .plumbing
+            .system
             .host
             .run(async move |handle| links::find(handle, &bridge).await)
             .await
@@ -78,7 +78,7 @@ impl Agent {
         ensure!(
             link.is_some() || !expected,
             "the switch's link {} is not here; run the agent in the host's network namespace, and start ovs-vswitchd",
-            self.defaults.bridge
+            self.system.defaults.bridge
         );
         Ok(())
     }

@@ -27,12 +27,12 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use kuryr_bpf::id_of;
-use kuryr_config::Config;
+
 use kuryr_proto::{Kind, ListTableRequest, Node, SubscribeRequest, TableEntry};
 use kuryr_records::binding;
 use kuryr_runtime::{
     Service,
-    k8s::events::Subject,
+    k8s::events::{Events, Subject},
     process::clock,
     stream::subscription::{Source, Subscription},
 };
@@ -50,7 +50,10 @@ use self::{
     plan::Place,
     services::{Effects, Services},
 };
-use crate::{Agent, netns::Netns, plumbing::Plumbing, wiring::Wiring};
+use crate::{
+    index::{Index, wiring::Wiring},
+    system::{System, netns::Netns},
+};
 
 const NOT_TRANSLATED: &str = "KuryrServicesNotTranslated";
 /// How often what has not fitted into the maps is tried again.
@@ -61,6 +64,9 @@ const FIRST_TABLE: Duration = Duration::from_secs(5);
 const REMIND: Duration = Duration::from_secs(1800);
 
 pub struct Proxy {
+    index: watch::Receiver<Index>,
+    system: Arc<System>,
+    events: Events,
     node: u64,
     subject: Subject,
     /// `None` if the node does not translate.
@@ -76,22 +82,28 @@ pub struct Proxy {
 
 impl Proxy {
     /// Takes over what an earlier agent has left, or removes what this one will not keep up.
-    pub async fn open(service: &mut Service, plumbing: &Plumbing, node: &str) -> Result<Arc<Self>> {
-        let config = &plumbing.config;
+    pub async fn open(
+        service: &mut Service,
+        system: &Arc<System>,
+        index: watch::Receiver<Index>,
+        events: Events,
+        node: &str,
+    ) -> Result<Arc<Self>> {
+        let config = &system.config;
         let is_wanted = config.kubernetes.services && config.cni_daemon.translate_services;
-        let (datapath, refusal) =
-            match if is_wanted { Some(Datapath::load(&plumbing.dir).await) } else { None } {
-                Some(Ok(datapath)) => (Some(datapath), None),
-                Some(Err(error)) => (None, Some(format!("{error:#}"))),
-                None => (None, None),
-            };
+        let (datapath, refusal) = match if is_wanted { Some(Datapath::load(&system.dir).await) } else { None }
+        {
+            Some(Ok(datapath)) => (Some(datapath), None),
+            Some(Err(error)) => (None, Some(format!("{error:#}"))),
+            None => (None, None),
+        };
         // An agent that lacks privileges must live to say so in its probes.
         let warn = |error| tracing::warn!("cannot remove what an earlier agent has left: {error:#}");
         if datapath.is_none() {
-            stop_translating(plumbing).await.unwrap_or_else(warn);
+            stop_translating(system).await.unwrap_or_else(warn);
         }
         if !config.serves_node_ports() {
-            stop_forwarding(plumbing).await.unwrap_or_else(warn);
+            stop_forwarding(system).await.unwrap_or_else(warn);
         }
         let (links, counters, maps) = match datapath {
             Some(Datapath { links, counters, maps }) => (Some(links), Some(counters), Some(maps)),
@@ -105,6 +117,9 @@ impl Proxy {
             external_ip_ranges: config.cni_daemon.external_ip_ranges.clone(),
         };
         Ok(Arc::new(Self {
+            index,
+            system: system.clone(),
+            events,
             node: place.node,
             // kubelet too names its node in place of a UID.
             subject: Subject::node(&Node { uid: node.into(), name: node.into(), ..Node::default() }),
@@ -117,24 +132,25 @@ impl Proxy {
         }))
     }
 
-    pub fn start(self: &Arc<Self>, service: &mut Service, agent: &Arc<Agent>, source: Source) {
-        if !agent.config.kubernetes.services {
+    pub fn start(self: &Arc<Self>, service: &mut Service, source: Source) {
+        if !self.system.config.kubernetes.services {
             return;
         }
         // A stream of its own, since Services belong to no node, and a port must not wait behind them.
         let kinds = [Kind::Service, Kind::EndpointSlice, Kind::Node, Kind::Pod].map(i32::from).into();
         let request = SubscribeRequest { kinds, for_proxy: true, ..Default::default() };
         let subscription = Subscription::named("services", service, source, request);
-        service.spawn(self.clone().follow(agent.clone(), subscription));
-        service.spawn(self.clone().retry_regularly(agent.clone()));
-        service.spawn(self.clone().keep_node(agent.clone()));
+        service.spawn(self.clone().follow(subscription));
+        service.spawn(self.clone().retry_regularly());
+        service.spawn(self.clone().keep_node());
         if let Some(refusal) = self.refusal.clone() {
-            service.spawn(remind(agent.clone(), self.subject.clone(), refusal));
+            service.spawn(remind(self.events.clone(), self.subject.clone(), refusal));
         }
     }
 
     /// Waits for the first table. False if a pod that started now would miss Services.
-    pub async fn await_table(&self, config: &Config) -> bool {
+    pub async fn await_table(&self) -> bool {
+        let config = &self.system.config;
         let has_fallback = config.lb.balances_all;
         let limit = if has_fallback { FIRST_TABLE } else { config.cni_daemon.vif_annotation_timeout };
         let mut needs = self.needs.subscribe();
@@ -173,12 +189,12 @@ impl Proxy {
         self.with_services(|_, services| services.set_local_addresses(addresses)).await
     }
 
-    async fn follow(self: Arc<Self>, agent: Arc<Agent>, mut subscription: Subscription) -> Result<()> {
+    async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
         loop {
-            let (changes, agent) = (subscription.next_in_parts().await, agent.clone());
+            let changes = subscription.next_in_parts().await;
             self.with_services(move |proxy, services| {
                 let effects = services.apply(changes);
-                proxy.carry_out(&agent, services, effects);
+                proxy.carry_out(services, effects);
             })
             .await?;
             if let Some(changed) = subscription.changed_at {
@@ -187,20 +203,20 @@ impl Proxy {
         }
     }
 
-    async fn retry_regularly(self: Arc<Self>, agent: Arc<Agent>) -> Result<()> {
+    async fn retry_regularly(self: Arc<Self>) -> Result<()> {
         loop {
             sleep(RETRY).await;
-            let agent = agent.clone();
+
             self.with_services(move |proxy, services| {
                 if let Some(effects) = services.retry() {
-                    proxy.carry_out(&agent, services, effects);
+                    proxy.carry_out(services, effects);
                 }
             })
             .await?;
         }
     }
 
-    fn carry_out(&self, agent: &Agent, services: &Services, effects: Effects) {
+    fn carry_out(&self, services: &Services, effects: Effects) {
         self.needs.send_if_modified(|needs| {
             let is_first = needs.is_none();
             let needs = needs.get_or_insert_default();
@@ -210,7 +226,7 @@ impl Proxy {
                 .fold(is_first, |changed, (owner, new)| needs.set(owner, new) | changed)
         });
         for (subject, problem) in effects.warnings {
-            agent.events.warning(subject, "KuryrServiceNotServed", problem);
+            self.events.warning(subject, "KuryrServiceNotServed", problem);
         }
         let (frontends, backends) = services.size();
         self.metrics.frontends.set(frontends as i64);
@@ -218,36 +234,36 @@ impl Proxy {
     }
 }
 
-async fn remind(agent: Arc<Agent>, node: Subject, refusal: String) -> Result<()> {
+async fn remind(events: Events, node: Subject, refusal: String) -> Result<()> {
     let message = format!(
         "this node reaches only Services that have a load balancer ([lb] load_balancers = all), since its kernel \
          refuses the eBPF program, which needs Linux 5.14: {refusal}"
     );
     tracing::warn!("{message}");
     loop {
-        agent.events.warning(node.clone(), NOT_TRANSLATED, message.clone());
+        events.warning(node.clone(), NOT_TRANSLATED, message.clone());
         sleep(REMIND).await;
     }
 }
 
 /// A table that nobody keeps up would lead to addresses that have passed to other pods.
-async fn stop_translating(plumbing: &Plumbing) -> Result<()> {
-    if ebpf::is_pinned(&plumbing.dir) {
-        pods::detach_all(&plumbing.config, &plumbing.dir, &plumbing.host).await?;
-        plumbing.host.run(async |handle| uplink::release(handle, None).await).await?;
-        ebpf::unpin(&plumbing.dir)?;
+async fn stop_translating(system: &System) -> Result<()> {
+    if ebpf::is_pinned(&system.dir) {
+        pods::detach_all(&system.config, &system.dir, &system.host).await?;
+        system.host.run(async |handle| uplink::release(handle, None).await).await?;
+        ebpf::unpin(&system.dir)?;
     }
     Ok(())
 }
 
-async fn stop_forwarding(plumbing: &Plumbing) -> Result<()> {
+async fn stop_forwarding(system: &System) -> Result<()> {
     spawn_blocking(nftables::remove).await??;
-    let dir = plumbing.dir.clone();
-    plumbing.host.run(async move |handle| uplink::set_forwarding(handle, None, &[], &dir).await).await
+    let dir = system.dir.clone();
+    system.host.run(async move |handle| uplink::set_forwarding(handle, None, &[], &dir).await).await
 }
 
 /// Leaves no program, map, rule, route or address.
-pub async fn remove(plumbing: &Plumbing) -> Result<()> {
-    stop_forwarding(plumbing).await?;
-    stop_translating(plumbing).await
+pub async fn remove(system: &System) -> Result<()> {
+    stop_forwarding(system).await?;
+    stop_translating(system).await
 }

@@ -8,12 +8,12 @@ use rtnetlink::Handle;
 use tokio::time::{Instant, sleep};
 
 use super::{Binding, pci::Pci};
-use crate::{
+use crate::system::{
+    Locked,
     attachments::{Attachment, Device},
     files,
     links::{self, Link},
     netns::Netns,
-    plumbing::Locked,
 };
 
 /// How long the guest may take to notice the NIC.
@@ -22,7 +22,7 @@ const HOT_PLUG: Duration = Duration::from_secs(30);
 pub struct Dpdk;
 
 fn note(port: &Locked<'_>, attachment: &Attachment) -> PathBuf {
-    port.plumbing.config.nested_dpdk.pci_mount_point.join(attachment.file_name())
+    port.system.config.nested_dpdk.pci_mount_point.join(attachment.file_name())
 }
 
 #[async_trait]
@@ -40,19 +40,18 @@ impl Binding for Dpdk {
             ensure!(Instant::now() < deadline, "no NIC with the MAC {mac} has appeared in the VM");
             sleep(Duration::from_millis(200)).await;
         };
-        let pci = port.plumbing.host.run(find).await?;
+        let pci = port.system.host.run(find).await?;
         Ok(Some(Device { address: pci.address().to_owned(), driver: pci.driver(), function: None }))
     }
 
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, _: &Netns) -> Result<Option<Link>> {
         let address = &attachment.device()?.address;
-        Pci::new(address)?.rebind(&port.plumbing.config.nested_dpdk.dpdk_driver).await?;
+        Pci::new(address)?.rebind(&port.system.config.nested_dpdk.dpdk_driver).await?;
         files::write(&note(port, attachment), address).map(|()| None)
     }
 
     async fn check(&self, port: &Locked<'_>, attachment: &Attachment, _: &Netns) -> Result<()> {
-        let (address, driver) =
-            (&attachment.device()?.address, &port.plumbing.config.nested_dpdk.dpdk_driver);
+        let (address, driver) = (&attachment.device()?.address, &port.system.config.nested_dpdk.dpdk_driver);
         ensure!(Pci::new(address)?.driver() == *driver, "the device {address} has left the driver {driver}");
         ensure!(fs::exists(note(port, attachment))?, "{} is gone", note(port, attachment).display());
         Ok(())
@@ -63,8 +62,7 @@ impl Binding for Dpdk {
         let device = attachment.device()?;
         let pci = Pci::new(&device.address)?;
         // After a reboot, or once Nova has taken it out, the address may be another NIC's.
-        if pci.exists()
-            && ["", &port.plumbing.config.nested_dpdk.dpdk_driver].contains(&pci.driver().as_str())
+        if pci.exists() && ["", &port.system.config.nested_dpdk.dpdk_driver].contains(&pci.driver().as_str())
         {
             pci.rebind(&device.driver).await?;
         }

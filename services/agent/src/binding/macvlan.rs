@@ -9,7 +9,8 @@ use rtnetlink::{Handle, LinkMacVlan, packet_route::link::MacVlanMode};
 
 use super::{Binding, stacked};
 use crate::{
-    addressing, attachments::Attachment, links::Link, netns::Netns, plumbing::Locked, wiring::Wiring,
+    index::wiring::Wiring,
+    system::{Locked, addressing, attachments::Attachment, links::Link, netns::Netns},
 };
 
 pub struct Macvlan;
@@ -19,11 +20,11 @@ impl Binding for Macvlan {
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
         let parent = stacked::parent(port, &attachment.wiring).await?.index;
         let own =
-            port.plumbing.host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
+            port.system.host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
         let own = Vec::from_iter(own.iter().filter_map(addressing::address_of));
         let mut detoured = attachment.clone();
         detoured.wiring.routes.extend(detours(&attachment.wiring, &own));
-        if port.plumbing.config.kubernetes.octavia_provider.as_deref() == Some("ovn") {
+        if port.system.config.kubernetes.octavia_provider.as_deref() == Some("ovn") {
             detoured.wiring.routes.extend(subnets_by_router(&attachment.wiring));
         }
         stacked::add(port, LinkMacVlan::new("", parent, MacVlanMode::Bridge), &detoured, sandbox).await?;
@@ -32,7 +33,7 @@ impl Binding for Macvlan {
             let add = async move |handle: &Handle| {
                 addressing::add_routes(handle, parent, &to_pod(&wiring), &wiring).await
             };
-            port.plumbing.host.run(add).await?;
+            port.system.host.run(add).await?;
         }
         Ok(None)
     }
@@ -44,7 +45,7 @@ impl Binding for Macvlan {
         let delete = async move |handle: &Handle| {
             addressing::delete_routes(handle, parent.index, &to_pod(&wiring), &wiring).await
         };
-        port.plumbing.host.run(delete).await
+        port.system.host.run(delete).await
     }
 }
 

@@ -20,11 +20,11 @@ use super::{
     Binding, check_link, configure_link,
     pci::{Pci, is_userspace},
 };
-use crate::{
+use crate::system::{
+    Locked,
     attachments::{Attachment, Device, Function},
     links::{self, Link},
     netns::Netns,
-    plumbing::Locked,
 };
 
 const KUBELET_DEADLINE: Duration = Duration::from_secs(10);
@@ -36,13 +36,13 @@ pub struct Sriov;
 #[async_trait]
 impl Binding for Sriov {
     async fn choose_device(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<Option<Device>> {
-        let settings = &port.plumbing.config.sriov;
+        let settings = &port.system.config.sriov;
         let resource =
             format!("{}/{}", settings.device_plugin_resource_prefix, resource(settings, attachment)?);
         let allotted = allotted(settings, &attachment.pod, &resource)
             .await
             .context("cannot ask kubelet for the pod's devices")?;
-        let in_use = port.plumbing.attachments.find(&attachment.id());
+        let in_use = port.system.attachments.find(&attachment.id());
         let is_free = |address: &&String| {
             in_use.iter().flat_map(|other| &other.device).all(|it| it.address != **address)
         };
@@ -78,7 +78,7 @@ impl Binding for Sriov {
             set.with_context(|| format!("cannot give {name} the MTU {}", wiring.mtu))?;
             links::hand_over(handle, &name, &target, &ifname).await
         };
-        port.plumbing.host.run(hand_over).await?;
+        port.system.host.run(hand_over).await?;
         configure_link(attachment, sandbox).await.map(|()| None)
     }
 
@@ -111,7 +111,7 @@ fn resource<'a>(settings: &'a Settings, attachment: &Attachment) -> Result<&'a S
 
 /// The one that the function has while it is the pod's.
 fn driver(port: &Locked<'_>, attachment: &Attachment) -> Result<String> {
-    let (settings, own) = (&port.plumbing.config.sriov, &attachment.device()?.driver);
+    let (settings, own) = (&port.system.config.sriov, &attachment.device()?.driver);
     let mapped = settings.resource_driver_mappings.get(resource(settings, attachment)?);
     Ok(mapped.filter(|_| !BIFURCATED.contains(&own.as_str())).unwrap_or(own).clone())
 }
@@ -169,7 +169,7 @@ async fn read(port: &Locked<'_>, pci: &Pci) -> Result<Function> {
         ensure!(!function.mac.is_empty(), "the card {card} does not list its function {number}");
         Ok(function)
     };
-    port.plumbing.host.run(read).await
+    port.system.host.run(read).await
 }
 
 async fn write(port: &Locked<'_>, pci: &Pci, function: Function) -> Result<()> {
@@ -185,5 +185,5 @@ async fn write(port: &Locked<'_>, pci: &Pci, function: Function) -> Result<()> {
         let set = handle.link().set(link.build()).execute().await;
         set.with_context(|| format!("cannot set {function:?} on the function {number} of {card}"))
     };
-    port.plumbing.host.run(write).await
+    port.system.host.run(write).await
 }

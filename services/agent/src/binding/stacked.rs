@@ -5,22 +5,24 @@ use rtnetlink::{Handle, LinkMessageBuilder};
 
 use super::configure_link;
 use crate::{
-    attachments::Attachment,
-    files,
-    links::{self, Link},
-    netns::Netns,
-    plumbing::Locked,
-    wiring::Wiring,
+    index::wiring::Wiring,
+    system::{
+        Locked,
+        attachments::Attachment,
+        files,
+        links::{self, Link},
+        netns::Netns,
+    },
 };
 
 /// The link that `link_iface` names, if this node has it, or else the one with the MAC of the VM's port.
 pub async fn find_parent(port: &Locked<'_>, wiring: &Wiring) -> Result<Option<Link>> {
-    let (name, mac) = (port.plumbing.config.binding.link_iface.clone(), wiring.parent_mac.clone());
+    let (name, mac) = (port.system.config.binding.link_iface.clone(), wiring.parent_mac.clone());
     let find = async move |handle: &Handle| {
         let named = if let Some(name) = name { links::find(handle, &name).await? } else { None };
         if named.is_some() { Ok(named) } else { links::with_mac(handle, &mac).await }
     };
-    port.plumbing.host.run(find).await
+    port.system.host.run(find).await
 }
 
 /// One that can carry the port.
@@ -54,7 +56,7 @@ pub async fn add<T>(
     sandbox.pin(&port.pin())?;
     let create =
         async move |handle: &Handle| handle.link().add(link).execute().await.context("cannot make the link");
-    port.plumbing.host.run(create).await?;
+    port.system.host.run(create).await?;
     let target = sandbox.clone();
     sandbox.run(async move |handle| links::hand_over(handle, &name, &target, &ifname).await).await?;
     configure_link(attachment, sandbox).await

@@ -9,11 +9,13 @@ use rtnetlink::{
 
 use super::{Binding, configure_link};
 use crate::{
-    attachments::Attachment,
-    links::{self, Link, get, sysctl},
-    netns::Netns,
-    plumbing::{Locked, Plumbing},
-    wiring::{Tag, Wiring},
+    index::wiring::{Tag, Wiring},
+    system::{
+        Locked, System,
+        attachments::Attachment,
+        links::{self, Link, get, sysctl},
+        netns::Netns,
+    },
 };
 
 pub struct Veth;
@@ -22,7 +24,7 @@ pub struct Veth;
 impl Binding for Veth {
     /// Leaves the port on the switch with a link that no pod has ever had.
     async fn park(&self, port: &Locked<'_>, wiring: &Wiring) -> Result<()> {
-        let Plumbing { switch, host, .. } = port.plumbing;
+        let System { switch, host, .. } = port.system;
         // The interface is made last, so it vouches for all the links.
         let plugged = {
             let state = switch.state.borrow();
@@ -35,7 +37,7 @@ impl Binding for Veth {
             return Ok(());
         }
         switch.unplug(&port.tag).await?;
-        let (parking, wanted) = (port.plumbing.parking().await?.clone(), wiring.clone());
+        let (parking, wanted) = (port.system.parking().await?.clone(), wiring.clone());
         host.run(async move |handle| {
             destroy(handle, &wanted.tag()).await?;
             create(handle, &wanted, &parking).await
@@ -46,15 +48,15 @@ impl Binding for Veth {
 
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
         let (parked, target, name) = (port.tag.parked(), sandbox.clone(), attachment.link_name().to_owned());
-        let parking = port.plumbing.parking().await?;
+        let parking = port.system.parking().await?;
         parking.run(async move |handle| links::hand_over(handle, &parked, &target, &name).await).await?;
         configure_link(attachment, sandbox).await?;
         let tap = port.tag.tap();
-        port.plumbing.host.run(async move |handle| links::await_carrier(handle, &tap).await.map(Some)).await
+        port.system.host.run(async move |handle| links::await_carrier(handle, &tap).await.map(Some)).await
     }
 
     async fn mend(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<bool> {
-        let switch = &port.plumbing.switch;
+        let switch = &port.system.switch;
         let missing = switch.state.borrow().interface(&attachment.wiring).is_none();
         if !missing || port.host_link().await?.is_none() {
             return Ok(false);

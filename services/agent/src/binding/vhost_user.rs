@@ -7,22 +7,25 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use super::Binding;
-use crate::{attachments::Attachment, files, links::Link, netns::Netns, plumbing::Locked, wiring::Wiring};
+use crate::{
+    index::wiring::Wiring,
+    system::{Locked, attachments::Attachment, files, links::Link, netns::Netns},
+};
 
 pub struct VhostUser;
 
 /// Where the pod finds the socket, or makes it.
 fn socket(port: &Locked<'_>) -> PathBuf {
-    port.plumbing.config.vhostuser.mount_point.join(port.tag.vhost())
+    port.system.config.vhostuser.mount_point.join(port.tag.vhost())
 }
 
 fn note(port: &Locked<'_>, attachment: &Attachment) -> PathBuf {
-    port.plumbing.config.vhostuser.mount_point.join(attachment.file_name())
+    port.system.config.vhostuser.mount_point.join(attachment.file_name())
 }
 
 /// The switch makes a listening socket in its own folder, which is often on another file system.
 fn share_socket(port: &Locked<'_>, wiring: &Wiring) -> Result<bool> {
-    let own = port.plumbing.config.vhostuser.ovs_vhu_path.join(port.tag.vhost());
+    let own = port.system.config.vhostuser.ovs_vhu_path.join(port.tag.vhost());
     if !wiring.vhost_client || files::are_same(&own, &socket(port)) {
         return Ok(false);
     }
@@ -33,8 +36,8 @@ fn share_socket(port: &Locked<'_>, wiring: &Wiring) -> Result<bool> {
 impl Binding for VhostUser {
     /// Not in advance: a socket that waits could be taken by any pod that mounts the folder.
     async fn plug(&self, port: &Locked<'_>, wiring: &Wiring) -> Result<()> {
-        port.plumbing.switch.unplug(&port.tag).await?;
-        port.plumbing.switch.plug_afresh(wiring, Some(&socket(port))).await
+        port.system.switch.unplug(&port.tag).await?;
+        port.system.switch.plug_afresh(wiring, Some(&socket(port))).await
     }
 
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, _: &Netns) -> Result<Option<Link>> {
@@ -54,7 +57,7 @@ impl Binding for VhostUser {
     }
 
     async fn mend(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<bool> {
-        let (switch, wiring) = (&port.plumbing.switch, &attachment.wiring);
+        let (switch, wiring) = (&port.system.switch, &attachment.wiring);
         let missing = switch.state.borrow().interface(wiring).is_none();
         if missing {
             switch.plug(wiring, Some(&socket(port))).await?;

@@ -8,11 +8,11 @@ use nix::errno::Errno;
 use rtnetlink::LinkVlan;
 
 use super::{Binding, stacked};
-use crate::{
+use crate::system::{
+    Locked,
     attachments::Attachment,
     links::{self, Link},
     netns::{Netns, SANDBOXES},
-    plumbing::Locked,
 };
 
 pub struct Vlan;
@@ -28,7 +28,7 @@ impl Binding for Vlan {
                 // leave one, has lost its own.
                 let paths = fs::read_dir(SANDBOXES).into_iter().flatten().flatten();
                 let others = Vec::from_iter(paths.filter_map(|entry| Netns::open(&entry.path()).ok()));
-                for other in others.iter().filter(|other| **other != port.plumbing.host) {
+                for other in others.iter().filter(|other| **other != port.system.host) {
                     stacked::delete_where(other, move |link| {
                         (link.parent, link.vlan) == (Some(parent), Some(id))
                     })

@@ -29,7 +29,7 @@ use nix::{
 
 use self::{filters::Programs, links::Links};
 use super::table::{Maps, Write};
-use crate::netns::Netns;
+use crate::system::netns::Netns;
 
 /// In the agent's runtime directory. Each node has a file system of its own there, so it needs none on /sys.
 const MOUNT: &str = "bpf";
@@ -61,7 +61,7 @@ impl Datapath {
         let datapath = tokio::task::spawn_blocking(move || Self::open(&root)).await??;
         let programs = datapath.links.programs.clone();
         let trial = async move |handle: &rtnetlink::Handle| {
-            let loopback = crate::links::get(handle, "lo").await?.index;
+            let loopback = crate::system::links::get(handle, "lo").await?.index;
             filters::prepare(handle, loopback).await?;
             filters::attach(handle, loopback, &programs, 0).await
         };
@@ -112,7 +112,7 @@ pub fn pinned_macs(dir: &Path) -> Result<BTreeSet<String>> {
         return Ok(BTreeSet::new());
     }
     let links: HashMap<_, u32, bpf::Link> = Map::from_map_data(MapData::from_pin(pin)?)?.try_into()?;
-    links.iter().map(|entry| Ok(crate::links::mac_text(&entry?.1.mac))).collect()
+    links.iter().map(|entry| Ok(crate::system::links::mac_text(&entry?.1.mac))).collect()
 }
 
 fn pins(root: &Path) -> PathBuf {

@@ -21,7 +21,10 @@ use super::{
     pods::Inherited,
     uplink::{Uplink, Wanted},
 };
-use crate::{Agent, attachments::Attachment, view::View};
+use crate::{
+    index::Index,
+    system::{System, attachments::Attachment},
+};
 
 /// How soon a failed write is repeated, and what others have removed is put back.
 const CHECK: Duration = Duration::from_secs(5);
@@ -76,13 +79,13 @@ struct Way {
 }
 
 /// `None` while the ledger is unknown, or lacks a port that the host has or is going to have.
-fn way(agent: &Agent, view: &View) -> Option<Way> {
-    let ledger = view.ledger()?;
+fn way(system: &System, index: &Index) -> Option<Way> {
+    let ledger = index.ledger()?;
     let paired = ledger.forwarding.clone();
     let Some(host) = &ledger.host else {
-        let driver = VifDriver::parse(&ledger.driver).unwrap_or(agent.config.kubernetes.pod_vif_driver);
-        let is_due = !agent.config.host_port.subnets.is_empty() && !driver.is_nested();
-        let has_one = || agent.plumbing.attachments.all().iter().any(Attachment::is_hosts);
+        let driver = VifDriver::parse(&ledger.driver).unwrap_or(system.config.kubernetes.pod_vif_driver);
+        let is_due = !system.config.host_port.subnets.is_empty() && !driver.is_nested();
+        let has_one = || system.attachments.all().iter().any(Attachment::is_hosts);
         return (!is_due && !has_one()).then(|| Way { paired, ..Way::default() });
     };
     let gateways = host.addresses.iter().filter_map(|each| each.gateway).collect();
@@ -99,24 +102,24 @@ struct Keeper {
 }
 
 impl Proxy {
-    pub(super) async fn keep_node(self: Arc<Self>, agent: Arc<Agent>) -> Result<()> {
-        let (mut view, mut needs) = (agent.view.subscribe(), self.needs.subscribe());
+    pub(super) async fn keep_node(self: Arc<Self>) -> Result<()> {
+        let (mut index, mut needs) = (self.index.clone(), self.needs.subscribe());
         let mut keeper = Keeper::default();
         if self.links.is_some() {
             keeper.inherited =
-                Inherited::find(&agent.config, &agent.plumbing.dir, &agent.plumbing.host).await;
+                Inherited::find(&self.system.config, &self.system.dir, &self.system.host).await;
         }
         needs.wait_for(Option::is_some).await?;
-        view.wait_for(|view| view.ledger().is_some()).await?;
+        index.wait_for(|index| index.ledger().is_some()).await?;
         loop {
             needs.mark_unchanged();
-            let known = way(&agent, &view.borrow());
+            let known = way(&self.system, &index.borrow());
             let mut problems = Vec::new();
-            if let Err(error) = self.keep_pods(&agent, &mut keeper.inherited).await {
+            if let Err(error) = self.keep_pods(&mut keeper.inherited).await {
                 problems.push((super::NOT_TRANSLATED, format!("{error:#}")));
             }
             match &known {
-                Some(way) => self.keep_host(&agent, &mut keeper, way, &mut problems).await?,
+                Some(way) => self.keep_host(&mut keeper, way, &mut problems).await?,
                 // Pods can call node ports meanwhile.
                 None if keeper.uplink.is_none() => self.set_local_addresses(BTreeSet::new()).await?,
                 None => {}
@@ -125,25 +128,25 @@ impl Proxy {
                 if !keeper.logged.contains(problem) {
                     tracing::warn!("{problem}");
                 }
-                agent.events.warning(self.subject.clone(), reason, problem.clone());
+                self.events.warning(self.subject.clone(), reason, problem.clone());
             }
             keeper.logged = problems.into_iter().map(|(_, problem)| problem).collect();
             sleep(PAUSE).await;
             tokio::select! {
                 changed = needs.changed() => changed?,
-                () = async { drop(view.wait_for(|view| way(&agent, view) != known).await) } => {}
+                () = async { drop(index.wait_for(|index| way(&self.system, index) != known).await) } => {}
                 () = self.host_changed.notified() => {}
                 () = sleep(CHECK) => {}
             }
         }
     }
 
-    async fn keep_pods(&self, agent: &Agent, inherited: &mut Inherited) -> Result<()> {
+    async fn keep_pods(&self, inherited: &mut Inherited) -> Result<()> {
         let Some(links) = &self.links else { return Ok(()) };
-        let attachments = || agent.plumbing.attachments.all().into_iter().filter(|it| it.extra.is_none());
+        let attachments = || self.system.attachments.all().into_iter().filter(|it| it.extra.is_none());
         let mut held = BTreeSet::from_iter(attachments().map(|it| it.wiring.mac));
         let is_main = |port: &&Port| port.holder.is_some() && port.interface().is_empty();
-        if let Some(ledger) = agent.view.borrow().ledger() {
+        if let Some(ledger) = self.index.borrow().ledger() {
             held.extend(ledger.ports.iter().filter(is_main).map(|port| port.mac.clone()));
         }
         let attached = inherited.attach(links, &held).await;
@@ -156,7 +159,6 @@ impl Proxy {
 
     async fn keep_host(
         self: &Arc<Self>,
-        agent: &Agent,
         keeper: &mut Keeper,
         way: &Way,
         problems: &mut Vec<(&'static str, String)>,
@@ -178,10 +180,10 @@ impl Proxy {
             links: self.links.clone(),
             node: self.node,
             routes_loopback: openings.iter().any(on_loopback),
-            dir: agent.plumbing.dir.clone(),
+            dir: self.system.dir.clone(),
         };
         let last = keeper.uplink.clone();
-        match agent.plumbing.host.run(async move |handle| wanted.apply(handle, last.as_ref()).await).await {
+        match self.system.host.run(async move |handle| wanted.apply(handle, last.as_ref()).await).await {
             Ok(uplink) => keeper.uplink = Some(uplink),
             Err(error) => problems.push((super::NOT_TRANSLATED, format!("the node's own link: {error:#}"))),
         }
@@ -190,10 +192,10 @@ impl Proxy {
         let own = local.iter().filter(|ip| !ip.is_loopback() && !sources.contains(ip));
         self.set_local_addresses(own.copied().collect()).await?;
 
-        let policed = agent.config.kubernetes.groups_driver != GroupsDriver::Default;
+        let policed = self.system.config.kubernetes.groups_driver != GroupsDriver::Default;
         let forwarding = Forwarding { openings, sources, policed };
         problems.extend(forwarding.problems().into_iter().map(|problem| (NOT_SERVED, problem)));
-        if agent.config.serves_node_ports() {
+        if self.system.config.serves_node_ports() {
             let (wanted, written) = (forwarding.clone(), keeper.written.clone());
             match spawn_blocking(move || nftables::write(&wanted, written.as_ref(), &local)).await? {
                 Ok(()) => keeper.written = Some(forwarding),

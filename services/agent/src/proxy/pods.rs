@@ -15,7 +15,7 @@ use super::{
     ebpf::{self, filters, links::Links},
     routes,
 };
-use crate::{
+use crate::system::{
     links,
     netns::{Netns, SANDBOXES},
 };

@@ -15,7 +15,7 @@ use rtnetlink::{
 };
 
 use super::ebpf::links::Routes;
-use crate::links::errno;
+use crate::system::links::errno;
 
 /// Marks the routes that the proxy has added. No routing daemon has this number.
 const OURS: u8 = 75;

@@ -18,7 +18,7 @@ use super::{
     plan::anywhere,
     routes::{self, Route},
 };
-use crate::{addressing, files, links};
+use crate::system::{addressing, files, links};
 
 /// In the runtime directory, which like an address lasts until a reboot: those that the proxy has put on the link.
 const FORWARDING: &str = "forwarding.json";

@@ -18,7 +18,7 @@ use rtnetlink::{
     },
 };
 
-use crate::links::errno;
+use crate::system::links::errno;
 
 /// Early, but not the 1 that others take without asking.
 const PRIORITY: u32 = 75;

@@ -17,7 +17,7 @@ use super::{
     filters::{self, Programs},
     patiently, put,
 };
-use crate::links::{Link, mac_bytes, mac_text};
+use crate::system::links::{Link, mac_bytes, mac_text};
 
 /// For each destination, its gateway if it is not on the link.
 pub type Routes = BTreeMap<IpNet, Option<IpAddr>>;

@@ -17,8 +17,8 @@ use tokio::{
 };
 
 use crate::{
-    ovsdb::{self, Call, pairs},
-    wiring::{Tag, Wiring},
+    index::wiring::{Tag, Wiring},
+    system::ovsdb::{self, Call, pairs},
 };
 
 /// In an interface's `external_ids`: the node whose agent made it.

@@ -16,8 +16,8 @@ use rtnetlink::{
 };
 
 use crate::{
-    links::{self, errno, sysctl},
-    wiring::Wiring,
+    index::wiring::Wiring,
+    system::links::{self, errno, sysctl},
 };
 
 /// Brings the link up with all that it lacks.

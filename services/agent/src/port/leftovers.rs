@@ -7,12 +7,17 @@ use kuryr_config::Config;
 use kuryr_runtime::{Service, Stop, process::grpc::RuntimeDir};
 use tokio::time::timeout;
 
-use crate::{NAME, files, plumbing::Plumbing, proxy, wiring::Tag};
+use crate::{
+    index::wiring::Tag,
+    proxy,
+    system::{System, files},
+};
 
+pub const NAME: &str = "agent";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Leftovers {
-    plumbing: Plumbing,
+    system: System,
     ports: BTreeSet<Tag>,
     /// Keeps an agent from starting meanwhile.
     dir: RuntimeDir,
@@ -24,13 +29,13 @@ impl Leftovers {
     pub async fn find(config: Arc<Config>, node: &str) -> Result<Self> {
         let (dir, mut service) =
             (RuntimeDir::claim(&config.default.runtime_dir, NAME)?, Service::new(NAME, Stop::new()));
-        let plumbing = Plumbing::new(&mut service, config, node, &dir.path)?;
+        let system = System::new(&mut service, config, node, &dir.path)?;
         // The first change is the connection, or its failure: a VM has no switch.
-        let _ = timeout(CONNECT_DEADLINE, plumbing.switch.state.clone().changed()).await;
-        let mut ports = BTreeSet::from_iter(plumbing.traces().await?);
-        let attachments = plumbing.attachments.all();
+        let _ = timeout(CONNECT_DEADLINE, system.switch.state.clone().changed()).await;
+        let mut ports = BTreeSet::from_iter(system.traces().await?);
+        let attachments = system.attachments.all();
         if !ports.is_empty() || attachments.iter().any(|attachment| attachment.wiring.kind.is_on_switch()) {
-            plumbing
+            system
                 .switch
                 .state
                 .borrow()
@@ -38,23 +43,23 @@ impl Leftovers {
                 .context("start Open vSwitch, so that its ports can go too")?;
         }
         ports.extend(attachments.iter().map(|attachment| attachment.wiring.tag()));
-        Ok(Self { plumbing, ports, dir, _service: service })
+        Ok(Self { system, ports, dir, _service: service })
     }
 
     /// Leaves running pods and the host plugged, for the original's daemon, and removes the rest.
     pub async fn hand_back(self) -> Result<()> {
-        proxy::remove(&self.plumbing).await?;
+        proxy::remove(&self.system).await?;
         for tag in self.ports {
-            let port = self.plumbing.lock(tag).await;
-            match self.plumbing.attachments.of_port(&port.tag) {
+            let port = self.system.lock(tag).await;
+            match self.system.attachments.of_port(&port.tag) {
                 Some(attachment) if attachment.is_hosts() => {}
                 Some(attachment) => {
                     if attachment.wiring.kind.is_on_switch() {
-                        self.plumbing.switch.disown(&attachment.wiring).await?;
+                        self.system.switch.disown(&attachment.wiring).await?;
                     }
                     // It would keep the sandbox, and so its VLAN ID, after the pod has gone.
                     files::remove(&port.pin())?;
-                    self.plumbing.attachments.remove(&port.tag)?;
+                    self.system.attachments.remove(&port.tag)?;
                 }
                 None => port.cut_off().await?,
             }
@@ -63,13 +68,13 @@ impl Leftovers {
     }
 
     pub async fn remove(self) -> Result<()> {
-        proxy::remove(&self.plumbing).await?;
+        proxy::remove(&self.system).await?;
         for tag in self.ports {
-            let port = self.plumbing.lock(tag).await;
+            let port = self.system.lock(tag).await;
             port.detach().await?;
             port.cut_off().await?;
         }
-        for dir in [self.plumbing.config.default.state_dir.join("attachments"), self.dir.path] {
+        for dir in [self.system.config.default.state_dir.join("attachments"), self.dir.path] {
             for entry in fs::read_dir(&dir)? {
                 files::remove(&entry?.path())?;
             }

@@ -1,12 +1,14 @@
 //! This node's pods and ledger, as the watcher shows them.
 
+pub mod wiring;
+
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use kuryr_proto::{Kind, ObjectName, Pod, object::Body, pod::Life};
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
 use kuryr_runtime::stream::Change;
 
-use crate::wiring::Tag;
+use self::wiring::Tag;
 
 /// Enough for the ADD calls that kubelet can still have under way.
 const REMEMBERED_PODS: usize = 512;
@@ -21,7 +23,7 @@ pub struct Caller {
 }
 
 #[derive(Default)]
-pub struct View {
+pub struct Index {
     /// `None` before the first snapshot. A node with no KuryrNode has an empty ledger.
     ledger: Option<Result<Ledger, Unreadable>>,
     pub ledger_version: u64,
@@ -31,7 +33,7 @@ pub struct View {
     departed: VecDeque<String>,
 }
 
-impl View {
+impl Index {
     pub fn ledger(&self) -> Option<&Ledger> {
         self.ledger.as_ref()?.as_ref().ok()
     }
@@ -52,6 +54,10 @@ impl View {
     pub fn pod(&self, caller: &Caller) -> Option<&Pod> {
         let pod = self.pods.get(&(caller.namespace.clone(), caller.name.clone()));
         pod.filter(|pod| caller.uid.is_empty() || pod.runtime_uid() == caller.uid)
+    }
+
+    pub fn runs(&self, uid: &str) -> bool {
+        self.pods.values().any(|pod| pod.runtime_uid() == uid && pod.life() == Life::Live)
     }
 
     /// A namesake with another UID proves nothing: it may be the caller's predecessor.
@@ -130,26 +136,26 @@ mod tests {
         })
     }
 
-    fn ended(view: &View, uid: &str) -> bool {
-        view.has_ended(&Caller { namespace: "default".into(), name: "web-0".into(), uid: uid.into() })
+    fn ended(index: &Index, uid: &str) -> bool {
+        index.has_ended(&Caller { namespace: "default".into(), name: "web-0".into(), uid: uid.into() })
     }
 
     #[test]
     fn a_pod_ends_by_its_own_uid_and_never_by_its_name() {
-        let mut view = View::default();
-        view.apply(vec![Change::Upsert(pod("old", "", Life::Terminating))]);
-        assert!(ended(&view, "old") && !ended(&view, "new"));
-        view.apply(vec![Change::Upsert(pod("new", "", Life::Live))]);
-        assert!(ended(&view, "old") && !ended(&view, "new"));
-        view.apply(vec![Change::Remove(pod("new", "", Life::Live).key())]);
-        assert!(ended(&view, "new"));
+        let mut index = Index::default();
+        index.apply(vec![Change::Upsert(pod("old", "", Life::Terminating))]);
+        assert!(ended(&index, "old") && !ended(&index, "new"));
+        index.apply(vec![Change::Upsert(pod("new", "", Life::Live))]);
+        assert!(ended(&index, "old") && !ended(&index, "new"));
+        index.apply(vec![Change::Remove(pod("new", "", Life::Live).key())]);
+        assert!(ended(&index, "new"));
     }
 
     #[test]
     fn a_static_pod_outlives_its_mirror() {
-        let mut view = View::default();
+        let mut index = Index::default();
         let mirror = pod("mirror", "hash", Life::Live);
-        view.apply(vec![Change::Upsert(mirror.clone()), Change::Remove(mirror.key())]);
-        assert!(!ended(&view, "hash"));
+        index.apply(vec![Change::Upsert(mirror.clone()), Change::Remove(mirror.key())]);
+        assert!(!ended(&index, "hash"));
     }
 }

@@ -6,20 +6,27 @@ use anyhow::Context;
 use futures::future::join_all;
 use kuryr_proto::{AddRequest, AttachmentId};
 use kuryr_records::ledger::Port;
-use kuryr_runtime::{Stop, k8s::events::Subject};
+use kuryr_runtime::{
+    Stop,
+    k8s::events::{Events, Subject},
+};
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::{sync::watch, time::timeout};
 use tracing::{Instrument, info_span};
 
 use crate::{
-    Agent,
-    attachments::{self, Attachment},
     binding,
-    links::{self, Link},
-    netns::Netns,
-    plumbing::Locked,
-    view::{Caller, View},
-    wiring::{Tag, Wiring},
+    index::{
+        Caller, Index,
+        wiring::{Tag, Wiring},
+    },
+    proxy::Proxy,
+    system::{
+        Locked, System,
+        attachments::{self, Attachment},
+        links::{self, Link},
+        netns::Netns,
+    },
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -59,9 +66,17 @@ fn ended(caller: &Caller) -> Error {
     Error::Gone(format!("the pod {}/{} has been deleted or has finished", caller.namespace, caller.name))
 }
 
-impl Agent {
+pub struct Cni {
+    pub index: watch::Receiver<Index>,
+    pub system: Arc<System>,
+    pub proxy: Arc<Proxy>,
+    pub events: Events,
+    pub arrivals: Arrivals,
+}
+
+impl Cni {
     /// `abandoned` ends the waits, but never a change that has begun.
-    pub(crate) async fn add(
+    pub async fn add(
         &self,
         id: AttachmentId,
         request: AddRequest,
@@ -78,15 +93,15 @@ impl Agent {
         let assigned =
             self.await_ports(&caller, &id, request.network).instrument(info_span!("wait for port"));
         let attachments = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
-        let table = self.proxy.await_table(&self.config).instrument(info_span!("wait for Services"));
+        let table = self.proxy.await_table().instrument(info_span!("wait for Services"));
         if !abandoned.run_until_cancelled(table).await.ok_or_else(gave_way)? {
             let message = "the node has no table of Services yet; see the agent's /ready".into();
-            return Err(self.timed_out(&self.view.borrow(), &caller, "KuryrServicesNotTranslated", message));
+            return Err(self.timed_out(&self.index.borrow(), &caller, "KuryrServicesNotTranslated", message));
         }
 
         let added = self.add_ports(&attachments, &caller, &sandbox, &abandoned).await;
         if let Err(Error::Failed(error)) = &added {
-            self.warn(&self.view.borrow(), &caller, "KuryrBindingFailed", format!("{error:#}"));
+            self.warn(&self.index.borrow(), &caller, "KuryrBindingFailed", format!("{error:#}"));
         }
         added
     }
@@ -102,7 +117,7 @@ impl Agent {
         // Every ADD takes a pod's locks in the same order.
         let mut ports = Vec::new();
         for attachment in attachments {
-            let locked = abandoned.run_until_cancelled(self.plumbing.lock(attachment.wiring.tag()));
+            let locked = abandoned.run_until_cancelled(self.system.lock(attachment.wiring.tag()));
             ports.push(locked.await.ok_or_else(gave_way)?);
         }
         let prepare = |(port, attachment)| self.prepare(port, attachment, caller, sandbox, abandoned);
@@ -149,10 +164,10 @@ impl Agent {
     ) -> Result<Option<(Attachment, Option<Link>)>, Error> {
         let wiring = &attachment.wiring;
         // The port may have passed on while we waited for its lock, and be another pod's by now.
-        if !self.still_holds(&self.view.borrow(), caller, wiring) {
+        if !self.still_holds(&self.index.borrow(), caller, wiring) {
             return Err(ended(caller));
         }
-        match self.plumbing.attachments.of_port(&wiring.tag()) {
+        match self.system.attachments.of_port(&wiring.tag()) {
             Some(old) if old.container_id == attachment.container_id && old.ifname != attachment.ifname => {
                 return Err(Error::Invalid(format!(
                     "the sandbox has the pod's one port already, as {}",
@@ -176,11 +191,11 @@ impl Agent {
     }
 
     /// An attachment that we do not have is done with: it never was, or a newer sandbox has the port.
-    pub(crate) async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
-        for attachment in self.plumbing.attachments.find(id) {
+    pub async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
+        for attachment in self.system.attachments.find(id) {
             let tag = attachment.wiring.tag();
-            let port = self.plumbing.lock(tag.clone()).await;
-            if self.plumbing.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
+            let port = self.system.lock(tag.clone()).await;
+            if self.system.attachments.of_port(&tag).is_some_and(|present| present.id() == *id) {
                 port.detach().await?;
                 tracing::info!("pod {}: unplugged {}", attachment.pod, attachment.link_name());
             }
@@ -188,8 +203,8 @@ impl Agent {
         Ok(())
     }
 
-    pub(crate) async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
-        let attachments = self.plumbing.attachments.find(id);
+    pub async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
+        let attachments = self.system.attachments.find(id);
         if attachments.is_empty() && !self.has_inherited_link(netns, &id.ifname).await {
             return Err(Error::Gone(format!(
                 "the sandbox {:?} has no port as {:?}",
@@ -198,7 +213,7 @@ impl Agent {
         }
         let sandbox = self.sandbox(netns).await?;
         for attachment in &attachments {
-            self.verify(&self.plumbing.lock(attachment.wiring.tag()).await, attachment, &sandbox).await?;
+            self.verify(&self.system.lock(attachment.wiring.tag()).await, attachment, &sandbox).await?;
         }
         Ok(())
     }
@@ -210,27 +225,27 @@ impl Agent {
         let Ok(Some(link)) = sandbox.run(async move |handle| links::find(handle, &name).await).await else {
             return false;
         };
-        self.view.borrow().ledger().into_iter().flat_map(|ledger| &ledger.ports).any(|port| {
-            let is_unknown = || self.plumbing.attachments.of_port(&Tag::of(&port.id)).is_none();
+        self.index.borrow().ledger().into_iter().flat_map(|ledger| &ledger.ports).any(|port| {
+            let is_unknown = || self.system.attachments.of_port(&Tag::of(&port.id)).is_none();
             port.mac == link.mac && port.holder.is_some() && is_unknown()
         })
     }
 
-    pub(crate) async fn verify(
+    pub async fn verify(
         &self,
         port: &Locked<'_>,
         attachment: &Attachment,
         sandbox: &Netns,
     ) -> anyhow::Result<()> {
         let wiring = &attachment.wiring;
-        if let Some(cause) = self.plumbing.switch.state.borrow().hindrance(wiring, true) {
+        if let Some(cause) = self.system.switch.state.borrow().hindrance(wiring, true) {
             anyhow::bail!("the switch does not serve {}: {cause}", wiring.link_on_switch());
         }
         binding::of(wiring).check(port, attachment, sandbox).await
     }
 
     async fn sandbox(&self, path: &str) -> Result<Netns, Error> {
-        let settings = &self.config.cni_daemon;
+        let settings = &self.system.config.cni_daemon;
         let host_proc = settings.netns_proc_dir.as_ref().filter(|_| settings.docker_mode);
         let mapped = host_proc
             .zip(path.strip_prefix("/proc/"))
@@ -238,7 +253,7 @@ impl Agent {
         let sandbox = Netns::open(&mapped)
             .context("CNI_NETNS")
             .map_err(|error| Error::Invalid(format!("{error:#}")))?;
-        if sandbox == self.plumbing.host || sandbox == *self.plumbing.parking().await? {
+        if sandbox == self.system.host || sandbox == *self.system.parking().await? {
             return Err(Error::Invalid(format!(
                 "CNI_NETNS {path:?} is the host's or the agent's own network namespace"
             )));
@@ -246,8 +261,8 @@ impl Agent {
         Ok(sandbox)
     }
 
-    fn still_holds(&self, view: &View, caller: &Caller, wiring: &Wiring) -> bool {
-        !view.has_ended(caller) && view.ports_of(caller).iter().any(|port| port.id == wiring.port_id)
+    fn still_holds(&self, index: &Index, caller: &Caller, wiring: &Wiring) -> bool {
+        !index.has_ended(caller) && index.ports_of(caller).iter().any(|port| port.id == wiring.port_id)
     }
 
     async fn await_ports(
@@ -256,30 +271,30 @@ impl Agent {
         id: &AttachmentId,
         network: String,
     ) -> Result<Vec<Attachment>, Error> {
-        let (limit, mut views) = (self.config.cni_daemon.vif_annotation_timeout, self.view.subscribe());
+        let (limit, mut indexes) = (self.system.config.cni_daemon.vif_annotation_timeout, self.index.clone());
         let _ = timeout(
             limit,
-            views.wait_for(|view| view.has_ended(caller) || !view.ports_of(caller).is_empty()),
+            indexes.wait_for(|index| index.has_ended(caller) || !index.ports_of(caller).is_empty()),
         )
         .await;
-        let view = views.borrow();
-        if view.has_ended(caller) {
+        let index = indexes.borrow();
+        if index.has_ended(caller) {
             return Err(ended(caller));
         }
-        let ports = view.ports_of(caller);
-        let Some(ledger) = view.ledger().filter(|_| !ports.is_empty()) else {
-            let cause = view
+        let ports = index.ports_of(caller);
+        let Some(ledger) = index.ledger().filter(|_| !ports.is_empty()) else {
+            let cause = index
                 .problem()
                 .unwrap_or_else(|| "see the pod's Events, and that ipam-port is running".into());
             return Err(self.timed_out(
-                &view,
+                &index,
                 caller,
                 "CNITimeoutKuryrPortRegistry",
                 format!("no port after {limit:?}: {cause}"),
             ));
         };
         let attachment = |port: &Port| {
-            let wiring = Wiring::new(ledger, port, &self.defaults);
+            let wiring = Wiring::new(ledger, port, &self.system.defaults);
             Attachment {
                 extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
                 format: attachments::least_format(&id.container_id, &wiring),
@@ -288,7 +303,7 @@ impl Agent {
                 network: network.clone(),
                 pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
                 pod: format!("{}/{}", caller.namespace, caller.name),
-                ledger_version: view.ledger_version,
+                ledger_version: index.ledger_version,
                 wiring,
                 device: None,
             }
@@ -297,43 +312,43 @@ impl Agent {
     }
 
     async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<(), Error> {
-        let (mut views, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
+        let (mut indexes, mut switch) = (self.index.clone(), self.system.switch.state.clone());
         let mut cause = String::new();
         let wait = async {
             loop {
                 let active = {
-                    let view = views.borrow_and_update();
-                    if !self.still_holds(&view, caller, wiring) {
+                    let index = indexes.borrow_and_update();
+                    if !self.still_holds(&index, caller, wiring) {
                         return Err(ended(caller));
                     }
-                    view.port(&wiring.tag()).is_some_and(|port| port.active)
+                    index.port(&wiring.tag()).is_some_and(|port| port.active)
                 };
                 let Some(hindrance) = switch.borrow_and_update().hindrance(wiring, active) else {
                     return Ok(());
                 };
                 cause = hindrance;
                 let changed = tokio::select! {
-                    changed = views.changed() => changed,
+                    changed = indexes.changed() => changed,
                     changed = switch.changed() => changed,
                 };
                 changed.map_err(|_| Error::TryLater("the agent is stopping".into()))?;
             }
         };
-        let limit = self.config.cni_daemon.vif_annotation_timeout;
+        let limit = self.system.config.cni_daemon.vif_annotation_timeout;
         let waited = timeout(limit, wait).await;
         waited.unwrap_or_else(|_| {
             let message = format!("the port {} passes no traffic after {limit:?}: {cause}", wiring.port_id);
-            Err(self.timed_out(&self.view.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
+            Err(self.timed_out(&self.index.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
         })
     }
 
-    fn timed_out(&self, view: &View, caller: &Caller, reason: &'static str, message: String) -> Error {
-        self.warn(view, caller, reason, message.clone());
+    fn timed_out(&self, index: &Index, caller: &Caller, reason: &'static str, message: String) -> Error {
+        self.warn(index, caller, reason, message.clone());
         Error::TryLater(message)
     }
 
-    fn warn(&self, view: &View, caller: &Caller, reason: &'static str, message: String) {
-        if let Some(pod) = view.pod(caller) {
+    fn warn(&self, index: &Index, caller: &Caller, reason: &'static str, message: String) {
+        if let Some(pod) = index.pod(caller) {
             self.events.warning(Subject::pod(pod), reason, message);
         }
     }

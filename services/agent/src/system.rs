@@ -1,34 +1,37 @@
 //! The node as the bindings see it: its namespaces, its switch, its attachments, and a lock for each port.
 
+pub mod addressing;
+pub mod attachments;
+pub mod files;
+pub mod links;
+pub mod netns;
+mod ovsdb;
+pub mod switch;
+
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
-use anyhow::{Context, Result};
-use kuryr_config::Config;
+use anyhow::Result;
+use kuryr_config::{Config, VifDriver};
 use kuryr_runtime::{
     Service,
     locks::{Guard, Locks},
 };
-use tokio::{sync::OnceCell, time::timeout};
+use tokio::sync::OnceCell;
 
-use crate::{
-    attachments::{Attachment, Attachments},
-    binding,
-    links::{self, Link},
-    netns::Netns,
-    switch::Switch,
-    wiring::Tag,
+use self::{attachments::Attachments, links::Link, netns::Netns, switch::Switch};
+use crate::index::{
+    Index,
+    wiring::{Defaults, Tag},
 };
 
-/// How long a removal waits for the switch. Its row is cleared later if need be.
-const UNPLUG_DEADLINE: Duration = Duration::from_secs(2);
 const PARKING: &str = "parking";
 
-pub struct Plumbing {
+pub struct System {
     pub config: Arc<Config>,
+    pub defaults: Defaults,
     pub switch: Switch,
     pub host: Netns,
     pub attachments: Attachments,
@@ -40,15 +43,16 @@ pub struct Plumbing {
 
 /// The right to change one port.
 pub struct Locked<'a> {
-    pub plumbing: &'a Plumbing,
+    pub system: &'a System,
     pub tag: Tag,
     _guard: Guard,
 }
 
-impl Plumbing {
+impl System {
     pub fn new(service: &mut Service, config: Arc<Config>, node: &str, dir: &Path) -> Result<Self> {
         Ok(Self {
             switch: Switch::start(service, &config.os_vif_ovs, node),
+            defaults: Defaults::new(&config),
             host: Netns::own()?,
             attachments: Attachments::open(config.default.state_dir.join("attachments"))?,
             parking: OnceCell::new(),
@@ -82,12 +86,20 @@ impl Plumbing {
         Ok(parked.iter().filter_map(|link| Tag::of_parked_link(&link.name)).chain(plugged).collect())
     }
 
+    /// Until the ledger has named the node's driver, its running pods show whether it is a VM.
+    pub fn needs_switch(&self, index: &Index) -> bool {
+        let named = index.ledger().map(|ledger| VifDriver::parse(&ledger.driver).ok());
+        let has_nested_pods = || self.attachments.all().iter().any(|it| !it.wiring.parent_mac.is_empty());
+        (named.is_some() || !has_nested_pods())
+            && named.flatten().unwrap_or(self.config.kubernetes.pod_vif_driver) == VifDriver::NeutronVif
+    }
+
     pub async fn lock(&self, tag: Tag) -> Locked<'_> {
-        Locked { plumbing: self, _guard: self.locks.lock(&tag).await, tag }
+        Locked { system: self, _guard: self.locks.lock(&tag).await, tag }
     }
 
     pub fn try_lock(&self, tag: Tag) -> Option<Locked<'_>> {
-        Some(Locked { plumbing: self, _guard: self.locks.try_lock(&tag)?, tag })
+        Some(Locked { system: self, _guard: self.locks.try_lock(&tag)?, tag })
     }
 }
 
@@ -97,16 +109,16 @@ impl Locked<'_> {
     }
 
     pub async fn host_link(&self) -> Result<Option<Link>> {
-        self.link(&self.plumbing.host, self.tag.tap()).await
+        self.link(&self.system.host, self.tag.tap()).await
     }
 
     pub async fn parked_link(&self) -> Result<Option<Link>> {
-        self.link(self.plumbing.parking().await?, self.tag.parked()).await
+        self.link(self.system.parking().await?, self.tag.parked()).await
     }
 
     /// Where the port's sandbox is mounted, if its binding must get back in.
     pub fn pin(&self) -> PathBuf {
-        self.plumbing.dir.join(format!("sandbox-{}", self.tag))
+        self.system.dir.join(format!("sandbox-{}", self.tag))
     }
 
     /// Whether the switch has an interface that this agent made for the port.
@@ -119,44 +131,7 @@ impl Locked<'_> {
     }
 
     fn has_interface(&self, ours: bool) -> bool {
-        let state = self.plumbing.switch.state.borrow();
+        let state = self.system.switch.state.borrow();
         state.interfaces().any(|interface| interface.ours == ours && Tag::of(&interface.port_id) == self.tag)
-    }
-
-    /// Gives a plugged port to a sandbox, and returns the host's end. What a failure leaves is for `detach`.
-    pub async fn attach(
-        &self,
-        mut attachment: Attachment,
-        sandbox: &Netns,
-    ) -> Result<(Attachment, Option<Link>)> {
-        let (binding, attachments) = (binding::of(&attachment.wiring), &self.plumbing.attachments);
-        attachment.device = binding.choose_device(self, &attachment).await?;
-        // Neutron or kubelet has passed on what it has, so its pod has ended, although no DEL has come.
-        while let Some(rival) = attachments.all().into_iter().find(|other| other.contends_with(&attachment)) {
-            let port = self.plumbing.try_lock(rival.wiring.tag());
-            port.with_context(|| format!("the pod {} is still being unplugged", rival.pod))?.detach().await?;
-            attachment.device = binding.choose_device(self, &attachment).await?;
-        }
-        // Recorded first, so that a crash halfway leaves something for DEL to find.
-        attachments.save(attachment.clone())?;
-        let host_end = binding.add(self, &attachment, sandbox).await?;
-        Ok((attachment, host_end))
-    }
-
-    /// Takes the port out of whichever sandbox has it.
-    pub async fn detach(&self) -> Result<()> {
-        let Some(attachment) = self.plumbing.attachments.of_port(&self.tag) else { return Ok(()) };
-        binding::of(&attachment.wiring).del(self, &attachment).await?;
-        self.plumbing.attachments.remove(&self.tag)
-    }
-
-    /// Takes the port off the switch, and cuts its links even if the switch is down. Only links on the host
-    /// are named, so whatever else a sandbox holds is safe.
-    pub async fn cut_off(&self) -> Result<()> {
-        if !matches!(timeout(UNPLUG_DEADLINE, self.plumbing.switch.unplug(&self.tag)).await, Ok(Ok(()))) {
-            tracing::debug!("port {}: its interface stays until the switch is back", self.tag);
-        }
-        let tag = self.tag.clone();
-        self.plumbing.host.run(async move |handle| binding::destroy_veth(handle, &tag).await).await
     }
 }

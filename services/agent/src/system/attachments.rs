@@ -13,7 +13,7 @@ use kuryr_records::binding::Kind;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::wiring::{Tag, Wiring};
+use crate::index::wiring::{Tag, Wiring};
 
 /// The newest that this release reads. It writes the oldest that can hold an attachment.
 const FORMAT: u32 = 2;
@@ -187,8 +187,8 @@ fn read(path: &Path) -> Result<Option<Attachment>> {
 mod tests {
     use super::*;
 
-    const FORMAT_1: &str = include_str!("../tests/fixtures/attachment-1.json");
-    const FORMAT_2: &str = include_str!("../tests/fixtures/attachment-2.json");
+    const FORMAT_1: &str = include_str!("../../tests/fixtures/attachment-1.json");
+    const FORMAT_2: &str = include_str!("../../tests/fixtures/attachment-2.json");
 
     #[test]
     fn each_format_opens_whole_and_survives_a_restart_until_it_is_removed() {

@@ -4,31 +4,45 @@ use anyhow::{Context, Result};
 use kuryr_config::VifDriver;
 use kuryr_records::binding::HOST_LINK;
 use rtnetlink::Handle;
+use tokio::sync::watch;
 
 use crate::{
-    Agent, addressing,
-    attachments::{self, Attachment},
-    binding, links,
-    plumbing::Locked,
-    wiring::{Tag, Wiring},
+    binding,
+    index::{
+        Index,
+        wiring::{Tag, Wiring},
+    },
+    system::{
+        Locked, System, addressing,
+        attachments::{self, Attachment},
+        links,
+    },
 };
 
-impl Agent {
+pub struct Host<'a> {
+    pub system: &'a System,
+    pub index: &'a watch::Receiver<Index>,
+}
+
+impl Host<'_> {
     /// False if the port is not the host's.
-    pub(crate) async fn tend_host(&self, port: &Locked<'_>) -> Result<bool> {
-        let present = self.plumbing.attachments.of_port(&port.tag).filter(Attachment::is_hosts);
+    pub async fn tend(&self, port: &Locked<'_>) -> Result<bool> {
+        let present = self.system.attachments.of_port(&port.tag).filter(Attachment::is_hosts);
         let (wanted, given_up) = {
-            let view = self.view.borrow();
-            let host = view.ledger().and_then(|ledger| ledger.host.as_ref());
+            let index = self.index.borrow();
+            let host = index.ledger().and_then(|ledger| ledger.host.as_ref());
             let wanted = host.filter(|host| Tag::of(&host.port_id) == port.tag);
             // A ledger that is lost, or being rebuilt, must not cut the node off.
-            let unwanted = view.ledger().filter(|_| view.is_stored).is_some_and(|ledger| {
+            let unwanted = index.ledger().filter(|_| index.is_stored).is_some_and(|ledger| {
                 let driver =
-                    VifDriver::parse(&ledger.driver).unwrap_or(self.config.kubernetes.pod_vif_driver);
-                self.config.host_port.subnets.is_empty() || (driver.is_nested() && !ledger.ports.is_empty())
+                    VifDriver::parse(&ledger.driver).unwrap_or(self.system.config.kubernetes.pod_vif_driver);
+                self.system.config.host_port.subnets.is_empty()
+                    || (driver.is_nested() && !ledger.ports.is_empty())
             });
             (
-                wanted.map(|host| attachment(Wiring::of_host(host, &self.defaults), view.ledger_version)),
+                wanted.map(|host| {
+                    attachment(Wiring::of_host(host, &self.system.defaults), index.ledger_version)
+                }),
                 unwanted,
             )
         };
@@ -41,7 +55,7 @@ impl Agent {
             }
             (Some(wanted), present) => self.plug_host(port, wanted, present).await?,
         }
-        self.proxy.note_host_changed();
+
         Ok(true)
     }
 
@@ -51,7 +65,7 @@ impl Agent {
         wanted: Attachment,
         present: Option<Attachment>,
     ) -> Result<()> {
-        let (host, binding, new) = (&self.plumbing.host, binding::of(&wanted.wiring), wanted.wiring.clone());
+        let (host, binding, new) = (&self.system.host, binding::of(&wanted.wiring), wanted.wiring.clone());
         let link = host.run(async |handle| links::find(handle, HOST_LINK).await).await?;
         let fits = link.is_some_and(|link| link.mac == new.mac && link.mtu == new.mtu);
         let Some(present) = present.filter(|_| fits) else {
@@ -68,13 +82,13 @@ impl Agent {
                 addressing::configure(handle, HOST_LINK, &new).await
             };
             host.run(update).await?;
-            self.plumbing.attachments.save(wanted)?;
+            self.system.attachments.save(wanted)?;
         }
         Ok(())
     }
 
     fn is_plugged_by_another(&self, wiring: &Wiring) -> bool {
-        self.plumbing.switch.state.borrow().interfaces().any(|it| it.port_id == wiring.port_id && !it.ours)
+        self.system.switch.state.borrow().interfaces().any(|it| it.port_id == wiring.port_id && !it.ours)
     }
 
     /// The operator's own link gets only the routes that it lacks.
@@ -86,7 +100,7 @@ impl Agent {
             })?;
             addressing::add_routes(handle, link.index, &wiring.routes, &wiring).await
         };
-        self.plumbing.host.run(add).await
+        self.system.host.run(add).await
     }
 }
 

@@ -11,7 +11,7 @@ use rtnetlink::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::netns::Netns;
+use crate::system::netns::Netns;
 
 /// The kernel notices a veth's carrier within a second. A card takes longer.
 const CARRIER_DEADLINE: Duration = Duration::from_secs(10);

@@ -5,12 +5,21 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::TryFutureExt;
 use kuryr_records::ledger::{Port, State};
-use kuryr_runtime::{controller::queue::Outcome, stream::subscription::Subscription};
-use tokio::time::{sleep, timeout};
+use kuryr_runtime::controller::{Context, Controller, Outcome, queue::Queue};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
+use super::host::Host;
 use crate::{
-    Agent, binding,
-    wiring::{Tag, Wiring},
+    binding,
+    index::{
+        Index,
+        wiring::{Tag, Wiring},
+    },
+    proxy::Proxy,
+    system::System,
 };
 
 const INSPECTION: Duration = Duration::from_secs(60);
@@ -22,6 +31,8 @@ const BUSY: Duration = Duration::from_millis(250);
 enum Goal {
     /// In its pod's sandbox.
     Attached,
+    /// Its pod runs, and the ledger gives it to nobody, as after a restore of etcd. ipam-port will give it back.
+    Disowned,
     /// The port has passed on, and the last holder's link must go before anything else.
     Evicted,
     Parked,
@@ -33,8 +44,12 @@ enum Goal {
     AbsentIfOurs,
 }
 
-fn goal(port: Option<&Port>, attached_uid: Option<&str>) -> Goal {
+/// `runs` says whether the attached pod does.
+fn goal(port: Option<&Port>, attached_uid: Option<&str>, runs: bool) -> Goal {
     match (port, attached_uid) {
+        (Some(port), Some(_)) if runs && port.holder.is_none() && port.state != State::Deleting => {
+            Goal::Disowned
+        }
         (Some(port), Some(uid)) if !port.is_held_by(uid) => Goal::Evicted,
         // The loss of a ledger unplugs no running pod.
         (_, Some(_)) => Goal::Attached,
@@ -47,29 +62,27 @@ fn goal(port: Option<&Port>, attached_uid: Option<&str>) -> Goal {
     }
 }
 
-impl Agent {
-    pub(crate) async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
-        loop {
-            let (changes, mut changed) = (subscription.next().await, BTreeSet::new());
-            self.view.send_modify(|view| changed = view.apply(changes));
-            changed.into_iter().for_each(|tag| self.upkeep.push(tag));
-        }
-    }
+pub struct PortController {
+    pub index: watch::Receiver<Index>,
+    pub system: Arc<System>,
+    pub proxy: Arc<Proxy>,
+}
 
+impl PortController {
     /// Looks at every port, for what changed behind the agent's back or while it was away.
-    pub(crate) async fn inspect_regularly(self: Arc<Self>) -> Result<()> {
-        let (mut view, mut switch) = (self.view.subscribe(), self.plumbing.switch.state.clone());
+    pub async fn inspect_regularly(self: Arc<Self>, queue: Arc<Queue<Tag>>) -> Result<()> {
+        let (mut index, mut switch) = (self.index.clone(), self.system.switch.state.clone());
         loop {
-            view.wait_for(|view| view.ledger().is_some()).await?;
-            let needed = self.needs_switch();
+            index.wait_for(|index| index.ledger().is_some()).await?;
+            let needed = self.system.needs_switch(&index.borrow());
             let upsets =
                 switch.wait_for(|state| !needed || state.connected().is_ok()).map_ok(|state| state.upsets);
             // The node may turn out to need no switch.
             let Ok(upsets) = timeout(INSPECTION, upsets).await else { continue };
             let upsets = upsets?;
             // The probes report it if the namespaces are out of reach.
-            let mut tags = self.plumbing.traces().await.unwrap_or_default();
-            if let Some(ledger) = view.borrow().ledger() {
+            let mut tags = self.system.traces().await.unwrap_or_default();
+            if let Some(ledger) = index.borrow().ledger() {
                 let ids = ledger
                     .ports
                     .iter()
@@ -77,26 +90,45 @@ impl Agent {
                     .chain(ledger.host.iter().map(|host| &host.port_id));
                 tags.extend(ids.map(|id| Tag::of(id)));
             }
-            tags.extend(self.plumbing.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
-            BTreeSet::from_iter(tags).into_iter().for_each(|tag| self.upkeep.push(tag));
+            tags.extend(self.system.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
+            queue.push_all(BTreeSet::from_iter(tags));
             sleep(INSPECTION_PAUSE).await;
             let _ = timeout(INSPECTION, switch.wait_for(|state| state.upsets != upsets)).await.map(drop);
         }
     }
+}
 
-    pub(crate) async fn reconcile(self: Arc<Self>, tag: Tag) -> Outcome {
+impl Controller for PortController {
+    const NAME: &str = "port";
+    const DEADLINE: Duration = Duration::from_secs(300);
+    type Key = Tag;
+    type State = ();
+    type Message = ();
+
+    fn shard_key(&self, _: &Tag) -> Option<String> {
+        None
+    }
+
+    /// The first inspection finds them.
+    fn keys(&self) -> Vec<Tag> {
+        Vec::new()
+    }
+
+    async fn reconcile(&self, (): &mut (), Context { key: tag, .. }: &Context<Self>) -> Outcome {
         // An ADD can hold a port for a minute, and must not hold up the other ports.
-        let Some(port) = self.plumbing.try_lock(tag.clone()) else { return Ok(Some(BUSY)) };
-        if self.tend_host(&port).await? {
+        let Some(port) = self.system.try_lock(tag.clone()) else { return Ok(Some(BUSY)) };
+        if (Host { system: &self.system, index: &self.index }).tend(&port).await? {
+            self.proxy.note_host_changed();
             return Ok(None);
         }
-        let attachment = self.plumbing.attachments.of_port(&tag);
+        let attachment = self.system.attachments.of_port(tag);
         let (goal, wiring) = {
-            let view = self.view.borrow();
-            let Some(ledger) = view.ledger() else { return Ok(None) };
-            let entry = view.port(&tag);
-            let wiring = entry.map(|entry| Wiring::new(ledger, entry, &self.defaults));
-            (goal(entry, attachment.as_ref().map(|attachment| attachment.pod_uid.as_str())), wiring)
+            let index = self.index.borrow();
+            let Some(ledger) = index.ledger() else { return Ok(None) };
+            let entry = index.port(tag);
+            let wiring = entry.map(|entry| Wiring::new(ledger, entry, &self.system.defaults));
+            let uid = attachment.as_ref().map(|attachment| attachment.pod_uid.as_str());
+            (goal(entry, uid, uid.is_some_and(|uid| index.runs(uid))), wiring)
         };
         match (goal, attachment, wiring) {
             (Goal::Attached, Some(attachment), _) => {
@@ -108,15 +140,16 @@ impl Agent {
                     );
                 }
             }
+            (Goal::Disowned, ..) => return Ok(Some(BUSY)),
             // The original has served the node in between, and given the port to a pod of its own.
             (Goal::Evicted, Some(_), _) if port.is_plugged_by_another() => {
-                self.plumbing.attachments.remove(&tag)?;
-                self.upkeep.push(tag);
+                self.system.attachments.remove(tag)?;
+                return Ok(Some(Duration::ZERO));
             }
             (Goal::Evicted, Some(attachment), _) => {
                 port.detach().await?;
                 tracing::info!("pod {}: unplugged, as its port was released", attachment.pod);
-                self.upkeep.push(tag);
+                return Ok(Some(Duration::ZERO));
             }
             (Goal::Parked, _, Some(wiring)) => binding::of(&wiring).park(&port, &wiring).await?,
             (Goal::Absent, _, Some(wiring)) if wiring.kind.is_on_switch() => port.cut_off().await?,
@@ -141,11 +174,23 @@ mod tests {
         let holder =
             Holder { namespace: "n".into(), name: "p".into(), uid: "new".into(), ..Holder::default() };
         let held = Port { holder: Some(holder), ..port(State::Held) };
-        assert_eq!(goal(Some(&held), Some("new")), Goal::Attached);
-        assert_eq!(goal(None, Some("old")), Goal::Attached);
-        assert_eq!(goal(Some(&held), None), Goal::Untouched);
-        for entry in [held, port(State::Idle), port(State::Cooling), port(State::Deleting)] {
-            assert_eq!(goal(Some(&entry), Some("old")), Goal::Evicted);
+        for runs in [false, true] {
+            assert_eq!(goal(Some(&held), Some("new"), runs), Goal::Attached);
+            assert_eq!(goal(None, Some("old"), runs), Goal::Attached);
+            assert_eq!(goal(Some(&held), Some("old"), runs), Goal::Evicted);
+            assert_eq!(goal(Some(&port(State::Deleting)), Some("old"), runs), Goal::Evicted);
+        }
+        assert_eq!(goal(Some(&held), None, false), Goal::Untouched);
+        for entry in [port(State::Idle), port(State::Cooling)] {
+            assert_eq!(goal(Some(&entry), Some("old"), false), Goal::Evicted);
+        }
+    }
+
+    #[test]
+    fn a_running_pod_keeps_its_link_when_a_restored_ledger_shows_its_port_as_free() {
+        for state in [State::Idle, State::Cooling, State::Changing] {
+            let port = Port { state, ..Port::idle("id".into(), Default::default()) };
+            assert_eq!(goal(Some(&port), Some("uid"), true), Goal::Disowned);
         }
     }
 }
