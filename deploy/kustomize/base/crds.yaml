@@ -855,6 +855,11 @@ spec:
                       type: string
                     qosPolicy:
                       type: string
+                    recovered:
+                      description: >-
+                        It cools because the ledger was lost or restored, so a running pod may yet turn
+                        out to have it.
+                      type: boolean
                     since:
                       description: When the state began.
                       type: string

@@ -31,9 +31,16 @@ pub fn has_labels(object: &Value, labels: &Value) -> bool {
 impl World {
     pub fn tick(&mut self) {
         self.cloud.octavia.finish_work(&mut self.cloud.neutron);
+        if self.api_epoch().is_none() {
+            return;
+        }
         self.run_pods();
         self.publish_endpoints();
         self.collect_garbage();
+        // All that Kuryr can tell the original by.
+        for record in self.api.all("kuryrports").iter().filter(|it| self.has_original && is_deleting(it)) {
+            let _ = self.api.patch("kuryrports", &key(record), &json!({"metadata": {"finalizers": null}}));
+        }
     }
 
     fn run_pods(&mut self) {
@@ -50,6 +57,8 @@ impl World {
                 let held =
                     ledger["spec"]["ports"].items().iter().find(|port| port["holder"]["uid"] == uid(pod));
                 held.into_iter().for_each(|entry| self.start(pod, entry));
+            } else {
+                self.report(pod);
             }
         }
     }
@@ -73,10 +82,18 @@ impl World {
             self.violate(format!("as the pod {:?} starts on {id}, {fault}", key(pod)));
         }
         tracing::info!("the pod {:?} {} starts with {sandbox:?}", key(pod), uid(pod));
-        let status = json!({"status": {"phase": "Running", "podIPs": [{"ip": sandbox.address}]}});
-        let _ = self.api.patch("pods", &key(pod), &status);
         self.births.remove(uid(pod));
         self.running.insert(uid(pod).into(), sandbox);
+        self.report(pod);
+    }
+
+    /// Also after a restore has taken the status back.
+    fn report(&mut self, pod: &Value) {
+        let Some(sandbox) = self.running.get(uid(pod)) else { return };
+        if pod["status"]["podIPs"][0]["ip"] != sandbox.address {
+            let status = json!({"status": {"phase": "Running", "podIPs": [{"ip": sandbox.address}]}});
+            let _ = self.api.patch("pods", &key(pod), &status);
+        }
     }
 
     /// The addresses of the pods that a Service selects.

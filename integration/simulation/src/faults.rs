@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use kuryr_integration::Json;
+use kuryr_integration::{Json, kube::uid};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::{
     cloud::{neutron, octavia},
     http::{Request, Response},
-    kubernetes::{key, refusal},
+    kubernetes::{Backup, key, refusal},
     site::is_ours,
     world::{Target, World},
 };
@@ -19,6 +20,18 @@ pub struct Weather {
     pub failures: f64,
     /// The API server answers each list with nothing.
     pub hollow: bool,
+    /// The API server is down until then.
+    pub outage: Option<Instant>,
+    /// It refuses every write to this collection.
+    pub read_only: Option<&'static str>,
+    /// The cloud's client panics at its next create of ports, or never returns from it.
+    pub mishap: Option<Mishap>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Mishap {
+    Panic,
+    Hang,
 }
 
 /// What becomes of one call.
@@ -60,6 +73,28 @@ impl World {
         }
         tracing::info!("{request} meets {fate:?}");
         fate
+    }
+
+    /// Differs after each restart of the API server, and is `None` while that is down.
+    pub fn api_epoch(&self) -> Option<u32> {
+        self.weather.outage.is_none_or(|end| end <= Instant::now()).then_some(self.api.restarts)
+    }
+
+    /// Kuryr and the nodes run on meanwhile.
+    pub fn restore_etcd(&mut self, backup: Backup) {
+        let outage = Duration::from_secs(self.dice.u64(8..20));
+        tracing::info!("etcd is restored, and the API server is down for {outage:?}");
+        self.api.roll_back(backup);
+        self.weather.outage = Some(Instant::now() + outage);
+        let (pods, ledgers) = (self.api.all("pods"), self.api.all("kuryrnodes"));
+        self.running.retain(|running, _| pods.iter().any(|pod| uid(pod) == running));
+        for entry in ledgers.iter().flat_map(|it| it["spec"]["ports"].items()) {
+            let (id, Some(holder)) = (entry["id"].text(), entry["holder"]["uid"].as_str()) else { continue };
+            // The node plugs a pod that is back from the dead at once, on a port that may have served others since.
+            self.tampered.insert(id.into());
+            self.running.retain(|running, sandbox| sandbox.port != id || running == holder);
+        }
+        self.births.clear();
     }
 
     fn any_of_ours(&mut self, kind: &str) -> Value {

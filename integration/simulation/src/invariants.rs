@@ -40,7 +40,10 @@ impl World {
 
     fn check_cloud(&self, request: &Request) -> Result<()> {
         let neutron = &self.cloud.neutron;
-        ensure!(!request.path.contains(&self.foreign_balancer), "a foreign load balancer was changed");
+        ensure!(
+            request.path.iter().all(|it| !self.foreign_balancers.contains(it)),
+            "a foreign load balancer was changed"
+        );
         let present = neutron.everything().filter(|(kind, it)| {
             // Kuryr is given the trunks to add subports, and the VMs' ports to add address pairs.
             let is_kept =

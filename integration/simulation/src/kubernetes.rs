@@ -48,11 +48,16 @@ pub struct ApiServer {
     version: u64,
     /// No watch can resume from before this.
     compacted: u64,
+    /// How often it has been stopped, which ends every call and watch.
+    pub restarts: u32,
 }
 
 /// A copy of etcd.
-#[derive(Default)]
-pub struct Backup(BTreeMap<String, BTreeMap<Key, Stored>>);
+#[derive(Clone, Default)]
+pub struct Backup {
+    objects: BTreeMap<String, BTreeMap<Key, Stored>>,
+    version: u64,
+}
 
 /// What a request is about.
 pub struct Address {
@@ -144,7 +149,7 @@ fn unroll(mut patch: Value, object: &Value) -> Value {
 
 impl ApiServer {
     pub fn new(dice: fastrand::Rng) -> Self {
-        Self { dice, collections: BTreeMap::new(), version: 1, compacted: 0 }
+        Self { dice, collections: BTreeMap::new(), version: 1, compacted: 0, restarts: 0 }
     }
 
     pub fn all(&self, plural: &str) -> Vec<Arc<Value>> {
@@ -310,7 +315,8 @@ impl ApiServer {
         let line = |event: &str, it: &Stored| {
             address.selects(it).then(|| format!("{{\"type\":\"{event}\",\"object\":{}}}\n", it.text))
         };
-        match std::mem::replace(cursor, self.version) {
+        // A watch from the future is no error. It stays silent until then.
+        match std::mem::replace(cursor, self.version.max(*cursor)) {
             0 => Some(collection.objects.values().filter_map(|it| line("ADDED", it)).collect()),
             seen if seen < self.compacted.max(collection.forgotten) => None,
             seen => {
@@ -329,15 +335,28 @@ impl ApiServer {
     }
 
     pub fn back_up(&self) -> Backup {
-        Backup(self.collections.iter().map(|(plural, it)| (plural.clone(), it.objects.clone())).collect())
+        let objects =
+            self.collections.iter().map(|(plural, it)| (plural.clone(), it.objects.clone())).collect();
+        Backup { objects, version: self.version }
     }
 
     /// As `etcdutl snapshot restore --bump-revision --mark-compacted`.
-    pub fn restore(&mut self, Backup(mut backup): Backup) {
-        self.version += 1000;
+    pub fn restore(&mut self, backup: Backup) {
+        self.load(Backup { version: self.version + 1000, ..backup });
+    }
+
+    /// As a plain `etcdutl snapshot restore`, after which versions are given out a second time.
+    pub fn roll_back(&mut self, backup: Backup) {
+        self.restarts += 1;
+        self.load(backup);
+    }
+
+    fn load(&mut self, mut backup: Backup) {
+        self.version = backup.version;
         self.compact();
         for (plural, collection) in &mut self.collections {
-            collection.objects = backup.remove(plural).unwrap_or_default();
+            collection.objects = backup.objects.remove(plural).unwrap_or_default();
+            collection.history.clear();
             collection.changed.send_replace(());
         }
     }

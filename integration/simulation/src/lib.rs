@@ -15,6 +15,7 @@ pub mod kubernetes;
 mod link;
 mod outcome;
 mod process;
+mod run;
 pub mod scale;
 pub mod scenarios;
 mod site;

@@ -12,6 +12,7 @@ use tokio::{
 };
 
 use crate::{
+    faults::Mishap,
     http::{Request, Response},
     kubernetes::{Address, expiry},
     world::{Shared, Target},
@@ -53,8 +54,14 @@ impl Link {
             if !link.is_alive().await {
                 return Err(Silence { unsent: true, ..silence("the process is dead") });
             }
-            let fate = link.world.lock().fate(target, &request);
+            let (fate, epoch) = {
+                let mut world = link.world.lock();
+                (world.fate(target, &request), world.api_epoch())
+            };
             sleep(fate.delays[0]).await;
+            if target == Target::Kubernetes && (epoch.is_none() || epoch != link.world.lock().api_epoch()) {
+                return Err(Silence { unsent: true, ..silence("the API server is down") });
+            }
             let answer = fate.is_carried_out.then(|| link.world.lock().serve(&link.name, target, &request));
             if fate.kills_caller {
                 link.power.send_replace(Power::Off);
@@ -77,6 +84,16 @@ impl Link {
             let request =
                 Request::received(request.method(), request.url().as_str(), request.headers(), body);
             async move {
+                let is_create = request.method == "POST" && request.path.iter().any(|it| it == "ports");
+                let mishap = link.world.lock().weather.mishap.take_if(|_| is_create);
+                if let Some(mishap) = mishap {
+                    let _ = link.carry(Target::Cloud, request).await;
+                    match mishap {
+                        // Past the hook, which ends the run at any other panic.
+                        Mishap::Panic => std::panic::resume_unwind(Box::new(())),
+                        Mishap::Hang => return std::future::pending().await,
+                    }
+                }
                 let late = |_| Silence { late: true, ..silence("timed out") };
                 let Response { status, body } =
                     timeout(limit, link.carry(Target::Cloud, request)).await.map_err(late)??;
@@ -101,6 +118,9 @@ impl Link {
                 let body = body.collect_bytes().await?;
                 let request = Request::received(&head.method, &head.uri.to_string(), &head.headers, &body);
                 let (status, body) = match request.param("watch") {
+                    Some(_) if link.world.lock().api_epoch().is_none() => {
+                        return Err("the API server is down".into());
+                    }
                     Some(_) => (200, link.watch(&request)),
                     None => {
                         let response =
@@ -122,10 +142,14 @@ impl Link {
         let (address, end) =
             (Address::of(request), Instant::now() + Duration::from_secs(request.number("timeoutSeconds")));
         let changes = self.world.lock().api.changes(&address.plural);
+        let epoch = self.world.lock().api_epoch();
         let state = Some((self, address, changes, request.number("resourceVersion")));
         Body::from_stream(stream::unfold(state, move |state| async move {
             let (link, address, mut changes, mut cursor) = state?;
             let lines = loop {
+                if epoch != link.world.lock().api_epoch() {
+                    return Some((Err("the API server has stopped"), None));
+                }
                 match link.world.lock().api.events(&address, &mut cursor) {
                     Some(lines) if lines.is_empty() => {}
                     Some(lines) => break lines,

@@ -22,7 +22,7 @@ fn texts<'a>(all: impl IntoIterator<Item = &'a Value>, field: &str) -> BTreeSet<
 }
 
 impl World {
-    fn ours<'a>(&'a self, kind: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    pub fn ours<'a>(&'a self, kind: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
         self.cloud.neutron.all(kind).filter(|it| is_ours(it))
     }
 

@@ -1,114 +1,24 @@
 //! The trials. Each needs a paused clock and a `LocalSet`, and gives a digest of all calls.
 
-use std::{sync::Arc, time::Duration};
+pub mod ownership;
+pub mod recovery;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
 use kuryr_integration::{Json, kube::name};
-use kuryr_proto::{
-    SweepGroupsRequest, SweepRequest, SweepServicesRequest, ipam_port_client::IpamPortClient,
-    lb_client::LbClient, policy_client::PolicyClient,
-};
-use parking_lot::Mutex;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::{
     kubernetes::{Backup, key},
     link::Power,
-    process::{Launcher, Process, ROLES},
+    process::ROLES,
+    run::{REST, Run, SECOND, sweep},
     site::{NODES, Profile},
     workload::NAMESPACES,
-    world::{Shared, World},
+    world::World,
 };
-
-const TICK: Duration = Duration::from_millis(200);
-const SECOND: Duration = Duration::from_secs(1);
-/// Longer than the period of the sweeps.
-const REST: Duration = Duration::from_secs(25);
-/// Longer than the longest backoff of a write.
-const PATIENCE: Duration = Duration::from_secs(600);
-
-struct Run {
-    world: Shared,
-    launcher: Launcher,
-    processes: Vec<Process>,
-    restarts: bool,
-}
-
-impl Run {
-    fn start(seed: u64, profile: Profile) -> Result<Self> {
-        fastrand::seed(seed);
-        kuryr_runtime::process::clock::simulate("2030-01-01T00:00:00Z".parse()?);
-        tracing::info!("{profile:?}");
-        let mut world = World::new(fastrand::Rng::with_seed(!seed), profile);
-        NODES.into_iter().for_each(|node| world.add_node(node));
-        NAMESPACES.into_iter().for_each(|namespace| world.add_namespace(namespace));
-        let world = Arc::new(Mutex::new(world));
-        let mut launcher = Launcher::new(world.clone())?;
-        let roles = ROLES.repeat(1 + usize::from(profile.two_replicas));
-        let processes = roles.into_iter().map(|role| launcher.launch(role)).collect();
-        Ok(Self { world, launcher, processes, restarts: true })
-    }
-
-    async fn tick(&mut self) -> Result<()> {
-        sleep(TICK).await;
-        for process in self.processes.iter_mut().filter(|it| self.restarts && it.has_ended()) {
-            if fastrand::u8(..8) == 0 {
-                *process = self.launcher.launch(process.role);
-            }
-        }
-        let mut world = self.world.lock();
-        world.tick();
-        world.violation.clone().map_or(Ok(()), |violation| Err(anyhow!(violation)))
-    }
-
-    async fn pass(&mut self, time: Duration) -> Result<()> {
-        let end = Instant::now() + time;
-        while Instant::now() < end {
-            self.tick().await?;
-        }
-        Ok(())
-    }
-
-    /// Waits until Kuryr has written nothing for `rest`, and the world is right.
-    async fn settle(&mut self, rest: Duration, is_right: fn(&World) -> Result<()>) -> Result<()> {
-        let start = Instant::now();
-        loop {
-            self.pass(SECOND).await?;
-            let world = self.world.lock();
-            let (at, write) = &world.last_write;
-            if start.elapsed() > PATIENCE {
-                is_right(&world).context("the cloud does not become right")?;
-                bail!("writes do not cease, the last being {write}");
-            } else if at.elapsed() >= rest && is_right(&world).is_ok() {
-                return Ok(());
-            }
-        }
-    }
-
-    fn upset_a_process(&mut self) {
-        let process = &self.processes[fastrand::usize(..self.processes.len())];
-        let (power, time) = (process.power.clone(), SECOND * fastrand::u32(2..20));
-        let switch = move |from, to| power.send_if_modified(|it| (*it == from).then(|| *it = to).is_some());
-        match fastrand::u8(..3) {
-            0 => process.stop.cancel(),
-            // Only gRPC's keep-alives tell that a watcher is frozen, and there are none in memory.
-            1 if process.role != "watcher" => {
-                tracing::info!("a {} freezes for {time:?}", process.role);
-                switch(Power::On, Power::Frozen);
-                tokio::spawn(async move {
-                    sleep(time).await;
-                    switch(Power::Frozen, Power::On)
-                });
-            }
-            _ => drop(process.power.send_replace(Power::Off)),
-        }
-    }
-
-    fn digest(&self) -> u64 {
-        self.world.lock().digest()
-    }
-}
 
 /// Users work while all kinds of things go wrong. Then faults stop, and at last everything is deleted.
 pub async fn faults(seed: u64) -> Result<u64> {
@@ -118,8 +28,17 @@ pub async fn faults(seed: u64) -> Result<u64> {
     let mut run =
         Run::start(seed, Profile { namespace_subnets, policy, address_groups, nested, two_replicas })?;
     run.world.lock().weather.failures = [0.02, 0.05, 0.15][dice.usize(..3)];
-    for _ in 0..250 {
+    // Half of the runs have a backup, and a restore at any later moment.
+    let (backup_at, mut backup) = (dice.usize(..500), Backup::default());
+    let restore_at = (backup_at < 250).then(|| dice.usize(backup_at..250));
+    for step in 0..250 {
         run.tick().await?;
+        if step == backup_at {
+            backup = run.world.lock().api.back_up();
+        }
+        if Some(step) == restore_at {
+            run.restore_etcd(backup.clone()).await?;
+        }
         match dice.u8(..100) {
             0..35 => run.world.lock().act(),
             35..39 => run.world.lock().meddle(),
@@ -243,27 +162,7 @@ pub async fn lost_state(seed: u64) -> Result<u64> {
     // A network can go only after its ports, and a group after its carriers.
     for _ in 0..2 {
         for process in &run.processes[1..] {
-            let (socket, max_orphans) = (format!("unix:{}", process.socket.display()), 1000);
-            let channel = tonic::transport::Endpoint::from_shared(socket)?.connect().await?;
-            let withheld = match process.role {
-                "lb" => {
-                    LbClient::new(channel)
-                        .sweep(SweepServicesRequest { max_orphans })
-                        .await?
-                        .get_ref()
-                        .withheld
-                }
-                "policy" => {
-                    PolicyClient::new(channel)
-                        .sweep(SweepGroupsRequest { max_orphans })
-                        .await?
-                        .get_ref()
-                        .withheld
-                }
-                _ => {
-                    IpamPortClient::new(channel).sweep(SweepRequest { max_orphans }).await?.get_ref().withheld
-                }
-            };
+            let withheld = sweep(process, 1000).await?;
             ensure!(withheld == 0, "{} holds {withheld} back", process.role);
         }
         run.pass(REST).await?;

@@ -23,6 +23,7 @@ pub struct Site {
     pub profile: Profile,
     pub config: Config,
     pub pod_group: String,
+    pub service_subnet: String,
 }
 
 pub fn node_address(name: &str) -> String {
@@ -132,7 +133,8 @@ ports_pool_idle_expiry = 3600
             either(profile.nested, "nested-vlan", "neutron-vif"),
             either(profile.address_groups, "address_groups", "prefixes"),
         );
-        Self { profile, config: Config::from_text(&text).expect("a valid kuryr.conf"), pod_group: group }
+        let config = Config::from_text(&text).expect("a valid kuryr.conf");
+        Self { profile, config, pod_group: group, service_subnet: services }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
     cloud::Cloud,
     faults::Weather,
     http::{Request, Response},
-    kubernetes::{Address, ApiServer},
+    kubernetes::{Address, ApiServer, refusal},
     site::{Profile, Site},
 };
 
@@ -56,7 +56,9 @@ pub struct World {
     pub births: BTreeMap<String, Birth>,
     /// Neutron's resources that were there before Kuryr, by ID.
     pub foreign: BTreeMap<String, Value>,
-    pub foreign_balancer: String,
+    pub foreign_balancers: BTreeSet<String>,
+    /// Whether the original's controller runs.
+    pub has_original: bool,
     /// Ports whose groups somebody else has changed, and the addresses of those that somebody has deleted.
     pub tampered: BTreeSet<String>,
     pub violation: Option<String>,
@@ -75,14 +77,15 @@ impl World {
         let site = Site::build(profile, &mut cloud);
         let foreign =
             cloud.neutron.everything().map(|(_, it)| (it["id"].text().into(), it.clone())).collect();
-        let foreign_balancer = cloud.octavia.all("loadbalancer").map(|it| it["id"].text()).collect();
+        let foreign_balancers = cloud.octavia.all("loadbalancer").map(|it| it["id"].text().into()).collect();
         let mut world = Self {
             dice,
             api,
             cloud,
             site,
             foreign,
-            foreign_balancer,
+            foreign_balancers,
+            has_original: false,
             weather: Weather::default(),
             running: BTreeMap::new(),
             births: BTreeMap::new(),
@@ -102,6 +105,10 @@ impl World {
         ["default", "kube-system"].into_iter().for_each(|name| self.add_namespace(name));
         let spec = json!({"clusterIP": "10.96.0.1", "clusterIPs": ["10.96.0.1"], "ports": [{"port": 443}]});
         self.add("services", "default", "kubernetes", json!({"spec": spec}));
+    }
+
+    pub fn has_event(&self, reason: &str) -> bool {
+        self.api.all("events").iter().any(|it| it["reason"] == reason)
     }
 
     /// Keeps the first.
@@ -128,6 +135,11 @@ impl World {
                     200,
                     &json!({"metadata": {"resourceVersion": self.api.version().to_string()}, "items": []}),
                 )
+            }
+            Target::Kubernetes
+                if request.is_write() && self.weather.read_only == Some(&Address::of(request).plural) =>
+            {
+                refusal(500, "Injected")
             }
             Target::Kubernetes => self.api.handle(request),
             Target::Cloud if !is_login && request.token != self.cloud.token.to_string() => {

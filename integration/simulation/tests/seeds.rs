@@ -11,7 +11,7 @@ use std::{
     thread,
 };
 
-use kuryr_simulation::scenarios;
+use kuryr_simulation::scenarios::{self, ownership, recovery};
 use parking_lot::Mutex;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -63,6 +63,12 @@ fn replay() {
             "failover" => scenarios::failover(seed).await,
             "empty_lists" => scenarios::empty_lists(seed).await,
             "lost_state" => scenarios::lost_state(seed).await,
+            "forged_records" => ownership::forged_records(seed).await,
+            "broken_at_takeover" => ownership::broken_at_takeover(seed).await,
+            "beside_the_original" => ownership::beside_the_original(seed).await,
+            "orphans_of_two_replicas" => ownership::orphans_of_two_replicas(seed).await,
+            "restored_etcd" => recovery::restored_etcd(seed).await,
+            "broken_job" => recovery::broken_job(seed).await,
             other => panic!("there is no scenario {other}"),
         }
     });
@@ -144,4 +150,34 @@ fn an_api_server_that_lists_nothing_gets_nothing_deleted() {
 #[test]
 fn a_wiped_or_restored_etcd_starts_no_mass_deletion_until_the_operator_consents() {
     run_all("lost_state", 0..8);
+}
+
+#[test]
+fn a_forged_record_gets_nothing_changed_that_is_another_s() {
+    run_all("forged_records", 0..2);
+}
+
+#[test]
+fn the_original_s_broken_load_balancer_is_rebuilt_and_keeps_its_floating_ip() {
+    run_all("broken_at_takeover", 0..2);
+}
+
+#[test]
+fn no_replica_starts_beside_the_original_and_no_decoy_is_left() {
+    run_all("beside_the_original", 0..6);
+}
+
+#[test]
+fn the_deletion_limit_counts_the_floating_ips_of_all_replicas() {
+    run_all("orphans_of_two_replicas", 0..2);
+}
+
+#[test]
+fn changes_take_effect_within_a_minute_of_a_restore_of_etcd() {
+    run_all("restored_etcd", 0..8);
+}
+
+#[test]
+fn pods_get_ports_after_a_job_has_panicked_or_hung() {
+    run_all("broken_job", 0..2);
 }

@@ -273,6 +273,7 @@ pub struct NodeState {
     /// Until the first audit, a port may have groups that an earlier replica set and did not live to record.
     pub is_audited: bool,
     pub recovery: Recovery,
+    /// The next audit takes in even the strays that the node has no use for, which are then deleted.
     pub takes_orphans: bool,
     /// Pods with signs of an earlier port, for which an audit found none.
     pub audited_pods: BTreeSet<String>,
@@ -384,7 +385,8 @@ impl NodeState {
                 self.finish_create(&request, count, urgent, failure, now)
             }
             Job::Poll { .. } => (self.polling, self.polled) = (false, now),
-            Job::Audit { .. } if failure.is_some() => {
+            Job::Audit { takes_orphans, .. } if failure.is_some() => {
+                self.takes_orphans |= takes_orphans;
                 (self.audit, self.audit_problem) = (Audit::Required, failure);
                 self.audit_pause.extend(URGENT, now);
             }
@@ -394,7 +396,9 @@ impl NodeState {
                 self.findings.extend(
                     (std::mem::take(&mut self.recovery) == Recovery::Auditing).then_some(Finding::Restored),
                 );
-                (self.audit, self.audit_pause, self.audit_problem) = (Audit::Done, Pause::default(), None);
+                // The sweep may have spoken meanwhile.
+                self.audit = if self.takes_orphans { Audit::Wanted } else { Audit::Done };
+                (self.audit_pause, self.audit_problem) = (Pause::default(), None);
                 self.audited_pods.extend(pods);
                 self.is_audited = true;
             }

@@ -5,7 +5,7 @@ mod world;
 use std::collections::HashSet;
 
 use kuryr_proto::{
-    EndpointSlice, Kind, KuryrGroupSet, KuryrLoadBalancer, endpoint_slice::Endpoint, object::Body,
+    EndpointSlice, Kind, KuryrGroupSet, KuryrLoadBalancer, KuryrPort, endpoint_slice::Endpoint, object::Body,
 };
 use kuryr_records::annotations::{FIXED_IP, FLOATING_IP, STICKY_IP};
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -166,6 +166,28 @@ fn a_freed_port_lets_go_of_a_retired_group_that_names_its_address() {
     world.sweep();
     world.run_for(10);
     assert_eq!(world.neutron[&port.id].1.groups, [""; 0]);
+}
+
+#[test]
+fn a_forged_record_or_status_does_not_lead_to_a_port_that_another_pod_has_just_left() {
+    let mut world = pooled(false, 1);
+    let first = world.add_pod();
+    world.run_for(1);
+    let left = world.port_of(&first).unwrap().clone();
+    world.remove_pods();
+    world.run_for(1);
+    let forger = Pod { addresses: vec![left.addresses[0].ip.to_string()], ..world.add_pod() };
+    let Pod { namespace, name, uid: pod_uid, node, .. } = forger.clone();
+    world.put(Body::KuryrPort(KuryrPort {
+        namespace,
+        name,
+        pod_uid,
+        node,
+        port_id: left.id.clone(),
+        ..Default::default()
+    }));
+    world.put(Body::Pod(forger));
+    assert_eq!(state_after(&mut world, 1, &left.id), State::Cooling);
 }
 
 #[test]

@@ -25,12 +25,13 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A Lease that nobody holds. It says that the original has served the cluster.
 pub const TAKEOVER: &str = "kuryr-takeover";
 
-/// Whether some Kuryr has served the cluster.
+/// Whether some Kuryr has served the cluster. Services follow different kinds, and each must see it.
 pub fn has_left_traces(snapshot: &[Change]) -> bool {
     snapshot.iter().any(|change| match change {
         Change::Upsert(Body::Pod(pod)) => pod.has_finalizer,
         Change::Upsert(Body::Service(service)) => service.has_finalizer,
         Change::Upsert(Body::NetworkPolicy(policy)) => policy.has_finalizer,
+        Change::Upsert(Body::KuryrLoadBalancer(_)) => true,
         _ => false,
     })
 }
