@@ -1,0 +1,88 @@
+//! Which packets get through, by way of `packets.py`.
+
+use crate::{
+    client::Client,
+    command::{Cmd, Process},
+    wait::{Seen, check, eventually, such_that},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Port {
+    Tcp(u16),
+    Udp(u16),
+}
+
+fn target(ip: &str, port: Port) -> String {
+    match port {
+        Port::Tcp(number) => format!("tcp,{ip},{number}"),
+        Port::Udp(number) => format!("udp,{ip},{number}"),
+    }
+}
+
+impl Client {
+    fn packets(&self, command: &str) -> Cmd {
+        self.cmd("python3 -IS integration/e2e/src/packets.py").arg(command)
+    }
+
+    /// Tries all at once, and tells for each whether it answers within half a second. A refusal is an error.
+    pub fn probe<'a>(&self, targets: impl IntoIterator<Item = (&'a str, Port)>) -> Seen<Vec<bool>> {
+        let line =
+            targets.into_iter().fold(self.packets("probe"), |line, (ip, port)| line.arg(target(ip, port)));
+        Ok(line.attempt()?.split_whitespace().map(|verdict| verdict == "open").collect())
+    }
+
+    /// Succeeds if three connections to the port all go unanswered.
+    pub fn is_shut_out(&self, ip: &str, port: u16) -> Seen {
+        let answered = self.probe([(ip, Port::Tcp(port)); 3])?;
+        check(answered == [false; 3], format_args!("{ip}:{port} answers: {answered:?}"))
+    }
+
+    #[track_caller]
+    pub fn await_shut_out(&self, ip: &str, port: u16) {
+        eventually(&format!("{ip}:{port} is closed to the client"), || self.is_shut_out(ip, port));
+    }
+
+    /// Answers UDP on the port, in both families.
+    pub fn echo(&self, port: u16) -> Process {
+        self.packets("echo").arg(port).spawn()
+    }
+
+    /// Keep both ends on one worker, for the reason given at [`crate::node::Pings`].
+    #[track_caller]
+    pub fn keep_connecting(&self, ip: &str, port: u16) -> Connections {
+        let process = self.packets("stream").arg(target(ip, Port::Tcp(port))).spawn();
+        process.await_log("made");
+        Connections(process)
+    }
+
+    /// Keeps one connection to an echo server in use. If it breaks, [`Connections::lost`] panics.
+    #[track_caller]
+    pub fn keep_talking(&self, ip: &str, port: u16) -> Connections {
+        let process = self.packets("talk").arg(ip).arg(port).spawn();
+        process.await_log("made");
+        Connections(process)
+    }
+}
+
+/// About thirty new TCP connections a second, or the exchanges in one.
+pub struct Connections(Process);
+
+impl Connections {
+    #[track_caller]
+    pub fn assert_none_lost(&self, during: &str) {
+        let lost = self.lost();
+        assert!(
+            lost == 0,
+            "{lost} of {} connections were lost during {during}",
+            self.0.log().lines().count()
+        );
+    }
+
+    #[track_caller]
+    pub fn lost(&self) -> usize {
+        let count = || self.0.log().lines().count();
+        let so_far = count();
+        eventually("connections are still tried", || such_that(count(), |now| *now >= so_far + 3));
+        self.0.log().matches("lost").count()
+    }
+}

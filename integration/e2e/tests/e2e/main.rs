@@ -1,0 +1,18 @@
+//! Kuryr in the lab, seen from outside. `integration/test` runs these.
+
+mod availability;
+mod by_hand;
+mod cni;
+mod credentials;
+mod drift;
+mod dual_stack;
+mod grpc;
+mod limits;
+mod outages;
+mod pod_life;
+mod probes;
+mod restarts;
+mod services;
+mod stock;
+mod telemetry;
+mod traffic;

@@ -1,0 +1,19 @@
+//! Kuryr under the lab profile `namespaces`, seen from outside. `integration/test` runs these.
+//!
+//! A network takes seconds to make, so each test covers several related points. Tests look only at their own
+//! namespaces: what earlier ones and the profile `flat` have left may still be on its way out.
+
+mod addresses;
+mod bandwidth;
+mod commands;
+mod doctor;
+mod exposure;
+mod interfaces;
+mod interruptions;
+mod life_cycle;
+mod monitoring;
+mod networks;
+mod policy;
+mod refusals;
+mod tenants;
+mod with_settings;
