@@ -54,7 +54,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, service: Octavia}
-            exp_annotations: {summary: "Calls to Octavia fail. Pods start while stock lasts."}
+            exp_annotations: {summary: "Calls to Octavia fail. Pods start while the pools last."}
   - name: room
     interval: 1m
     input_series:

@@ -102,13 +102,13 @@ def cold(result: Result) -> Iterator[Row]:
 
 
 def stocked_burst(result: Result) -> Iterator[Row]:
-    yield against(result, "Burst of 50, with 50 in stock", "last_s", "floor", SLACK)
+    yield against(result, "Burst of 50, with 50 in the pool", "last_s", "floor", SLACK)
     yield seconds(result, "↳ CPU time of the machine", "cpu_s")
 
 
 def burst(result: Result) -> Iterator[Row]:
     ways = {"neutron_bulk": "40 ports in one call", "neutron_batches": "40 ports in 4 calls at once"}
-    yield against_cloud(result, "Burst of 50, default stock", "last_s", "Neutron", [f"{way}_s" for way in ways])
+    yield against_cloud(result, "Burst of 50, default pool", "last_s", "Neutron", [f"{way}_s" for way in ways])
     yield seconds(result, "↳ CPU time of the machine", "cpu_s")
     for way, words in ways.items():
         yield seconds(result, f"↳ Neutron alone, {words}", f"{way}_s")

@@ -13,9 +13,9 @@ use crate::{
     namespace::Namespace,
     node::Node,
     pod::{Pod, PodSpec},
+    pool,
     proxy::{ApiProxy, NeutronProxy, OctaviaProxy},
     rig::rig,
-    stock,
     traces::Collector,
     workload::{self, WORKLOADS},
 };
@@ -174,7 +174,7 @@ impl Lab {
             eprintln!("--- {command}\n{}", command.attempt().unwrap_or_else(|failure| failure));
         }
         eprintln!("--- ledgers");
-        stock::all_ports().iter().for_each(|port| eprintln!("{port:?}"));
+        pool::all_ports().iter().for_each(|port| eprintln!("{port:?}"));
     }
 }
 

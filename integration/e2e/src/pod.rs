@@ -8,7 +8,7 @@ use crate::{
     command::{Cmd, kubectl},
     kube::{self, KURYR},
     node::Node,
-    stock::{self, Port, State},
+    pool::{self, Port, State},
     wait::{check, eventually, such_that},
 };
 
@@ -198,7 +198,7 @@ impl Pod {
 
     /// The ports that the ledgers give to this pod now.
     pub fn held_ports(&self) -> Vec<Port> {
-        stock::all_ports()
+        pool::all_ports()
             .into_iter()
             .filter(|port| port.state == State::Held && port.holder.uid == self.uid)
             .collect()

@@ -12,8 +12,8 @@ use crate::{
     command::cmd,
     env,
     node::{NODES, workers_are_nested, workers_route_ipv6},
+    pool::{BATCH, MIN},
     proxy::{ApiProxy, NeutronProxy, OctaviaProxy, listen},
-    stock::{BATCH, MIN},
     traces::Collector,
     workload,
 };
@@ -90,7 +90,7 @@ fn flattening() -> String {
     )
 }
 
-/// The tests of the Service proxy have policy on one pod subnet, whose stock they share, and both families where
+/// The tests of the Service proxy have policy on one pod subnet, whose pool they share, and both families where
 /// the workers have them.
 fn for_proxy() -> String {
     if !is_target("proxy") {

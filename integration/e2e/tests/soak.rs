@@ -15,8 +15,8 @@ use kuryr_integration::{
     node::{NODE1, NODE2, NODES, Node},
     octavia,
     pod::Pod,
+    pool,
     service::Service,
-    stock,
     wait::{Seen, check, such_that, within},
     workload::{self, WORKLOADS, Workload},
 };
@@ -93,7 +93,7 @@ impl Tenant {
     }
 }
 
-/// All that the cloud and the nodes hold, apart from stock.
+/// All that the cloud and the nodes hold, apart from the pool.
 fn inventory() -> BTreeSet<String> {
     let kinds =
         ["network", "subnet", "router", "port", "floatingip", "security_group", "security_group_rule"];
@@ -117,8 +117,8 @@ fn inventory() -> BTreeSet<String> {
         let records = kube::list(&format!("{}/{plural}", kube::KURYR));
         all.extend(records.iter().filter(is_in_reach).map(|it| format!("{plural} {}", kube::name(it))));
     }
-    let stock = Vec::from_iter(NODES.into_iter().flat_map(stock::idle));
-    all.retain(|line| !stock.iter().any(|port| line.contains(&port.id[..11])));
+    let pool = Vec::from_iter(NODES.into_iter().flat_map(pool::idle));
+    all.retain(|line| !pool.iter().any(|port| line.contains(&port.id[..11])));
     all
 }
 

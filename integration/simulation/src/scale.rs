@@ -51,7 +51,7 @@ pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<
     trial.fill().await?;
     trial.cold_start().await?;
     for offered in [TARGET_RATE, 200, 100] {
-        trial.assign_from_stock(offered).await?;
+        trial.assign_from_the_pool(offered).await?;
     }
     trial.start_under_policy().await?;
     trial.note_peak_memory("Peak memory since the cold start")?;
@@ -93,7 +93,7 @@ impl Trial {
     }
 
     async fn until_quiet(&mut self) -> Result<()> {
-        // Stock is shared out less often in a larger cluster.
+        // The pool budget is shared out less often in a larger cluster.
         let (start, lull) = (Instant::now(), 10 * SECOND + SECOND * self.shape.nodes as u32 / 500);
         let is_quiet = async |it: &Self| start.max(*it.server.last_write.lock()).elapsed() > lull;
         self.until("nothing is written", is_quiet).await
@@ -157,8 +157,8 @@ impl Trial {
         Ok(())
     }
 
-    /// For ten seconds at most. No node gets more pods than it has in stock.
-    async fn assign_from_stock(&mut self, offered: u32) -> Result<()> {
+    /// For ten seconds at most. No node gets more pods than it has in the pool.
+    async fn assign_from_the_pool(&mut self, offered: u32) -> Result<()> {
         let (start, mut pace, count) =
             (Instant::now(), interval(SECOND / offered), (10 * offered as usize).min(2 * self.shape.nodes));
         let before = self.programs.processor_times()?;
@@ -173,7 +173,7 @@ impl Trial {
         }
         self.until_served().await?;
         let (rate, waits) = (count as f64 / start.elapsed().as_secs_f64(), self.agents.take_waits());
-        self.note(&format!("Pods served from stock a second, of {offered} offered"), format!("{rate:.0}"));
+        self.note(&format!("Pods served from the pool a second, of {offered} offered"), format!("{rate:.0}"));
         let [median, tail] = [50, 99].map(|share| waits[waits.len() * share / 100]);
         self.note("↳ creation until the agent hears: median, p99", format!("{median:.0?}, {tail:.0?}"));
         self.until_quiet().await?;

@@ -39,7 +39,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Calls to {{ $labels.service }} fail. Pods start while stock lasts."
+          summary: "Calls to {{ $labels.service }} fail. Pods start while the pools last."
       - alert: KuryrQuotaLow
         # -1 is unlimited.
         expr: min by (resource) (kuryr_quota_free_count >= 0) < 5

@@ -9,7 +9,7 @@ use kuryr_integration::{
     namespace::Namespace,
     node::Node,
     policy::Policy,
-    stock,
+    pool,
     wait::{check, eventually, such_that, within},
 };
 use serde_json::{Value, json};
@@ -28,8 +28,7 @@ pub struct HostPort {
 #[track_caller]
 pub fn host_port(node: Node) -> HostPort {
     eventually(&format!("{} has its own port", node.name), || {
-        let record =
-            such_that(kube::get(&stock::ledger_path(node))["spec"]["host"].take(), Value::is_object)?;
+        let record = such_that(kube::get(&pool::ledger_path(node))["spec"]["host"].take(), Value::is_object)?;
         let address =
             record["addresses"][0]["address"].text().split('/').next().unwrap_or_default().to_owned();
         such_that(node.link("kuryr0"), |link| {

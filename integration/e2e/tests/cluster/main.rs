@@ -9,6 +9,7 @@ mod machine;
 mod node_life;
 mod node_ports;
 mod quotas;
+mod restore;
 mod uninstall;
 mod webhooks;
 mod with_settings;

@@ -7,7 +7,7 @@ use kuryr_integration::{
     env, kube, neutron,
     node::{HEIR, NODE1, NODE2, Node, tap},
     pod::HTTP_PORT,
-    stock,
+    pool,
     wait::{check, eventually, such_that, within},
     workload,
 };
@@ -32,7 +32,7 @@ fn scrap(node: Node) {
     power("wipe", node).run();
     kube::delete(&node.path());
     within(180, &format!("{} has left nothing", node.name), || {
-        such_that(kube::get(&stock::ledger_path(node)), Value::is_null)?;
+        such_that(kube::get(&pool::ledger_path(node)), Value::is_null)?;
         such_that(ports_of(node), Vec::is_empty)
     });
 }
@@ -59,7 +59,7 @@ mod slow {
         let port = lab.service("web").with("type", json!("NodePort")).create().node_port(0);
         leaves.serves();
         let (ip, stale) = (stays.ip(), leaves.port().id);
-        let idle = stock::await_stock_on(NODE2, &lab.home().first_network().await_routed());
+        let idle = pool::await_pool_on(NODE2, &lab.home().first_network().await_routed());
         power_off(&lab, NODE2);
         leaves.force_delete();
         let rows = NODE1.cmd("ovsdb-tool query /data/node2/etc/openvswitch/conf.db");

@@ -26,7 +26,7 @@ fn set(limits: Value) {
 
 fn use_up(resource: &str) {
     let used = neutron::get("quota", &format!("{}/details", env("LAB_PROJECT")))[resource]["used"].take();
-    // Stock may have grown since.
+    // The pool may have grown since.
     set(json!({resource: used, "force": true}));
 }
 

@@ -7,7 +7,7 @@ use kuryr_integration::{
     neutron,
     node::{HYPERVISOR, NODE2, NODE5},
     pod::Pod,
-    stock::Port,
+    pool::Port,
     wait::{eventually, such_that},
 };
 use kuryr_proto::kubelet::{ContainerDevices, ContainerResources, PodResources};

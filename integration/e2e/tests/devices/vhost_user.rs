@@ -4,9 +4,8 @@ use kuryr_integration::{
     Json, Lab,
     cni::Sandbox,
     node::{NODE1, NODE2},
-    parse,
+    parse, pool,
     proxy::Faults,
-    stock,
     wait::eventually,
 };
 use serde_json::json;
@@ -19,7 +18,7 @@ const FOLDER: &str = "/var/cni/vhostuser";
 #[ignore = "needs the lab"]
 fn both_modes_carry_packets_to_testpmd_and_leave_nothing() {
     let lab = Lab::exclusive();
-    stock::drain(&lab, &[NODE2]);
+    pool::drain(&lab, &[NODE2]);
     lab.defer_past_namespaces(|| drop(NODE2.cmd("/lab/dpdk off").run()));
     NODE2.cmd("/lab/dpdk on").run();
 

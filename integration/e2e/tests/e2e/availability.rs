@@ -6,7 +6,7 @@ use kuryr_integration::{
     kube,
     node::{NODE1, NODES, Pings},
     pod::Pod,
-    stock,
+    pool,
     wait::{eventually, such_that},
     workload::{self, IPAM_PORT, LB, POLICY, WATCHER, Workload},
 };
@@ -35,7 +35,7 @@ mod slow {
             let addresses = pods.each_ref().map(Pod::serves);
             Workload::signal(frozen, "SIGCONT");
             workload::await_all();
-            stock::sweep_until("every port is accounted for", stock::accounted_for);
+            pool::sweep_until("every port is accounted for", pool::accounted_for);
             assert_eq!(pods.map(|pod| pod.port().ip().to_owned()), addresses);
         }
 

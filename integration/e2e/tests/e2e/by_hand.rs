@@ -11,8 +11,8 @@ use kuryr_integration::{
     env, kube, neutron,
     node::{NODE1, NODE2, NODES, Node},
     pod::HTTP_PORT,
+    pool,
     proxy::serve_keystone_under_identity,
-    stock,
     wait::eventually,
     web,
     workload::{AGENT, IPAM_PORT, LB, POLICY, WATCHER},
@@ -38,7 +38,7 @@ fn guide(name: &str) -> String {
     .fold(text, |text, (placeholder, variable)| text.replace(placeholder, &env(variable)))
 }
 
-/// The lab without its deployed Kuryr, and without stock, so that each pod needs the cloud.
+/// The lab without its deployed Kuryr, and without idle ports, so that each pod needs the cloud.
 struct BareCluster {
     /// The workers see it too.
     files: TempDir,
@@ -48,7 +48,7 @@ struct BareCluster {
 impl BareCluster {
     fn new() -> Self {
         let lab = Lab::exclusive();
-        stock::drain(&lab, &NODES);
+        pool::drain(&lab, &NODES);
         for workload in [AGENT, IPAM_PORT, LB, POLICY, WATCHER] {
             workload.stop(&lab);
         }

@@ -10,8 +10,8 @@ use kuryr_integration::{
     cni::{Sandbox, config, shim},
     node::{NODE1, NODE2, Pings, tap},
     pod::HTTP_PORT,
+    pool,
     proxy::Faults,
-    stock,
     wait::{check, eventually, such_that, throughout},
     workload::AGENT,
 };
@@ -77,7 +77,7 @@ fn status_succeeds_and_gc_removes_only_what_the_runtime_forgot() {
 #[ignore = "needs the lab"]
 fn add_fails_at_once_when_its_pod_is_deleted() {
     let lab = Lab::exclusive();
-    stock::drain(&lab, &[NODE1]);
+    pool::drain(&lab, &[NODE1]);
     lab.neutron().inject(Faults { down: true, ..Faults::default() });
     let pod = lab.pod("doomed").on(NODE1).without_sandbox().create();
     let sandbox = Sandbox::new(&pod);
@@ -96,9 +96,9 @@ fn add_fails_at_once_when_its_pod_is_deleted() {
 
     pod.await_gone();
     lab.neutron().heal();
-    stock::settle(&lab);
-    eventually("no port stays", stock::accounted_for);
-    stock::await_idle(NODE1, 0);
+    pool::settle(&lab);
+    eventually("no port stays", pool::accounted_for);
+    pool::await_idle(NODE1, 0);
 }
 
 #[test]

@@ -5,8 +5,8 @@ use kuryr_integration::{
     command::{Cmd, cmd},
     env,
     node::NODE1,
+    pool,
     proxy::Faults,
-    stock,
     wait::{check, eventually},
     workload::{self, IPAM_PORT},
 };
@@ -61,7 +61,7 @@ mod slow {
     #[ignore = "needs the lab"]
     fn work_goes_on_when_the_token_is_revoked_and_the_credential_replaced() {
         let lab = Lab::exclusive();
-        stock::drain(&lab, &[NODE1]);
+        pool::drain(&lab, &[NODE1]);
         let (keystone, process) = (Keystone::log_in(), IPAM_PORT.containers());
         let user = &lab.namespace;
         let delete_user = keystone.call("DELETE", &format!("users/{}", keystone.create_user(user, "first")));

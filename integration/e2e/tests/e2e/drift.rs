@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab, env, kube, neutron,
     node::{NODE1, NODE2, Pings},
     pod::vif,
-    stock,
+    pool,
     wait::{check, eventually, such_that},
     web, workload,
 };
@@ -35,16 +35,16 @@ fn a_second_reconcile_of_an_unchanged_cluster_writes_nothing() {
         check(ending.is_empty(), ending.iter().map(kube::name).collect::<Vec<_>>())
     });
     workload::sweep().unwrap();
-    stock::settle_with_stock(&lab);
+    pool::settle_with_pools(&lab);
     let events = || kube::list(&format!("/api/v1/namespaces/{}/events", lab.namespace));
     let (before, calls) = ((writes_to_kubernetes(), events()), lab.neutron().record());
     assert!(before.0[0] > Some(0.0), "the API server counts no write to a ledger");
 
     let replies = workload::sweep().unwrap();
-    stock::settle(&lab);
+    pool::settle(&lab);
 
     assert!(replies.iter().all(|reply| reply["driftedNodes"].items().is_empty()), "{replies:?}");
-    assert_eq!(replies[0]["ports"], stock::all_ports().len());
+    assert_eq!(replies[0]["ports"], pool::all_ports().len());
     let calls = calls();
     assert!(!calls.is_empty() && calls.iter().all(|call| !call.is_write()), "{calls:?}");
     assert_eq!((writes_to_kubernetes(), events()), before);
@@ -56,18 +56,18 @@ fn the_sweep_repairs_changed_ports_and_forgets_deleted_ones() {
     let lab = Lab::exclusive();
     let pod = lab.start("victim", NODE1);
     pod.serves();
-    stock::settle_with_stock(&lab);
-    let (held, idle) = (pod.port().id, stock::idle(NODE1).remove(0).id);
+    pool::settle_with_pools(&lab);
+    let (held, idle) = (pod.port().id, pool::idle(NODE1).remove(0).id);
 
     neutron::update("port", &held, json!({"security_groups": [], "admin_state_up": false}));
     neutron::delete("port", &idle);
 
-    stock::sweep_until("the held port is repaired and the idle one forgotten", || {
+    pool::sweep_until("the held port is repaired and the idle one forgotten", || {
         such_that(neutron::get("port", &held), |port| {
             port["admin_state_up"] == true
                 && port["security_groups"] == json!([env("LAB_POD_SECURITY_GROUP")])
         })?;
-        such_that(stock::state_of(&idle), Option::is_none)
+        such_that(pool::state_of(&idle), Option::is_none)
     });
     pod.serves();
     eventually("the deleted port's link is gone", || NODE1.has_no_trace_of(&idle));
@@ -97,14 +97,14 @@ fn the_sweep_takes_our_orphan_and_touches_no_port_of_others() {
     let (before, calls) = (read(), lab.neutron().record());
 
     neutron::create("port", neutron::marked_port(&ours, NODE1.name));
-    stock::sweep_until("the orphan is adopted or deleted", stock::accounted_for);
-    stock::drain(&lab, &[NODE1]);
+    pool::sweep_until("the orphan is adopted or deleted", pool::accounted_for);
+    pool::drain(&lab, &[NODE1]);
     workload::sweep().unwrap();
-    stock::settle(&lab);
+    pool::settle(&lab);
 
     assert_eq!(read(), before);
     for id in &foreign {
-        assert_eq!(stock::state_of(id), None);
+        assert_eq!(pool::state_of(id), None);
         assert!(!calls().iter().any(|call| call.is_write() && call.path.contains(id)), "{:?}", calls());
     }
 }
@@ -119,10 +119,10 @@ mod slow {
         let pod = lab.start("steady", NODE1);
         let pings = Pings::start(NODE1, &pod.serves());
         pod.active_record();
-        stock::settle_with_stock(&lab);
-        let (held, ports) = (pod.port().id, stock::ids(&stock::ports(NODE1)));
+        pool::settle_with_pools(&lab);
+        let (held, ports) = (pod.port().id, pool::ids(&pool::ports(NODE1)));
 
-        for path in [pod.record_path(), stock::ledger_path(NODE1)] {
+        for path in [pod.record_path(), pool::ledger_path(NODE1)] {
             let old = kube::get(&path);
             kube::delete(&path);
             eventually(&format!("{path} is made anew"), || {
@@ -134,10 +134,10 @@ mod slow {
             assert_eq!(vif(&pod.active_record())["id"], held);
         }
 
-        // A rebuilt ledger takes in only the stock that the node can use. The rest must pass the sweep's brake.
-        stock::sweep_until("the rest of the stock is taken in", stock::accounted_for);
-        stock::settle(&lab);
-        assert_eq!(stock::ids(&stock::ports(NODE1)), ports);
+        // A rebuilt ledger takes in only the pool that the node can use. The rest must pass the deletion limit.
+        pool::sweep_until("the rest of the pool is taken in", pool::accounted_for);
+        pool::settle(&lab);
+        assert_eq!(pool::ids(&pool::ports(NODE1)), ports);
         pings.assert_none_lost();
     }
 }

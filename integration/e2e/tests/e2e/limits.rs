@@ -5,7 +5,7 @@ use kuryr_integration::{
     cni::Sandbox,
     neutron::{self, PortQuota},
     node::{NODE1, NODE2, NODES},
-    stock,
+    pool,
     wait::{eventually, such_that},
     workload::{self, WORKLOADS, Workload},
 };
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 #[ignore = "needs the lab"]
 fn a_pod_names_the_quota_and_starts_unaided_when_it_is_raised() {
     let lab = Lab::exclusive();
-    stock::drain(&lab, &NODES);
+    pool::drain(&lab, &NODES);
     let quota = borrow_quota(&lab);
     let (used, processes) = (quota.used(), WORKLOADS.map(Workload::containers));
     quota.set(used);
@@ -42,16 +42,16 @@ fn pool(first: &str, last: &str) -> Value {
     json!([{"start": first, "end": last}])
 }
 
-/// Moves pods to a new subnet of ten addresses, with no stock. Gives the IDs of its network and itself.
+/// Moves pods to a new subnet of ten addresses, with an empty pool. Gives the IDs of its network and itself.
 fn use_small_subnet(lab: &Lab) -> (String, String) {
-    stock::drain(lab, &NODES);
+    pool::drain(lab, &NODES);
     let network =
         neutron::create("network", json!({"name": lab.namespace, "mtu": MTU}))["id"].text().to_owned();
     let (created, on_network) = (network.clone(), format!("network_id={network}&device_owner=compute:kuryr"));
     lab.defer(move || neutron::delete("network", &created));
     lab.defer_standard_deployment();
     lab.defer(move || {
-        stock::pool("drain").run();
+        pool::command("drain").run();
         eventually("the network has no port", || such_that(neutron::port_ids(&on_network), Vec::is_empty));
     });
     let subnet = json!({
@@ -77,27 +77,27 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
-    fn stock_leaves_a_tenth_of_the_quota_and_yields_to_a_pod_on_another_node() {
+    fn pools_leave_a_tenth_of_the_quota_and_yield_to_a_pod_on_another_node() {
         let lab = Lab::exclusive();
-        stock::drain(&lab, &NODES);
+        pool::drain(&lab, &NODES);
         let quota = borrow_quota(&lab);
         // Less than the two batches that the nodes want.
         let limit = (quota.used() + 5).max(10);
         quota.set(limit);
         workload::sweep().unwrap();
 
-        stock::pool("reset node2").run();
-        eventually("node2 has stock", || such_that(stock::idle(NODE2), |idle| !idle.is_empty()));
-        stock::pool("reset node1").run();
-        stock::settle(&lab);
+        pool::command("reset node2").run();
+        eventually("node2 has idle ports", || such_that(pool::idle(NODE2), |idle| !idle.is_empty()));
+        pool::command("reset node1").run();
+        pool::settle(&lab);
         let used = quota.used();
         assert!(used <= limit - limit / 10, "{used} of {limit} ports are in use");
 
-        stock::drain(&lab, &[NODE1]);
-        let spare = stock::ids(&stock::idle(NODE2));
+        pool::drain(&lab, &[NODE1]);
+        let spare = pool::ids(&pool::idle(NODE2));
         quota.set(quota.used());
         lab.start("urgent", NODE1).serves();
-        assert!(spare.iter().any(|id| stock::state_of(id).is_none()), "node2 still has all of {spare:?}");
+        assert!(spare.iter().any(|id| pool::state_of(id).is_none()), "node2 still has all of {spare:?}");
     }
 
     /// One test, since each change of the subnet costs two deployments.
@@ -141,9 +141,9 @@ mod slow {
         let ports = || neutron::port_ids(&format!("network_id={network}&device_owner=compute:kuryr")).len();
         eventually("the subnet is empty", || such_that(ports(), |count| *count == 0));
         workload::sweep().unwrap();
-        stock::pool("reset").run();
-        eventually("there is stock", || such_that(ports(), |count| *count >= 5));
-        stock::settle(&lab);
-        assert!(ports() <= 9, "the stock has all ten addresses");
+        pool::command("reset").run();
+        eventually("there are idle ports", || such_that(ports(), |count| *count >= 5));
+        pool::settle(&lab);
+        assert!(ports() <= 9, "the pool has all ten addresses");
     }
 }

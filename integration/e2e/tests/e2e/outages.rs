@@ -5,8 +5,8 @@ use kuryr_integration::{
     command::kubectl,
     kube, neutron,
     node::{NODE1, NODE2},
+    pool::{self, BATCH},
     proxy::Faults,
-    stock::{self, BATCH},
     wait::{eventually, such_that, within},
     web,
     workload::{self, IPAM_PORT, WORKLOADS, Workload},
@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 
 #[test]
 #[ignore = "needs the lab"]
-fn with_neutron_down_pods_start_from_stock_and_deletions_finish() {
+fn with_neutron_down_pods_start_from_the_pool_and_deletions_finish() {
     let lab = Lab::exclusive();
-    stock::one_batch(&lab, NODE1);
+    pool::one_batch(&lab, NODE1);
     let processes = WORKLOADS.map(Workload::containers);
     lab.neutron().inject(Faults { down: true, ..Faults::default() });
 
@@ -45,15 +45,15 @@ fn with_neutron_down_pods_start_from_stock_and_deletions_finish() {
 #[ignore = "needs the lab"]
 fn ports_whose_reply_is_lost_are_accounted_for() {
     let lab = Lab::exclusive();
-    stock::drain(&lab, &[NODE1]);
+    pool::drain(&lab, &[NODE1]);
     let calls = lab.neutron().record();
     lab.neutron().inject(Faults { replies_to_lose: 1, ..Faults::default() });
 
     lab.start("patient", NODE1).serves();
 
     assert!(calls().iter().any(|call| call.succeeded() && !call.new_ports().is_empty()), "{:?}", calls());
-    stock::sweep_until("every port is accounted for", stock::accounted_for);
-    stock::await_idle(NODE1, 0);
+    pool::sweep_until("every port is accounted for", pool::accounted_for);
+    pool::await_idle(NODE1, 0);
 }
 
 #[test]
@@ -84,24 +84,24 @@ mod slow {
     #[ignore = "needs the lab"]
     fn ports_created_as_ipam_port_dies_are_accounted_for() {
         let lab = Lab::exclusive();
-        stock::drain(&lab, &[NODE1]);
+        pool::drain(&lab, &[NODE1]);
         lab.neutron().inject(Faults { withhold_replies: true, ..Faults::default() });
         let calls = lab.neutron().record();
-        let _fill = stock::pool(&format!("fill {} --size {BATCH}", NODE1.name)).spawn();
+        let _fill = pool::command(&format!("fill {} --size {BATCH}", NODE1.name)).spawn();
         eventually("Neutron has ports of which no ledger knows", || {
             such_that(calls(), |calls| {
                 calls.iter().any(|call| call.succeeded() && !call.new_ports().is_empty())
             })
         });
-        stock::accounted_for().unwrap_err();
+        pool::accounted_for().unwrap_err();
 
         lab.neutron().heal();
         IPAM_PORT.pods().iter().for_each(Workload::kill);
         workload::await_all();
 
-        stock::sweep_until("the stock is full, and every port is accounted for", || {
-            such_that(stock::idle(NODE1), |idle| idle.len() == BATCH)?;
-            stock::accounted_for()
+        pool::sweep_until("the pool is full, and every port is accounted for", || {
+            such_that(pool::idle(NODE1), |idle| idle.len() == BATCH)?;
+            pool::accounted_for()
         });
     }
 
@@ -111,10 +111,10 @@ mod slow {
         let lab = Lab::exclusive();
         let stuck = lab.start("stuck", NODE2);
         stuck.active_record();
-        stock::settle_with_stock(&lab);
+        pool::settle_with_pools(&lab);
         let on_node2 = || neutron::port_ids(&format!("device_id=node:{}", NODE2.name));
-        assert!(on_node2().len() > 1, "the node has a held port and stock");
-        let untouched = stock::ids(&stock::ports(NODE1));
+        assert!(on_node2().len() > 1, "the node has a held port and idle ports");
+        let untouched = pool::ids(&pool::ports(NODE1));
 
         let ipam_port = IPAM_PORT.stop(&lab);
         stuck.force_delete();
@@ -134,9 +134,9 @@ mod slow {
 
         within(120, "the node's ports and records are gone", || {
             such_that(on_node2(), Vec::is_empty)?;
-            such_that(kube::get(&stock::ledger_path(NODE2)), Value::is_null)?;
+            such_that(kube::get(&pool::ledger_path(NODE2)), Value::is_null)?;
             such_that(stuck.record(), Value::is_null)
         });
-        assert_eq!(stock::ids(&stock::ports(NODE1)), untouched);
+        assert_eq!(pool::ids(&pool::ports(NODE1)), untouched);
     }
 }

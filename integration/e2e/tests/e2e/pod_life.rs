@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab, env, kube, neutron,
     node::{NODE1, NODE2, Pings, tap},
     pod::{Pod, vif},
-    stock::{self, State},
+    pool::{self, State},
     wait::{check, eventually, such_that, throughout, within},
 };
 use serde_json::{Value, json};
@@ -57,7 +57,7 @@ fn a_finished_pod_gives_up_its_port_and_a_terminating_one_keeps_it() {
     assert_eq!(job.object()["status"]["phase"], "Succeeded");
 
     throughout(2, "the terminating pod holds its port", || {
-        such_that(stock::ids(&slow.held_ports()), |held| *held == [port.id.as_str()]).map(drop)
+        such_that(pool::ids(&slow.held_ports()), |held| *held == [port.id.as_str()]).map(drop)
     });
     pings.assert_none_lost();
     assert!(slow.has_finalizer());
@@ -87,7 +87,7 @@ fn a_pod_that_returns_under_its_old_name_gets_a_port_of_its_own() {
     assert_eq!(vif(&new.active_record())["id"], port.id);
     if port.id != old_port.id {
         eventually("the old port is free again", || {
-            such_that(stock::state_of(&old_port.id), |state| matches!(state, None | Some(State::Idle)))
+            such_that(pool::state_of(&old_port.id), |state| matches!(state, None | Some(State::Idle)))
         });
     }
     pings.assert_none_lost();
@@ -109,7 +109,7 @@ fn host_network_and_unschedulable_pods_get_no_port_and_hold_up_nobody() {
     host.pings(&ordinary.ip());
     without_ip.port();
     for pod in [&host, &nowhere] {
-        assert_eq!(stock::ids(&pod.held_ports()), [""; 0], "{}", pod.name);
+        assert_eq!(pool::ids(&pod.held_ports()), [""; 0], "{}", pod.name);
         assert_eq!(pod.record(), Value::Null);
         assert!(!pod.has_finalizer(), "{}", pod.name);
     }
@@ -154,7 +154,7 @@ mod slow {
         let ip = mirror.serves();
         let uid = mirror.object()["metadata"]["annotations"]["kubernetes.io/config.hash"].text().to_owned();
         let held =
-            || stock::ports(NODE1).into_iter().filter(|port| port.holder.uid == uid).collect::<Vec<_>>();
+            || pool::ports(NODE1).into_iter().filter(|port| port.holder.uid == uid).collect::<Vec<_>>();
         let ports = held();
         assert!(matches!(&ports[..], [port] if port.holder.r#static && port.ip() == ip), "{ports:?}");
         assert_ne!(uid, mirror.uid);
@@ -165,7 +165,7 @@ mod slow {
         let mirror = mirror_other_than(&mirror.uid);
         assert_eq!(mirror.ip(), ip);
         pings.assert_none_lost();
-        assert_eq!(stock::ids(&held()), stock::ids(&ports));
+        assert_eq!(pool::ids(&held()), pool::ids(&ports));
 
         mirror.finish();
         eventually("the finished pod's port is released", || such_that(held(), Vec::is_empty));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kuryr_integration::{
     Json, Lab, kube,
     node::{NODE1, NODE2, NODES, Pings, tap},
-    stock::{self, BATCH},
+    pool::{self, BATCH},
     wait::{check, eventually, such_that},
     web,
     workload::{self, AGENT, IPAM_PORT, WATCHER, Workload},
@@ -18,10 +18,10 @@ fn restarts_of_the_agents_and_the_watcher_lose_no_packet_and_change_no_port() {
     let lab = Lab::exclusive();
     let pod = lab.start("steady", NODE1);
     let ip = pod.serves();
-    stock::settle_with_stock(&lab);
+    pool::settle_with_pools(&lab);
     let links =
-        || stock::ports(NODE1).iter().map(|port| NODE1.link(&tap(&port.id))["ifindex"].clone()).collect();
-    let (ports, before): (_, Vec<Value>) = (stock::ids(&stock::all_ports()), links());
+        || pool::ports(NODE1).iter().map(|port| NODE1.link(&tap(&port.id))["ifindex"].clone()).collect();
+    let (ports, before): (_, Vec<Value>) = (pool::ids(&pool::all_ports()), links());
     let (pings, calls) = (Pings::start(NODE1, &ip), lab.neutron().record());
 
     Workload::kill(&AGENT.pod_on(NODE1));
@@ -30,9 +30,9 @@ fn restarts_of_the_agents_and_the_watcher_lose_no_packet_and_change_no_port() {
     WATCHER.restart();
     workload::await_all();
 
-    stock::settle(&lab);
+    pool::settle(&lab);
     assert!(calls().iter().all(|call| !call.is_write()), "{:?}", calls());
-    assert_eq!(stock::ids(&stock::all_ports()), ports);
+    assert_eq!(pool::ids(&pool::all_ports()), ports);
     assert_eq!(links(), before, "parked and attached links stay");
     lab.start("later", NODE1).serves();
     pings.assert_none_lost();
@@ -52,12 +52,12 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
-    fn ipam_port_recovers_its_stock_before_it_creates_any() {
+    fn ipam_port_recovers_its_pools_before_it_creates_any() {
         let lab = Lab::exclusive();
         let steady = lab.start("steady", NODE2);
         let pings = Pings::start(NODE2, &steady.serves());
-        let in_stock = stock::ids(&stock::one_batch(&lab, NODE1));
-        let (ports, held) = (stock::ids(&stock::all_ports()), steady.port().id);
+        let in_pool = pool::ids(&pool::one_batch(&lab, NODE1));
+        let (ports, held) = (pool::ids(&pool::all_ports()), steady.port().id);
         let calls = lab.neutron().record();
 
         IPAM_PORT.restart();
@@ -65,14 +65,14 @@ mod slow {
         let arrival = lab.start("arrival", NODE1);
         arrival.serves();
         workload::await_all();
-        stock::settle(&lab);
+        pool::settle(&lab);
 
-        assert!(in_stock.contains(&arrival.port().id));
-        assert_eq!(stock::idle(NODE1).len(), BATCH - 1);
+        assert!(in_pool.contains(&arrival.port().id));
+        assert_eq!(pool::idle(NODE1).len(), BATCH - 1);
         assert_eq!(steady.port().id, held);
         assert!(calls().iter().all(|call| call.new_ports().is_empty()), "{:?}", calls());
-        assert_eq!(stock::ids(&stock::all_ports()), ports);
-        stock::accounted_for().unwrap();
+        assert_eq!(pool::ids(&pool::all_ports()), ports);
+        pool::accounted_for().unwrap();
         pings.assert_none_lost();
     }
 
@@ -136,6 +136,6 @@ mod slow {
         for pod in &pods {
             pod.remove();
         }
-        eventually("every port is accounted for", stock::accounted_for);
+        eventually("every port is accounted for", pool::accounted_for);
     }
 }

@@ -6,8 +6,8 @@ use kuryr_integration::{
     env,
     node::{NODE1, NODE2, tap},
     pod::{HTTP_PORT, vif},
+    pool::{self, BATCH, State},
     proxy::Faults,
-    stock::{self, BATCH, State},
     wait::{eventually, such_that},
 };
 use serde_json::json;
@@ -39,7 +39,7 @@ fn pods_on_two_nodes_and_a_vm_ping_each_other() {
 #[ignore = "needs the lab"]
 fn a_hybrid_port_carries_traffic_through_its_linux_bridge() {
     let lab = Lab::exclusive();
-    stock::drain(&lab, &[NODE1]);
+    pool::drain(&lab, &[NODE1]);
     lab.neutron().inject(Faults { hybrid_plug: true, ..Faults::default() });
     let pod = lab.start("hybrid", NODE1);
     pod.port();
@@ -92,7 +92,7 @@ fn a_pod_cannot_reach_its_host_past_the_switch() {
 #[ignore = "needs the lab"]
 fn a_parked_port_passes_nothing() {
     let lab = Lab::exclusive();
-    let parked = stock::one_batch(&lab, NODE1).remove(0);
+    let parked = pool::one_batch(&lab, NODE1).remove(0);
     let name = tap(&parked.id);
     assert_eq!(NODE1.switch_interface(&parked.id), name);
 
@@ -116,7 +116,7 @@ fn a_parked_port_passes_nothing() {
 #[ignore = "needs the lab"]
 fn a_reused_port_carries_nothing_over_though_its_old_sandbox_lives() {
     let lab = Lab::exclusive();
-    stock::one_batch(&lab, NODE1);
+    pool::one_batch(&lab, NODE1);
     let old = lab.pod("old").on(NODE1).without_sandbox().create();
     let sandbox = Sandbox::new(&old);
     sandbox.call("ADD").unwrap();
@@ -130,7 +130,7 @@ fn a_reused_port_carries_nothing_over_though_its_old_sandbox_lives() {
     // No DEL comes.
     old.remove();
     eventually("the port is idle", || {
-        such_that(stock::state_of(&port.id), |state| *state == Some(State::Idle))
+        such_that(pool::state_of(&port.id), |state| *state == Some(State::Idle))
     });
     let mut heirs: Vec<_> = (0..BATCH).map(|n| lab.start(&format!("new-{n}"), NODE1)).collect();
     heirs.retain(|pod| pod.port().id == port.id);

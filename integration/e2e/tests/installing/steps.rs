@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json,
     command::{cmd, kubectl, kuryr},
     kube::{self, KURYR},
-    node::Node,
+    node::{NODE1, NODE2, Node},
     pod::Pod,
     wait::{check, such_that, within},
     web,
@@ -92,7 +92,8 @@ pub fn roll_back(nodes: &[Node]) {
     // Each twice, as after a failure.
     for _ in 0..2 {
         kuryr("downgrade prepare --yes").run();
-        for node in nodes {
+        // The DaemonSet has run on the hosts of a nested node too.
+        for node in nodes.iter().chain([NODE1, NODE2].iter().filter(|it| !nodes.contains(it))) {
             node.cmd("/data/bin/kuryr downgrade node --yes --config-file /data/kuryr.conf").run();
         }
     }

@@ -7,7 +7,7 @@ use kuryr_integration::{
     kube, neutron,
     node::{NODE1, NODE2, NODE3, NODES, Node},
     pod::HTTP_PORT,
-    stock,
+    pool,
     wait::{check, such_that, within},
 };
 
@@ -22,7 +22,7 @@ fn marked(kind: &str) -> Vec<String> {
     marked.iter().map(|it| it["id"].text().to_owned()).collect()
 }
 
-/// Gives the ports that it says will join the stock.
+/// Gives the ports that it says will join the pool.
 fn check_beforehand(shop: &Shop) -> Vec<String> {
     for node in NODES {
         let addresses = format!("openstack.org/kuryr-node-addresses={}", node.cloud_address);
@@ -55,10 +55,10 @@ fn check_adopted(shop: &Shop, pooled: &[String]) {
         let mut ports = shop.ports();
         ports.retain(|port| !port["description"].text().starts_with("kuryr cluster="));
         such_that(ports, Vec::is_empty)?;
-        stock::accounted_for()
+        pool::accounted_for()
     });
-    let kept = pooled.iter().filter(|id| stock::state_of(id).is_some()).count();
-    println!("{kept} of the original's {} pooled ports are in the stock", pooled.len());
+    let kept = pooled.iter().filter(|id| pool::state_of(id).is_some()).count();
+    println!("{kept} of the original's {} pooled ports are in the pool", pooled.len());
     assert!(kept > 0);
     within(SLOW, "the faulty rule has gone, with the original's groups", || {
         Client::inside(&shop.jailed).is_shut_out(&shop.stranger.ip(), HTTP_PORT)?;
@@ -93,11 +93,11 @@ fn take_over(shop: &Shop, nodes: &[Node]) {
         let (pod, port) = (&doomed[done], &ports[done]);
         let vlan = pod.port().binding.vlan;
         pod.remove();
-        within(SLOW, "its port serves the stock, or has left the node", || {
+        within(SLOW, "its port serves the pool, or has left the node", || {
             let links = node.script("ip -d -o link; ip -all netns exec ip -d -o link").run();
-            match stock::state_of(port) {
+            match pool::state_of(port) {
                 _ if node.is_guest() => check(!links.contains(&format!("802.1Q id {vlan} ")), links),
-                Some(stock::State::Idle) => such_that(node.container_of(port)?, String::is_empty).map(drop),
+                Some(pool::State::Idle) => such_that(node.container_of(port)?, String::is_empty).map(drop),
                 _ => node.has_no_trace_of(port),
             }
         });

@@ -11,7 +11,7 @@ use kuryr_integration::{
     node::{NODE1, NODES, Pings, await_forwarding},
     packets::Port,
     pod::Pod,
-    stock,
+    pool,
     wait::{such_that, within},
     workload::{AGENT, IPAM_PORT, LB},
 };
@@ -112,7 +112,7 @@ mod slow {
             let pods =
                 BTreeSet::from_iter(neutron::our_port_ids().into_iter().filter(|id| !hosts.contains(id)));
             such_that(pods, |pods| {
-                hosts.len() == NODES.len() && pods.iter().eq(&stock::ids(&stock::all_ports()))
+                hosts.len() == NODES.len() && pods.iter().eq(&pool::ids(&pool::all_ports()))
             })
         });
 

@@ -7,7 +7,7 @@ use kuryr_integration::{
     neutron,
     node::{NODE1, NODE2},
     pod::Pod,
-    stock::{self, State},
+    pool::{self, State},
     wait::{eventually, such_that},
 };
 use serde_json::json;
@@ -32,7 +32,7 @@ mod slow {
         let fixed = |name: &str, ip: &str| namespace.pod(name).on(NODE2).annotated(FIXED_IP, ip).create();
         let first = namespace.start("first", NODE1);
         let (in_use, network) = (first.serves(), namespace.first_network());
-        let idle = stock::await_stock_on(NODE1, &network.await_routed()).remove(0);
+        let idle = pool::await_pool_on(NODE1, &network.await_routed()).remove(0);
         let foreign = neutron::port(&lab, &network.status("netId"));
         let (foreign_id, of_foreign) = (foreign["id"].text(), foreign["fixed_ips"][0]["ip_address"].text());
         let (gateway, outside) = (network.address(1), "203.0.113.5");
@@ -48,7 +48,7 @@ mod slow {
         ];
 
         assert_eq!(heir.serves(), idle.ip());
-        let on_node1 = stock::ports(NODE1);
+        let on_node1 = pool::ports(NODE1);
         assert!(on_node1.iter().all(|port| port.ip() != idle.ip()), "{on_node1:?}");
         for (pod, reason, cause) in &refused {
             pod.is_held_back(&[*reason], cause);
@@ -89,14 +89,14 @@ mod slow {
             assert_eq!(identity(&successor), before[0], "on {}", node.name);
             sticky.pod(1).reaches(&successor);
         }
-        let (moved, on_node1) = (&before[0][0], stock::ids(&stock::ports(NODE1)));
+        let (moved, on_node1) = (&before[0][0], pool::ids(&pool::ports(NODE1)));
         assert!(!on_node1.contains(moved), "node1 still lists {moved}");
         assert_eq!(neutron::get("port", moved)["binding:host_id"], NODE2.name);
 
         sticky.scale(1);
         let [port, ip, _] = &before[1];
         eventually("the port of the last ordinal is free", || {
-            such_that(stock::state_of(port), |state| matches!(state, None | Some(State::Idle)))
+            such_that(pool::state_of(port), |state| matches!(state, None | Some(State::Idle)))
         });
         assert_eq!(&namespace.pod("heir").on(NODE1).annotated(FIXED_IP, ip).create().serves(), ip);
         assert_eq!(identity(&sticky.pod(0)), before[0]);

@@ -7,7 +7,7 @@ use kuryr_integration::{
     neutron,
     node::NODE1,
     pod::{HTTP_PORT, Pod},
-    stock,
+    pool,
     wait::{eventually, such_that},
     web,
 };
@@ -67,7 +67,7 @@ mod slow {
         let heir = lab.pod("heir").on(NODE1).annotated(FIXED_IP, &ip).create();
         assert_eq!(heir.serves(), ip);
         assert_eq!(policy_of(&heir), "");
-        stock::sweep_until("the unused policy is gone", || {
+        pool::sweep_until("the unused policy is gone", || {
             such_that(neutron::qos_policy(&id), Option::is_none)
         });
     }

@@ -5,8 +5,8 @@ use kuryr_integration::{
     namespace::Namespace,
     neutron,
     node::{NODE1, NODE2},
+    pool,
     proxy::Faults,
-    stock,
     wait::{check, eventually, such_that},
     workload::{self, IPAM_PORT},
 };
@@ -78,7 +78,7 @@ mod slow {
         namespace.start("last", NODE1).serves();
         let network = namespace.first_network();
         let subnet = network.await_routed();
-        let idle = stock::await_stock_on(NODE1, &subnet);
+        let idle = pool::await_pool_on(NODE1, &subnet);
 
         // One that no ledger lists, one that a ledger lists, and one that is already missing.
         let mut stray = neutron::marked_port(&kube::cluster_id(), NODE1.name);
@@ -101,7 +101,7 @@ mod slow {
 
         namespace.await_removed_whole();
         eventually("no ledger lists its ports", || {
-            such_that(stock::all_ports(), |ports| !ports.iter().any(|port| port.is_on(&subnet)))
+            such_that(pool::all_ports(), |ports| !ports.iter().any(|port| port.is_on(&subnet)))
         });
     }
 }

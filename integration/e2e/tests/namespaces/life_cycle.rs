@@ -5,7 +5,7 @@ use kuryr_integration::{
     client::Client,
     env, kube, neutron,
     node::{NODE1, NODE2, NODES},
-    stock,
+    pool,
     wait::{eventually, such_that},
     workload,
 };
@@ -51,7 +51,7 @@ fn the_first_pods_make_one_routed_network_that_carries_a_service_and_goes_whole(
     bank.await_removed_whole();
     assert!(web.balancers().is_empty(), "{:?}", web.balancers());
     eventually("no ledger lists their ports", || {
-        such_that(stock::all_ports(), |ports| {
+        such_that(pool::all_ports(), |ports| {
             !ports.iter().any(|port| subnets.iter().any(|id| port.is_on(id)))
         })
     });

@@ -10,7 +10,7 @@ use kuryr_integration::{
     neutron,
     node::{NODE2, NODE3, await_forwarding},
     pod::HTTP_PORT,
-    stock,
+    pool,
     vm::{self, MOST_PAIRS, Parent},
     wait::{check, eventually, such_that},
     web,
@@ -67,7 +67,7 @@ mod slow {
         assert!(differences.iter().all(|it| it["id"] != reserved[0]), "{differences:?}");
 
         parent.set_pairs(&foreign);
-        stock::sweep_until("the pair is back", || such_that(parent.pairs(), |pairs| *pairs == all));
+        pool::sweep_until("the pair is back", || such_that(parent.pairs(), |pairs| *pairs == all));
         kube::delete(&format!("{KURYR}/kuryrnodes/crowded"));
         assert_eq!(
             (await_forwarding("crowded", 1).remove(0), reservations()),
@@ -75,7 +75,7 @@ mod slow {
         );
 
         neutron::delete("port", &reserved[0]);
-        stock::sweep_until("the VM may use only an address that is reserved for it", || {
+        pool::sweep_until("the VM may use only an address that is reserved for it", || {
             let new = neutron::get("port", &such_that(reservations(), |ids| ids.len() == 1)?[0]);
             let mut wanted = foreign.clone();
             wanted.insert(new["fixed_ips"][0]["ip_address"].text().to_owned(), all[&address].clone());

@@ -10,8 +10,8 @@ use kuryr_integration::{
     env, kube, neutron,
     node::{NODE2, NODE3},
     pod::{HTTP_PORT, vif},
+    pool::{self, Port},
     proxy::Faults,
-    stock::{self, Port},
     vm::Parent,
     wait::{check, eventually, such_that, within},
 };
@@ -21,13 +21,13 @@ use crate::SLOW;
 
 #[test]
 #[ignore = "needs the lab"]
-fn a_pod_starts_from_stock_with_neutron_down_and_obeys_services_and_policies() {
+fn a_pod_starts_from_the_pool_with_neutron_down_and_obeys_services_and_policies() {
     let lab = Lab::exclusive();
     let web = lab.service("web").create();
     let server = lab.backend("a", NODE3);
     let subnet = lab.home().first_network().await_routed();
-    let stock = eventually("the guest has active stock", || {
-        let mut idle = stock::idle(NODE3);
+    let pool = eventually("the guest has an active idle port", || {
+        let mut idle = pool::idle(NODE3);
         idle.retain(|port| port.is_on(&subnet));
         such_that(idle, |idle| !idle.is_empty() && idle.iter().all(|port| port.active))
     });
@@ -38,7 +38,7 @@ fn a_pod_starts_from_stock_with_neutron_down_and_obeys_services_and_policies() {
     lab.neutron().heal();
 
     let (port, inside) = (client.port(), Client::inside(&client));
-    assert!(stock::ids(&stock).contains(&port.id), "{port:?} is not from {stock:?}");
+    assert!(pool::ids(&pool).contains(&port.id), "{port:?} is not from {pool:?}");
     assert_eq!(port.binding.kind, "Vlan");
     assert_eq!(Parent::of(NODE3).subports()[&port.id], port.binding.vlan);
     let link = inside.cmd("ip -d -j link show eth0").json()[0].take();
@@ -170,7 +170,7 @@ mod slow {
             crowd.pod(&format!("p{n}")).on(NODE3).without_sandbox().create();
         }
         let held = within(2 * SLOW, "sixty pods hold active ports", || {
-            let mut held = stock::ports(NODE3);
+            let mut held = pool::ports(NODE3);
             held.retain(|port| port.holder.namespace == crowd.name && port.active);
             check(held.len() == 60, held.len()).map(|()| held)
         });
@@ -189,6 +189,6 @@ mod slow {
         assert!(!left.keys().any(|id| made.contains(id)), "{left:?}");
         assert_eq!(left.get(&foreign), Some(&foreign_vlan));
         assert!(count("remove_subports") <= 30, "{} calls removed them", count("remove_subports"));
-        eventually("every port is accounted for", stock::accounted_for);
+        eventually("every port is accounted for", pool::accounted_for);
     }
 }

@@ -3,7 +3,7 @@
 use kuryr_integration::{
     Json, Lab, env, kube, neutron,
     node::NODE3,
-    stock,
+    pool,
     vm::{self, Parent},
     wait::{eventually, such_that, within},
     workload::{self, IPAM_PORT},
@@ -19,7 +19,7 @@ mod slow {
     #[ignore = "needs the lab"]
     fn a_pod_names_a_missing_port_or_trunk_and_starts_unaided_when_the_trunk_comes() {
         let lab = Lab::exclusive();
-        stock::drain(&lab, &[NODE3]);
+        pool::drain(&lab, &[NODE3]);
         let parent = Parent::of(NODE3);
         let restore = {
             let parent = parent.clone();
@@ -43,7 +43,7 @@ mod slow {
             such_that(early.held_ports(), |held| held.iter().any(|port| port.active))
         });
         early.serves();
-        eventually("every port is accounted for", stock::accounted_for);
+        eventually("every port is accounted for", pool::accounted_for);
     }
 
     #[test]
@@ -62,7 +62,7 @@ mod slow {
         let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
         kube::patch("/api/v1/nodes/doomed/status", &ready);
         lab.pod("resident").on_unattended("doomed").create().port();
-        let ports = within(SLOW, "the node has stock beside the pod's port", || {
+        let ports = within(SLOW, "the node has idle ports beside the pod's port", || {
             kube::patch("/api/v1/nodes/doomed/status", &ready);
             such_that(doomed.subports(), |subports| subports.len() > 1)
         });
@@ -79,7 +79,7 @@ mod slow {
             such_that(kube::get(&format!("{}/kuryrnodes/doomed", kube::KURYR)), Value::is_null)
         });
         workload::sweep().unwrap();
-        eventually("every port is accounted for", stock::accounted_for);
+        eventually("every port is accounted for", pool::accounted_for);
         for (before, stranger) in strangers {
             assert_eq!(stranger.port(), before);
             let trunk = stranger.trunk_id();

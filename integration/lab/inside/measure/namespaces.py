@@ -39,16 +39,16 @@ def first_pod() -> float:
     return workload.arrivals[NEAR][name] - created[name]
 
 
-def await_stock(namespace: str) -> None:
+def await_pool(namespace: str) -> None:
     if peer.name() != "ours":
         return
     subnet = api("GET", f"{KURYR}/namespaces/{namespace}/kuryrnetworks/{namespace}")["status"]["subnetId"]
 
-    def stocked() -> bool:
+    def is_filled() -> bool:
         idle = peer.idle_ports(subnet)
         return bool(idle) and idle <= peer.plugged_ports()
 
-    until("the namespace has plugged idle ports", stocked, pause=0.2)
+    until("the namespace has plugged idle ports", is_filled, pause=0.2)
 
 
 def neutron_alone() -> float:
@@ -72,7 +72,7 @@ def first_and_later_pods() -> Figures:
     settle_balancers()
     firsts = [first_pod() for _ in range(SAMPLES - 1)]
     namespace = kube.new_namespace()
-    figures = pods.one_by_one(namespace, partial(await_stock, namespace))
+    figures = pods.one_by_one(namespace, partial(await_pool, namespace))
     figures["first_pod_s"] = statistics.median([*firsts, figures.pop("first_in_namespace_s")])
     if peer.name() == "ours":
         figures["neutron_alone_s"] = statistics.median(neutron_alone() for _ in range(SAMPLES))
@@ -85,7 +85,7 @@ def nested() -> Figures:
     if peer.name() == "ours":
         settle_balancers()
     namespace = kube.new_namespace()
-    return pods.one_by_one(namespace, partial(await_stock, namespace))
+    return pods.one_by_one(namespace, partial(await_pool, namespace))
 
 
 def port_states(ledger: Any) -> Counter[str]:
@@ -142,7 +142,7 @@ def replace_first_pod(namespace: str, node: str) -> None:
 
 
 def await_freed_ports() -> None:
-    """They can join the stock, and so raise its peak."""
+    """They can join the pool, and so raise its peak."""
 
     def none_leaving() -> bool:
         return not any("deletionTimestamp" in pod["metadata"] for pod in api("GET", "/api/v1/pods")["items"])

@@ -1,4 +1,4 @@
-"""The pod network under test: which it is and, if it is ours, its settings and its stock."""
+"""The pod network under test: which it is and, if it is ours, its settings and its pool."""
 
 import os
 from functools import cache
@@ -76,16 +76,16 @@ def plugged_ports() -> set[str]:
     return {word.removeprefix("iface-id=") for word in words if word.startswith("iface-id=")}
 
 
-def stock(size: int) -> None:
+def fill_pool(size: int) -> None:
     """Leaves the node with `size` plugged idle ports. The size is not left pinned, or each pod would cause a refill."""
 
-    def stocked() -> bool:
+    def is_filled() -> bool:
         idle = idle_ports()
         return len(idle) == size and idle <= plugged_ports()
 
     on_control("/data/bin/kuryr", "pool", "fill", NODE, "--size", str(size))
     try:
-        until(f"{size} idle ports are plugged", stocked, pause=0.2)
+        until(f"{size} idle ports are plugged", is_filled, pause=0.2)
     finally:
         on_control("/data/bin/kuryr", "pool", "reset", NODE)
 

@@ -16,7 +16,7 @@ from .machine import Figures, cpu_seconds, kuryr_memory_mib, timed, until
 from .peer import FAR, NEAR, NODE
 from .workload import BACKENDS, CROWD, RESIDENTS, SPARE, arrivals
 
-DEFAULT_STOCK = 10  # what a new node gets
+DEFAULT_POOL = 10  # what a new node gets
 BATCH, CALLS_AT_ONCE = 10, 4  # how ipam-port creates ports
 CHURNED = 10
 SWEEP_PERIOD_S, SWEEP_GAP_S = 20, 2
@@ -50,7 +50,7 @@ def one_by_one(namespace: str = NAMESPACE, after_each: Callable[[], None] = lamb
 def warm() -> Figures:
     workload.remove(RESIDENTS + CROWD)
     if peer.name() == "ours":
-        peer.stock(len(RESIDENTS) + DEFAULT_STOCK)
+        peer.fill_pool(len(RESIDENTS) + DEFAULT_POOL)
     return one_by_one()
 
 
@@ -88,7 +88,7 @@ def neutron_alone(label: str, batches: list[int]) -> Figures:
 def cold() -> Figures:
     peer.configure("kubernetes.vif_pool_driver=noop")
     workload.remove(RESIDENTS + CROWD)
-    until("the stock is gone", lambda: not peer.idle_ports(), pause=0.2)
+    until("the pool is gone", lambda: not peer.idle_ports(), pause=0.2)
     figures = one_by_one()
     return figures | {"port_create_s": statistics.median(neutron_alone("one", [1])["one_s"] for _ in range(3))}
 
@@ -96,7 +96,7 @@ def cold() -> Figures:
 def churn() -> Figures:
     """Each new pod replaces the one before."""
     peer.configure("kubernetes.port_debug=true")
-    peer.stock(DEFAULT_STOCK)
+    peer.fill_pool(DEFAULT_POOL)
     settle()
     recording = Recording()
     names = [f"churn-{n}" for n in range(CHURNED)]
@@ -105,14 +105,14 @@ def churn() -> Figures:
         workload.start([new])
         workload.remove([old])
     workload.remove(names[-1:])
-    until("the ports are back in stock", lambda: len(peer.idle_ports()) >= DEFAULT_STOCK, pause=0.2)
+    until("the ports are back in the pool", lambda: len(peer.idle_ports()) >= DEFAULT_POOL, pause=0.2)
     settle()
     return {"port_calls_per_pod": sum(call.is_for_a_port for call in recording.neutron()) / CHURNED}
 
 
-def start_crowd(stock: int) -> Figures:
+def start_crowd(pool: int) -> Figures:
     if peer.name() == "ours":
-        peer.stock(stock)
+        peer.fill_pool(pool)
     settle()
     cpu = cpu_seconds()
     created = workload.start(CROWD)
@@ -134,10 +134,10 @@ def burst() -> Figures:
     leave_only_residents()
     figures: Figures = {}
     if peer.name() == "ours":
-        missing = len(CROWD) - DEFAULT_STOCK
+        missing = len(CROWD) - DEFAULT_POOL
         figures |= neutron_alone("neutron_bulk", [missing])
         figures |= neutron_alone("neutron_batches", [min(BATCH, missing - n) for n in range(0, missing, BATCH)])
-    return figures | start_crowd(DEFAULT_STOCK)
+    return figures | start_crowd(DEFAULT_POOL)
 
 
 def stocked_burst() -> Figures:

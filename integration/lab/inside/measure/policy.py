@@ -108,21 +108,21 @@ def deny_all() -> Figures:
     return figures
 
 
-def await_stock_like(pod: str) -> None:
+def await_pool_like(pod: str) -> None:
     def kind(port: Any) -> object:
         return port["groups"], port["addresses"][0]["subnet"]
 
-    def stocked() -> bool:
+    def is_filled() -> bool:
         wanted = kind(port_of(pod))
         idle = {port["id"] for port in node_ports() if port["state"] == "Idle" and kind(port) == wanted}
         return bool(idle) and idle <= peer.plugged_ports()
 
-    until(f"the node has plugged idle ports like that of {pod}", stocked, 60, pause=0.2)
+    until(f"the node has plugged idle ports like that of {pod}", is_filled, 60, pause=0.2)
     settle()
 
 
 def warm_start(name: str, like: str) -> float:
-    await_stock_like(like)
+    await_pool_like(like)
     created = workload.start([name])
     return arrivals[NEAR][name] - created[name]
 
@@ -137,7 +137,7 @@ def pods_under_policy() -> Figures:
     server = workload.addresses(guarded[:1])
 
     def admission(name: str) -> float:
-        await_stock_like(plain[0])
+        await_pool_like(plain[0])
         return Client(name).sees(server, is_open=True) - arrivals[NEAR][name]
 
     admission(visitors[0])  # shows that the server has all its groups

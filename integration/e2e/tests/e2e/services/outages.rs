@@ -6,9 +6,9 @@ use kuryr_integration::{
     command::kubectl,
     node::{NODE1, NODE2},
     octavia,
+    pool::{self, State},
     proxy::{Call, OctaviaFaults},
     service,
-    stock::{self, State},
     wait::{check, eventually, such_that, throughout},
     web,
     workload::{self, LB, WORKLOADS, Workload},
@@ -84,7 +84,7 @@ mod slow {
     fn with_octavia_down_pods_start_and_lb_lives_and_its_backlog_floods_nothing() {
         let lab = Lab::exclusive();
         service::await_lb("ovn");
-        stock::settle_with_stock(&lab);
+        pool::settle_with_pools(&lab);
         let (processes, lb) = (WORKLOADS.map(Workload::containers), LB.pods().remove(0));
         let (calls, to_neutron) = (lab.octavia().record(), lab.neutron().record());
         for _ in 0..10 {
@@ -132,7 +132,7 @@ mod slow {
         let still_cooling = |heir: &str| {
             assert_ne!(lab.start(heir, NODE1).serves(), port.ip());
             throughout(4, "the member's port is cooling", || {
-                such_that(stock::state_of(&port.id), |state| *state == Some(State::Cooling)).map(drop)
+                such_that(pool::state_of(&port.id), |state| *state == Some(State::Cooling)).map(drop)
             });
             assert_eq!(web.member_addresses(), [port.ip()]);
         };
@@ -148,7 +148,7 @@ mod slow {
 
         lb.start();
         eventually("the port is free", || {
-            such_that(stock::state_of(&port.id), |state| *state != Some(State::Cooling))
+            such_that(pool::state_of(&port.id), |state| *state != Some(State::Cooling))
         });
         let members: Vec<_> = web.tree().unwrap().members().map(|m| m["address"].text().to_owned()).collect();
         assert!(members.is_empty(), "the port is free before its member has gone: {members:?}");

@@ -5,9 +5,9 @@ use kuryr_integration::{
     client::Client,
     env, kube,
     node::{NODE1, NODE2},
-    octavia,
+    octavia, pool,
     proxy::Call,
-    service, stock,
+    service,
     wait::{eventually, such_that},
     web,
     workload::LB,
@@ -103,7 +103,7 @@ mod slow {
             "Octavia fills in no default: {listener}"
         );
         service::sweep().unwrap();
-        stock::settle_with_stock(&lab);
+        pool::settle_with_pools(&lab);
         let before = writes_to_kubernetes();
         let (to_octavia, to_neutron) = (lab.octavia().record(), lab.neutron().record());
         assert!(before[0] > Some(0.0), "the API server counts no write to a record");

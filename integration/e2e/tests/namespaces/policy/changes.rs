@@ -2,7 +2,7 @@
 
 use kuryr_integration::{
     Lab,
-    stock::{self, State},
+    pool::{self, State},
     wait::{check, eventually, such_that, throughout},
     workload::POLICY,
 };
@@ -49,7 +49,7 @@ fn an_outage_opens_nothing(lab: &Lab, world: &mut World) {
     peer.remove();
     // A port cools for three seconds in any case.
     throughout(4, "the freed port stays unused", || {
-        such_that(stock::state_of(&freed.id), |state| *state == Some(State::Cooling)).map(drop)
+        such_that(pool::state_of(&freed.id), |state| *state == Some(State::Cooling)).map(drop)
     });
     world.start("xd");
     assert_ne!(world.ip("xd"), freed.ip());
@@ -59,7 +59,7 @@ fn an_outage_opens_nothing(lab: &Lab, world: &mut World) {
 
     stopped.start();
     eventually("the freed port is let go", || {
-        let state = stock::state_of(&freed.id);
+        let state = pool::state_of(&freed.id);
         check(state != Some(State::Cooling), state)
     });
     such_that(policy.rules_naming(freed.ip()), Vec::is_empty).expect("no rule names the freed address");

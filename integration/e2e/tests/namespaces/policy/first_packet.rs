@@ -60,7 +60,7 @@ mod slow {
             assert!(pod.held_ports().is_empty(), "{} holds {:?}", pod.name, pod.held_ports());
         }
 
-        // Its port goes back to the stock with the group on it.
+        // Its port goes back to the pool with the group on it.
         early.remove();
         policy.remove();
         late.reaches(&server);

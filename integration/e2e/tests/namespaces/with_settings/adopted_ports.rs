@@ -5,7 +5,7 @@ use kuryr_integration::{
     client::Client,
     env, kube, neutron,
     node::{NODE1, NODE2, await_forwarding},
-    stock, vm,
+    pool, vm,
     wait::{eventually, such_that},
 };
 use serde_json::json;
@@ -20,7 +20,7 @@ mod slow {
         let lab = Lab::with_settings(&[&adopting]);
         let address = await_forwarding(NODE1.name, 1).remove(0);
         let own =
-            vm::Parent { id: kube::get(&stock::ledger_path(NODE1))["spec"]["host"]["portId"].text().into() };
+            vm::Parent { id: kube::get(&pool::ledger_path(NODE1))["spec"]["host"]["portId"].text().into() };
         assert_eq!(own.pairs()[&address], own.port()["mac_address"]);
 
         NODE1.cmd("sysctl -w net.ipv4.ip_forward=1").run();

@@ -3,8 +3,8 @@
 use kuryr_integration::{
     Json, Lab,
     node::NODE3,
+    pool,
     proxy::Faults,
-    stock,
     vm::Parent,
     wait::{eventually, such_that, within},
     workload::IPAM_PORT,
@@ -19,7 +19,7 @@ mod slow {
     #[ignore = "needs the lab"]
     fn no_pod_starts_on_a_subport_that_stays_down_and_it_is_reattached_after_a_restart() {
         let lab = Lab::with_settings(&["pod_vif_nested.activation_timeout=20"]);
-        stock::drain(&lab, &[NODE3]);
+        pool::drain(&lab, &[NODE3]);
         lab.neutron().inject(Faults { subports_stay_down: true, ..Faults::default() });
         let pod = lab.start("patient", NODE3);
         let port = pod.port();

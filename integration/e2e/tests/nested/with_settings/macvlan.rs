@@ -10,7 +10,7 @@ use kuryr_integration::{
     env, kube, neutron,
     node::{NODE2, NODE3, await_forwarding},
     pod::{HTTP_PORT, Pod},
-    stock,
+    pool,
     vm::{MOST_PAIRS, Parent},
     wait::{eventually, such_that, within},
 };
@@ -53,8 +53,8 @@ mod slow {
         let subnet_id = subnet.clone();
         let unpaired = parent.clone();
         lab.defer_past_namespaces(move || {
-            within(SLOW, "the stock is gone", || {
-                such_that(stock::all_ports(), |all| !all.iter().any(|port| port.is_on(&subnet_id)))
+            within(SLOW, "the pool is gone", || {
+                such_that(pool::all_ports(), |all| !all.iter().any(|port| port.is_on(&subnet_id)))
             });
             unpaired.set_pairs(&BTreeMap::from_iter(
                 unpaired.pairs().into_iter().filter(|it| !it.1.starts_with("02:")),
@@ -84,7 +84,7 @@ mod slow {
                 such_that(parent.pairs(), |pairs| *pairs == wanted)
             });
         };
-        stock::await_stock_on(NODE3, &subnet);
+        pool::await_pool_on(NODE3, &subnet);
         has_pairs_for(&[]);
 
         let web = lab.service("web").create();

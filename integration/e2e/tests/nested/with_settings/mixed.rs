@@ -6,7 +6,7 @@ use kuryr_integration::{
     env, kube,
     node::{NODE1, NODE3},
     pod::Pod,
-    stock,
+    pool,
     vm::{self, Parent},
     wait::{such_that, within},
     workload,
@@ -24,7 +24,7 @@ const MACHINES: &str = "/apis/machine.openshift.io/v1beta1/namespaces/openshift-
 #[track_caller]
 fn hangs_on(pod: &Pod, parent: &Parent) {
     within(SLOW, &format!("{} has a subport of {parent:?}", pod.name), || {
-        let held = stock::ids(&pod.held_ports());
+        let held = pool::ids(&pod.held_ports());
         such_that(parent.subports(), |all| held.iter().any(|id| all.contains_key(id)))
     });
 }
@@ -76,8 +76,8 @@ mod slow {
         hangs_on(&far, &parent);
         assert!(decoy.subports().is_empty(), "{:?}", decoy.subports());
 
-        stock::await_stock_on(NODE3, &lab.home().first_network().await_routed());
-        assert_eq!(stock::ids(&stock::idle(NODE1)), [""; 0]);
+        pool::await_pool_on(NODE3, &lab.home().first_network().await_routed());
+        assert_eq!(pool::ids(&pool::idle(NODE1)), [""; 0]);
     }
 
     #[test]

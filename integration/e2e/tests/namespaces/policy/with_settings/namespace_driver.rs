@@ -3,7 +3,7 @@
 use kuryr_integration::{
     Json, Lab, env, neutron,
     node::{NODE1, NODE2},
-    stock,
+    pool,
     wait::{eventually, such_that},
 };
 use serde_json::{Value, json};
@@ -26,12 +26,12 @@ fn admit(group: &str, field: &str, remote: &Value) {
     );
 }
 
-/// Neutron deletes no group that a port in stock still carries.
+/// Neutron deletes no group that a port in the pool still carries.
 fn defer_release_of(lab: &Lab, group: &str) {
     let carriers = format!("security_groups={group}");
-    lab.defer_past_namespaces(|| drop(stock::pool("reset").run()));
+    lab.defer_past_namespaces(|| drop(pool::command("reset").run()));
     lab.defer_past_namespaces(move || {
-        stock::pool("drain").arg(NODE1.name).arg(NODE2.name).run();
+        pool::command("drain").arg(NODE1.name).arg(NODE2.name).run();
         eventually("no port carries the test's groups", || {
             such_that(neutron::port_ids(&carriers), Vec::is_empty)
         });

@@ -1,4 +1,4 @@
-//! The ledgers of the nodes' ports, and their stock.
+//! The ledgers of the nodes' ports, and their pools.
 
 use std::time::{Duration, Instant};
 
@@ -121,11 +121,11 @@ pub fn await_idle(node: Node, count: usize) -> Vec<Port> {
 
 /// Waits until the node has at least [`MIN`] idle ports on the subnet.
 #[track_caller]
-pub fn await_stock_on(node: Node, subnet: &str) -> Vec<Port> {
-    eventually(&format!("{} has stock on {subnet}", node.name), || {
-        let mut stock = idle(node);
-        stock.retain(|port| port.is_on(subnet));
-        such_that(stock, |stock| stock.len() >= MIN)
+pub fn await_pool_on(node: Node, subnet: &str) -> Vec<Port> {
+    eventually(&format!("{} has idle ports on {subnet}", node.name), || {
+        let mut pool = idle(node);
+        pool.retain(|port| port.is_on(subnet));
+        such_that(pool, |pool| pool.len() >= MIN)
     })
 }
 
@@ -157,42 +157,44 @@ pub fn settle(lab: &Lab) {
 
 /// Like [`settle`], and outwaits a refill that backs off after an earlier test's faults.
 #[track_caller]
-pub fn settle_with_stock(lab: &Lab) {
+pub fn settle_with_pools(lab: &Lab) {
     for node in NODES {
-        eventually(&format!("{} has stock", node.name), || such_that(idle(node), |idle| idle.len() >= MIN));
+        eventually(&format!("{} has idle ports", node.name), || {
+            such_that(idle(node), |idle| idle.len() >= MIN)
+        });
     }
     settle(lab);
 }
 
 /// `kuryr pool`.
-pub fn pool(line: &str) -> Cmd {
+pub fn command(line: &str) -> Cmd {
     cmd("/data/bin/kuryr pool").words(line)
 }
 
-/// Leaves the nodes without stock until the test ends or resets them, so that their pods start cold.
+/// Leaves the nodes without idle ports until the test ends or resets them, so that their pods start cold.
 pub fn drain(lab: &Lab, nodes: &[Node]) {
-    lab.defer(|| drop(pool("reset").run()));
-    nodes.iter().fold(pool("drain"), |line, node| line.arg(node.name)).run();
+    lab.defer(|| drop(command("reset").run()));
+    nodes.iter().fold(command("drain"), |line, node| line.arg(node.name)).run();
     settle(lab);
 }
 
 /// Leaves the node with exactly one batch of idle ports, all wired: one pod can start without a refill.
 pub fn one_batch(lab: &Lab, node: Node) -> Vec<Port> {
-    settle_with_stock(lab);
+    settle_with_pools(lab);
     if idle(node).len() != BATCH {
-        lab.defer(|| drop(pool("reset").run()));
-        pool("drain").arg(node.name).run();
-        pool("reset").arg(node.name).run();
+        lab.defer(|| drop(command("reset").run()));
+        command("drain").arg(node.name).run();
+        command("reset").arg(node.name).run();
         await_idle(node, BATCH);
         settle(lab);
     }
-    let stock = await_idle(node, BATCH);
-    eventually("the stock is wired", || {
+    let pool = await_idle(node, BATCH);
+    eventually("the pool is wired", || {
         such_that(node.wired_ports()?, |wired| {
-            stock.iter().all(|port| wired.iter().any(|w| w["id"] == port.id && w["programmed"] == true))
+            pool.iter().all(|port| wired.iter().any(|w| w["id"] == port.id && w["programmed"] == true))
         })
     });
-    stock
+    pool
 }
 
 /// Sweeps until the probe succeeds. A sweep may leave alone what it sees for the first time.
