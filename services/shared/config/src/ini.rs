@@ -2,7 +2,7 @@
 //!
 //! Any line may hold a password, so no message here quotes one.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use crate::{
     options,
@@ -149,4 +149,14 @@ pub(crate) fn strip_comments(value: &str) -> Option<String> {
     }
     let stripped = value.split('\n').map(cut).collect::<Vec<_>>().join("\n");
     (stripped != value).then(|| stripped.trim().to_owned())
+}
+
+pub(crate) type Environment = BTreeMap<String, String>;
+
+/// Everything that decides the settings, already read.
+#[derive(Default)]
+pub(crate) struct Input {
+    pub files: Vec<Vec<Entry>>,
+    pub environment: Environment,
+    pub debug: bool,
 }

@@ -30,3 +30,4 @@ pub use report::Errors;
 pub use secret::Secret;
 pub use settings::*;
 pub use sources::{Source, Sources};
+pub use value::Ovsdb;

@@ -69,3 +69,13 @@ fn lines(problems: &[(Origin, String)]) -> Vec<String> {
     };
     problems.into_iter().map(line).collect()
 }
+
+/// The most similar name, unless none is close enough to be a help.
+pub(crate) fn nearest<'a>(word: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    names
+        .map(|name| (strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase()), name))
+        .filter(|(similarity, _)| *similarity >= 0.45)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}

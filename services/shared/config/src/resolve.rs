@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, net::Ipv6Addr, path::Path};
 
 use crate::{
     expand::Expander,
+    ini::Environment,
     options::{self, Key, Opt},
     report::{Origin, Report},
     select::Written,
-    sources::Environment,
     value::{Kind, Remarks, Value},
 };
 

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    ini::{self, Entry},
+    ini::{self, Entry, Input},
     options::{self, DEFAULT, Key, Opt},
-    report::{Origin, Report},
-    sources::Input,
+    report::{Origin, Report, nearest},
     value::Kind,
 };
 
@@ -151,14 +150,4 @@ impl Layout {
         let near = renamed.or_else(|| nearest(key, here().map(|opt| opt.name)));
         near.map(|name| format!("; did you mean {name}?")).unwrap_or_default()
     }
-}
-
-/// The most similar name, unless none is close enough to be a help.
-pub(crate) fn nearest<'a>(word: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_lowercase();
-    names
-        .map(|name| (strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase()), name))
-        .filter(|(similarity, _)| *similarity >= 0.45)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, name)| name)
 }

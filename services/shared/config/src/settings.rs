@@ -1,11 +1,11 @@
 //! The checked settings, a struct for each section. `docs/configuration.md` describes the options;
 //! comments here say only how a field differs from what is written.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
 
-use crate::{Secret, VifDriver, resolve::Values};
+use crate::{Ovsdb, Secret, VifDriver, resolve::Values};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -314,23 +314,6 @@ pub struct OsVifOvs {
     pub ovsdb_connection: Option<Ovsdb>,
     pub ovs_vsctl_timeout: Duration,
     pub network_device_mtu: u32,
-}
-
-/// Where the Open vSwitch database listens.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ovsdb {
-    Unix(PathBuf),
-    /// `host:port`.
-    Tcp(String),
-}
-
-impl fmt::Display for Ovsdb {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(path) => write!(f, "unix:{}", path.display()),
-            Self::Tcp(address) => write!(f, "tcp:{address}"),
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,14 +1,14 @@
 //! Finds and reads the files and the environment.
 
 use std::{
-    collections::BTreeMap,
     env, fs,
     io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use crate::{
-    Config, Errors, build, ini,
+    Config, Errors, build,
+    ini::{self, Environment, Input},
     report::{Origin, Report},
     resolve, select,
 };
@@ -32,16 +32,6 @@ pub struct Sources {
     /// The name under which the program runs, for the default search and the log file.
     pub program: String,
     /// `-d`.
-    pub debug: bool,
-}
-
-pub(crate) type Environment = BTreeMap<String, String>;
-
-/// Everything that decides the settings, already read.
-#[derive(Default)]
-pub(crate) struct Input {
-    pub files: Vec<Vec<ini::Entry>>,
-    pub environment: Environment,
     pub debug: bool,
 }
 

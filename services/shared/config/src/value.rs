@@ -1,10 +1,10 @@
 //! The types of values, and how text becomes one.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, path::PathBuf};
 
 use http::uri::{Authority, Uri};
 
-use crate::{Ovsdb, Secret, feature::Feature, select::nearest};
+use crate::{Secret, feature::Feature, report::nearest};
 
 const OVSDB_PORT: u16 = 6640;
 
@@ -53,6 +53,23 @@ pub(crate) enum Value {
     Ovsdb(Ovsdb),
     List(Vec<Value>),
     Dict(Vec<(Value, Value)>),
+}
+
+/// Where the Open vSwitch database listens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ovsdb {
+    Unix(PathBuf),
+    /// `host:port`.
+    Tcp(String),
+}
+
+impl fmt::Display for Ovsdb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Tcp(address) => write!(f, "tcp:{address}"),
+        }
+    }
 }
 
 /// What a well-formed value has to answer for.

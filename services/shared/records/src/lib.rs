@@ -24,7 +24,7 @@ mod wire;
 
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 use kube::CustomResourceExt;
 
@@ -34,7 +34,7 @@ pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
 pub use network::KuryrNetwork;
 pub use network_policy::KuryrNetworkPolicy;
-pub use record::{Record, StoredLedger, StoredRouter, version};
+pub use record::{Record, StoredLedger, StoredRouter};
 pub use router::KuryrRouter;
 
 /// The condition of a pod that says that its load balancers have it as a member.
@@ -85,6 +85,11 @@ pub fn owner(kind: &str, name: &str, uid: &str) -> OwnerReference {
         uid: uid.into(),
         ..Default::default()
     }
+}
+
+/// Within one kind, a larger resource version is a later one, unless etcd has been restored in between.
+pub fn version(metadata: &ObjectMeta) -> u64 {
+    metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 
 /// For fields that are stored only when they say something.

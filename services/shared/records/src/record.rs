@@ -1,6 +1,5 @@
 //! The records that a service both follows and writes, in the form in which it holds them.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, api::DynamicObject};
 use kuryr_proto::{self as proto, Kind, object::Body};
 use serde::Serialize;
@@ -8,7 +7,7 @@ use serde_json::{Result, from_str};
 
 use crate::{
     KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNode, KuryrRouter, Ledger, Unreadable,
-    load_balancer, router,
+    load_balancer, router, version,
 };
 
 pub trait Record: Send + Sync + Sized + 'static {
@@ -31,11 +30,6 @@ pub trait Record: Send + Sync + Sized + 'static {
             _ => 0,
         }
     }
-}
-
-/// Within one kind, a larger resource version is a later one, unless etcd has been restored in between.
-pub fn version(metadata: &ObjectMeta) -> u64 {
-    metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 
 /// A KuryrNode.
