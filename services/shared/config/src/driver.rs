@@ -29,10 +29,8 @@ impl VifDriver {
     /// The error says what was expected.
     pub fn parse(text: &str) -> Result<Self, String> {
         let named = |driver: &Self| driver.name() == text || (text, *driver) == ("generic", Self::NeutronVif);
-        Self::ALL
-            .into_iter()
-            .find(named)
-            .ok_or_else(|| format!("one of {}", Self::ALL.map(Self::name).join(", ")))
+        let expected = || format!("one of {}", Self::ALL.map(Self::name).join(", "));
+        Self::ALL.into_iter().find(named).ok_or_else(expected)
     }
 
     /// Whether the node is a VM, whose own port carries its pods'.

@@ -71,13 +71,10 @@ impl<'a> Expander<'a> {
             Some(target) if is_secret(target) && !is_secret(into) => {
                 Err(format!("${name} is a secret, and this option's value is shown in logs"))
             }
-            Some(target) => self.text(target).map_err(|error| {
-                if is_secret(into) {
-                    "a $ in the value names an option that is in error".into()
-                } else {
-                    error
-                }
-            }),
+            Some(target) if is_secret(into) => {
+                self.text(target).map_err(|_| "a $ in the value names an option that is in error".into())
+            }
+            Some(target) => self.text(target),
         }
     }
 }

@@ -2,23 +2,9 @@
 
 use std::fmt;
 
-/// Adding a feature here accepts its handlers and drivers, and puts its options into the sample.
-const BUILT: &[Feature] = &[
-    Feature::Pods,
-    Feature::Services,
-    Feature::NamespaceSubnets,
-    Feature::ProjectAnnotation,
-    Feature::ExtraInterfaces,
-    Feature::NetworkPolicy,
-    Feature::NamespaceGroups,
-    Feature::NestedVlan,
-    Feature::NestedMacvlan,
-    Feature::MixedNodes,
-    Feature::OpenshiftMachines,
-    Feature::Dpdk,
-    Feature::Sriov,
-    Feature::Routes,
-];
+/// Taking a feature out of here accepts its handlers and drivers, and puts its options into the sample.
+const UNBUILT: &[Feature] =
+    &[Feature::PoolManager, Feature::IsolatedPorts, Feature::Daemonless, Feature::Syslog, Feature::JsonLogs];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feature {
@@ -45,7 +31,7 @@ pub(crate) enum Feature {
 
 impl Feature {
     pub fn is_built(self) -> bool {
-        BUILT.contains(&self)
+        !UNBUILT.contains(&self)
     }
 }
 

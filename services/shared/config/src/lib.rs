@@ -19,6 +19,7 @@ mod render;
 mod report;
 mod resolve;
 mod secret;
+mod section;
 mod select;
 mod settings;
 mod sources;

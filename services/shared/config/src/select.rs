@@ -120,28 +120,20 @@ impl Layout {
                 continue;
             };
             let section = ini::section_name(section);
-            let known: Vec<String> = self
-                .options()
-                .filter(|(home, _)| *home == section)
-                .map(|(home, opt)| variable(home, opt.name))
-                .collect();
+            let here = self.options().filter(|(home, _)| *home == section);
+            let known: Vec<String> = here.map(|(home, opt)| variable(home, opt.name)).collect();
+            let key = key.to_lowercase();
             // A variable for a section that Kuryr lacks belongs to another OpenStack program.
-            if !known.is_empty()
-                && !known.contains(name)
-                && !options::is_ignored(&section, &key.to_lowercase())
-            {
-                let advice = self.advice(&section, &key.to_lowercase());
+            if !known.is_empty() && !known.contains(name) && !options::is_ignored(&section, &key) {
+                let advice = self.advice(&section, &key);
                 report.warn(&Origin::Environment(name.clone()), format!("unknown option, ignored{advice}"));
             }
         }
     }
 
     fn advice(&self, section: &str, key: &str) -> String {
-        let elsewhere: Vec<String> = self
-            .options()
-            .filter(|(home, opt)| *home != section && opt.answers_to(key))
-            .map(|(home, _)| format!("[{home}]"))
-            .collect();
+        let elsewhere = self.options().filter(|(home, opt)| *home != section && opt.answers_to(key));
+        let elsewhere: Vec<String> = elsewhere.map(|(home, _)| format!("[{home}]")).collect();
         if !elsewhere.is_empty() {
             return format!("; it belongs in {}", elsewhere.join(" or "));
         }

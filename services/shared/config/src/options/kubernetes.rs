@@ -1,4 +1,4 @@
-//! The API server, handlers, drivers and stock.
+//! The API server, handlers, drivers and port pools.
 
 use super::{ANY_INT, COUNT, Opt, POSITIVE, SECONDS, SECONDS_OR_ZERO, choice, obsolete, opt, plain};
 use crate::{
