@@ -1,6 +1,6 @@
 //! KuryrGroupSet: the security groups that policy keeps for one owner, and which of them a pod carries.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::CustomResource;
 use kuryr_proto::{self as proto, NetworkPolicy, Pod, network_policy::Ports};
@@ -42,13 +42,11 @@ pub struct Spec {
 impl From<KuryrGroupSet> for proto::KuryrGroupSet {
     fn from(KuryrGroupSet { metadata, spec }: KuryrGroupSet) -> Self {
         let Spec { subject, generation, groups, others, addresses, sources, carriers } = spec;
+        let sources = sources.into_iter().map(|(port, prefixes)| (port, proto::Prefixes { prefixes }));
         Self {
             resource_version: crate::version(&metadata),
             name: metadata.name.unwrap_or_default(),
-            sources: sources
-                .into_iter()
-                .map(|(port, prefixes)| (port, proto::Prefixes { prefixes }))
-                .collect(),
+            sources: sources.collect(),
             carriers: carriers.into_iter().map(|(pod, keys)| (pod, proto::GroupKeys { keys })).collect(),
             subject,
             generation,
@@ -132,14 +130,9 @@ fn named_ingress_ports(policy: &NetworkPolicy) -> impl Iterator<Item = &Ports> {
 /// The key of a policy's main group. It changes with whatever changes the groups that pods carry, so that such an
 /// edit is one swap on each port, and never a moment with new rules on old members.
 pub fn policy_key(policy: &NetworkPolicy) -> String {
-    let names =
-        std::collections::BTreeSet::from_iter(named_ingress_ports(policy).map(|it| (&it.name, &it.protocol)));
-    digest(&serde_json::json!([
-        terms(policy.pods.as_ref()),
-        policy.ingress.is_some(),
-        policy.egress.is_some(),
-        names
-    ]))
+    let names = BTreeSet::from_iter(named_ingress_ports(policy).map(|it| (&it.name, &it.protocol)));
+    let pods = terms(policy.pods.as_ref());
+    digest(&serde_json::json!([pods, policy.ingress.is_some(), policy.egress.is_some(), names]))
 }
 
 pub fn named_port_key(policy_key: &str, ports: &Ports, number: u32) -> String {
@@ -159,11 +152,8 @@ pub fn memberships<'a>(
             named_ingress_ports(policy).flat_map(|ports| pod.numbers_of(ports).map(move |it| (ports, it)));
         let keys: Vec<_> = named.map(|(ports, number)| named_port_key(&main, ports, number)).collect();
         let (owner, generation) = (Owner::Policy(policy.uid.clone()), policy.generation);
-        all.extend(keys.into_iter().chain([main]).map(|key| Membership {
-            owner: owner.clone(),
-            key,
-            generation,
-        }));
+        let membership = |key| Membership { owner: owner.clone(), key, generation };
+        all.extend(keys.into_iter().chain([main]).map(membership));
         open = [open[0].filter(|_| policy.ingress.is_none()), open[1].filter(|_| policy.egress.is_none())];
     }
     all.first()?;

@@ -218,6 +218,7 @@ pub fn summarize(record: &Value) -> proto::KuryrLoadBalancer {
             allocated: ip.alloc_method == Allocation::Pool,
         }
     });
+    let guarded = text(&metadata["annotations"][GUARDED_ADDRESSES]);
     proto::KuryrLoadBalancer {
         namespace: text(&metadata["namespace"]),
         name: text(&metadata["name"]),
@@ -230,10 +231,7 @@ pub fn summarize(record: &Value) -> proto::KuryrLoadBalancer {
         vip_port_id: text(&status["loadbalancer"]["port_id"]),
         floating_ip,
         provider: text(&record["spec"]["provider"]),
-        guarded_addresses: text(&metadata["annotations"][GUARDED_ADDRESSES])
-            .split_terminator(',')
-            .map(str::to_owned)
-            .collect(),
+        guarded_addresses: guarded.split_terminator(',').map(str::to_owned).collect(),
         member_addresses: addresses.into_iter().collect(),
         digest: digest(&record["spec"], status),
     }

@@ -13,12 +13,8 @@ pub fn subtract(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
     if holes.iter().any(|hole| hole.contains(&whole)) {
         Vec::new()
     } else if !within.is_empty() {
-        whole
-            .subnets(whole.prefix_len() + 1)
-            .into_iter()
-            .flatten()
-            .flat_map(|half| subtract(half, &within))
-            .collect()
+        let halves = whole.subnets(whole.prefix_len() + 1).into_iter().flatten();
+        halves.flat_map(|half| subtract(half, &within)).collect()
     } else {
         vec![whole]
     }
@@ -34,11 +30,8 @@ pub fn intersect(a: &BTreeSet<IpNet>, b: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
 
 /// Without host bits.
 pub fn parse(text: &str) -> Option<IpNet> {
-    text.parse()
-        .ok()
-        .as_ref()
-        .map(IpNet::trunc)
-        .or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
+    let prefix = text.parse().ok().as_ref().map(IpNet::trunc);
+    prefix.or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
 }
 
 pub fn is_host(prefix: &IpNet) -> bool {
