@@ -66,9 +66,8 @@ impl Gate {
             Kind::Pod | Kind::Node if filter.is_for_proxy() => Kind::EndpointSlice,
             kind => kind,
         };
-        for (group, plural) in
-            BTreeSet::from_iter(filter.kinds.iter().filter_map(|kind| resource(needed(*kind))))
-        {
+        let resources = BTreeSet::from_iter(filter.kinds.iter().filter_map(|kind| resource(needed(*kind))));
+        for (group, plural) in resources {
             // A stream has only their names, and the right to watch them would give every Secret whole.
             let verb = if plural == "secrets" { "get" } else { "watch" };
             if !self.may(user, attributes(verb, group, plural)).await? {
@@ -84,14 +83,8 @@ impl Gate {
 
     async fn may(&self, user: &UserInfo, attributes: ResourceAttributes) -> Result<bool, Status> {
         let UserInfo { extra, groups, uid, username: user } = user.clone();
-        let spec = SubjectAccessReviewSpec {
-            user,
-            uid,
-            groups,
-            extra,
-            resource_attributes: Some(attributes),
-            ..Default::default()
-        };
+        let caller = SubjectAccessReviewSpec { user, uid, groups, extra, ..Default::default() };
+        let spec = SubjectAccessReviewSpec { resource_attributes: Some(attributes), ..caller };
         let review = SubjectAccessReview { spec, ..Default::default() };
         let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
         Ok(review.map_err(unavailable)?.status.is_some_and(|status| status.allowed))

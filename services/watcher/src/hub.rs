@@ -148,15 +148,9 @@ impl Hub {
         true
     }
 
-    pub fn missing_from<'a>(
-        &'a self,
-        kind: Kind,
-        listed: &'a HashMap<Key, Packed>,
-    ) -> impl Iterator<Item = Key> {
-        self.objects
-            .keys()
-            .filter(move |key| key.kind == kind && !listed.contains_key(key))
-            .map(|key| Key::clone(key))
+    pub fn missing_from(&self, kind: Kind, listed: &HashMap<Key, Packed>) -> impl Iterator<Item = Key> {
+        let keys = self.objects.keys().filter(move |key| key.kind == kind && !listed.contains_key(key));
+        keys.map(|key| Key::clone(key))
     }
 
     /// Takes a full listing of one kind.
@@ -175,7 +169,7 @@ impl Hub {
             "" | PROXIES => self.by_node.iter().collect(),
             node => self.by_node.get_key_value(node).into_iter().collect(),
         };
-        // Node by node, a subscriber builds its view in half the time, since it stays within its caches.
+        // Node by node, a subscriber builds its index in half the time, since it stays within its caches.
         candidates.sort_unstable_by_key(|(node, _)| *node);
         self.last_id += 1;
         let id = SubscriberId(filter.node.clone(), self.last_id);

@@ -54,12 +54,10 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     directory.publish(&mut service, move || {
         let (config, cluster, fingerprint) = (config.clone(), cluster.clone(), fingerprint.clone());
         async move {
+            let unknown = "cannot find this host's address; set [watcher] address";
             let ip = match config.watcher.address {
                 Some(ip) => ip,
-                None => cluster
-                    .own_address()
-                    .await
-                    .context("cannot find this host's address; set [watcher] address")?,
+                None => cluster.own_address().await.context(unknown)?,
             };
             Ok(Listing { address: SocketAddr::new(ip, config.watcher.port), fingerprint })
         }

@@ -31,14 +31,13 @@ pub fn request<T: Watched>() -> Request {
     })
 }
 
-/// With its resource version. `deadline` is that of one page.
-pub async fn list<T: Watched>(
-    client: &Client,
-    field_selector: Option<String>,
-    deadline: Duration,
-) -> Result<(HashMap<Key, Packed>, u64)> {
-    let (mut listed, mut params) =
-        (HashMap::new(), ListParams { field_selector, ..ListParams::default().limit(PAGE) });
+/// The objects, and their resource version.
+type Listed = (HashMap<Key, Packed>, u64);
+
+/// `deadline` is that of one page.
+pub async fn list<T: Watched>(client: &Client, fields: Option<String>, deadline: Duration) -> Result<Listed> {
+    let mut listed = HashMap::new();
+    let mut params = ListParams { field_selector: fields, ..ListParams::default().limit(PAGE) };
     loop {
         let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
         let page = timeout(deadline, client.request::<Page<T>>(list(&request::<T>(), &params)?)).await??;
@@ -52,13 +51,9 @@ pub async fn list<T: Watched>(
 }
 
 /// The resource version that the kind has reached.
-pub async fn version<T: Watched>(
-    client: &Client,
-    field_selector: Option<String>,
-    deadline: Duration,
-) -> Result<u64> {
-    let request =
-        request::<T>().list_metadata(&ListParams { field_selector, ..ListParams::default().limit(1) })?;
+pub async fn version<T: Watched>(client: &Client, fields: Option<String>, deadline: Duration) -> Result<u64> {
+    let request = request::<T>()
+        .list_metadata(&ListParams { field_selector: fields, ..ListParams::default().limit(1) })?;
     let page: Page<IgnoredAny> = timeout(deadline, client.request(request)).await??;
     Ok(page.metadata.resource_version.unwrap_or_default().parse()?)
 }

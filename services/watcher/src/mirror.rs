@@ -77,11 +77,8 @@ impl Mirrors {
         let (subscribers, changes, lists) = (Gauge::default(), ByKind::default(), ByKind::default());
         let registry = &mut service.registry;
         registry.register("kuryr_watcher_subscribers", "Open streams", subscribers.clone());
-        registry.register(
-            "kuryr_watcher_changes",
-            "Watch events that changed a field in use",
-            changes.clone(),
-        );
+        let help = "Watch events that changed a field in use";
+        registry.register("kuryr_watcher_changes", help, changes.clone());
         registry.register("kuryr_watcher_lists", "Full listings", lists.clone());
         let (client, timeout) = (cluster.client.clone(), config.kubernetes.watch_read_timeout);
         Self { hub: Arc::default(), subscribers, kinds: HashMap::new(), client, timeout, changes, lists }
@@ -110,11 +107,7 @@ impl Mirrors {
 
     /// Waits until the kind is listed, and no older than what the subscriber has.
     pub async fn catch_up(&self, kind: Kind, seen: &[Version]) -> Result<(), String> {
-        let wanted = seen
-            .iter()
-            .filter(|version| version.kind() == kind)
-            .map(|version| version.resource_version)
-            .max();
+        let wanted = seen.iter().filter(|it| it.kind() == kind).map(|it| it.resource_version).max();
         let (progress, asked) = (&self.kinds[&kind], Instant::now());
         let mut states = progress.state.subscribe();
         loop {

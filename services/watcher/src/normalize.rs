@@ -27,38 +27,58 @@ pub use policies::{KuryrGroupSet, NetworkPolicy};
 pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute, Secret};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
-/// The API group and the plural name of a kind.
-pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
-    match kind {
-        Kind::Pod => Some(("", "pods")),
-        Kind::Node => Some(("", "nodes")),
-        Kind::KuryrNode => Some(("openstack.org", "kuryrnodes")),
-        Kind::KuryrPort => Some(("openstack.org", "kuryrports")),
-        Kind::Ingress => Some(("networking.k8s.io", "ingresses")),
-        Kind::IngressClass => Some(("networking.k8s.io", "ingressclasses")),
-        Kind::OpenshiftRoute => Some(("route.openshift.io", "routes")),
-        Kind::Secret => Some(("", "secrets")),
-        Kind::KuryrRouter => Some(("openstack.org", "kuryrrouters")),
-        Kind::Service => Some(("", "services")),
-        Kind::EndpointSlice => Some(("discovery.k8s.io", "endpointslices")),
-        Kind::KuryrLoadBalancer => Some(("openstack.org", "kuryrloadbalancers")),
-        Kind::Namespace => Some(("", "namespaces")),
-        Kind::KuryrNetwork => Some(("openstack.org", "kuryrnetworks")),
-        Kind::AttachmentDefinition => Some(("k8s.cni.cncf.io", "network-attachment-definitions")),
-        Kind::StatefulSet => Some(("apps", "statefulsets")),
-        Kind::NetworkPolicy => Some(("networking.k8s.io", "networkpolicies")),
-        Kind::KuryrGroupSet => Some(("openstack.org", "kuryrgroupsets")),
-        Kind::Machine => Some(("machine.openshift.io", "machines")),
-        Kind::Unspecified => None,
-    }
+pub trait OfKind {
+    const KIND: Kind;
+    fn metadata(&self) -> &ObjectMeta;
 }
 
-pub trait Watched: DeserializeOwned + Clone + Send + 'static {
-    const KIND: Kind;
+/// Each type has the name of its kind.
+macro_rules! kinds {
+    ($($kind:ident: $group:literal, $plural:literal;)*) => {
+        /// The API group and the plural name of a kind.
+        pub fn resource(kind: Kind) -> Option<(&'static str, &'static str)> {
+            match kind {
+                $(Kind::$kind => Some(($group, $plural)),)*
+                Kind::Unspecified => None,
+            }
+        }
+
+        $(impl OfKind for $kind {
+            const KIND: Kind = Kind::$kind;
+
+            fn metadata(&self) -> &ObjectMeta {
+                &self.metadata
+            }
+        })*
+    };
+}
+
+kinds! {
+    Pod: "", "pods";
+    Node: "", "nodes";
+    KuryrNode: "openstack.org", "kuryrnodes";
+    KuryrPort: "openstack.org", "kuryrports";
+    Ingress: "networking.k8s.io", "ingresses";
+    IngressClass: "networking.k8s.io", "ingressclasses";
+    OpenshiftRoute: "route.openshift.io", "routes";
+    Secret: "", "secrets";
+    KuryrRouter: "openstack.org", "kuryrrouters";
+    Service: "", "services";
+    EndpointSlice: "discovery.k8s.io", "endpointslices";
+    KuryrLoadBalancer: "openstack.org", "kuryrloadbalancers";
+    Namespace: "", "namespaces";
+    KuryrNetwork: "openstack.org", "kuryrnetworks";
+    AttachmentDefinition: "k8s.cni.cncf.io", "network-attachment-definitions";
+    StatefulSet: "apps", "statefulsets";
+    NetworkPolicy: "networking.k8s.io", "networkpolicies";
+    KuryrGroupSet: "openstack.org", "kuryrgroupsets";
+    Machine: "machine.openshift.io", "machines";
+}
+
+pub trait Watched: OfKind + DeserializeOwned + Clone + Send + 'static {
     const VERSION: &str = "v1";
     /// The API server is asked to leave out all else.
     const METADATA_ONLY: bool = false;
-    fn metadata(&self) -> &ObjectMeta;
     /// Never fails: one bad record must not stop the stream of the others.
     fn normalize(self) -> Body;
 }
@@ -147,6 +167,10 @@ fn annotation(metadata: &ObjectMeta, key: &str) -> String {
     metadata.annotations.as_ref().and_then(|all| all.get(key)).cloned().unwrap_or_default()
 }
 
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
 fn protocol(protocol: Option<String>) -> String {
     protocol.unwrap_or_else(|| "TCP".into())
 }
@@ -174,12 +198,6 @@ fn gate(gates: &[PodReadinessGate], conditions: &[Condition]) -> Gate {
 }
 
 impl Watched for Pod {
-    const KIND: Kind = Kind::Pod;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
         let static_uid = annotation(&metadata, annotations::MIRROR);
@@ -207,14 +225,9 @@ impl Watched for Pod {
             })
         }));
         let named_ports = ports.into_iter().filter_map(|port| {
-            let (name, number) =
-                (port.name.filter(|name| !name.is_empty())?, port.container_port.unsigned_abs());
-            Some(proto::ServicePort {
-                name,
-                protocol: protocol(port.protocol),
-                port: number,
-                target: String::new(),
-            })
+            let name = port.name.filter(|name| !name.is_empty())?;
+            let (protocol, port) = (protocol(port.protocol), port.container_port.unsigned_abs());
+            Some(proto::ServicePort { name, protocol, port, target: String::new() })
         });
         Body::Pod(proto::Pod {
             named_ports: named_ports.collect(),
@@ -238,16 +251,11 @@ impl Watched for Pod {
 }
 
 impl Watched for Node {
-    const KIND: Kind = Kind::Node;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
         // The region may stand between the slashes.
         let server = spec.provider_id.strip_prefix("openstack://").and_then(|rest| rest.rsplit('/').next());
+        let addresses = status.addresses.into_iter().filter(|each| each.r#type.ends_with("IP"));
         Body::Node(proto::Node {
             server: server.unwrap_or_default().to_owned(),
             vif_driver: label(&metadata, VIF_DRIVER_LABEL),
@@ -258,23 +266,12 @@ impl Watched for Node {
             uid: metadata.uid.unwrap_or_default(),
             ready: holds(&status.conditions, "Ready"),
             cordoned: spec.unschedulable,
-            addresses: status
-                .addresses
-                .into_iter()
-                .filter(|each| each.r#type.ends_with("IP"))
-                .map(|each| each.address)
-                .collect(),
+            addresses: addresses.map(|each| each.address).collect(),
         })
     }
 }
 
 impl Watched for KuryrNode {
-    const KIND: Kind = Kind::KuryrNode;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let (resource_version, name) = (version(&self.metadata), self.metadata.name.unwrap_or_default());
         Body::KuryrNode(match Ledger::read(&self.spec) {
@@ -287,22 +284,16 @@ impl Watched for KuryrNode {
 }
 
 impl Watched for KuryrPort {
-    const KIND: Kind = Kind::KuryrPort;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let Self { metadata, spec, status: pruning::Shallow(status) } = self;
-        let text = |key| spec[key].as_str().unwrap_or_default().to_owned();
+
         let mut port = proto::KuryrPort {
             deleting: metadata.deletion_timestamp.is_some(),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
-            pod_uid: text("podUid"),
-            node: text("podNodeName"),
+            pod_uid: text(&spec["podUid"]),
+            node: text(&spec["podNodeName"]),
             extra_ports: vif::extra_ports(&status["vifs"]),
             ..Default::default()
         };

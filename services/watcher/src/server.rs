@@ -110,9 +110,8 @@ impl Watcher for Server {
             gate.admit(&metadata, &filter).await?;
         }
         if filter.kinds.is_empty() || !filter.kinds.iter().all(|kind| self.mirrors.has(*kind)) {
-            return Err(Status::invalid_argument(
-                "name at least one kind, and only kinds that this watcher serves",
-            ));
+            let advice = "name at least one kind, and only kinds that this watcher serves";
+            return Err(Status::invalid_argument(advice));
         }
         let caught_up = try_join_all(
             filter.kinds.iter().map(|kind| self.mirrors.catch_up(*kind, &request.not_older_than)),

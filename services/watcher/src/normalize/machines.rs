@@ -1,11 +1,10 @@
 //! OpenShift's Machines, for the subnets of their nodes.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kuryr_proto::{self as proto, Kind, object::Body};
+use kuryr_proto::{self as proto, object::Body};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Object, Unused, Watched};
+use super::{Object, Unused, Watched, text};
 
 pub type Machine = Object<MachineSpec, Unused>;
 
@@ -16,17 +15,10 @@ pub struct MachineSpec {
 }
 
 impl Watched for Machine {
-    const KIND: Kind = Kind::Machine;
     const VERSION: &str = "v1beta1";
 
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
-        let (spec, text) = (&self.spec.provider_spec["value"], |value: &Value| {
-            value.as_str().unwrap_or_default().to_owned()
-        });
+        let spec = &self.spec.provider_spec["value"];
         let first = &spec["networks"][0]["subnets"][0];
         let (name, tags) = (text(&first["filter"]["name"]), text(&first["filter"]["tags"]));
         // A port is a trunk if it says so, or if the Machine does and it does not object.

@@ -1,7 +1,7 @@
 //! Namespaces, their networks and attachment definitions, and StatefulSets.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kuryr_proto::{self as proto, Kind, object::Body};
+use kuryr_proto::{self as proto, object::Body};
 pub use kuryr_records::KuryrNetwork;
 use kuryr_records::annotations::{ATTACHMENT_CONFIG, NETWORK, PROJECT};
 use serde::Deserialize;
@@ -12,12 +12,12 @@ pub type StatefulSet = Object<StatefulSetSpec, Unused>;
 
 #[derive(Clone, Deserialize)]
 pub struct Namespace {
-    metadata: ObjectMeta,
+    pub(super) metadata: ObjectMeta,
 }
 
 #[derive(Clone, Deserialize)]
 pub struct AttachmentDefinition {
-    metadata: ObjectMeta,
+    pub(super) metadata: ObjectMeta,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -34,12 +34,6 @@ struct Ordinals {
 }
 
 impl Watched for Namespace {
-    const KIND: Kind = Kind::Namespace;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let metadata = self.metadata;
         let mut annotations = metadata.annotations.unwrap_or_default();
@@ -55,24 +49,12 @@ impl Watched for Namespace {
 }
 
 impl Watched for KuryrNetwork {
-    const KIND: Kind = Kind::KuryrNetwork;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         Body::KuryrNetwork(self.into())
     }
 }
 
 impl Watched for AttachmentDefinition {
-    const KIND: Kind = Kind::AttachmentDefinition;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let metadata = self.metadata;
         Body::AttachmentDefinition(proto::AttachmentDefinition {
@@ -84,12 +66,6 @@ impl Watched for AttachmentDefinition {
 }
 
 impl Watched for StatefulSet {
-    const KIND: Kind = Kind::StatefulSet;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         Body::StatefulSet(proto::StatefulSet {
             namespace: self.metadata.namespace.unwrap_or_default(),

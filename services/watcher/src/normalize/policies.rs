@@ -3,13 +3,10 @@
 pub use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::{
     api::networking::v1::{NetworkPolicyPeer, NetworkPolicyPort},
-    apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, ObjectMeta},
-        util::intstr::IntOrString,
-    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 use kuryr_proto::{
-    self as proto, Kind, Selector,
+    self as proto, Selector,
     network_policy::{Peer, Ports, Rule, Rules},
     object::Body,
     selector::Term,
@@ -21,12 +18,6 @@ use kuryr_records::network_policy::FINALIZER;
 use super::{Watched, protocol};
 
 impl Watched for NetworkPolicy {
-    const KIND: Kind = Kind::NetworkPolicy;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
         // The API server has filled these in.
@@ -47,12 +38,6 @@ impl Watched for NetworkPolicy {
 }
 
 impl Watched for KuryrGroupSet {
-    const KIND: Kind = Kind::KuryrGroupSet;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         Body::KuryrGroupSet(self.into())
     }

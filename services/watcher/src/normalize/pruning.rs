@@ -9,40 +9,39 @@ use serde::{
 };
 use serde_json::{Map, Value};
 
-/// Without `managedFields`, which is often half of a pod.
-pub fn metadata<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Used {
-        namespace: Option<String>,
-        name: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        generation: Option<i64>,
-        labels: Option<BTreeMap<String, String>>,
-        annotations: Option<BTreeMap<String, String>>,
-        finalizers: Option<Vec<String>>,
-        owner_references: Option<Vec<OwnerReference>>,
-        creation_timestamp: Option<Time>,
-        deletion_timestamp: Option<Time>,
-        deletion_grace_period_seconds: Option<i64>,
+/// Readers of metadata that keep only the listed fields.
+macro_rules! readers {
+    ($($(#[$doc:meta])* fn $name:ident { $($field:ident: $type:ty,)* })*) => {$(
+        $(#[$doc])*
+        pub fn $name<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
+            #[derive(Deserialize)]
+            #[serde(rename_all = "camelCase")]
+            struct Used { $($field: Option<$type>,)* }
+            let Used { $($field,)* } = Used::deserialize(from)?;
+            Ok(ObjectMeta { $($field,)* ..ObjectMeta::default() })
+        }
+    )*};
+}
+
+readers! {
+    /// Without `managedFields`, which is often half of a pod.
+    fn metadata {
+        namespace: String,
+        name: String,
+        uid: String,
+        resource_version: String,
+        generation: i64,
+        labels: BTreeMap<String, String>,
+        annotations: BTreeMap<String, String>,
+        finalizers: Vec<String>,
+        owner_references: Vec<OwnerReference>,
+        creation_timestamp: Time,
+        deletion_timestamp: Time,
+        deletion_grace_period_seconds: i64,
     }
-    let used = Used::deserialize(from)?;
-    Ok(ObjectMeta {
-        namespace: used.namespace,
-        name: used.name,
-        uid: used.uid,
-        resource_version: used.resource_version,
-        generation: used.generation,
-        labels: used.labels,
-        annotations: used.annotations,
-        finalizers: used.finalizers,
-        owner_references: used.owner_references,
-        creation_timestamp: used.creation_timestamp,
-        deletion_timestamp: used.deletion_timestamp,
-        deletion_grace_period_seconds: used.deletion_grace_period_seconds,
-        ..ObjectMeta::default()
-    })
+
+    /// `kubectl apply` copies a Secret's content into an annotation.
+    fn names_only { namespace: String, name: String, resource_version: String, }
 }
 
 /// Any JSON, down to so many levels of objects. Arrays, numbers and deeper objects read as null.

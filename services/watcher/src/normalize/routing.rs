@@ -6,7 +6,7 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
 use kuryr_proto::{
-    self as proto, Kind, Routing,
+    self as proto, Routing,
     object::Body,
     routing::{Admission, Backend, Rule, Tls},
 };
@@ -16,7 +16,7 @@ use kuryr_runtime::k8s::version;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use super::{Object, Watched, annotation};
+use super::{Object, Watched, annotation, text};
 
 const DEFAULT_WEIGHT: u32 = 100;
 
@@ -45,12 +45,6 @@ fn backend(backend: IngressBackend) -> Backend {
 }
 
 impl Watched for Ingress {
-    const KIND: Kind = Kind::Ingress;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let (spec, mut rules) = (self.spec.unwrap_or_default(), Vec::new());
         for rule in spec.rules.into_iter().flatten() {
@@ -72,10 +66,9 @@ impl Watched for Ingress {
             inline: false,
         });
         let status = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        let older_class = || annotation(&self.metadata, "kubernetes.io/ingress.class");
         Body::Ingress(Routing {
-            class: spec
-                .ingress_class_name
-                .unwrap_or_else(|| annotation(&self.metadata, "kubernetes.io/ingress.class")),
+            class: spec.ingress_class_name.unwrap_or_else(older_class),
             rules,
             default_backend: spec.default_backend.map(backend),
             tls: tls.collect(),
@@ -86,12 +79,6 @@ impl Watched for Ingress {
 }
 
 impl Watched for IngressClass {
-    const KIND: Kind = Kind::IngressClass;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         Body::IngressClass(proto::IngressClass {
             is_default: annotation(&self.metadata, "ingressclass.kubernetes.io/is-default-class") == "true",
@@ -125,27 +112,18 @@ struct RouteTls {
 }
 
 impl Watched for OpenshiftRoute {
-    const KIND: Kind = Kind::OpenshiftRoute;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+
         let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
         let (port_name, target_port) = match IntOrString::deserialize(&spec.port["targetPort"]) {
             Ok(IntOrString::String(name)) => (name, 0),
             Ok(IntOrString::Int(number)) => (String::new(), number.unsigned_abs()),
             Err(_) => Default::default(),
         };
+        let is_service = |to: &Value| ["", "Service"].contains(&&*text(&to["kind"]));
         let backend = |to: Value| Backend {
-            service: if ["", "Service"].contains(&&*text(&to["kind"])) {
-                text(&to["name"])
-            } else {
-                String::new()
-            },
+            service: if is_service(&to) { text(&to["name"]) } else { String::new() },
             weight: to["weight"].as_i64().map_or(DEFAULT_WEIGHT, |weight| weight.clamp(0, 256) as u32),
             port_name: port_name.clone(),
             service_port: 0,
@@ -182,30 +160,12 @@ impl Watched for OpenshiftRoute {
 
 #[derive(Clone, Deserialize)]
 pub struct Secret {
-    #[serde(deserialize_with = "names_only")]
-    metadata: ObjectMeta,
-}
-
-/// `kubectl apply` copies a Secret's content into an annotation.
-fn names_only<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Names {
-        namespace: Option<String>,
-        name: Option<String>,
-        resource_version: Option<String>,
-    }
-    let Names { namespace, name, resource_version } = Names::deserialize(deserializer)?;
-    Ok(ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() })
+    #[serde(deserialize_with = "super::pruning::names_only")]
+    pub(super) metadata: ObjectMeta,
 }
 
 impl Watched for Secret {
-    const KIND: Kind = Kind::Secret;
     const METADATA_ONLY: bool = true;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
 
     fn normalize(self) -> Body {
         Body::Secret(proto::SecretVersion {
@@ -217,12 +177,6 @@ impl Watched for Secret {
 }
 
 impl Watched for KuryrRouter {
-    const KIND: Kind = Kind::KuryrRouter;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         Body::KuryrRouter(self.into())
     }

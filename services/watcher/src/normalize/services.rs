@@ -1,10 +1,10 @@
 //! Services, their endpoints and their records.
 
 pub use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
-use k8s_openapi::apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString};
-use kuryr_proto::{self as proto, Kind, ServicePort, endpoint_slice::Endpoint, object::Body};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kuryr_proto::{self as proto, ServicePort, endpoint_slice::Endpoint, object::Body};
 use kuryr_records::{SERVICE_FINALIZER, load_balancer::summarize};
-use serde::Deserialize;
+
 use serde_json::{Value, json};
 
 use super::{Watched, annotation, protocol};
@@ -14,12 +14,6 @@ const HEADLESS: &str = "service.kubernetes.io/headless";
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 impl Watched for Service {
-    const KIND: Kind = Kind::Service;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
         let node_ports = Vec::from_iter(spec.ports.iter().flatten().filter_map(|port| {
@@ -38,9 +32,12 @@ impl Watched for Service {
                 IntOrString::String(name) => name,
             },
         });
+        let selector = spec.selector.filter(|_| spec.type_.as_deref() == Some("LoadBalancer"));
+        let ranges = spec.load_balancer_source_ranges.filter(|all| !all.is_empty());
         let older_ranges = annotation(&metadata, "service.beta.kubernetes.io/load-balancer-source-ranges");
         let older_ranges = || older_ranges.trim().split_terminator(',').map(str::to_owned).collect();
         let seconds = spec.session_affinity_config.and_then(|config| config.client_ip?.timeout_seconds);
+        let seconds = seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
         let sticky = spec.session_affinity.as_deref() == Some("ClientIP");
         let ingress = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let proxied = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref() == Some("Proxy"));
@@ -49,17 +46,10 @@ impl Watched for Service {
             proxied_ingress: proxied.filter_map(|ingress| ingress.ip.clone()).collect(),
             other_proxy: metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_NAME)),
             health_check_node_port: spec.health_check_node_port.unwrap_or_default().unsigned_abs(),
-            selector: spec
-                .selector
-                .filter(|_| spec.type_.as_deref() == Some("LoadBalancer"))
-                .unwrap_or_default(),
+            selector: selector.unwrap_or_default(),
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             deleting: metadata.deletion_timestamp.is_some(),
-            has_finalizer: metadata
-                .finalizers
-                .iter()
-                .flatten()
-                .any(|finalizer| finalizer == SERVICE_FINALIZER),
+            has_finalizer: metadata.finalizers.iter().flatten().any(|name| name == SERVICE_FINALIZER),
             annotations: annotations.filter(|(key, _)| key.starts_with("openstack.org/kuryr-")).collect(),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
@@ -70,15 +60,8 @@ impl Watched for Service {
             node_ports,
             load_balancer_ip: spec.load_balancer_ip.unwrap_or_default(),
             load_balancer_class: spec.load_balancer_class.unwrap_or_default(),
-            source_ranges: spec
-                .load_balancer_source_ranges
-                .filter(|all| !all.is_empty())
-                .unwrap_or_else(older_ranges),
-            affinity_seconds: if sticky {
-                seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS).unsigned_abs()
-            } else {
-                0
-            },
+            source_ranges: ranges.unwrap_or_else(older_ranges),
+            affinity_seconds: if sticky { seconds.unsigned_abs() } else { 0 },
             external_ips: spec.external_ips.unwrap_or_default(),
             internal_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
             external_local: spec.external_traffic_policy.as_deref() == Some("Local"),
@@ -89,12 +72,6 @@ impl Watched for Service {
 }
 
 impl Watched for EndpointSlice {
-    const KIND: Kind = Kind::EndpointSlice;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
     fn normalize(self) -> Body {
         let metadata = self.metadata;
         let ports = self.ports.into_iter().flatten().map(|port| ServicePort {
@@ -108,6 +85,7 @@ impl Watched for EndpointSlice {
             self.endpoints.into_iter().filter(|_| self.address_type != "FQDN").filter_map(|endpoint| {
                 let conditions = endpoint.conditions.unwrap_or_default();
                 let pod = endpoint.target_ref.filter(|target| target.kind.as_deref() == Some("Pod"));
+                let pod = pod.and_then(|pod| Some(format!("{}/{}", pod.namespace?, pod.name?)));
                 let hints = endpoint.hints.unwrap_or_default();
                 Some(Endpoint {
                     node: endpoint.node_name.unwrap_or_default(),
@@ -117,18 +95,14 @@ impl Watched for EndpointSlice {
                     ready: conditions.ready.unwrap_or(true),
                     serving: conditions.serving.unwrap_or(true),
                     terminating: conditions.terminating.unwrap_or(false),
-                    pod: pod
-                        .and_then(|pod| Some(format!("{}/{}", pod.namespace?, pod.name?)))
-                        .unwrap_or_default(),
+                    pod: pod.unwrap_or_default(),
                 })
             });
         let owner = metadata.owner_references.into_iter().flatten().find(|owner| owner.kind == "Service");
+        let mut labels = metadata.labels.unwrap_or_default();
         Body::EndpointSlice(proto::EndpointSlice {
-            headless: metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(HEADLESS)),
-            service: metadata
-                .labels
-                .and_then(|mut labels| labels.remove("kubernetes.io/service-name"))
-                .unwrap_or_default(),
+            headless: labels.contains_key(HEADLESS),
+            service: labels.remove("kubernetes.io/service-name").unwrap_or_default(),
             service_uid: owner.map(|owner| owner.uid).unwrap_or_default(),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
@@ -138,18 +112,11 @@ impl Watched for EndpointSlice {
     }
 }
 
-#[derive(Clone, Deserialize)]
-pub struct KuryrLoadBalancer(super::Object<Value, Value>);
+pub type KuryrLoadBalancer = super::Object<Value, Value>;
 
 impl Watched for KuryrLoadBalancer {
-    const KIND: Kind = Kind::KuryrLoadBalancer;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.0.metadata
-    }
-
     fn normalize(self) -> Body {
-        let super::Object { metadata, spec, status } = self.0;
+        let Self { metadata, spec, status } = self;
         Body::KuryrLoadBalancer(summarize(&json!({"metadata": metadata, "spec": spec, "status": status})))
     }
 }
