@@ -55,14 +55,8 @@ impl Access {
         metrics: Metrics,
     ) -> Result<Access, Error> {
         let account = Account::new(Profile::load(section)?, wire.clone(), metrics.clone())?;
-        Ok(Access {
-            wire,
-            settings,
-            metrics,
-            account: Mutex::new(account),
-            reloaded_at: Mutex::new(Instant::now()),
-            reload_problem: Mutex::default(),
-        })
+        let (account, reloaded_at) = (Mutex::new(account), Mutex::new(Instant::now()));
+        Ok(Access { wire, settings, metrics, account, reloaded_at, reload_problem: Mutex::default() })
     }
 
     pub async fn login(self: &Arc<Self>) -> Result<Arc<Login>, Error> {
@@ -129,14 +123,8 @@ impl Access {
 impl Account {
     fn new(profile: Profile, wire: Wire, metrics: Metrics) -> Result<Arc<Account>, Error> {
         let http = profile.http_client()?;
-        Ok(Arc::new(Account {
-            profile,
-            http,
-            wire,
-            metrics,
-            login: Mutex::default(),
-            last_failure: Arc::default(),
-        }))
+        let (login, last_failure) = Default::default();
+        Ok(Arc::new(Account { profile, http, wire, metrics, login, last_failure }))
     }
 
     async fn login(self: Arc<Self>) -> Result<Arc<Login>, Error> {

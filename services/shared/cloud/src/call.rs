@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::{Error, ErrorKind, Reply, Silence};
+use crate::{Error, ErrorKind, Reply, Silence, error::Result};
 
 /// The members of a reply, each still as text.
 type Members<'a> = HashMap<String, &'a RawValue>;
@@ -22,7 +22,7 @@ type Members<'a> = HashMap<String, &'a RawValue>;
 pub enum Priority {
     /// A pod waits for the result.
     Urgent,
-    /// Stocking, sweeping and deleting.
+    /// Filling port pools, sweeping and deleting.
     Background,
 }
 
@@ -102,7 +102,7 @@ impl Call {
     }
 
     /// The address under `endpoint`, which may or may not end in a version.
-    pub fn url(&self, mut endpoint: Url) -> Result<Url, Error> {
+    pub fn url(&self, mut endpoint: Url) -> Result<Url> {
         // Such a segment would vanish, and the call would hit the collection.
         if self.path.iter().any(|segment| matches!(segment.as_str(), "" | "." | "..")) {
             return Err(self.error(ErrorKind::Invalid, "an ID is empty or malformed"));
@@ -170,20 +170,15 @@ impl Call {
     }
 
     /// The member `key` of a successful reply.
-    pub fn read<T: DeserializeOwned>(&self, reply: &Reply, key: &str) -> Result<T, Error> {
+    pub fn read<T: DeserializeOwned>(&self, reply: &Reply, key: &str) -> Result<T> {
         self.member(reply, &self.members(reply)?, key)
     }
 
-    pub fn members<'a>(&self, reply: &'a Reply) -> Result<Members<'a>, Error> {
+    pub fn members<'a>(&self, reply: &'a Reply) -> Result<Members<'a>> {
         serde_json::from_slice(&reply.body).map_err(|cause| self.unreadable(reply, cause))
     }
 
-    pub fn member<T: DeserializeOwned>(
-        &self,
-        reply: &Reply,
-        members: &Members,
-        key: &str,
-    ) -> Result<T, Error> {
+    pub fn member<T: DeserializeOwned>(&self, reply: &Reply, members: &Members, key: &str) -> Result<T> {
         serde_json::from_str(members.get(key).map_or("null", |member| member.get()))
             .map_err(|cause| self.unreadable(reply, format!("{key}: {cause}")))
     }
@@ -208,6 +203,23 @@ pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
+
+/// Declares what a service sends. The fields after `..` read as empty if they are missing or `null`.
+macro_rules! resources {
+    ($($(#[$doc:meta])* pub struct $name:ident {
+        $($(#[$attribute:meta])* $visibility:vis $field:ident: $type:ty,)*
+        .. $($(#[$lenient_attribute:meta])* pub $lenient:ident: $lenient_type:ty,)*
+    })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+        pub struct $name {
+            $($(#[$attribute])* $visibility $field: $type,)*
+            $(#[serde(default, deserialize_with = "crate::call::or_empty")]
+            $(#[$lenient_attribute])* pub $lenient: $lenient_type,)*
+        }
+    )*};
+}
+pub(crate) use resources;
 
 /// A proxy's error page must fit in a log line or an Event.
 fn one_line(text: &str) -> String {

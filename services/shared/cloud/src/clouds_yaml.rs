@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use serde::Deserialize;
 
-use crate::Error;
+use crate::error::{Error, Result};
 use crate::options::Options;
 
 #[derive(Default, Deserialize)]
@@ -16,7 +16,7 @@ struct File {
 }
 
 /// The options of the cloud `name`, with those of `secure.yaml` on top.
-pub(crate) fn load(name: &str, clouds_file: Option<&Path>) -> Result<Options, Error> {
+pub(crate) fn load(name: &str, clouds_file: Option<&Path>) -> Result<Options> {
     let named = clouds_file.map(Path::to_owned).or_else(|| path_in("OS_CLIENT_CONFIG_FILE"));
     // Beside a named file only: secrets from elsewhere on the host belong to another clouds.yaml.
     let folders = match &named {
@@ -39,12 +39,11 @@ pub(crate) fn load(name: &str, clouds_file: Option<&Path>) -> Result<Options, Er
     Ok(secrets.unwrap_or_default().over(options))
 }
 
-/// By name, the files that hold just this cloud's login, for a process that has them in `folder`.
-pub fn export(
-    name: &str,
-    clouds_file: Option<&Path>,
-    folder: &Path,
-) -> Result<Vec<(&'static str, Vec<u8>)>, Error> {
+/// Contents by name.
+type Files = Vec<(&'static str, Vec<u8>)>;
+
+/// The files that hold just this cloud's login, for a process that has them in `folder`.
+pub fn export(name: &str, clouds_file: Option<&Path>, folder: &Path) -> Result<Files> {
     let (mut options, mut files) = (load(name, clouds_file)?, Vec::new());
     for (file, path) in
         [("ca.crt", &mut options.cacert), ("tls.crt", &mut options.cert), ("tls.key", &mut options.key)]
@@ -55,10 +54,8 @@ pub fn export(
         *path = folder.join(file);
     }
     // JSON is YAML too.
-    files.push((
-        "clouds.yaml",
-        format!("{:#}\n", serde_json::json!({"clouds": {name: options}})).into_bytes(),
-    ));
+    let clouds = format!("{:#}\n", serde_json::json!({"clouds": {name: options}}));
+    files.push(("clouds.yaml", clouds.into_bytes()));
     Ok(files)
 }
 
@@ -77,7 +74,7 @@ fn find(folders: &[PathBuf], stem: &str) -> Option<PathBuf> {
     folders.iter().flat_map(names).find(|path| path.is_file())
 }
 
-fn read(path: &Path) -> Result<File, Error> {
+fn read(path: &Path) -> Result<File> {
     let text = fs::read_to_string(path)
         .map_err(|error| Error::config(format!("cannot read {}: {error}", path.display())))?;
     let file: Option<File> = serde_saphyr::from_str(&text).map_err(|error| {

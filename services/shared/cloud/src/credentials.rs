@@ -82,15 +82,10 @@ fn scope(auth: &Auth) -> Option<Value> {
 }
 
 /// A user or a project. A name is unique only within a domain: its own, else `domain_*`, else the default.
-fn in_domain(
-    id: &Option<String>,
-    name: &Option<String>,
-    domain: Option<Value>,
-    auth: &Auth,
-) -> Option<Value> {
+fn in_domain(id: &Option<String>, name: &Option<String>, own: Option<Value>, auth: &Auth) -> Option<Value> {
     let mut named = id_or_name(id, name)?;
     if id.is_none() {
-        let domain = domain.or_else(|| id_or_name(&auth.domain_id, &auth.domain_name));
+        let domain = own.or_else(|| id_or_name(&auth.domain_id, &auth.domain_name));
         named["domain"] = domain.unwrap_or_else(|| json!({ "id": "default" }));
     }
     Some(named)

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use reqwest::StatusCode;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 pub(crate) const NOT_IN_CATALOG: &str = "EndpointNotFound";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,14 +80,8 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {
-        Error {
-            kind,
-            text: text.into(),
-            status: None,
-            fault: None,
-            may_have_applied: false,
-            retry_after: None,
-        }
+        let text = text.into();
+        Error { kind, text, status: None, fault: None, may_have_applied: false, retry_after: None }
     }
 
     pub(crate) fn config(text: impl Into<String>) -> Error {

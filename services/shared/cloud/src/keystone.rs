@@ -20,7 +20,7 @@ use crate::exchange::exchange;
 use crate::metrics::Metrics;
 use crate::profile::{Profile, web_url};
 use crate::wire::Wire;
-use crate::{Error, ErrorKind, Priority};
+use crate::{Error, ErrorKind, Priority, error::Result};
 
 const KEYSTONE: Service =
     Service { name: "keystone", catalog_type: "identity", version: "v3", links_keep_filters: true, fault };
@@ -53,7 +53,7 @@ pub(crate) async fn log_in(
     http: &Client,
     wire: &Wire,
     metrics: &Metrics,
-) -> Result<Login, Error> {
+) -> Result<Login> {
     let mut call = Call::new(KEYSTONE, Priority::Urgent, Method::POST, "token", &["auth", "tokens"]);
     let url = call.url(profile.auth_url.clone())?;
     let request = match &profile.credentials {
@@ -73,9 +73,8 @@ pub(crate) async fn log_in(
     let session = Session::new_with_client(http.clone(), token).await;
     let mut session = session.map_err(|cause| call.error(ErrorKind::Config, cause))?;
     *session.endpoint_filters_mut() = profile.endpoints.clone();
-    session
-        .endpoint_overrides_mut()
-        .extend(profile.network_endpoint.clone().map(|url| ("network".into(), url)));
+    let network = profile.network_endpoint.clone().map(|url| ("network".into(), url));
+    session.endpoint_overrides_mut().extend(network);
 
     let life = Duration::try_from(issued.expires_at.duration_since(jiff::Timestamp::now()));
     let life = life.unwrap_or_default().max(SHORTEST_LIFE);
@@ -152,11 +151,7 @@ struct Token {
 
 #[async_trait]
 impl AuthType for Token {
-    async fn authenticate(
-        &self,
-        _: &Client,
-        request: RequestBuilder,
-    ) -> Result<RequestBuilder, SessionError> {
+    async fn authenticate(&self, _: &Client, request: RequestBuilder) -> openstack::Result<RequestBuilder> {
         Ok(request.header("x-auth-token", self.secret.clone()))
     }
 
@@ -165,7 +160,7 @@ impl AuthType for Token {
         _: &Client,
         service: &str,
         filters: &EndpointFilters,
-    ) -> Result<Url, SessionError> {
+    ) -> openstack::Result<Url> {
         let entries = self.catalog.iter().filter(|entry| entry.service_type.as_deref() == Some(service));
         let offered: Vec<_> = entries.flat_map(|entry| &entry.endpoints).collect();
         let problem = match offered.iter().find(|endpoint| endpoint.matches(filters)) {

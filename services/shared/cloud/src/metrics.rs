@@ -41,16 +41,10 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
-        registry.register(
-            "kuryr_cloud_requests",
-            "Requests sent to OpenStack, by HTTP status, or timeout or error if no reply came",
-            self.requests.clone(),
-        );
-        registry.register(
-            "kuryr_cloud_request_duration_seconds",
-            "Time from sending a request to OpenStack to the end of its reply",
-            self.durations.clone(),
-        );
+        let help = "Requests sent to OpenStack, by HTTP status, or timeout or error if no reply came";
+        registry.register("kuryr_cloud_requests", help, self.requests.clone());
+        let help = "Time from sending a request to OpenStack to the end of its reply";
+        registry.register("kuryr_cloud_request_duration_seconds", help, self.durations.clone());
     }
 
     pub fn record(&self, call: &Call, status: &str, elapsed: Duration) {

@@ -33,12 +33,11 @@ use self::types::{Availability, Extension};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
 pub use crate::ownership::Label;
-use crate::{Error, ErrorKind, Priority};
+use crate::{ErrorKind, Priority, error::Result};
 
 const NEUTRON: Service =
     Service { name: "neutron", catalog_type: "network", version: "v2.0", links_keep_filters: true, fault };
 
-const PORT: Resource = Resource { one: "port", many: "ports", tags: "port_tags", not_found: "PortNotFound" };
 /// So many IDs keep a listing's URL well within what proxies take.
 pub const VALUES_PER_FILTER: usize = 50;
 const PAGE_SIZE: &str = "500";
@@ -84,12 +83,12 @@ impl Neutron {
     }
 
     /// `None` only if Neutron itself says that there is no such port.
-    pub async fn port(&self, id: &str) -> Result<Option<Port>, Error> {
-        self.find(PORT, id).await
+    pub async fn port(&self, id: &str) -> Result<Option<Port>> {
+        self.find(Port::RESOURCE, id).await
     }
 
     /// All ports that match. A `limit` among the filters sets the size of a page.
-    pub async fn ports(&self, filters: &[(&str, &str)]) -> Result<Vec<Port>, Error> {
+    pub async fn ports(&self, filters: &[(&str, &str)]) -> Result<Vec<Port>> {
         self.sift_ports(filters, Some).await
     }
 
@@ -98,14 +97,14 @@ impl Neutron {
         &self,
         filters: &[(&str, &str)],
         keep: impl Fn(Port) -> Option<Kept>,
-    ) -> Result<Vec<Kept>, Error> {
+    ) -> Result<Vec<Kept>> {
         let mut query = filters.to_vec();
         query.extend(Port::FIELDS.map(|field| ("fields", field)));
-        self.sift(PORT, query, keep).await
+        self.sift(query, keep).await
     }
 
     /// Makes `count` like ports in one call. Where Neutron takes no tags on create, they come without.
-    pub async fn create_ports(&self, port: &NewPort, count: usize) -> Result<Vec<Port>, Error> {
+    pub async fn create_ports(&self, port: &NewPort, count: usize) -> Result<Vec<Port>> {
         if count == 0 {
             return Ok(Vec::new());
         }
@@ -126,22 +125,17 @@ impl Neutron {
 
     /// With `if_revision`, fails as `Stale` if the port has changed since. `NotFound` means that the port is
     /// gone; a missing security group is `Invalid`.
-    pub async fn update_port(
-        &self,
-        id: &str,
-        change: &PortChange,
-        if_revision: Option<u64>,
-    ) -> Result<Port, Error> {
-        self.update(PORT, id, json!(change), if_revision).await
+    pub async fn update_port(&self, id: &str, change: &PortChange, if_revision: Option<u64>) -> Result<Port> {
+        self.update(id, json!(change), if_revision).await
     }
 
     /// Replaces all tags of the port.
-    pub async fn set_port_tags(&self, id: &str, tags: &[String]) -> Result<(), Error> {
-        self.set_tags(PORT, id, tags).await
+    pub async fn set_port_tags(&self, id: &str, tags: &[String]) -> Result<()> {
+        self.set_tags(Port::RESOURCE, id, tags).await
     }
 
     /// Those of every port of the servers that hold a load balancer's VIP.
-    pub async fn amphora_addresses(&self, vip_port: &str) -> Result<BTreeSet<IpAddr>, Error> {
+    pub async fn amphora_addresses(&self, vip_port: &str) -> Result<BTreeSet<IpAddr>> {
         let Some(vip) = self.port(vip_port).await? else { return Ok(BTreeSet::new()) };
         let mut holders = self.ports(&[("network_id", &vip.network_id)]).await?;
         holders.retain(|port| {
@@ -161,12 +155,12 @@ impl Neutron {
     }
 
     /// The project's quotas by resource: `port`, `subnet` and so on.
-    pub async fn quotas(&self, project: &str) -> Result<BTreeMap<String, Quota>, Error> {
+    pub async fn quotas(&self, project: &str) -> Result<BTreeMap<String, Quota>> {
         self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project, "details"]), "quota").await
     }
 
     /// How full the subnet is, or `None` if Neutron does not tell this account.
-    pub async fn address_use(&self, network: &str, subnet: &str) -> Result<Option<AddressUse>, Error> {
+    pub async fn address_use(&self, network: &str, subnet: &str) -> Result<Option<AddressUse>> {
         let call = self.call(Method::GET, "ip_availability", &["network-ip-availabilities", network]);
         match self.client.fetch::<Availability>(&call, "network_ip_availability").await {
             Ok(availability) => Ok(availability.of(subnet)),
@@ -176,12 +170,12 @@ impl Neutron {
     }
 
     /// Only admins see any.
-    pub async fn agents(&self) -> Result<Vec<Agent>, Error> {
+    pub async fn agents(&self) -> Result<Vec<Agent>> {
         self.client.list(self.call(Method::GET, "agent", &["agents"]), "agents").await
     }
 
     /// No lock is held across the call, or an urgent caller could wait for a background one.
-    pub async fn extensions(&self) -> Result<Arc<BTreeSet<String>>, Error> {
+    pub async fn extensions(&self) -> Result<Arc<BTreeSet<String>>> {
         if let Some(known) = self.extensions.lock().clone() {
             return Ok(known);
         }
@@ -191,12 +185,17 @@ impl Neutron {
         Ok(self.extensions.lock().insert(Arc::new(aliases)).clone())
     }
 
-    async fn get<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<T, Error> {
+    async fn get<T: Kind>(&self, id: &str) -> Result<T> {
+        self.read(T::RESOURCE, id).await
+    }
+
+    async fn read<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<T> {
         self.client.fetch(&self.call(Method::GET, what.one, &what.path(&[id])), what.one).await
     }
 
     /// A missing resource that the body refers to is `Invalid`.
-    async fn create<T: DeserializeOwned>(&self, what: Resource, body: Value) -> Result<T, Error> {
+    async fn create<T: Kind>(&self, body: Value) -> Result<T> {
+        let what = T::RESOURCE;
         let mut call = self.call(Method::POST, what.one, &what.path(&[]));
         call.body = Some(json!({ what.one: body }));
         self.client.fetch(&call, what.one).await.map_err(|error| match error.kind {
@@ -205,27 +204,19 @@ impl Neutron {
         })
     }
 
-    async fn find<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<Option<T>, Error> {
-        match self.get(what, id).await {
+    async fn find<T: DeserializeOwned>(&self, what: Resource, id: &str) -> Result<Option<T>> {
+        match self.read(what, id).await {
             Err(error) if error.is(what.not_found) => Ok(None),
             result => result.map(Some),
         }
     }
 
-    async fn list<T: DeserializeOwned>(
+    async fn sift<T: Kind, Kept>(
         &self,
-        what: Resource,
-        query: Vec<(&str, &str)>,
-    ) -> Result<Vec<T>, Error> {
-        self.sift(what, query, Some).await
-    }
-
-    async fn sift<T: DeserializeOwned, Kept>(
-        &self,
-        what: Resource,
         mut query: Vec<(&str, &str)>,
         keep: impl Fn(T) -> Option<Kept>,
-    ) -> Result<Vec<Kept>, Error> {
+    ) -> Result<Vec<Kept>> {
+        let what = T::RESOURCE;
         if !query.iter().any(|&(name, _)| name == "limit") {
             query.push(("limit", PAGE_SIZE));
         }
@@ -242,13 +233,8 @@ impl Neutron {
         }
     }
 
-    async fn update<T: DeserializeOwned>(
-        &self,
-        what: Resource,
-        id: &str,
-        change: Value,
-        if_revision: Option<u64>,
-    ) -> Result<T, Error> {
+    async fn update<T: Kind>(&self, id: &str, change: Value, if_revision: Option<u64>) -> Result<T> {
+        let what = T::RESOURCE;
         let mut call = self.call(Method::PUT, what.one, &what.path(&[id]));
         call.body = Some(json!({ what.one: change }));
         call.if_match = if_revision.map(|revision| format!("revision_number={revision}"));
@@ -258,7 +244,7 @@ impl Neutron {
         })
     }
 
-    async fn set_tags(&self, what: Resource, id: &str, tags: &[String]) -> Result<(), Error> {
+    async fn set_tags(&self, what: Resource, id: &str, tags: &[String]) -> Result<()> {
         let mut call = self.call(Method::PUT, what.tags, &what.path(&[id, "tags"]));
         call.body = Some(json!({ "tags": tags }));
         let Err(error) = self.client.send(&call).await else { return Ok(()) };
@@ -271,7 +257,7 @@ impl Neutron {
         Err(error)
     }
 
-    async fn remove(&self, what: Resource, id: &str) -> Result<(), Error> {
+    async fn remove(&self, what: Resource, id: &str) -> Result<()> {
         match self.client.send(&self.call(Method::DELETE, what.one, &what.path(&[id]))).await {
             Err(error) if !error.is(what.not_found) => Err(error),
             _ => Ok(()),

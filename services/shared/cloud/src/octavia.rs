@@ -17,7 +17,7 @@ use self::types::{Child, Id, Provider};
 pub use self::types::{Listener, LoadBalancer, Member, Persistence, Pool};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
-use crate::{Error, ErrorKind, Marked, Owned, Priority};
+use crate::{ErrorKind, Marked, Owned, Priority, error::Result};
 
 const OCTAVIA: Service = Service {
     name: "octavia",
@@ -104,7 +104,7 @@ impl Octavia {
     }
 
     /// The highest API version on offer.
-    pub async fn version(&self) -> Result<(u32, u32), Error> {
+    pub async fn version(&self) -> Result<(u32, u32)> {
         let mut call = self.call(Method::GET, "version", &[]);
         call.service.version = "";
         call.path.clear();
@@ -117,28 +117,28 @@ impl Octavia {
         versions.iter().filter_map(number).max().ok_or_else(|| call.unreadable(&reply, "it lists no version"))
     }
 
-    pub async fn providers(&self) -> Result<Vec<String>, Error> {
+    pub async fn providers(&self) -> Result<Vec<String>> {
         let call = self.call(Method::GET, "provider", &["providers"]);
         let providers: Vec<Provider> = self.client.list(call, "providers").await?;
         Ok(providers.into_iter().map(|provider| provider.name).collect())
     }
 
     /// How many load balancers the project may have; `None` if there is no limit.
-    pub async fn balancer_quota(&self, project: &str) -> Result<Option<u64>, Error> {
+    pub async fn balancer_quota(&self, project: &str) -> Result<Option<u64>> {
         let quota: Value =
             self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project]), "quota").await?;
         Ok(quota["load_balancer"].as_u64())
     }
 
     /// All that match and are not deleted. An admin is shown every project's unless `project_id` is given.
-    pub async fn load_balancers(&self, filters: &[(&str, &str)]) -> Result<Vec<LoadBalancer>, Error> {
+    pub async fn load_balancers(&self, filters: &[(&str, &str)]) -> Result<Vec<LoadBalancer>> {
         let mut found: Vec<LoadBalancer> = self.list(BALANCERS, filters).await?;
         found.retain(|balancer| balancer.provisioning_status != DELETED);
         Ok(found)
     }
 
     /// `None` only if Octavia itself says that it does not exist or is deleted.
-    pub async fn load_balancer(&self, id: &str) -> Result<Option<LoadBalancer>, Error> {
+    pub async fn load_balancer(&self, id: &str) -> Result<Option<LoadBalancer>> {
         let (one, many) = BALANCERS;
         match self.client.fetch::<LoadBalancer>(&self.call(Method::GET, one, &[many, id]), one).await {
             Ok(balancer) => Ok((balancer.provisioning_status != DELETED).then_some(balancer)),
@@ -147,72 +147,72 @@ impl Octavia {
         }
     }
 
-    pub async fn listeners(&self, load_balancer: &str) -> Result<Vec<Listener>, Error> {
+    pub async fn listeners(&self, load_balancer: &str) -> Result<Vec<Listener>> {
         self.children(Collection::Listeners, load_balancer).await
     }
 
-    pub async fn pools(&self, load_balancer: &str) -> Result<Vec<Pool>, Error> {
+    pub async fn pools(&self, load_balancer: &str) -> Result<Vec<Pool>> {
         self.children(Collection::Pools, load_balancer).await
     }
 
-    pub async fn members(&self, pool: &str) -> Result<Vec<Member>, Error> {
+    pub async fn members(&self, pool: &str) -> Result<Vec<Member>> {
         self.client.list(self.call(Method::GET, "member", &["pools", pool, "members"]), "members").await
     }
 
     /// Each create takes the object without its wrapper key, and returns the new ID.
-    pub async fn create_balancer(&self, body: Value) -> Result<String, Error> {
+    pub async fn create_balancer(&self, body: Value) -> Result<String> {
         self.post(BALANCERS, body).await
     }
 
-    pub async fn create(&self, what: Collection, body: Value) -> Result<String, Error> {
+    pub async fn create(&self, what: Collection, body: Value) -> Result<String> {
         self.post(what.names(), body).await
     }
 
-    pub async fn update_balancer(&self, own: &Owned<LoadBalancer>, body: Value) -> Result<(), Error> {
+    pub async fn update_balancer(&self, own: &Owned<LoadBalancer>, body: Value) -> Result<()> {
         self.put(BALANCERS, &own.id, body).await
     }
 
-    pub async fn update(&self, what: Collection, id: &str, body: Value) -> Result<(), Error> {
+    pub async fn update(&self, what: Collection, id: &str, body: Value) -> Result<()> {
         self.put(what.names(), id, body).await
     }
 
     /// With its parts. Each delete succeeds also if the resource is already gone.
-    pub async fn delete_balancer(&self, own: &Owned<LoadBalancer>) -> Result<(), Error> {
+    pub async fn delete_balancer(&self, own: &Owned<LoadBalancer>) -> Result<()> {
         let call = self.call(Method::DELETE, BALANCERS.0, &[BALANCERS.1, &own.id]);
         self.remove(&Call { query: vec![("cascade".into(), "true".into())], ..call }).await
     }
 
-    pub async fn delete(&self, _of: &Managed, what: Collection, id: &str) -> Result<(), Error> {
+    pub async fn delete(&self, _of: &Managed, what: Collection, id: &str) -> Result<()> {
         let (one, many) = what.names();
         self.remove(&self.call(Method::DELETE, one, &[many, id])).await
     }
 
-    pub async fn add_member(&self, pool: &str, body: Value) -> Result<(), Error> {
+    pub async fn add_member(&self, pool: &str, body: Value) -> Result<()> {
         let call = self.call(Method::POST, "member", &["pools", pool, "members"]);
         self.client.send(&slow(call, json!({ "member": body }))).await.map(drop)
     }
 
-    pub async fn remove_member(&self, _of: &Managed, pool: &str, id: &str) -> Result<(), Error> {
+    pub async fn remove_member(&self, _of: &Managed, pool: &str, id: &str) -> Result<()> {
         self.remove(&self.call(Method::DELETE, "member", &["pools", pool, "members", id])).await
     }
 
     /// Replaces all members of the pool. Octavia tells them apart by address and port.
-    pub async fn set_members(&self, _of: &Managed, pool: &str, members: Vec<Value>) -> Result<(), Error> {
+    pub async fn set_members(&self, _of: &Managed, pool: &str, members: Vec<Value>) -> Result<()> {
         let call = self.call(Method::PUT, "member", &["pools", pool, "members"]);
         self.client.send(&slow(call, json!({ "members": members }))).await.map(drop)
     }
 
-    async fn post(&self, (one, many): (&'static str, &str), body: Value) -> Result<String, Error> {
+    async fn post(&self, (one, many): (&'static str, &str), body: Value) -> Result<String> {
         let call = slow(self.call(Method::POST, one, &[many]), json!({ one: body }));
         Ok(self.client.fetch::<Id>(&call, one).await?.id)
     }
 
-    async fn put(&self, (one, many): (&'static str, &str), id: &str, body: Value) -> Result<(), Error> {
+    async fn put(&self, (one, many): (&'static str, &str), id: &str, body: Value) -> Result<()> {
         let call = Call { body: Some(json!({ one: body })), ..self.call(Method::PUT, one, &[many, id]) };
         self.client.send(&call).await.map(drop)
     }
 
-    async fn children<T: DeserializeOwned>(&self, what: Collection, parent: &str) -> Result<Vec<T>, Error> {
+    async fn children<T: DeserializeOwned>(&self, what: Collection, parent: &str) -> Result<Vec<T>> {
         let listed: Vec<Child<T>> = self.list(what.names(), &[("load_balancer_id", parent)]).await?;
         // With `allow_filtering` off, Octavia ignores the filter and lists those of every load balancer.
         let own = listed.into_iter().filter(|child| child.loadbalancers.iter().any(|its| its.id == parent));
@@ -223,12 +223,12 @@ impl Octavia {
         &self,
         (one, many): (&'static str, &str),
         filters: &[(&str, &str)],
-    ) -> Result<Vec<T>, Error> {
+    ) -> Result<Vec<T>> {
         let query = filters.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
         self.client.list(Call { query, ..self.call(Method::GET, one, &[many]) }, many).await
     }
 
-    async fn remove(&self, call: &Call) -> Result<(), Error> {
+    async fn remove(&self, call: &Call) -> Result<()> {
         match self.client.send(call).await {
             Err(error) if error.kind != ErrorKind::NotFound => Err(error),
             _ => Ok(()),

@@ -23,27 +23,32 @@ pub(crate) struct Options {
     pub api_timeout: Option<f64>,
 }
 
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub(crate) struct Auth {
-    pub auth_url: Option<String>,
-    pub username: Option<String>,
-    pub user_id: Option<String>,
-    pub password: Option<String>,
-    pub token: Option<String>,
-    pub user_domain_name: Option<String>,
-    pub user_domain_id: Option<String>,
-    pub project_name: Option<String>,
-    pub project_id: Option<String>,
-    pub project_domain_name: Option<String>,
-    pub project_domain_id: Option<String>,
-    pub domain_name: Option<String>,
-    pub domain_id: Option<String>,
-    pub system_scope: Option<String>,
-    pub trust_id: Option<String>,
-    pub application_credential_id: Option<String>,
-    pub application_credential_name: Option<String>,
-    pub application_credential_secret: Option<String>,
+/// Each has the same name in `[neutron]`, where the secrets have a type of their own.
+macro_rules! auth {
+    ($($plain:ident),+; secrets: $($secret:ident),+) => {
+        #[derive(Default, Deserialize, Serialize)]
+        #[serde(default)]
+        pub(crate) struct Auth {
+            $(pub $plain: Option<String>,)+
+            $(pub $secret: Option<String>,)+
+        }
+
+        impl From<&kuryr_config::Neutron> for Auth {
+            fn from(section: &kuryr_config::Neutron) -> Auth {
+                Auth {
+                    $($plain: section.$plain.clone(),)+
+                    $($secret: section.$secret.as_ref().map(|secret| secret.expose().to_owned()),)+
+                }
+            }
+        }
+    };
+}
+
+auth! {
+    auth_url, username, user_id, user_domain_name, user_domain_id, project_name, project_id,
+    project_domain_name, project_domain_id, domain_name, domain_id, system_scope, trust_id,
+    application_credential_id, application_credential_name;
+    secrets: password, token, application_credential_secret
 }
 
 /// Takes each group of fields from `$under` if `$over` sets none of them. The fields of a group say the same
@@ -73,30 +78,10 @@ impl Options {
 
 impl From<&kuryr_config::Neutron> for Options {
     fn from(section: &kuryr_config::Neutron) -> Options {
-        let section = section.clone();
-        let expose = |secret: Option<kuryr_config::Secret>| secret.map(|secret| secret.expose().to_owned());
+        let (auth, section) = (section.into(), section.clone());
         Options {
             auth_type: section.auth_type,
-            auth: Auth {
-                auth_url: section.auth_url,
-                username: section.username,
-                user_id: section.user_id,
-                password: expose(section.password),
-                token: expose(section.token),
-                user_domain_name: section.user_domain_name,
-                user_domain_id: section.user_domain_id,
-                project_name: section.project_name,
-                project_id: section.project_id,
-                project_domain_name: section.project_domain_name,
-                project_domain_id: section.project_domain_id,
-                domain_name: section.domain_name,
-                domain_id: section.domain_id,
-                system_scope: section.system_scope,
-                trust_id: section.trust_id,
-                application_credential_id: section.application_credential_id,
-                application_credential_name: section.application_credential_name,
-                application_credential_secret: expose(section.application_credential_secret),
-            },
+            auth,
             region_name: section.region_name,
             interface: section.endpoint_type,
             network_endpoint_override: section.endpoint_override,

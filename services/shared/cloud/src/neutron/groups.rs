@@ -8,44 +8,39 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Label, Neutron, Resource};
-use crate::call::or_empty;
-use crate::{Error, Owned};
+use super::{Kind, Label, Neutron, Resource};
+use crate::call::resources;
+use crate::{Owned, error::Result};
 
-pub(super) const GROUP: Resource = Resource {
-    one: "security_group",
-    many: "security-groups",
-    tags: "security_group_tags",
-    not_found: "SecurityGroupNotFound",
-};
 const RULE: Resource = Resource {
     one: "security_group_rule",
     many: "security-group-rules",
     tags: "security_group_rule_tags",
     not_found: "SecurityGroupRuleNotFound",
 };
-pub(super) const ADDRESS_GROUP: Resource = Resource {
-    one: "address_group",
-    many: "address-groups",
-    tags: "address_group_tags",
-    not_found: "AddressGroupNotFound",
-};
 /// Neutron makes the rules of a bulk create one after another.
 const TIME_PER_RULE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct SecurityGroup {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub description: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub project_id: String,
-    #[serde(default, deserialize_with = "or_empty", rename = "security_group_rules")]
-    pub rules: Vec<Rule>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub tags: Vec<String>,
+resources! {
+    pub struct SecurityGroup {
+        pub id: String,
+        ..
+        pub name: String,
+        pub description: String,
+        pub project_id: String,
+        #[serde(rename = "security_group_rules")]
+        pub rules: Vec<Rule>,
+        pub tags: Vec<String>,
+    }
+
+    pub struct AddressGroup {
+        pub id: String,
+        ..
+        pub name: String,
+        pub description: String,
+        pub project_id: String,
+        pub addresses: Vec<IpNet>,
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -65,35 +60,14 @@ pub struct Rule {
     pub remote_address_group_id: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct AddressGroup {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub description: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub project_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub addresses: Vec<IpNet>,
-}
-
 impl Neutron {
-    pub async fn security_groups(&self, filters: &[(&str, &str)]) -> Result<Vec<SecurityGroup>, Error> {
-        self.list(GROUP, filters.to_vec()).await
-    }
-
     /// It comes with rules that allow all egress.
-    pub async fn create_security_group(&self, label: Label<'_>) -> Result<Owned<SecurityGroup>, Error> {
-        self.create(GROUP, json!(label)).await.map(Owned)
+    pub async fn create_security_group(&self, label: Label<'_>) -> Result<Owned<SecurityGroup>> {
+        self.create(json!(label)).await.map(Owned)
     }
 
     /// All or none. One that the group has already fails them as `Conflict`.
-    pub async fn create_rules(
-        &self,
-        Owned(group): &mut Owned<SecurityGroup>,
-        rules: &[Rule],
-    ) -> Result<(), Error> {
+    pub async fn create_rules(&self, Owned(group): &mut Owned<SecurityGroup>, rules: &[Rule]) -> Result<()> {
         let body = |rule| {
             let mut body = json!(rule);
             (body["security_group_id"], body["project_id"]) = (json!(group.id), json!(group.project_id));
@@ -111,17 +85,13 @@ impl Neutron {
         &self,
         Owned(group): &mut Owned<SecurityGroup>,
         ids: &BTreeSet<String>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let surplus = Vec::from_iter(group.rules.extract_if(.., |rule| ids.contains(&rule.id)));
         join_all(surplus.iter().map(|rule| self.remove(RULE, &rule.id))).await.into_iter().collect()
     }
 
-    pub async fn address_groups(&self, filters: &[(&str, &str)]) -> Result<Vec<AddressGroup>, Error> {
-        self.list(ADDRESS_GROUP, filters.to_vec()).await
-    }
-
-    pub async fn create_address_group(&self, label: Label<'_>) -> Result<Owned<AddressGroup>, Error> {
-        self.create(ADDRESS_GROUP, label.with(json!({ "addresses": [] }))).await.map(Owned)
+    pub async fn create_address_group(&self, label: Label<'_>) -> Result<Owned<AddressGroup>> {
+        self.create(label.with(json!({ "addresses": [] }))).await.map(Owned)
     }
 
     /// Adds or removes them. Fails if one is as it should be already, and can then have applied in part.
@@ -130,11 +100,12 @@ impl Neutron {
         Owned(group): &mut Owned<AddressGroup>,
         addresses: &[IpNet],
         present: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let action = if present { "add_addresses" } else { "remove_addresses" };
-        let mut call = self.call(Method::PUT, ADDRESS_GROUP.one, &ADDRESS_GROUP.path(&[&group.id, action]));
+        let what = AddressGroup::RESOURCE;
+        let mut call = self.call(Method::PUT, what.one, &what.path(&[&group.id, action]));
         call.body = Some(json!({ "addresses": addresses }));
-        *group = self.client.fetch(&call, ADDRESS_GROUP.one).await?;
+        *group = self.client.fetch(&call, what.one).await?;
         Ok(())
     }
 }

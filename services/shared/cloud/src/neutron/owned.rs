@@ -4,11 +4,11 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::{
-    AddressGroup, FloatingIp, Network, Neutron, PORT, Port, QosPolicy, Resource, Router, SecurityGroup,
-    Subnet, SubnetPool, floating, groups, networks, qos,
+    AddressGroup, FloatingIp, Network, Neutron, Port, QosPolicy, Resource, Router, SecurityGroup, Subnet,
+    SubnetPool,
 };
 use crate::{
-    error::Error,
+    error::Result,
     ownership::{Mark, Marked, Owned, Ownership},
 };
 
@@ -20,11 +20,20 @@ pub trait Tagged: Kind {
     fn tags(&mut self) -> &mut Vec<String>;
 }
 
+/// Each with its names in Neutron, the method that lists it, and its field for tags.
 macro_rules! kinds {
-    ($($kind:ty = $resource:path $(, $tags:ident)?;)*) => {$(
+    ($($kind:ty = $one:literal, $many:literal, $fault:literal $(, fn $list:ident)? $(, .$tags:ident)?;)*) => {$(
         impl Kind for $kind {
-            const RESOURCE: Resource = $resource;
+            const RESOURCE: Resource =
+                Resource { one: $one, many: $many, tags: concat!($one, "_tags"), not_found: $fault };
         }
+
+        $(impl Neutron {
+            /// All that match. A `limit` among the filters sets the size of a page.
+            pub async fn $list(&self, filters: &[(&str, &str)]) -> Result<Vec<$kind>> {
+                self.sift(filters.to_vec(), Some).await
+            }
+        })?
 
         impl Marked for $kind {
             fn id(&self) -> &str {
@@ -45,15 +54,15 @@ macro_rules! kinds {
 }
 
 kinds! {
-    Port = PORT;
-    Network = networks::NETWORK, tags;
-    Subnet = networks::SUBNET, tags;
-    SubnetPool = networks::POOL;
-    Router = networks::ROUTER, tags;
-    SecurityGroup = groups::GROUP, tags;
-    AddressGroup = groups::ADDRESS_GROUP;
-    FloatingIp = floating::FLOATING_IP, tags;
-    QosPolicy = qos::POLICY;
+    Port = "port", "ports", "PortNotFound";
+    Network = "network", "networks", "NetworkNotFound", fn networks, .tags;
+    Subnet = "subnet", "subnets", "SubnetNotFound", fn subnets, .tags;
+    SubnetPool = "subnetpool", "subnetpools", "SubnetPoolNotFound", fn subnet_pools;
+    Router = "router", "routers", "RouterNotFound", fn routers, .tags;
+    SecurityGroup = "security_group", "security-groups", "SecurityGroupNotFound", fn security_groups, .tags;
+    AddressGroup = "address_group", "address-groups", "AddressGroupNotFound", fn address_groups;
+    FloatingIp = "floatingip", "floatingips", "FloatingIPNotFound", fn floating_ips, .tags;
+    QosPolicy = "policy", "qos/policies", "QosPolicyNotFound", fn qos_policies;
 }
 
 impl Neutron {
@@ -64,10 +73,10 @@ impl Neutron {
         ownership: &Ownership,
         mark: Mark<'_>,
         filters: &[(&str, &str)],
-    ) -> Result<Vec<Owned<T>>, Error> {
+    ) -> Result<Vec<Owned<T>>> {
         let description = ownership.describe(mark);
         let filters = [filters, &[("description", &description)]].concat();
-        self.sift(T::RESOURCE, filters, |found| ownership.claim(found, mark)).await
+        self.sift(filters, |found| ownership.claim(found, mark)).await
     }
 
     /// Few create calls take tags.
@@ -75,7 +84,7 @@ impl Neutron {
         &self,
         ownership: &Ownership,
         Owned(own): &mut Owned<T>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if let Some(tags) = ownership.completed_tags(own.tags()) {
             self.set_tags(T::RESOURCE, own.id(), &tags).await?;
             *own.tags() = tags;
@@ -89,17 +98,17 @@ impl Neutron {
         Owned(own): &mut Owned<T>,
         description: &str,
         name: Option<&str>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut change = json!({ "description": description });
         name.into_iter().for_each(|name| change["name"] = json!(name));
         if name.is_some() || own.description() != description {
-            *own = self.update(T::RESOURCE, own.id(), change, None).await?;
+            *own = self.update(own.id(), change, None).await?;
         }
         Ok(())
     }
 
     /// Fails as `Conflict` while it is in use. A network takes its subnets with it. Succeeds also if it is already gone.
-    pub async fn delete<T: Kind>(&self, own: &Owned<T>) -> Result<(), Error> {
+    pub async fn delete<T: Kind>(&self, own: &Owned<T>) -> Result<()> {
         self.remove(T::RESOURCE, own.id()).await
     }
 }

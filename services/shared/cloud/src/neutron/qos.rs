@@ -1,48 +1,37 @@
 //! QoS policies that limit bandwidth.
 
 use reqwest::Method;
-use serde::Deserialize;
+
 use serde_json::json;
 
-use super::{Label, Neutron, Resource};
-use crate::Error;
-use crate::call::or_empty;
+use super::{Label, Neutron};
+use crate::call::resources;
+use crate::error::Result;
 
-pub(super) const POLICY: Resource =
-    Resource { one: "policy", many: "qos/policies", tags: "policy_tags", not_found: "QosPolicyNotFound" };
+resources! {
+    pub struct QosPolicy {
+        pub id: String,
+        ..
+        pub name: String,
+        pub description: String,
+        pub project_id: String,
+        pub rules: Vec<QosRule>,
+        pub created_at: String,
+    }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct QosPolicy {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub description: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub project_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub rules: Vec<QosRule>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub created_at: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct QosRule {
-    pub id: String,
-    /// As the port's owner sees it: `ingress` or `egress`.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub direction: String,
-    /// `None` for a rule of another type.
-    pub max_kbps: Option<u32>,
+    pub struct QosRule {
+        pub id: String,
+        ..
+        /// As the port's owner sees it: `ingress` or `egress`.
+        pub direction: String,
+        /// `None` for a rule of another type.
+        pub max_kbps: Option<u32>,
+    }
 }
 
 impl Neutron {
-    pub async fn qos_policies(&self, filters: &[(&str, &str)]) -> Result<Vec<QosPolicy>, Error> {
-        self.list(POLICY, filters.to_vec()).await
-    }
-
-    pub async fn create_qos_policy(&self, label: Label<'_>) -> Result<QosPolicy, Error> {
-        self.create(POLICY, json!(label)).await
+    pub async fn create_qos_policy(&self, label: Label<'_>) -> Result<QosPolicy> {
+        self.create(json!(label)).await
     }
 
     /// Adds a rule, or changes the one that is named.
@@ -52,7 +41,7 @@ impl Neutron {
         rule: Option<&str>,
         direction: &str,
         kbps: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let path =
             Vec::from_iter(["qos", "policies", policy, "bandwidth_limit_rules"].into_iter().chain(rule));
         let method = if rule.is_some() { Method::PUT } else { Method::POST };

@@ -10,55 +10,41 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Trunk;
-use crate::call::or_empty;
+use crate::call::{or_empty, resources};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct Port {
-    pub id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub name: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub description: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub network_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub project_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub mac_address: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub device_owner: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub device_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub status: String,
-    #[serde(default, deserialize_with = "or_empty", rename = "binding:host_id")]
-    pub host: String,
-    #[serde(default, deserialize_with = "or_empty", rename = "binding:vif_type")]
-    pub vif_type: String,
-    #[serde(default, deserialize_with = "or_empty", rename = "binding:vif_details")]
-    pub vif_details: VifDetails,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub fixed_ips: Vec<FixedIp>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub security_groups: Vec<String>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub tags: Vec<String>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub admin_state_up: bool,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub revision_number: u64,
-    /// As in `2025-04-02T09:30:00Z`.
-    #[serde(default, deserialize_with = "or_empty")]
-    pub created_at: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub qos_policy_id: String,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub allowed_address_pairs: Vec<AddressPair>,
-    #[serde(default, deserialize_with = "or_empty", rename = "binding:vnic_type")]
-    pub vnic_type: String,
-    /// The trunk whose parent it is.
-    #[serde(default, rename = "trunk_details")]
-    pub trunk: Option<Trunk>,
+resources! {
+    pub struct Port {
+        pub id: String,
+        ..
+        pub name: String,
+        pub description: String,
+        pub network_id: String,
+        pub project_id: String,
+        pub mac_address: String,
+        pub device_owner: String,
+        pub device_id: String,
+        pub status: String,
+        #[serde(rename = "binding:host_id")]
+        pub host: String,
+        #[serde(rename = "binding:vif_type")]
+        pub vif_type: String,
+        #[serde(rename = "binding:vif_details")]
+        pub vif_details: VifDetails,
+        pub fixed_ips: Vec<FixedIp>,
+        pub security_groups: Vec<String>,
+        pub tags: Vec<String>,
+        pub admin_state_up: bool,
+        pub revision_number: u64,
+        /// As in `2025-04-02T09:30:00Z`.
+        pub created_at: String,
+        pub qos_policy_id: String,
+        pub allowed_address_pairs: Vec<AddressPair>,
+        #[serde(rename = "binding:vnic_type")]
+        pub vnic_type: String,
+        /// The trunk whose parent it is.
+        #[serde(rename = "trunk_details")]
+        pub trunk: Option<Trunk>,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
