@@ -1,6 +1,6 @@
 //! Where the program departs from what the C library would do.
 
-/// The views are millions of small blocks, which cost glibc more time and more room.
+/// The indexes are millions of small blocks, which cost glibc more time and more room.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -121,7 +121,10 @@ impl Finding {
         Self::new(Verdict::Failure, details, fix)
     }
 
-    pub fn about(self, items: Vec<String>) -> Self {
+    /// For a service's message, in which the fix follows the first semicolon.
+pub fn of_problem(problem: String) -> Self { let (details, fix) = problem.split_once("; ").unwrap_or((&problem, "")); Self::failure(details, fix) }
+
+pub fn about(self, items: Vec<String>) -> Self {
         Self { items, ..self }
     }
 
@@ -131,10 +134,7 @@ impl Finding {
         let rest =
             self.items.len().checked_sub(SHOWN + 1).map(|rest| format!("and {} more; see -o json", rest + 1));
         let items = self.items.iter().take(SHOWN).cloned().chain(rest).map(|item| format!("- {item}"));
-        items
-            .chain((!self.fix.is_empty()).then(|| format!("Fix: {}", self.fix)))
-            .map(|line| plain(&line))
-            .collect()
+        let fix = (!self.fix.is_empty()).then(|| format!("Fix: {}", self.fix)); items.chain(fix).map(|line| plain(&line)).collect()
     }
 }
 

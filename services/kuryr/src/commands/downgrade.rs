@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+    api::{DeleteParams,  Patch, PatchParams, PostParams},
 };
-use kuryr_cloud::neutron::PortChange;
+use kuryr_cloud::{Ownership, neutron::PortChange};
 use kuryr_config::Config;
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
@@ -28,7 +28,7 @@ use serde_json::json;
 use crate::{
     cli::{Downgrade, DowngradeArgs},
     inventory::{Inventory, Resource},
-    operator::{Installation, connect, list, require_stopped},
+    operator::{Installation, api_of, connect, list_all, require_stopped},
     snapshot::Snapshot,
     terminal::{Consent, print},
 };
@@ -44,9 +44,7 @@ pub async fn run(args: DowngradeArgs) -> Result<()> {
         let client = &connect(args.kubeconfig.as_deref(), sources).await?;
         let installation = Installation::read(client, sources).await?;
         let config = &installation.config;
-        let inventory =
-            &Inventory::new(config, &installation.cloud()?, &cluster_id(client, &config.kubernetes).await?)
-                .await?;
+        let (cloud, id) = (installation.cloud()?, cluster_id(client, &config.kubernetes).await?); let inventory = &Inventory::new(config, &cloud, &id).await?;
         if args.yes {
             require_stopped(client).await?;
         }
@@ -68,12 +66,9 @@ struct Handover<'a> {
 impl Handover<'_> {
     async fn prepare(&self) -> Result<()> {
         for (node, ledger) in &self.cluster.ledgers {
-            let ledger = ledger
-                .clone()
-                .map_err(|why| anyhow::anyhow!("the KuryrNode {node} cannot be read: {why}"))?;
-            self.hand_over_ports(node, &ledger).await?;
+            let ledger = ledger.as_ref().map_err(|why| anyhow!("the KuryrNode {node} cannot be read: {why}")); self.hand_over_ports(node, ledger?).await?;
         }
-        self.remove(&self.inventory.forwarding().await?).await?;
+        self.inventory.remove_if(self.consent, &self.inventory.forwarding().await?).await?;
         self.hand_over_networks().await?;
         // The original leaves this load balancer to the installer.
         if let Some(record) = self.cluster.balancers.get(&ObjectName::new("default", "kubernetes"))
@@ -85,14 +80,10 @@ impl Handover<'_> {
         // The original never compares a group with Neutron, so the rules that it finds in one would stay for good.
         // With no record it makes a group of its own, and pods keep ours until then.
         for mirror in
-            list(&Api::<KuryrNetworkPolicy>::all(self.client.clone()), ListParams::default()).await?
+            list_all::<KuryrNetworkPolicy>(self.client).await?
         {
             if mirror.finalizers().is_empty() {
-                let api = Api::<KuryrNetworkPolicy>::namespaced(
-                    self.client.clone(),
-                    &mirror.namespace().unwrap_or_default(),
-                );
-                self.delete(api, &mirror.name_any()).await?;
+                self.delete(api_of(self.client, &mirror), &mirror.name_any()).await?;
             }
         }
         for name in self.cluster.group_sets.keys() {
@@ -122,16 +113,7 @@ impl Handover<'_> {
                 Some(_) => {}
                 // A static pod can run without its mirror.
                 None if port.holder.as_ref().is_some_and(|holder| holder.is_static) => {}
-                None if self
-                    .consent
-                    .to_remove(format!("the port {}, which no pod on {node} has", port.id))? =>
-                {
-                    self.inventory
-                        .neutron
-                        .delete_port_or_subport(&kuryr_cloud::Ownership::recorded_port(port))
-                        .await?;
-                }
-                None => {}
+                None => { let what = format!("the port {}, which no pod on {node} has", port.id); if self.consent.to_remove(what)? { self.inventory.neutron.delete_port_or_subport(&Ownership::recorded_port(port)).await?; } }
             }
         }
         self.delete(Api::<KuryrNode>::all(self.client.clone()), node).await
@@ -171,32 +153,20 @@ impl Handover<'_> {
     }
 
     async fn hand_over_networks(&self) -> Result<()> {
-        for record in list(&Api::<KuryrNetwork>::all(self.client.clone()), ListParams::default()).await? {
+        for record in list_all::<KuryrNetwork>(self.client).await? {
             let key = ObjectName::new(&record.namespace().unwrap_or_default(), &record.name_any());
             let api = Api::<KuryrNetwork>::namespaced(self.client.clone(), &key.namespace);
             // The original would delete the user's own network with the namespace.
             if record.spec.existing_subnets.is_some() {
                 if self.consent.to_remove(format!("the KuryrNetwork {key}; its subnets stay"))? {
-                    finalizers::remove_record(
-                        &api,
-                        &key.name,
-                        &record.uid().unwrap_or_default(),
-                        network::FINALIZER,
-                    )
-                    .await?;
+                    let uid = record.uid().unwrap_or_default(); finalizers::remove_record(&api, &key.name, &uid, network::FINALIZER).await?;
                 }
             } else if record.spec.project_id.is_none()
                 && self.consent.to_write(format!("the KuryrNetwork {key}"))?
             {
                 let namespace = self.cluster.namespaces.get(&key.namespace).cloned().unwrap_or_default();
                 let driver = self.config.kubernetes.namespace_project_driver;
-                let project =
-                    self.config.neutron_defaults.project_of(driver, namespace.project.as_deref()).ok();
-                let spec =
-                    json!({"nsName": key.namespace, "nsLabels": namespace.labels, "projectId": project});
-                let patched =
-                    api.patch(&key.name, &PatchParams::default(), &Patch::Merge(json!({"spec": spec}))).await;
-                or_gone(patched).map_err(failed("write a KuryrNetwork"))?;
+                let project = self.config.neutron_defaults.project_of(driver, namespace.project.as_deref()); let spec = json!({"nsName": key.namespace, "nsLabels": namespace.labels, "projectId": project.ok()}); let patch = Patch::Merge(json!({"spec": spec})); let patched = api.patch(&key.name, &PatchParams::default(), &patch).await; or_gone(patched).map_err(failed("write a KuryrNetwork"))?;
             }
         }
         Ok(())
@@ -206,11 +176,5 @@ impl Handover<'_> {
     async fn finish(&self) -> Result<()> {
         let mut resources = self.inventory.list().await?;
         resources.retain(|resource| matches!(resource, Resource::Group(_) | Resource::AddressGroup(_)));
-        self.remove(&resources).await
-    }
-
-    async fn remove(&self, resources: &[Resource]) -> Result<()> {
-        resources.iter().try_for_each(|resource| self.consent.to_remove(resource).map(drop))?;
-        if self.consent.0 { self.inventory.remove(resources).await } else { Ok(()) }
-    }
+        self.inventory.remove_if(self.consent, &resources).await }
 }

@@ -38,18 +38,16 @@ struct Stock {
 }
 
 pub async fn run(args: PoolArgs) -> Result<()> {
-    let client = kube_config(args.kubeconfig.as_deref()).await?.try_into()?;
+    let client: Client = kube_config(args.kubeconfig.as_deref()).await?.try_into()?;
     let (names, size, patience) = match args.action {
         PoolAction::List { nodes, output } => return show(&read(&client, &nodes.names).await?, output),
         PoolAction::Fill { nodes, size, wait } => (nodes.names, Some(size), wait.timeout),
         PoolAction::Drain { nodes, wait } => (nodes.names, Some(0), wait.timeout),
         PoolAction::Reset { nodes } => (nodes.names, None, 0),
     };
-    let patch = Patch::Merge(
-        json!({"metadata": {"annotations": {POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())}}}),
-    );
+    let annotations = json!({POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())}); let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}})); let api = Api::<Node>::all(client.clone());
     for stock in read(&client, &names).await? {
-        let patched = Api::<Node>::all(client.clone())
+        let patched = api
             .patch_metadata(&stock.node, &PatchParams::default(), &patch)
             .await;
         patched.map_err(|error| anyhow!("cannot annotate the node {}: {}", stock.node, describe(&error)))?;
@@ -71,12 +69,7 @@ async fn await_size(client: &Client, names: &[String], size: u32, patience: Dura
         let bar = bar.get_or_insert_with(|| progress("Ports", to_go as usize));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(to_go));
         let Some(first) = stocks.first() else { return Ok(()) };
-        let state = format!(
-            "{} has {} of {size} idle ports; {} node(s) to go",
-            first.node,
-            first.counts.idle,
-            stocks.len()
-        );
+        let (node, idle, nodes) = (&first.node, first.counts.idle, stocks.len()); let state = format!("{node} has {idle} of {size} idle ports; {nodes} node(s) to go");
         if stocks != last {
             if bar.is_hidden() {
                 eprintln!("{state}");

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use kuryr_cloud::{Cloud, Priority};
+use kuryr_cloud::{Cloud, Ownership, Priority};
 use kuryr_config::Config;
 use kuryr_runtime::k8s::cluster_id;
 
@@ -34,22 +34,16 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
     };
     let Some(id) = named.or(live.as_ref().map(|(_, id)| id.clone())).or(config.kubernetes.cluster_id.clone())
     else {
-        bail!(
-            "no cluster answers; pass --cluster-id. The cloud has marks of: {:?}",
-            marked_clusters(&cloud).await?
-        );
+        let marked = marked_clusters(&cloud).await?; bail!("no cluster answers; pass --cluster-id. The cloud has marks of: {marked:?}");
     };
     let mut inventory = Inventory::new(config, &cloud, &id).await?;
     inventory.with_init = true;
     inventory.require_lent_router_unused().await?;
     let resources = inventory.list().await?;
     let labels = Vec::from_iter(resources.iter().map(Resource::label));
-    args.output.show(&labels, || match labels.is_empty() {
+    let rows = labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from)); args.output.show(&labels, || match labels.is_empty() {
         true => format!("Nothing bears the mark of the cluster {id}.\n"),
-        false => table(
-            ["RESOURCE", "ID", "NAME"],
-            labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from)),
-        ),
+        false => table(["RESOURCE", "ID", "NAME"], rows),
     })?;
     if resources.is_empty() {
         return Ok(());
@@ -77,8 +71,5 @@ async fn marked_clusters(cloud: &Cloud) -> Result<BTreeSet<String>> {
     let neutron = cloud.neutron(Priority::Urgent);
     let ports = neutron.ports(&[]).await?.into_iter().map(|port| port.description);
     let networks = neutron.networks(&[]).await?.into_iter().map(|network| network.description);
-    Ok(ports
-        .chain(networks)
-        .filter_map(|text| kuryr_cloud::Ownership::cluster_of(&text).map(str::to_owned))
-        .collect())
+    let marks = ports.chain(networks); Ok(marks.filter_map(|text| Ownership::cluster_of(&text).map(str::to_owned)).collect())
 }

@@ -56,15 +56,10 @@ impl Status {
         workers.entry("watcher".into()).or_default();
         let sum =
             |count: fn(Counts) -> u32| cluster.ledgers().map(|(_, ledger)| count(ledger.counts())).sum();
-        Self {
-            services: workers,
+        let (held, idle, in_transit) = (sum(|it| it.held), sum(|it| it.idle), sum(|it| it.in_transit)); Self { services: workers,
             nodes: cluster.nodes.len(),
             ready_nodes: cluster.nodes.values().filter(|node| node.ready).count(),
-            ports: Counts {
-                held: sum(|it| it.held),
-                idle: sum(|it| it.idle),
-                in_transit: sum(|it| it.in_transit),
-            },
+            ports: Counts { held, idle, in_transit },
             networks: cluster.networks.len(),
             load_balancers: cluster.balancers.values().filter(|it| !it.load_balancer_id.is_empty()).count(),
             security_groups: cluster.group_sets.values().map(|set| set.groups.len()).sum(),
@@ -88,15 +83,6 @@ impl Status {
         ];
         let waiting =
             self.waiting.iter().map(|it| [format!("{} {}", it.kind, it.name), it.waits_for.clone()]);
-        [
-            table(["SERVICE", "REPLICAS", "SHARDS"], services),
-            table(["READY NODES", "PORTS", "NETWORKS", "LOAD BALANCERS", "GROUPS"], [totals]),
-            if self.waiting.is_empty() {
-                "Nothing waits.\n".into()
-            } else {
-                table(["OBJECT", "WAITS FOR"], waiting)
-            },
-        ]
-        .join("\n")
+        let services = table(["SERVICE", "REPLICAS", "SHARDS"], services); let totals = table(["READY NODES", "PORTS", "NETWORKS", "LOAD BALANCERS", "GROUPS"], [totals]); let waiting = table(["OBJECT", "WAITS FOR"], waiting); let waiting = if self.waiting.is_empty() { "Nothing waits.\n" } else { &waiting }; format!("{services}\n{totals}\n{waiting}")
     }
 }

@@ -8,13 +8,13 @@ use kube::{
     api::{AttachParams, ListParams},
 };
 use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::AgentClient};
-use kuryr_runtime::process::grpc::socket_path;
+
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
-use tonic::transport::Endpoint;
+
 
 use crate::{
-    cli::TableArgs,
+    cli::TableArgs, operator::dial,
     terminal::{self, plain},
 };
 
@@ -52,20 +52,12 @@ impl From<TableEntry> for Entry {
 }
 
 pub async fn run(TableArgs { name, runtime_dir, output }: TableArgs) -> Result<()> {
-    let socket = socket_path(&runtime_dir, "agent");
-    let channel =
-        Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await.map_err(|_| {
-            anyhow!(
-                "no agent answers at {}; run this on a node, or use `kuryr describe service`",
-                socket.display()
-            )
-        })?;
+    let advice = "run this on a node, or use `kuryr describe service`"; let mut agent = AgentClient::new(dial(&runtime_dir, "agent", "agent", advice).await?);
     let name = name.unwrap_or_default();
     let (namespace, name) = name.split_once('/').unwrap_or((&name, ""));
     let request = ListTableRequest { namespace: namespace.into(), name: name.into() };
     let read = async {
-        AgentClient::new(channel)
-            .list_table(request)
+        agent.list_table(request)
             .await?
             .into_inner()
             .map_ok(Entry::from)
@@ -83,13 +75,7 @@ pub fn for_people(entries: &[Entry]) -> String {
                 if it.backends.is_empty() { "none: refused".into() } else { it.backends.join(" ") };
             let affinity =
                 if it.affinity_seconds > 0 { format!("{} s", it.affinity_seconds) } else { String::new() };
-            [
-                entry.object.clone(),
-                it.address.clone(),
-                format!("{} {}", it.protocol, it.family),
-                affinity,
-                backends,
-            ]
+            let protocol = format!("{} {}", it.protocol, it.family); [entry.object.clone(), it.address.clone(), protocol, affinity, backends]
         })
     });
     let problems =

@@ -30,11 +30,7 @@ pub async fn run(args: UninstallArgs) -> Result<()> {
             remove_gates(&client, consent).await?;
             // First, since admission webhooks lose their network with the cloud's part.
             kubernetes::remove(&client, consent).await?;
-            let resources = inventory.list().await?;
-            resources.iter().try_for_each(|resource| consent.to_remove(resource).map(drop))?;
-            if args.yes {
-                inventory.remove(&resources).await?;
-            }
+            inventory.remove_if(consent, &inventory.list().await?).await?;
         }
         Uninstall::Node => {
             let node = kuryr_agent::Leftovers::find(config.clone(), &host_name()?).await?;

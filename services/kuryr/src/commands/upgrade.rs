@@ -35,12 +35,8 @@ fn as_the_original_s(findings: &[Finding]) -> String {
     table.load_style(presets::ASCII_FULL).set_header(["Upgrade Check Results"]);
     for finding in findings {
         let Finding { check, result, details, .. } = finding;
-        let head = [
-            format!("Check: {check}"),
-            format!("Result: {result:?}"),
-            format!("Details: {}", plain(details)),
-        ];
-        table.add_row([[&head[..], &finding.notes()].concat().join("\n")]);
+        let head = format!("Check: {check}\nResult: {result:?}\nDetails: {}", plain(details));
+        table.add_row([[vec![head], finding.notes()].concat().join("\n")]);
     }
     table.trim_fmt() + "\n"
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use kuryr_cloud::{Account, Error, ErrorKind};
-use kuryr_config::{GroupsDriver, ProjectDriver, Serves, VifDriver};
+use kuryr_config::{GroupsDriver, ProjectDriver,  VifDriver};
 
 use super::Doctor;
 use crate::terminal::Finding;
@@ -16,7 +16,7 @@ const QUOTAS: [(&str, &str); 6] = [
     ("floatingip", "--floating-ips"),
 ];
 
-/// Less than a tenth is left, which is where stock stops growing.
+/// Less than a tenth is left, which is where port pools stop growing.
 fn shortage(what: &str, used: u64, limit: u64, fix: String) -> Option<Finding> {
     let details = format!("{used} of the project's {limit} {what}s are in use");
     match used >= limit {
@@ -71,11 +71,7 @@ impl Doctor<'_> {
                 "enable it in Neutron's service_plugins or extension_drivers, or do without that feature",
             )
         };
-        Ok(needs
-            .into_iter()
-            .filter(|(applies, alias, _)| *applies && !offered.contains(*alias))
-            .map(finding)
-            .collect())
+        let unmet = needs.into_iter().filter(|(applies, alias, _)| *applies && !offered.contains(*alias)); Ok(unmet.map(finding).collect())
     }
 
     pub(super) async fn provider(&self) -> Result<Vec<Finding>> {
@@ -109,31 +105,19 @@ impl Doctor<'_> {
             let details =
                 format!("no Service of the provider {provider} can reach a pod that a policy isolates");
             if version < (2, 12) {
-                found.push(Finding::failure(
-                    details,
-                    "upgrade Octavia to the API version 2.12, for allowed_cidrs",
-                ));
+                let fix = "upgrade Octavia to the API version 2.12, for allowed_cidrs"; found.push(Finding::failure(details, fix));
             } else if !octavia.enforce_sg_rules {
                 found.push(Finding::warning(details, "set [octavia_defaults] enforce_sg_rules = true"));
             }
         }
-        found.extend(
-            found
-                .is_empty()
-                .then(|| Finding::success(format!("{provider}, API {}.{}", version.0, version.1))),
-        );
+        let offer = format!("{provider}, API {}.{}", version.0, version.1); found.extend(found.is_empty().then(|| Finding::success(offer)));
         Ok(found)
     }
 
     fn without_balancers(&self) -> Finding {
-        let is_ours = |class: &String| match self.config.lb.serves {
-            Serves::ClusterIps => false,
-            serves => {
-                *class == self.config.lb.load_balancer_class || (serves == Serves::All && class.is_empty())
-            }
-        };
+        
         let services = self.cluster.services.iter().filter(|(_, it)| {
-            it.r#type == "LoadBalancer" && it.ingress.is_empty() && is_ours(&it.load_balancer_class)
+            it.r#type == "LoadBalancer" && it.ingress.is_empty() && self.config.lb.exposes(&it.load_balancer_class)
         });
         match Vec::from_iter(services.map(|(name, _)| name.to_string())) {
             names if names.is_empty() => Finding::success("none; the nodes serve all Services"),

@@ -46,9 +46,7 @@ impl Doctor<'_> {
         let mut note = |exists: bool, kind: &str, id: &String| {
             let fix =
                 format!("correct that ID in kuryr.conf; `openstack {kind} list` shows what the account sees");
-            layout
-                .missing
-                .extend((!exists).then(|| Finding::failure(format!("there is no {kind} {id}"), fix)));
+            let finding = Finding::failure(format!("there is no {kind} {id}"), fix); layout.missing.extend((!exists).then_some(finding));
         };
         let of_nodes = config.pod_vif_nested.worker_nodes_subnets.iter().chain(&config.host_port.subnets);
         for (is_used, ids, found) in [
@@ -99,10 +97,7 @@ impl Doctor<'_> {
             // MACVLAN pods are on the nodes' own subnet.
             let others = ranges[at + 1..].iter().filter(|other| id.is_none() || other.2 != *id);
             for (other, ..) in others.filter(|other| range.contains(&other.1) || other.1.contains(range)) {
-                found.push(Finding::failure(
-                    format!("{one} overlaps {other}"),
-                    "give one of them another range",
-                ));
+                let details = format!("{one} overlaps {other}"); found.push(Finding::failure(details, "give one of them another range"));
             }
             let holds =
                 |address: &String| address.parse::<std::net::IpAddr>().is_ok_and(|it| range.contains(&it));
@@ -125,11 +120,8 @@ impl Doctor<'_> {
             problems
                 .extend(self.discovery().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
         }
-        let finding = |problem: String| {
-            let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));
-            Finding::failure(details, fix)
-        };
-        Ok(problems.into_iter().map(finding).collect())
+        
+        Ok(problems.into_iter().map(Finding::of_problem).collect())
     }
 
     async fn routes(&self, layout: &Layout) -> Result<Vec<Finding>> {
@@ -174,13 +166,7 @@ impl Doctor<'_> {
             of_pods.extend(self.neutron.network(&subnet.network_id).await?.mtu);
         }
         let cap = self.config.neutron_defaults.network_device_mtu.unwrap_or(u32::MAX);
-        let (Some(of_pods), mut found) = (of_pods.into_iter().max().map(|mtu| mtu.min(cap)), Vec::new())
-        else {
-            return Ok(Vec::new());
-        };
-        for id in
-            BTreeSet::from_iter(layout.nodes.iter().chain(&layout.services).map(|subnet| &subnet.network_id))
-        {
+        let Some(of_pods) = of_pods.into_iter().max().map(|mtu| mtu.min(cap)) else { return Ok(Vec::new()) }; let (others, mut found) = (layout.nodes.iter().chain(&layout.services), Vec::new()); for id in BTreeSet::from_iter(others.map(|subnet| &subnet.network_id)) {
             let network = self.neutron.network(id).await?;
             found.extend(network.mtu.filter(|mtu| *mtu < of_pods).map(|mtu| {
                 Finding::failure(

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Doctor;
 use crate::{
-    operator::ask_node,
+    operator::{ask_node, ports_at},
     terminal::{Finding, progress},
 };
 
@@ -27,26 +27,11 @@ impl Doctor<'_> {
             it.agent_type.starts_with("OVN Controller") || it.agent_type == "Open vSwitch agent"
         });
         for Node { name, .. } in plain {
-            let (details, fix) = match agents.iter().filter(|it| it.host == *name).map(|it| it.alive).max() {
-                Some(true) => continue,
-                Some(false) => {
-                    ("is down", "start ovn-controller or neutron-openvswitch-agent there".to_owned())
-                }
-                None => (
-                    "is unknown to Neutron",
-                    format!(
-                        "start its controller, and run `ovs-vsctl set open . external_ids:hostname={name}` there"
-                    ),
-                ),
-            };
+            let hostname = format!("`ovs-vsctl set open . external_ids:hostname={name}`"); let (details, fix) = match agents.iter().filter(|it| it.host == *name).map(|it| it.alive).max() { Some(true) => continue, Some(false) => ("is down", "start ovn-controller or neutron-openvswitch-agent there".into()), None => ("is unknown to Neutron", format!("start its controller, and run {hostname} there")), };
             found.push(Finding::failure(format!("the switch of {name} {details}"), fix));
         }
         for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER / 2) {
-            let addresses = Vec::from_iter(
-                nodes.iter().flat_map(|it| &it.addresses).map(|it| format!("ip_address={it}")),
-            );
-            let ports =
-                self.neutron.ports(&Vec::from_iter(addresses.iter().map(|it| ("fixed_ips", &**it)))).await?;
+            let addresses = Vec::from_iter(nodes.iter().flat_map(|it| &it.addresses)); let ports = ports_at(&self.neutron, &addresses, None).await?;
             found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports)));
         }
         Ok(found)
@@ -60,10 +45,7 @@ impl Doctor<'_> {
                 let fix = format!("openstack network trunk create --parent-port {} {}", parent.id, node.name);
                 Finding::failure(format!("the port of {} has no trunk", node.name), fix)
             }),
-            Err(problem) => {
-                let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));
-                Some(Finding::failure(details, fix))
-            }
+            Err(problem) => Some(Finding::of_problem(problem)),
         }
     }
 
@@ -78,12 +60,7 @@ impl Doctor<'_> {
         for (node, answer) in answers {
             match answer {
                 Ok(Ok((200, _))) => {}
-                Ok(Ok((500, reasons))) => found.extend(reasons.lines().map(|reason| {
-                    Finding::failure(
-                        format!("{node}: {reason}"),
-                        "do as that says; the agent recovers by itself",
-                    )
-                })),
+                Ok(Ok((500, reasons))) => { let fix = "do as that says; the agent recovers by itself"; found.extend(reasons.lines().map(|why| Finding::failure(format!("{node}: {why}"), fix))); }
                 Ok(Ok((status, _))) => silent.push(format!("{node}: the API server answered {status}")),
                 Ok(Err(error)) => silent.push(format!("{node}: {}", describe(error.as_ref()))),
                 Err(_) => silent.push(format!("{node}: no answer in {DEADLINE:?}")),
@@ -94,9 +71,7 @@ impl Doctor<'_> {
              `get` on nodes/proxy, and port {} open to the API server",
             self.config.cni_health_server.port
         );
-        found.extend(
-            (!silent.is_empty()).then(|| Finding::warning("these agents cannot be asked", fix).about(silent)),
-        );
+        let finding = Finding::warning("these agents cannot be asked", fix); found.extend((!silent.is_empty()).then(|| finding.about(silent)));
         found
     }
 }

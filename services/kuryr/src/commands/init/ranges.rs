@@ -5,12 +5,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use anyhow::{Context, Result, bail};
 use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::api::{core::v1::ConfigMap, networking::v1::ServiceCIDR};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, ResourceExt};
 use kuryr_cloud::neutron::AllocationPool;
 use kuryr_runtime::k8s::failed;
 use serde_json::Value;
 
-use crate::{cli::InitArgs, operator::list};
+use crate::{cli::InitArgs, operator::list_all};
 
 const SERVICE_SUBNET: &str = "the service subnet";
 
@@ -27,14 +27,12 @@ impl Ranges {
     pub async fn choose(args: &InitArgs, client: &Client) -> Result<Self> {
         let kubeadm =
             Api::<ConfigMap>::namespaced(client.clone(), "kube-system").get_opt("kubeadm-config").await;
-        let kubeadm = kubeadm
-            .map_err(failed("read kubeadm-config"))?
-            .and_then(|it| it.data?.remove("ClusterConfiguration"));
+        let kubeadm = kubeadm.map_err(failed("read kubeadm-config"))?; let kubeadm = kubeadm.and_then(|it| it.data?.remove("ClusterConfiguration"));
         let kubeadm: Value = kubeadm.and_then(|text| serde_saphyr::from_str(&text).ok()).unwrap_or_default();
         let of_kubeadm =
             |key: &str| kubeadm["networking"][key].as_str()?.split(',').find_map(|it| it.trim().parse().ok());
         // A cluster before 1.33 has none.
-        let all = list(&Api::<ServiceCIDR>::all(client.clone()), ListParams::default()).await?;
+        let all = list_all::<ServiceCIDR>(client).await?;
         let told = all.iter().filter(|it| it.name_any() == "kubernetes").flat_map(ipv4_ranges).next();
         let cluster_ips = args.service_range.or(told).or_else(|| of_kubeadm("serviceSubnet"));
         let usual = Ipv4Net::new_assert(Ipv4Addr::new(10, 128, 0, 0), 14);
@@ -77,12 +75,12 @@ impl Ranges {
     pub fn check(
         &self,
         others: impl Iterator<Item = (String, IpNet)>,
-        has_service_subnet: bool,
+        has_subnet: bool,
     ) -> Result<()> {
         let (pods, services) =
-            (IpNet::V4(self.pods), Some(IpNet::V4(self.services)).filter(|_| has_service_subnet));
+            (IpNet::V4(self.pods), Some(IpNet::V4(self.services)).filter(|_| has_subnet));
         let overlap = |a: &IpNet, b: &IpNet| a.contains(b) || b.contains(a);
-        let cluster_ips = self.beyond_service_subnet(has_service_subnet);
+        let cluster_ips = self.beyond_service_subnet(has_subnet);
         let others = Vec::from_iter(others);
         for (name, range) in &others {
             if let Some(of_services) = cluster_ips.iter().find(|it| overlap(it, range)) {

@@ -2,10 +2,7 @@
 
 use anyhow::Result;
 use k8s_openapi::api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Pod};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams},
-};
+use kube::{Api, Client, ResourceExt, api::DeleteParams};
 use kuryr_proto::ObjectName;
 use kuryr_records::READINESS_GATE;
 use kuryr_runtime::k8s::{
@@ -14,7 +11,7 @@ use kuryr_runtime::k8s::{
     or_gone,
 };
 
-use crate::{operator::list, terminal::Consent};
+use crate::{operator::list_all, terminal::Consent};
 
 fn is_shut(pod: &Pod) -> bool {
     let mut gates = pod.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
@@ -31,7 +28,7 @@ pub async fn remove_gates(client: &Client, consent: Consent) -> Result<()> {
         or_gone(webhooks.delete(WEBHOOK, &DeleteParams::default()).await)
             .map_err(failed("delete the webhook"))?;
     }
-    let mut pods = list(&Api::<Pod>::all(client.clone()), ListParams::default()).await?;
+    let mut pods = list_all::<Pod>(client).await?;
     pods.retain(is_shut);
     if !pods.is_empty() && consent.to_remove(format!("the readiness gate's hold on {} pods", pods.len()))? {
         for pod in pods {

@@ -2,17 +2,16 @@
 
 use anyhow::Result;
 use k8s_openapi::{
-    NamespaceResourceScope,
     api::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
-        coordination::v1::Lease,
+        
         core::v1::{Pod, Service},
         networking::v1::{Ingress, NetworkPolicy},
     },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
 };
 use kuryr_records::load_balancer::summarize;
@@ -27,7 +26,7 @@ use kuryr_runtime::{
 use serde_json::json;
 
 use crate::{
-    operator::{leases, list},
+    operator::{Namespaced, api_of, leases, list, list_all},
     terminal::Consent,
 };
 
@@ -58,31 +57,26 @@ pub async fn remove_leases(client: &Client, consent: Consent) -> Result<()> {
     let leases = [leases(client).await?, list(&Api::all(client.clone()), takeover).await?].concat();
     if !leases.is_empty() && consent.to_remove(format!("{} Leases", leases.len()))? {
         for lease in leases {
-            let api = Api::<Lease>::namespaced(client.clone(), &lease.namespace().unwrap_or_default());
-            let deleted = api.delete(&lease.name_any(), &DeleteParams::default()).await;
+            let deleted = api_of(client, &lease).delete(&lease.name_any(), &DeleteParams::default()).await;
             or_gone(deleted).map_err(failed("delete a Lease"))?;
         }
     }
     Ok(())
 }
 
-async fn release<K>(client: &Client, consent: Consent) -> Result<()>
-where
-    K: Object + Resource<Scope = NamespaceResourceScope>,
-{
-    let mut held = list(&Api::<K>::all(client.clone()), ListParams::default()).await?;
+async fn release<K: Namespaced>(client: &Client, consent: Consent) -> Result<()> {
+    let mut held = list_all::<K>(client).await?;
     held.retain(|object| object.finalizers().iter().any(|finalizer| is_ours(finalizer)));
     if !held.is_empty()
         && consent.to_remove(format!("the finalizers of {} {}", held.len(), K::plural(&())))?
     {
         for object in held {
-            let api = Api::<K>::namespaced(client.clone(), &object.namespace().unwrap_or_default());
+            let (api, uid) = (api_of(client, &object), object.uid().unwrap_or_default());
             for finalizer in object.finalizers().iter().filter(|finalizer| is_ours(finalizer)) {
                 finalizers::set(
                     &api,
                     &object.name_any(),
-                    &object.uid().unwrap_or_default(),
-                    finalizer,
+                    &uid, finalizer,
                     false,
                 )
                 .await?;
@@ -144,9 +138,8 @@ async fn unpublish(client: &Client, record: &DynamicObject) -> Result<()> {
 }
 
 async fn unpublish_router(client: &Client, address: &str) -> Result<()> {
-    for ingress in list(&Api::<Ingress>::all(client.clone()), ListParams::default()).await? {
-        let api = Api::<Ingress>::namespaced(client.clone(), &ingress.namespace().unwrap_or_default());
-        let name = ingress.name_any();
+    for ingress in list_all::<Ingress>(client).await? {
+        let (api, name) = (api_of(client, &ingress), ingress.name_any());
         let mut entries = ingress.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         if entries.extract_if(.., |entry| entry.ip.as_deref() == Some(address)).count() > 0 {
             let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": entries}}}));

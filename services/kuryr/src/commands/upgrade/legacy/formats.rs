@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use kuryr_config::Config;
 use kuryr_proto::{Namespace, NetworkPolicy, Service};
 use kuryr_records::{
-    KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, load_balancer, network, network_policy, owner, vif,
+    KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, load_balancer, network, owner, vif,
 };
 use serde_json::{Value, json};
 
@@ -45,14 +45,7 @@ pub fn balancer(service: &Service, text: &str) -> Result<Option<KuryrLoadBalance
     };
     // Older releases lack these.
     for (key, empty) in [("port_id", json!("")), ("provider", json!("")), ("security_groups", json!([]))] {
-        balancer
-            .entry(key)
-            .and_modify(|value| {
-                if value.is_null() {
-                    *value = empty.clone()
-                }
-            })
-            .or_insert(empty);
+        if balancer.get(key).is_none_or(Value::is_null) { balancer.insert(key.into(), empty); }
     }
     let kept = ["loadbalancer", "service_pub_ip_info"].map(|key| (key, state[key].clone()));
     let status: load_balancer::Status = serde_json::from_value(Value::from_iter(kept))?;
@@ -62,9 +55,7 @@ pub fn balancer(service: &Service, text: &str) -> Result<Option<KuryrLoadBalance
         KuryrLoadBalancer::new(&service.name, load_balancer::Spec { ip, provider, ..Default::default() });
     let members =
         state["members"].as_array().into_iter().flatten().filter_map(|member| member["ip"].as_str());
-    record
-        .annotations_mut()
-        .insert(load_balancer::MEMBER_ADDRESSES.into(), Vec::from_iter(members).join(","));
+    let addresses = Vec::from_iter(members).join(","); record.annotations_mut().insert(load_balancer::MEMBER_ADDRESSES.into(), addresses);
     record.finalizers_mut().push(load_balancer::FINALIZER.into());
     record.owner_references_mut().push(owner("Service", &service.name, &service.uid));
     record.status = Some(status);
@@ -76,14 +67,7 @@ pub fn network(namespace: &Namespace, kuryr_net: &Value, config: &Config) -> Res
     status.net_id.as_ref().context("its KuryrNet has no netId")?;
     let (ns_name, ns_labels) = (Some(namespace.name.clone()), Some(namespace.labels.clone()));
     // The original's CRD, which is still installed, requires all three.
-    let project = config
-        .neutron_defaults
-        .project_of(config.kubernetes.namespace_project_driver, namespace.project.as_deref());
-    let project_id = Some(project.map_err(anyhow::Error::msg)?);
-    let mut record = KuryrNetwork::new(
-        &namespace.name,
-        network::Spec { ns_name, project_id, ns_labels, ..Default::default() },
-    );
+    let driver = config.kubernetes.namespace_project_driver; let project = config.neutron_defaults.project_of(driver, namespace.project.as_deref()); let project_id = Some(project.map_err(anyhow::Error::msg)?); let spec = network::Spec { ns_name, project_id, ns_labels, ..Default::default() }; let mut record = KuryrNetwork::new(&namespace.name, spec);
     record.finalizers_mut().push(network::FINALIZER.into());
     record.status = Some(status);
     Ok(record)
@@ -95,12 +79,7 @@ pub fn policy(policy: &NetworkPolicy, kuryr_net_policy: &Value) -> Result<KuryrN
         kuryr_net_policy["securityGroupId"].as_str().context("its KuryrNetPolicy has no securityGroupId")?;
     let spec = json!({"podSelector": {}, "policyTypes": [], "ingressSgRules": [], "egressSgRules": []});
     let mut record = KuryrNetworkPolicy::new(&policy.name, serde_json::from_value(spec)?);
-    let security_group_id = id.to_owned();
-    record.status = Some(network_policy::Status {
-        security_group_id,
-        security_group_rules: Vec::new(),
-        pod_selector: json!({}),
-    });
+    let status = json!({"securityGroupId": id, "securityGroupRules": [], "podSelector": {}}); record.status = Some(serde_json::from_value(status)?);
     Ok(record)
 }
 
