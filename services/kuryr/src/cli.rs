@@ -94,7 +94,8 @@ impl Command {
             | Self::Upgrade(Upgrade::Check(operator) | Upgrade::Convert(operator)) => {
                 Some(&mut operator.config)
             }
-            Self::Init(_) | Self::Completion { .. } | Self::Crds | Self::InstallCni(_) => None, Self::Pool(_) | Self::Explain(_) | Self::Table(_) => None,
+            Self::Init(_) | Self::Completion { .. } | Self::Crds | Self::InstallCni(_) => None,
+            Self::Pool(_) | Self::Explain(_) | Self::Table(_) => None,
         }
     }
 }

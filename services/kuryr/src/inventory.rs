@@ -106,7 +106,8 @@ impl Inventory {
     }
 
     fn ours<T: Marked>(&self, listed: Vec<T>) -> impl Iterator<Item = Owned<T>> {
-        let is_meant = |mark: Mark| self.with_init || mark != Mark::Init; listed.into_iter().filter_map(move |it| self.ownership.claim_if(it, is_meant))
+        let is_meant = |mark: Mark| self.with_init || mark != Mark::Init;
+        listed.into_iter().filter_map(move |it| self.ownership.claim_if(it, is_meant))
     }
 
     async fn balancers(&self) -> Result<Vec<Owned<LoadBalancer>>> {
@@ -158,11 +159,12 @@ impl Inventory {
         resources.extend(self.ours(secrets).map(Resource::Certificate));
         resources.extend(self.ports(|_| true).await?);
         resources.extend(self.ours(neutron.networks(&marked).await?).map(Resource::Network));
-        let pools = if_offered(neutron.subnet_pools(&marked).await)?; resources.extend(self.ours(pools).map(Resource::SubnetPool));
+        let pools = if_offered(neutron.subnet_pools(&marked).await)?;
+        resources.extend(self.ours(pools).map(Resource::SubnetPool));
         resources.extend(self.ours(neutron.routers(&marked).await?).map(Resource::Router));
         resources.extend(self.ours(neutron.security_groups(&marked).await?).map(Resource::Group));
-        let address_groups = if_offered(neutron.address_groups(&marked).await)?; resources.extend(self.ours(address_groups).map(Resource::AddressGroup),
-        );
+        let address_groups = if_offered(neutron.address_groups(&marked).await)?;
+        resources.extend(self.ours(address_groups).map(Resource::AddressGroup));
         resources.extend(self.ours(if_offered(neutron.qos_policies(&marked).await)?).map(Resource::Qos));
         Ok(resources)
     }

@@ -9,19 +9,20 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{ConfigMap, Secret},
 };
-use kube::{
-    Api, Client, ResourceExt,
-    api::ListParams,
-    
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use kuryr_cloud::{
+    Cloud,
+    neutron::{Neutron, Port},
 };
-use kuryr_cloud::{Cloud, neutron::{Neutron, Port}};
 use kuryr_config::{Config, Source, Sources};
 use kuryr_runtime::{
     k8s::{Cluster, failed, finalizers::Object, from_kubeconfig, status},
-    process::grpc::socket_path, sharding::lease::{RENEWAL, ROLE_LABEL},
+    process::grpc::socket_path,
+    sharding::lease::{RENEWAL, ROLE_LABEL},
 };
 use serde::de::DeserializeOwned;
-use tempfile::TempDir; use tonic::transport::{Channel, Endpoint};
+use tempfile::TempDir;
+use tonic::transport::{Channel, Endpoint};
 
 /// Where the manifests mount the Secret.
 pub const CREDENTIALS: &str = "/etc/kuryr-credentials";
@@ -53,7 +54,9 @@ pub struct Installation {
 }
 
 impl Installation {
-    pub fn of(config: Config) -> Self { Self { config, _copies: None } }
+    pub fn of(config: Config) -> Self {
+        Self { config, _copies: None }
+    }
 
     /// From the given files, or else from the cluster.
     pub async fn read(client: &Client, sources: &Sources) -> Result<Self> {
@@ -101,13 +104,17 @@ async fn deployed_files(client: &Client) -> Result<BTreeMap<String, Vec<u8>>> {
 }
 
 /// All of a kind, in every namespace.
-pub async fn list_all<K: Object>(client: &Client) -> Result<Vec<K>> { list(&Api::all(client.clone()), ListParams::default()).await }
+pub async fn list_all<K: Object>(client: &Client) -> Result<Vec<K>> {
+    list(&Api::all(client.clone()), ListParams::default()).await
+}
 
 pub trait Namespaced: Object<Scope = NamespaceResourceScope> {}
 impl<K: Object<Scope = NamespaceResourceScope>> Namespaced for K {}
 
 /// The API of the object's namespace.
-pub fn api_of<K: Namespaced>(client: &Client, object: &K) -> Api<K> { Api::namespaced(client.clone(), &object.namespace().unwrap_or_default()) }
+pub fn api_of<K: Namespaced>(client: &Client, object: &K) -> Api<K> {
+    Api::namespaced(client.clone(), &object.namespace().unwrap_or_default())
+}
 
 /// All pages. None of a kind that the cluster does not have.
 pub async fn list<K>(api: &Api<K>, params: ListParams) -> Result<Vec<K>>
@@ -137,10 +144,18 @@ pub async fn ask_node(client: &Client, node: &str, port: u16, page: &str) -> Res
 }
 
 /// The ports that have one of the addresses.
-pub async fn ports_at(neutron: &Neutron, addresses: &[&String], project: Option<&str>) -> Result<Vec<Port>> { let values = Vec::from_iter(addresses.iter().map(|address| format!("ip_address={address}"))); let filters = values.iter().map(|it| ("fixed_ips", &**it)).chain(project.map(|id| ("project_id", id))); Ok(neutron.ports(&Vec::from_iter(filters)).await?) }
+pub async fn ports_at(neutron: &Neutron, addresses: &[&String], project: Option<&str>) -> Result<Vec<Port>> {
+    let values = Vec::from_iter(addresses.iter().map(|address| format!("ip_address={address}")));
+    let filters = values.iter().map(|it| ("fixed_ips", &**it)).chain(project.map(|id| ("project_id", id)));
+    Ok(neutron.ports(&Vec::from_iter(filters)).await?)
+}
 
 /// The socket of a service on this host.
-pub async fn dial(runtime_dir: &Path, service: &str, called: &str, advice: &str) -> Result<Channel> { let socket = socket_path(runtime_dir, service); let channel = Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await; channel.map_err(|_| anyhow!("no {called} answers at {}; {advice}", socket.display())) }
+pub async fn dial(runtime_dir: &Path, service: &str, called: &str, advice: &str) -> Result<Channel> {
+    let socket = socket_path(runtime_dir, service);
+    let channel = Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await;
+    channel.map_err(|_| anyhow!("no {called} answers at {}; {advice}", socket.display()))
+}
 
 pub async fn leases(client: &Client) -> Result<Vec<Lease>> {
     list(&Api::all(client.clone()), ListParams::default().labels(ROLE_LABEL)).await
@@ -154,6 +169,10 @@ pub async fn require_stopped(client: &Client) -> Result<()> {
     }
     let renewed = leases(client).await?.into_iter().filter(|lease| !before.contains(lease));
     let renewed = Vec::from_iter(renewed.map(|lease| lease.name_any()));
-    let names = renewed.join(", "); ensure!(renewed.is_empty(), "Kuryr still runs ({names}); stop it first, with `kubectl delete` or systemctl");
+    let names = renewed.join(", ");
+    ensure!(
+        renewed.is_empty(),
+        "Kuryr still runs ({names}); stop it first, with `kubectl delete` or systemctl"
+    );
     Ok(())
 }

@@ -62,14 +62,16 @@ impl Snapshot {
         let within = namespace.map(|name| format!("metadata.namespace={name}"));
         let kinds = OF_CLUSTER.map(|kind| (kind, None)).into_iter();
         for (kind, selector) in kinds.chain(OF_NAMESPACES.map(|kind| (kind, within.clone()))) {
-            let objects = kuryr_watcher::list_once(client, kind, selector).await?; objects.into_iter().for_each(|body| snapshot.add(body));
+            let objects = kuryr_watcher::list_once(client, kind, selector).await?;
+            objects.into_iter().for_each(|body| snapshot.add(body));
         }
         snapshot.count_workers(&leases(client).await?);
         let mut events =
             list(&Api::<Event>::all(client.clone()), ListParams::default().fields("type=Warning")).await?;
         events.sort_by_key(|event| {
             let component = event.source.as_ref().and_then(|source| source.component.as_deref());
-            let is_ours = component.is_some_and(|name| name.starts_with("kuryr-")); (is_ours, event.last_timestamp.clone(), event.name_any())
+            let is_ours = component.is_some_and(|name| name.starts_with("kuryr-"));
+            (is_ours, event.last_timestamp.clone(), event.name_any())
         });
         let warning = |event: Event| {
             Some((event.involved_object.uid?, format!("{}: {}", event.reason?, event.message?)))

@@ -122,9 +122,12 @@ impl Finding {
     }
 
     /// For a service's message, in which the fix follows the first semicolon.
-pub fn of_problem(problem: String) -> Self { let (details, fix) = problem.split_once("; ").unwrap_or((&problem, "")); Self::failure(details, fix) }
+    pub fn of_problem(problem: String) -> Self {
+        let (details, fix) = problem.split_once("; ").unwrap_or((&problem, ""));
+        Self::failure(details, fix)
+    }
 
-pub fn about(self, items: Vec<String>) -> Self {
+    pub fn about(self, items: Vec<String>) -> Self {
         Self { items, ..self }
     }
 
@@ -134,7 +137,8 @@ pub fn about(self, items: Vec<String>) -> Self {
         let rest =
             self.items.len().checked_sub(SHOWN + 1).map(|rest| format!("and {} more; see -o json", rest + 1));
         let items = self.items.iter().take(SHOWN).cloned().chain(rest).map(|item| format!("- {item}"));
-        let fix = (!self.fix.is_empty()).then(|| format!("Fix: {}", self.fix)); items.chain(fix).map(|line| plain(&line)).collect()
+        let fix = (!self.fix.is_empty()).then(|| format!("Fix: {}", self.fix));
+        items.chain(fix).map(|line| plain(&line)).collect()
     }
 }
 

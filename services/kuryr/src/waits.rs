@@ -40,7 +40,8 @@ impl Snapshot {
         let record = self.balancers.get(&ObjectName::new(&service.namespace, &service.name));
         let is_ours_to_expose =
             service.load_balancer_class.is_empty() || self.warnings.contains_key(&service.uid);
-        let is_exposed = service.r#type == "LoadBalancer" && is_ours_to_expose; let wait = match record.filter(|record| !record.load_balancer_id.is_empty()) {
+        let is_exposed = service.r#type == "LoadBalancer" && is_ours_to_expose;
+        let wait = match record.filter(|record| !record.load_balancer_id.is_empty()) {
             _ if service.cluster_ips.is_empty() || !self.workers.contains_key("lb") => return None,
             _ if service.deleting && service.has_finalizer => "the deletion of its load balancer",
             // The nodes serve it alone.

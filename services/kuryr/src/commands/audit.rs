@@ -61,7 +61,8 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
 
 async fn compare(client: &Client, inventory: &Inventory) -> Result<BTreeSet<Difference>> {
     let (resources, cluster) = (inventory.list().await?, Snapshot::read(client, None).await?);
-    let mut found = BTreeSet::from_iter(orphans(&resources, &cluster, &inventory.ownership)); found.extend(drifted(&resources, &cluster));
+    let mut found = BTreeSet::from_iter(orphans(&resources, &cluster, &inventory.ownership));
+    found.extend(drifted(&resources, &cluster));
     let records = Vec::from_iter(cluster.balancers.iter().filter(|(_, it)| !it.load_balancer_id.is_empty()));
     let bar = progress("Reading load balancers", records.len());
     let reads = stream::iter(records).map(async |(service, record)| {
@@ -80,7 +81,8 @@ async fn compare(client: &Client, inventory: &Inventory) -> Result<BTreeSet<Diff
         let problem = match state.as_deref() {
             None => Some("it is missing".to_owned()),
             Some("ERROR") => Some("it is in ERROR".to_owned()),
-            _ if differing.is_empty() => None, _ => Some(format!("its members and the record differ in {differing:?}")),
+            _ if differing.is_empty() => None,
+            _ => Some(format!("its members and the record differ in {differing:?}")),
         };
         anyhow::Ok(problem.map(|problem| drift("load balancer", id, format!("of {service}: {problem}"))))
     });
@@ -110,7 +112,8 @@ fn orphans<'a>(
         Resource::Balancer(it) if ownership.mark(&it.description) == Some(Mark::Router) => false,
         Resource::FloatingIp(it) if ownership.mark(&it.description) == Some(Mark::RouterIp) => false,
         Resource::FloatingIp(it) if it.port_id.as_ref().is_some_and(|port| known.contains(port)) => false,
-        Resource::Port(it) if it.is_router_interface() => false, Resource::Port(it) if Reservation::of(it, ownership).is_some_and(is_published) => false,
+        Resource::Port(it) if it.is_router_interface() => false,
+        Resource::Port(it) if Reservation::of(it, ownership).is_some_and(is_published) => false,
         resource => !known.contains(&resource.label().id.to_owned()),
     };
     resources.iter().filter(is_orphan).map(Resource::label).map(|it| Difference {

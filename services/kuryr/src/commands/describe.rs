@@ -99,7 +99,9 @@ pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: D
             Err(error) => node_error = Some(format!("{error:#}")),
         }
     }
-    let node = on_node; let description = Description { name, waits_for, last_warning, resources, cloud_error, node, table, node_error };
+    let node = on_node;
+    let description =
+        Description { name, waits_for, last_warning, resources, cloud_error, node, table, node_error };
     args.output.show(&description, || description.for_people())
 }
 
@@ -216,7 +218,8 @@ impl Reader<'_> {
         for id in ids {
             let found = self.neutron.security_groups(&[("id", id)]).await?.pop();
             let title = |name: &str| name.split(' ').next().unwrap_or_default().to_owned();
-            let found = found.map(|it| ("", format!("{}, {} rules", title(&it.name), it.rules.len()))); self.note("security group", id, found);
+            let found = found.map(|it| ("", format!("{}, {} rules", title(&it.name), it.rules.len())));
+            self.note("security group", id, found);
         }
         Ok(())
     }

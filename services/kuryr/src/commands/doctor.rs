@@ -42,7 +42,8 @@ impl Report {
 
     fn for_people(&self) -> String {
         let lines = self.0.iter().flat_map(|finding| {
-            let result = format!("{:?}", finding.result); let head = format!("{result:9}{:15}{}", finding.check, plain(&finding.details));
+            let result = format!("{:?}", finding.result);
+            let head = format!("{result:9}{:15}{}", finding.check, plain(&finding.details));
             [head].into_iter().chain(finding.notes().into_iter().map(|note| format!("{:24}{note}", "")))
         });
         lines.map(|line| line.trim_end().to_owned() + "\n").collect()
@@ -90,7 +91,8 @@ pub fn configuration(config: &Config) -> Vec<Finding> {
     let fix = "edit kuryr.conf; `kuryr check-config` shows the effective settings";
     let gaps = config.require_controller().err().map(|gaps| gaps.to_string()).unwrap_or_default();
     let warnings = config.warnings.iter().cloned().chain(config.controller_warnings());
-    let failures = gaps.lines().map(|gap| Finding::failure(gap, fix)); failures.chain(warnings.map(|it| Finding::warning(it, fix))).collect()
+    let failures = gaps.lines().map(|gap| Finding::failure(gap, fix));
+    failures.chain(warnings.map(|it| Finding::warning(it, fix))).collect()
 }
 
 fn services(cluster: &Snapshot) -> Vec<Finding> {

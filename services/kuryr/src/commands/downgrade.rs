@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams,  Patch, PatchParams, PostParams},
+    api::{DeleteParams, Patch, PatchParams, PostParams},
 };
 use kuryr_cloud::{Ownership, neutron::PortChange};
 use kuryr_config::Config;
@@ -44,7 +44,8 @@ pub async fn run(args: DowngradeArgs) -> Result<()> {
         let client = &connect(args.kubeconfig.as_deref(), sources).await?;
         let installation = Installation::read(client, sources).await?;
         let config = &installation.config;
-        let (cloud, id) = (installation.cloud()?, cluster_id(client, &config.kubernetes).await?); let inventory = &Inventory::new(config, &cloud, &id).await?;
+        let (cloud, id) = (installation.cloud()?, cluster_id(client, &config.kubernetes).await?);
+        let inventory = &Inventory::new(config, &cloud, &id).await?;
         if args.yes {
             require_stopped(client).await?;
         }
@@ -66,7 +67,8 @@ struct Handover<'a> {
 impl Handover<'_> {
     async fn prepare(&self) -> Result<()> {
         for (node, ledger) in &self.cluster.ledgers {
-            let ledger = ledger.as_ref().map_err(|why| anyhow!("the KuryrNode {node} cannot be read: {why}")); self.hand_over_ports(node, ledger?).await?;
+            let ledger = ledger.as_ref().map_err(|why| anyhow!("the KuryrNode {node} cannot be read: {why}"));
+            self.hand_over_ports(node, ledger?).await?;
         }
         self.inventory.remove_if(self.consent, &self.inventory.forwarding().await?).await?;
         self.hand_over_networks().await?;
@@ -79,9 +81,7 @@ impl Handover<'_> {
         }
         // The original never compares a group with Neutron, so the rules that it finds in one would stay for good.
         // With no record it makes a group of its own, and pods keep ours until then.
-        for mirror in
-            list_all::<KuryrNetworkPolicy>(self.client).await?
-        {
+        for mirror in list_all::<KuryrNetworkPolicy>(self.client).await? {
             if mirror.finalizers().is_empty() {
                 self.delete(api_of(self.client, &mirror), &mirror.name_any()).await?;
             }
@@ -113,7 +113,15 @@ impl Handover<'_> {
                 Some(_) => {}
                 // A static pod can run without its mirror.
                 None if port.holder.as_ref().is_some_and(|holder| holder.is_static) => {}
-                None => { let what = format!("the port {}, which no pod on {node} has", port.id); if self.consent.to_remove(what)? { self.inventory.neutron.delete_port_or_subport(&Ownership::recorded_port(port)).await?; } }
+                None => {
+                    let what = format!("the port {}, which no pod on {node} has", port.id);
+                    if self.consent.to_remove(what)? {
+                        self.inventory
+                            .neutron
+                            .delete_port_or_subport(&Ownership::recorded_port(port))
+                            .await?;
+                    }
+                }
             }
         }
         self.delete(Api::<KuryrNode>::all(self.client.clone()), node).await
@@ -159,14 +167,20 @@ impl Handover<'_> {
             // The original would delete the user's own network with the namespace.
             if record.spec.existing_subnets.is_some() {
                 if self.consent.to_remove(format!("the KuryrNetwork {key}; its subnets stay"))? {
-                    let uid = record.uid().unwrap_or_default(); finalizers::remove_record(&api, &key.name, &uid, network::FINALIZER).await?;
+                    let uid = record.uid().unwrap_or_default();
+                    finalizers::remove_record(&api, &key.name, &uid, network::FINALIZER).await?;
                 }
             } else if record.spec.project_id.is_none()
                 && self.consent.to_write(format!("the KuryrNetwork {key}"))?
             {
                 let namespace = self.cluster.namespaces.get(&key.namespace).cloned().unwrap_or_default();
                 let driver = self.config.kubernetes.namespace_project_driver;
-                let project = self.config.neutron_defaults.project_of(driver, namespace.project.as_deref()); let spec = json!({"nsName": key.namespace, "nsLabels": namespace.labels, "projectId": project.ok()}); let patch = Patch::Merge(json!({"spec": spec})); let patched = api.patch(&key.name, &PatchParams::default(), &patch).await; or_gone(patched).map_err(failed("write a KuryrNetwork"))?;
+                let project = self.config.neutron_defaults.project_of(driver, namespace.project.as_deref());
+                let spec =
+                    json!({"nsName": key.namespace, "nsLabels": namespace.labels, "projectId": project.ok()});
+                let patch = Patch::Merge(json!({"spec": spec}));
+                let patched = api.patch(&key.name, &PatchParams::default(), &patch).await;
+                or_gone(patched).map_err(failed("write a KuryrNetwork"))?;
             }
         }
         Ok(())
@@ -176,5 +190,6 @@ impl Handover<'_> {
     async fn finish(&self) -> Result<()> {
         let mut resources = self.inventory.list().await?;
         resources.retain(|resource| matches!(resource, Resource::Group(_) | Resource::AddressGroup(_)));
-        self.inventory.remove_if(self.consent, &resources).await }
+        self.inventory.remove_if(self.consent, &resources).await
+    }
 }

@@ -3,21 +3,22 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use kuryr_proto::{ExplainRequest, explain_response::Side, policy_client::PolicyClient};
 
-
 use crate::{cli::ExplainArgs, operator::dial, terminal::print};
 
 pub async fn run(ExplainArgs { source, destination, port, runtime_dir }: ExplainArgs) -> Result<()> {
     let (number, protocol) = port.split_once('/').unwrap_or((&port, "TCP"));
     let (number, protocol) =
         (number.parse().with_context(|| format!("{port:?} is not a port"))?, protocol.to_uppercase());
-    let advice = "with policy on, run `kubectl exec -n kube-system deploy/kuryr-policy -- kuryr explain ...`"; let channel = dial(&runtime_dir, "policy", "policy service", advice).await?;
+    let advice = "with policy on, run `kubectl exec -n kube-system deploy/kuryr-policy -- kuryr explain ...`";
+    let channel = dial(&runtime_dir, "policy", "policy service", advice).await?;
     let request = ExplainRequest {
         source: source.clone(),
         destination: destination.clone(),
         protocol: protocol.clone(),
         port: number,
     };
-    let answer = PolicyClient::new(channel).explain(request).await; let answer = answer.map_err(|status| anyhow!("{}", status.message()))?.into_inner();
+    let answer = PolicyClient::new(channel).explain(request).await;
+    let answer = answer.map_err(|status| anyhow!("{}", status.message()))?.into_inner();
     let (egress, ingress) = (answer.egress.unwrap_or_default(), answer.ingress.unwrap_or_default());
     print(&format!(
         "{source} ({}) to {destination} ({}) on {number}/{protocol}: {}\negress: {}\ningress: {}\n",

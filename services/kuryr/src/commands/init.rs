@@ -32,7 +32,9 @@ pub async fn run(args: InitArgs) -> Result<()> {
     let image = overlay::Image::parse(&args.image)?;
     let kube = kube_config(args.kubeconfig.as_deref()).await?;
     let is_local = ["localhost", "127.0.0.1", "[::1]"].contains(&kube.cluster_url.host().unwrap_or_default());
-    let url = &kube.cluster_url; ensure!(args.api_root.is_some() || !is_local, "the nodes cannot reach {url}; pass --api-root"); let api_root = args.api_root.clone().unwrap_or(url.to_string().trim_end_matches('/').to_owned());
+    let url = &kube.cluster_url;
+    ensure!(args.api_root.is_some() || !is_local, "the nodes cannot reach {url}; pass --api-root");
+    let api_root = args.api_root.clone().unwrap_or(url.to_string().trim_end_matches('/').to_owned());
     let (client, mut config) = (Client::try_from(kube)?, Config::from_text("")?);
     config.neutron.cloud = Some(args.cloud.clone());
     let (id, cluster) =

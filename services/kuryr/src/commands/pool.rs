@@ -45,11 +45,11 @@ pub async fn run(args: PoolArgs) -> Result<()> {
         PoolAction::Drain { nodes, wait } => (nodes.names, Some(0), wait.timeout),
         PoolAction::Reset { nodes } => (nodes.names, None, 0),
     };
-    let annotations = json!({POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())}); let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}})); let api = Api::<Node>::all(client.clone());
+    let annotations = json!({POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())});
+    let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
+    let api = Api::<Node>::all(client.clone());
     for stock in read(&client, &names).await? {
-        let patched = api
-            .patch_metadata(&stock.node, &PatchParams::default(), &patch)
-            .await;
+        let patched = api.patch_metadata(&stock.node, &PatchParams::default(), &patch).await;
         patched.map_err(|error| anyhow!("cannot annotate the node {}: {}", stock.node, describe(&error)))?;
     }
     if let Some(size) = size.filter(|_| patience > 0) {
@@ -69,7 +69,8 @@ async fn await_size(client: &Client, names: &[String], size: u32, patience: Dura
         let bar = bar.get_or_insert_with(|| progress("Ports", to_go as usize));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(to_go));
         let Some(first) = stocks.first() else { return Ok(()) };
-        let (node, idle, nodes) = (&first.node, first.counts.idle, stocks.len()); let state = format!("{node} has {idle} of {size} idle ports; {nodes} node(s) to go");
+        let (node, idle, nodes) = (&first.node, first.counts.idle, stocks.len());
+        let state = format!("{node} has {idle} of {size} idle ports; {nodes} node(s) to go");
         if stocks != last {
             if bar.is_hidden() {
                 eprintln!("{state}");

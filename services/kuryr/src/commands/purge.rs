@@ -34,14 +34,16 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
     };
     let Some(id) = named.or(live.as_ref().map(|(_, id)| id.clone())).or(config.kubernetes.cluster_id.clone())
     else {
-        let marked = marked_clusters(&cloud).await?; bail!("no cluster answers; pass --cluster-id. The cloud has marks of: {marked:?}");
+        let marked = marked_clusters(&cloud).await?;
+        bail!("no cluster answers; pass --cluster-id. The cloud has marks of: {marked:?}");
     };
     let mut inventory = Inventory::new(config, &cloud, &id).await?;
     inventory.with_init = true;
     inventory.require_lent_router_unused().await?;
     let resources = inventory.list().await?;
     let labels = Vec::from_iter(resources.iter().map(Resource::label));
-    let rows = labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from)); args.output.show(&labels, || match labels.is_empty() {
+    let rows = labels.iter().map(|it| [it.kind, it.id, it.name].map(String::from));
+    args.output.show(&labels, || match labels.is_empty() {
         true => format!("Nothing bears the mark of the cluster {id}.\n"),
         false => table(["RESOURCE", "ID", "NAME"], rows),
     })?;
@@ -71,5 +73,6 @@ async fn marked_clusters(cloud: &Cloud) -> Result<BTreeSet<String>> {
     let neutron = cloud.neutron(Priority::Urgent);
     let ports = neutron.ports(&[]).await?.into_iter().map(|port| port.description);
     let networks = neutron.networks(&[]).await?.into_iter().map(|network| network.description);
-    let marks = ports.chain(networks); Ok(marks.filter_map(|text| Ownership::cluster_of(&text).map(str::to_owned)).collect())
+    let marks = ports.chain(networks);
+    Ok(marks.filter_map(|text| Ownership::cluster_of(&text).map(str::to_owned)).collect())
 }

@@ -56,7 +56,9 @@ impl Status {
         workers.entry("watcher".into()).or_default();
         let sum =
             |count: fn(Counts) -> u32| cluster.ledgers().map(|(_, ledger)| count(ledger.counts())).sum();
-        let (held, idle, in_transit) = (sum(|it| it.held), sum(|it| it.idle), sum(|it| it.in_transit)); Self { services: workers,
+        let (held, idle, in_transit) = (sum(|it| it.held), sum(|it| it.idle), sum(|it| it.in_transit));
+        Self {
+            services: workers,
             nodes: cluster.nodes.len(),
             ready_nodes: cluster.nodes.values().filter(|node| node.ready).count(),
             ports: Counts { held, idle, in_transit },
@@ -83,6 +85,10 @@ impl Status {
         ];
         let waiting =
             self.waiting.iter().map(|it| [format!("{} {}", it.kind, it.name), it.waits_for.clone()]);
-        let services = table(["SERVICE", "REPLICAS", "SHARDS"], services); let totals = table(["READY NODES", "PORTS", "NETWORKS", "LOAD BALANCERS", "GROUPS"], [totals]); let waiting = table(["OBJECT", "WAITS FOR"], waiting); let waiting = if self.waiting.is_empty() { "Nothing waits.\n" } else { &waiting }; format!("{services}\n{totals}\n{waiting}")
+        let services = table(["SERVICE", "REPLICAS", "SHARDS"], services);
+        let totals = table(["READY NODES", "PORTS", "NETWORKS", "LOAD BALANCERS", "GROUPS"], [totals]);
+        let waiting = table(["OBJECT", "WAITS FOR"], waiting);
+        let waiting = if self.waiting.is_empty() { "Nothing waits.\n" } else { &waiting };
+        format!("{services}\n{totals}\n{waiting}")
     }
 }

@@ -12,9 +12,9 @@ use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
-
 use crate::{
-    cli::TableArgs, operator::dial,
+    cli::TableArgs,
+    operator::dial,
     terminal::{self, plain},
 };
 
@@ -52,18 +52,13 @@ impl From<TableEntry> for Entry {
 }
 
 pub async fn run(TableArgs { name, runtime_dir, output }: TableArgs) -> Result<()> {
-    let advice = "run this on a node, or use `kuryr describe service`"; let mut agent = AgentClient::new(dial(&runtime_dir, "agent", "agent", advice).await?);
+    let advice = "run this on a node, or use `kuryr describe service`";
+    let mut agent = AgentClient::new(dial(&runtime_dir, "agent", "agent", advice).await?);
     let name = name.unwrap_or_default();
     let (namespace, name) = name.split_once('/').unwrap_or((&name, ""));
     let request = ListTableRequest { namespace: namespace.into(), name: name.into() };
-    let read = async {
-        agent.list_table(request)
-            .await?
-            .into_inner()
-            .map_ok(Entry::from)
-            .try_collect()
-            .await
-    };
+    let read =
+        async { agent.list_table(request).await?.into_inner().map_ok(Entry::from).try_collect().await };
     let entries: Vec<_> = read.await.map_err(|status: tonic::Status| anyhow!("{}", status.message()))?;
     output.show(&entries, || for_people(&entries))
 }
@@ -75,7 +70,8 @@ pub fn for_people(entries: &[Entry]) -> String {
                 if it.backends.is_empty() { "none: refused".into() } else { it.backends.join(" ") };
             let affinity =
                 if it.affinity_seconds > 0 { format!("{} s", it.affinity_seconds) } else { String::new() };
-            let protocol = format!("{} {}", it.protocol, it.family); [entry.object.clone(), it.address.clone(), protocol, affinity, backends]
+            let protocol = format!("{} {}", it.protocol, it.family);
+            [entry.object.clone(), it.address.clone(), protocol, affinity, backends]
         })
     });
     let problems =

@@ -22,7 +22,9 @@ impl Inventory {
     /// Without its certificates, a listener there would fail, and the operator's own hosts with it.
     pub async fn require_lent_router_unused(&self) -> Result<()> {
         if let Some(id) = self.lent_router.as_ref().filter(|_| self.has_services) {
-            let pools = self.octavia.pools(id).await?; ensure!(pools.iter().all(|pool| self.ownership.mark(&pool.description).is_none()),
+            let pools = self.octavia.pools(id).await?;
+            ensure!(
+                pools.iter().all(|pool| self.ownership.mark(&pool.description).is_none()),
                 "Kuryr still has pools on your router {id}; delete the Ingresses and Routes while it runs"
             );
         }
@@ -30,9 +32,12 @@ impl Inventory {
     }
 
     /// Names each, and removes them only with consent.
-pub async fn remove_if(&self, consent: Consent, resources: &[Resource]) -> Result<()> { resources.iter().try_for_each(|resource| consent.to_remove(resource).map(drop))?; if consent.0 { self.remove(resources).await } else { Ok(()) } }
+    pub async fn remove_if(&self, consent: Consent, resources: &[Resource]) -> Result<()> {
+        resources.iter().try_for_each(|resource| consent.to_remove(resource).map(drop))?;
+        if consent.0 { self.remove(resources).await } else { Ok(()) }
+    }
 
-/// One that will not go does not keep the others.
+    /// One that will not go does not keep the others.
     pub async fn remove(&self, resources: &[Resource]) -> Result<()> {
         let (bar, mut failures) = (progress("Removing", resources.len()), Vec::new());
         for alike in resources.chunk_by(|a, b| a.label().kind == b.label().kind) {
@@ -93,7 +98,8 @@ pub async fn remove_if(&self, consent: Consent, resources: &[Resource]) -> Resul
                 return Ok(left.iter().map(|it| format!("the load balancer {}: {cause}", it.id)).collect());
             }
             for balancer in left.into_iter().filter(|it| !it.provisioning_status.starts_with("PENDING")) {
-                let removed = self.remove_one(&Resource::Balancer(balancer)).await; cause = removed.err().map_or(cause, |it| it.to_string());
+                let removed = self.remove_one(&Resource::Balancer(balancer)).await;
+                cause = removed.err().map_or(cause, |it| it.to_string());
             }
             sleep(Duration::from_secs(1)).await;
         }

@@ -14,8 +14,8 @@ use crate::{
 
 pub(crate) const SERVICE_HANDLERS: [&str; 3] = ["service", "endpoints", "kuryrloadbalancer"];
 
-/// Declares the sections, and [`Config`] with a field for each. A field has the value of the option with its name,
-/// unless an expression follows it, in which `$s` is the section.
+/// Declares the sections, and [`Config`] with a field for each. A field has the value of the option with
+/// its name, unless an expression follows it, in which `$s` is the section.
 macro_rules! sections {
     (@read $s:ident $field:ident) => { $s.get(stringify!($field)) };
     (@read $s:ident $field:ident $value:expr) => { $value };

@@ -74,8 +74,8 @@ wire! { |it|
     Binding as Option<port::Binding>: Some(it.into()), Wire::<port::Binding>::read(it.unwrap_or_default());
 }
 
-/// Structs whose listed fields have the same name on both sides. The other fields follow: as they are written, and
-/// as they are read.
+/// Structs whose listed fields have the same name on both sides. The other fields follow: as they are
+/// written, and as they are read.
 macro_rules! twins {
     (|$it:ident| $($own:ident as $wire:path {
         $($field:ident),+ $(; write { $($to:ident: $write:expr),+ } read { $($from:ident: $read:expr),+ })?

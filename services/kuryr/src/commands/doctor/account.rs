@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use kuryr_cloud::{Account, Error, ErrorKind};
-use kuryr_config::{GroupsDriver, ProjectDriver,  VifDriver};
+use kuryr_config::{GroupsDriver, ProjectDriver, VifDriver};
 
 use super::Doctor;
 use crate::terminal::Finding;
@@ -71,7 +71,8 @@ impl Doctor<'_> {
                 "enable it in Neutron's service_plugins or extension_drivers, or do without that feature",
             )
         };
-        let unmet = needs.into_iter().filter(|(applies, alias, _)| *applies && !offered.contains(*alias)); Ok(unmet.map(finding).collect())
+        let unmet = needs.into_iter().filter(|(applies, alias, _)| *applies && !offered.contains(*alias));
+        Ok(unmet.map(finding).collect())
     }
 
     pub(super) async fn provider(&self) -> Result<Vec<Finding>> {
@@ -105,19 +106,22 @@ impl Doctor<'_> {
             let details =
                 format!("no Service of the provider {provider} can reach a pod that a policy isolates");
             if version < (2, 12) {
-                let fix = "upgrade Octavia to the API version 2.12, for allowed_cidrs"; found.push(Finding::failure(details, fix));
+                let fix = "upgrade Octavia to the API version 2.12, for allowed_cidrs";
+                found.push(Finding::failure(details, fix));
             } else if !octavia.enforce_sg_rules {
                 found.push(Finding::warning(details, "set [octavia_defaults] enforce_sg_rules = true"));
             }
         }
-        let offer = format!("{provider}, API {}.{}", version.0, version.1); found.extend(found.is_empty().then(|| Finding::success(offer)));
+        let offer = format!("{provider}, API {}.{}", version.0, version.1);
+        found.extend(found.is_empty().then(|| Finding::success(offer)));
         Ok(found)
     }
 
     fn without_balancers(&self) -> Finding {
-        
         let services = self.cluster.services.iter().filter(|(_, it)| {
-            it.r#type == "LoadBalancer" && it.ingress.is_empty() && self.config.lb.exposes(&it.load_balancer_class)
+            it.r#type == "LoadBalancer"
+                && it.ingress.is_empty()
+                && self.config.lb.exposes(&it.load_balancer_class)
         });
         match Vec::from_iter(services.map(|(name, _)| name.to_string())) {
             names if names.is_empty() => Finding::success("none; the nodes serve all Services"),

@@ -46,7 +46,8 @@ impl Doctor<'_> {
         let mut note = |exists: bool, kind: &str, id: &String| {
             let fix =
                 format!("correct that ID in kuryr.conf; `openstack {kind} list` shows what the account sees");
-            let finding = Finding::failure(format!("there is no {kind} {id}"), fix); layout.missing.extend((!exists).then_some(finding));
+            let finding = Finding::failure(format!("there is no {kind} {id}"), fix);
+            layout.missing.extend((!exists).then_some(finding));
         };
         let of_nodes = config.pod_vif_nested.worker_nodes_subnets.iter().chain(&config.host_port.subnets);
         for (is_used, ids, found) in [
@@ -97,7 +98,8 @@ impl Doctor<'_> {
             // MACVLAN pods are on the nodes' own subnet.
             let others = ranges[at + 1..].iter().filter(|other| id.is_none() || other.2 != *id);
             for (other, ..) in others.filter(|other| range.contains(&other.1) || other.1.contains(range)) {
-                let details = format!("{one} overlaps {other}"); found.push(Finding::failure(details, "give one of them another range"));
+                let details = format!("{one} overlaps {other}");
+                found.push(Finding::failure(details, "give one of them another range"));
             }
             let holds =
                 |address: &String| address.parse::<std::net::IpAddr>().is_ok_and(|it| range.contains(&it));
@@ -120,7 +122,7 @@ impl Doctor<'_> {
             problems
                 .extend(self.discovery().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
         }
-        
+
         Ok(problems.into_iter().map(Finding::of_problem).collect())
     }
 
@@ -166,7 +168,9 @@ impl Doctor<'_> {
             of_pods.extend(self.neutron.network(&subnet.network_id).await?.mtu);
         }
         let cap = self.config.neutron_defaults.network_device_mtu.unwrap_or(u32::MAX);
-        let Some(of_pods) = of_pods.into_iter().max().map(|mtu| mtu.min(cap)) else { return Ok(Vec::new()) }; let (others, mut found) = (layout.nodes.iter().chain(&layout.services), Vec::new()); for id in BTreeSet::from_iter(others.map(|subnet| &subnet.network_id)) {
+        let Some(of_pods) = of_pods.into_iter().max().map(|mtu| mtu.min(cap)) else { return Ok(Vec::new()) };
+        let (others, mut found) = (layout.nodes.iter().chain(&layout.services), Vec::new());
+        for id in BTreeSet::from_iter(others.map(|subnet| &subnet.network_id)) {
             let network = self.neutron.network(id).await?;
             found.extend(network.mtu.filter(|mtu| *mtu < of_pods).map(|mtu| {
                 Finding::failure(

@@ -27,11 +27,17 @@ impl Doctor<'_> {
             it.agent_type.starts_with("OVN Controller") || it.agent_type == "Open vSwitch agent"
         });
         for Node { name, .. } in plain {
-            let hostname = format!("`ovs-vsctl set open . external_ids:hostname={name}`"); let (details, fix) = match agents.iter().filter(|it| it.host == *name).map(|it| it.alive).max() { Some(true) => continue, Some(false) => ("is down", "start ovn-controller or neutron-openvswitch-agent there".into()), None => ("is unknown to Neutron", format!("start its controller, and run {hostname} there")), };
+            let hostname = format!("`ovs-vsctl set open . external_ids:hostname={name}`");
+            let (details, fix) = match agents.iter().filter(|it| it.host == *name).map(|it| it.alive).max() {
+                Some(true) => continue,
+                Some(false) => ("is down", "start ovn-controller or neutron-openvswitch-agent there".into()),
+                None => ("is unknown to Neutron", format!("start its controller, and run {hostname} there")),
+            };
             found.push(Finding::failure(format!("the switch of {name} {details}"), fix));
         }
         for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER / 2) {
-            let addresses = Vec::from_iter(nodes.iter().flat_map(|it| &it.addresses)); let ports = ports_at(&self.neutron, &addresses, None).await?;
+            let addresses = Vec::from_iter(nodes.iter().flat_map(|it| &it.addresses));
+            let ports = ports_at(&self.neutron, &addresses, None).await?;
             found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports)));
         }
         Ok(found)
@@ -60,7 +66,10 @@ impl Doctor<'_> {
         for (node, answer) in answers {
             match answer {
                 Ok(Ok((200, _))) => {}
-                Ok(Ok((500, reasons))) => { let fix = "do as that says; the agent recovers by itself"; found.extend(reasons.lines().map(|why| Finding::failure(format!("{node}: {why}"), fix))); }
+                Ok(Ok((500, reasons))) => {
+                    let fix = "do as that says; the agent recovers by itself";
+                    found.extend(reasons.lines().map(|why| Finding::failure(format!("{node}: {why}"), fix)));
+                }
                 Ok(Ok((status, _))) => silent.push(format!("{node}: the API server answered {status}")),
                 Ok(Err(error)) => silent.push(format!("{node}: {}", describe(error.as_ref()))),
                 Err(_) => silent.push(format!("{node}: no answer in {DEADLINE:?}")),
@@ -71,7 +80,8 @@ impl Doctor<'_> {
              `get` on nodes/proxy, and port {} open to the API server",
             self.config.cni_health_server.port
         );
-        let finding = Finding::warning("these agents cannot be asked", fix); found.extend((!silent.is_empty()).then(|| finding.about(silent)));
+        let finding = Finding::warning("these agents cannot be asked", fix);
+        found.extend((!silent.is_empty()).then(|| finding.about(silent)));
         found
     }
 }

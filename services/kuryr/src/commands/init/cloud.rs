@@ -13,7 +13,12 @@ use kuryr_cloud::{
 };
 
 use super::{Step, ranges::Ranges};
-use crate::{cli::InitArgs, operator::{Installation, ports_at}, snapshot::Snapshot, terminal::progress};
+use crate::{
+    cli::InitArgs,
+    operator::{Installation, ports_at},
+    snapshot::Snapshot,
+    terminal::progress,
+};
 
 /// The IDs for kuryr.conf. What does not apply is empty.
 #[derive(Default)]
@@ -51,7 +56,8 @@ impl<'a> Builder<'a> {
         let (neutron, octavia) =
             (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
         let ownership = Ownership::new(cluster_id, Vec::new(), false);
-        let mark = ownership.describe(Mark::Init); Ok(Self { args, neutron, octavia, project, mark, ownership, steps: Vec::new() })
+        let mark = ownership.describe(Mark::Init);
+        Ok(Self { args, neutron, octavia, project, mark, ownership, steps: Vec::new() })
     }
 
     /// All that can refuse comes before the first create.
@@ -64,7 +70,8 @@ impl<'a> Builder<'a> {
         });
         let subnets = of_vms.iter().map(|subnet| ("the nodes' subnet".to_owned(), subnet.cidr));
         let provider = self.provider().await?;
-        let own_ports = of_vms.is_empty().then(|| ("--host-range".to_owned(), hosts)); ranges.check(nodes.chain(subnets).chain(own_ports), provider.is_some())?;
+        let own_ports = of_vms.is_empty().then(|| ("--host-range".to_owned(), hosts));
+        ranges.check(nodes.chain(subnets).chain(own_ports), provider.is_some())?;
         let (router, external_network) = self.router(of_vms.first()).await?;
         let mut built = Built { project: self.project.clone(), router, external_network, ..Built::default() };
         built.node_subnets = of_vms.into_iter().map(|subnet| subnet.id).collect();
@@ -77,7 +84,11 @@ impl<'a> Builder<'a> {
             built.service_subnet = self.subnet("kuryr-services", range, own, &built.router).await?;
             built.provider = provider;
         }
-        if self.args.flat { built.pod_subnet = self.subnet("kuryr-pods", ranges.pods.into(), None, &built.router).await?; } else { built.pool = self.pool(ranges).await?; }
+        if self.args.flat {
+            built.pod_subnet = self.subnet("kuryr-pods", ranges.pods.into(), None, &built.router).await?;
+        } else {
+            built.pool = self.pool(ranges).await?;
+        }
         built.group = self.group().await?;
         Ok(built)
     }
@@ -123,7 +134,10 @@ impl<'a> Builder<'a> {
         let addresses = Vec::from_iter(cluster.nodes.values().flat_map(|node| &node.addresses));
         let (mut ids, mut subnets) = (BTreeSet::new(), Vec::new());
         for addresses in addresses.chunks(VALUES_PER_FILTER) {
-            let ports = ports_at(&self.neutron, addresses, Some(&self.project)).await?; let ips = ports.into_iter().flat_map(|port| port.fixed_ips); let of_nodes = ips.filter(|ip| addresses.contains(&&ip.ip_address.to_string())); ids.extend(of_nodes.map(|ip| ip.subnet_id));
+            let ports = ports_at(&self.neutron, addresses, Some(&self.project)).await?;
+            let ips = ports.into_iter().flat_map(|port| port.fixed_ips);
+            let of_nodes = ips.filter(|ip| addresses.contains(&&ip.ip_address.to_string()));
+            ids.extend(of_nodes.map(|ip| ip.subnet_id));
         }
         for id in ids {
             subnets.push(self.neutron.subnet(&id).await?);
@@ -158,7 +172,10 @@ impl<'a> Builder<'a> {
     async fn gateway(&self) -> Result<Option<Gateway>> {
         let all = self.neutron.networks(&[("router:external", "true")]).await?;
         let wanted = self.args.external_network.as_ref();
-        let fitting = all.iter().filter(|it| wanted.is_none_or(|wanted| [&it.id, &it.name].contains(&wanted))); let names = Vec::from_iter(all.iter().map(|it| &it.name)); match Vec::from_iter(fitting)[..] {
+        let fitting =
+            all.iter().filter(|it| wanted.is_none_or(|wanted| [&it.id, &it.name].contains(&wanted)));
+        let names = Vec::from_iter(all.iter().map(|it| &it.name));
+        match Vec::from_iter(fitting)[..] {
             [network] => Ok(Some(Gateway { network_id: network.id.clone() })),
             [] if wanted.is_none() => Ok(None),
             _ => bail!("pass one of these as --external-network: {names:?}"),
@@ -179,7 +196,8 @@ impl<'a> Builder<'a> {
         let network = self.ensure(("network", name), found, create).await?;
         let (found, mut interface) = (self.neutron.subnets(&self.own(name)).await?.pop(), None);
         if let Some(subnet) = &found {
-            let earlier = subnet.cidr; ensure!(earlier == range, "an earlier run gave {name} the range {earlier}, not {range}");
+            let earlier = subnet.cidr;
+            ensure!(earlier == range, "an earlier run gave {name} the range {earlier}, not {range}");
             interface = self.neutron.routers_of(subnet).await?.contains(router).then(String::new);
         }
         let create = async |neutron: &Neutron, label: Label<'_>| {

@@ -41,10 +41,30 @@ pub fn configuration(api_root: &str, built: &Built) -> String {
     let routes = Vec::from_iter(built.host_routes.iter().map(ToString::to_string)).join(",");
     // Only the OVN provider's cost next to nothing. They let VMs call any cluster IP.
     let balancers = if built.provider == "ovn" { "all" } else { "needed" };
-    let kubernetes = [("api_root", api_root), ("ssl_verify_server_crt", "true"), ("endpoints_driver_octavia_provider", &built.provider), ("pod_vif_driver", only_if(is_nested, "nested-vlan")), ("pod_subnets_driver", only_if(has_pool, "namespace")), ("pod_security_groups_driver", "policy")];
-let defaults = [("project", &*built.project), ("pod_subnet", &built.pod_subnet), ("pod_security_groups", &built.group), ("service_subnet", &built.service_subnet), ("external_svc_net", &built.external_network)];
-let router = only_if(has_pool, &built.router);
-let sections: [(&str, &[(&str, &str)]); 6] = [("kubernetes", &kubernetes), ("neutron_defaults", &defaults), ("namespace_subnet", &[("pod_subnet_pool", &built.pool), ("pod_router", router)]), ("pod_vif_nested", &[("worker_nodes_subnets", &node_subnets)]), ("host_port", &[("subnets", &built.host_subnet), ("routes", &routes)]), ("lb", &[("load_balancers", balancers)])];
+    let kubernetes = [
+        ("api_root", api_root),
+        ("ssl_verify_server_crt", "true"),
+        ("endpoints_driver_octavia_provider", &built.provider),
+        ("pod_vif_driver", only_if(is_nested, "nested-vlan")),
+        ("pod_subnets_driver", only_if(has_pool, "namespace")),
+        ("pod_security_groups_driver", "policy"),
+    ];
+    let defaults = [
+        ("project", &*built.project),
+        ("pod_subnet", &built.pod_subnet),
+        ("pod_security_groups", &built.group),
+        ("service_subnet", &built.service_subnet),
+        ("external_svc_net", &built.external_network),
+    ];
+    let router = only_if(has_pool, &built.router);
+    let sections: [(&str, &[(&str, &str)]); 6] = [
+        ("kubernetes", &kubernetes),
+        ("neutron_defaults", &defaults),
+        ("namespace_subnet", &[("pod_subnet_pool", &built.pool), ("pod_router", router)]),
+        ("pod_vif_nested", &[("worker_nodes_subnets", &node_subnets)]),
+        ("host_port", &[("subnets", &built.host_subnet), ("routes", &routes)]),
+        ("lb", &[("load_balancers", balancers)]),
+    ];
     let mut text =
         "# Begun by `kuryr init`, and yours to edit. `kuryr check-config` lists every option.\n".to_owned();
     for (section, options) in sections {
@@ -83,10 +103,12 @@ pub fn write(
     built: &Built,
     steps: &mut Vec<Step>,
 ) -> Result<()> {
-    let has_control = [api_root, &args.cloud].iter().any(|name| name.contains(char::is_control)); ensure!(!has_control, "a name has a control character");
+    let has_control = [api_root, &args.cloud].iter().any(|name| name.contains(char::is_control));
+    ensure!(!has_control, "a name has a control character");
     let cloud = args.cloud.replace('$', "$$");
     let mut secrets = kuryr_cloud::export(&args.cloud, None, Path::new(CREDENTIALS))?;
-    let login = format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n"); secrets.push(("credentials.conf", login.into()));
+    let login = format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n");
+    secrets.push(("credentials.conf", login.into()));
     let secrets =
         Vec::from_iter(secrets.into_iter().map(|(name, content)| (format!("secret/{name}"), content)));
     let names = Vec::from_iter(secrets.iter().map(|(name, _)| name.clone()));
@@ -98,8 +120,8 @@ pub fn write(
     let mut note = |path: &Path, outcome| {
         steps.push(Step { kind: "file", name: path.display().to_string(), id: String::new(), outcome });
     };
-    let own = own.map(|(name, text)| (name.to_owned(), text.into_bytes())); for (name, content) in own.into_iter().chain(secrets)
-    {
+    let own = own.map(|(name, text)| (name.to_owned(), text.into_bytes()));
+    for (name, content) in own.into_iter().chain(secrets) {
         let path = args.dir.join(&name);
         // The operator may have edited it.
         let (path, outcome) = match fs::read(&path) {

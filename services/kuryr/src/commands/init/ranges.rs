@@ -27,7 +27,8 @@ impl Ranges {
     pub async fn choose(args: &InitArgs, client: &Client) -> Result<Self> {
         let kubeadm =
             Api::<ConfigMap>::namespaced(client.clone(), "kube-system").get_opt("kubeadm-config").await;
-        let kubeadm = kubeadm.map_err(failed("read kubeadm-config"))?; let kubeadm = kubeadm.and_then(|it| it.data?.remove("ClusterConfiguration"));
+        let kubeadm = kubeadm.map_err(failed("read kubeadm-config"))?;
+        let kubeadm = kubeadm.and_then(|it| it.data?.remove("ClusterConfiguration"));
         let kubeadm: Value = kubeadm.and_then(|text| serde_saphyr::from_str(&text).ok()).unwrap_or_default();
         let of_kubeadm =
             |key: &str| kubeadm["networking"][key].as_str()?.split(',').find_map(|it| it.trim().parse().ok());
@@ -72,13 +73,8 @@ impl Ranges {
     }
 
     /// `others` are the nodes' addresses and subnets, each with its name.
-    pub fn check(
-        &self,
-        others: impl Iterator<Item = (String, IpNet)>,
-        has_subnet: bool,
-    ) -> Result<()> {
-        let (pods, services) =
-            (IpNet::V4(self.pods), Some(IpNet::V4(self.services)).filter(|_| has_subnet));
+    pub fn check(&self, others: impl Iterator<Item = (String, IpNet)>, has_subnet: bool) -> Result<()> {
+        let (pods, services) = (IpNet::V4(self.pods), Some(IpNet::V4(self.services)).filter(|_| has_subnet));
         let overlap = |a: &IpNet, b: &IpNet| a.contains(b) || b.contains(a);
         let cluster_ips = self.beyond_service_subnet(has_subnet);
         let others = Vec::from_iter(others);

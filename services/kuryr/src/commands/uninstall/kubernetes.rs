@@ -4,7 +4,6 @@ use anyhow::Result;
 use k8s_openapi::{
     api::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
-        
         core::v1::{Pod, Service},
         networking::v1::{Ingress, NetworkPolicy},
     },
@@ -73,13 +72,7 @@ async fn release<K: Namespaced>(client: &Client, consent: Consent) -> Result<()>
         for object in held {
             let (api, uid) = (api_of(client, &object), object.uid().unwrap_or_default());
             for finalizer in object.finalizers().iter().filter(|finalizer| is_ours(finalizer)) {
-                finalizers::set(
-                    &api,
-                    &object.name_any(),
-                    &uid, finalizer,
-                    false,
-                )
-                .await?;
+                finalizers::set(&api, &object.name_any(), &uid, finalizer, false).await?;
             }
         }
     }

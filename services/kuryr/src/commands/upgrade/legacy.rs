@@ -6,7 +6,10 @@ mod formats;
 use std::fmt;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::{core::v1::{Pod, Service}, networking::v1::NetworkPolicy};
+use k8s_openapi::api::{
+    core::v1::{Pod, Service},
+    networking::v1::NetworkPolicy,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
@@ -17,14 +20,14 @@ use kuryr_records::{
     KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, POD_FINALIZER, SERVICE_FINALIZER,
     network_policy,
 };
-use kuryr_runtime::k8s::{
-    failed,
-    finalizers,
-    status,
-};
+use kuryr_runtime::k8s::{failed, finalizers, status};
 use serde::Serialize;
 
-use crate::{operator::{Namespaced, list}, snapshot::Snapshot, terminal::Finding};
+use crate::{
+    operator::{Namespaced, list},
+    snapshot::Snapshot,
+    terminal::Finding,
+};
 
 pub struct Record {
     name: ObjectName,
@@ -75,7 +78,9 @@ impl Record {
         finalizers::set(&api, &self.name.name, &self.uid, finalizer, true).await
     }
 
-    async fn post<K: Namespaced + Serialize>(&self, client: &Client, record: &K) -> Result<()> { let api = Api::namespaced(client.clone(), &self.name.namespace); let created = api.create(&PostParams::default(), record).await;
+    async fn post<K: Namespaced + Serialize>(&self, client: &Client, record: &K) -> Result<()> {
+        let api = Api::namespaced(client.clone(), &self.name.namespace);
+        let created = api.create(&PostParams::default(), record).await;
         let lacks_crd = created.as_ref().is_err_and(|error| status(error) == Some(404));
         anyhow::ensure!(!lacks_crd, "cannot create the {self}; first run `kuryr crds | kubectl apply -f -`");
         created.map(drop).map_err(failed(&format!("create the {self}")))
@@ -113,24 +118,30 @@ impl Legacy {
         const PODS: [&str; 3] = ["", "Pod", "pods"];
         let mut legacy = Self::default();
         for (name, text) in annotated(client, PODS, "vif").await? {
-            let pod = cluster.pods.get(&name).filter(|_| !cluster.ports.contains_key(&name)); let Some(pod) = pod else { continue };
+            let pod = cluster.pods.get(&name).filter(|_| !cluster.ports.contains_key(&name));
+            let Some(pod) = pod else { continue };
             let read = formats::vifs(&text);
             legacy.bare.extend(read.as_ref().is_ok_and(|(_, is_bare)| *is_bare).then(|| name.to_string()));
-            let record = read.map(|(vifs, _)| Content::Port(KuryrPort::of(pod, vifs).into())); legacy.add("pod", name, &pod.uid, record);
+            let record = read.map(|(vifs, _)| Content::Port(KuryrPort::of(pod, vifs).into()));
+            legacy.add("pod", name, &pod.uid, record);
         }
         for (name, text) in annotated(client, ["", "Endpoints", "endpoints"], "lbaas-state").await? {
             let service = cluster.services.get(&name).filter(|_| !cluster.balancers.contains_key(&name));
-            let Some(service) = service else { continue }; let Some(read) = formats::balancer(service, &text).transpose() else { continue };
+            let Some(service) = service else { continue };
+            let Some(read) = formats::balancer(service, &text).transpose() else { continue };
             legacy.add("Endpoints", name, &service.uid, read.map(|it| Content::Balancer(it.into())));
         }
         let nets = objects(client, ["openstack.org", "KuryrNet", "kuryrnets"]).await?;
-        let namespaces = annotated(client, ["", "Namespace", "namespaces"], "net-crd").await?; for (ObjectName { name, .. }, net) in namespaces {
+        let namespaces = annotated(client, ["", "Namespace", "namespaces"], "net-crd").await?;
+        for (ObjectName { name, .. }, net) in namespaces {
             let key = ObjectName::new(&name, &name);
-            let namespace = cluster.namespaces.get(&name).filter(|_| !cluster.networks.contains_key(&key)); let Some(namespace) = namespace else { continue };
+            let namespace = cluster.namespaces.get(&name).filter(|_| !cluster.networks.contains_key(&key));
+            let Some(namespace) = namespace else { continue };
             let found =
                 nets.iter().find(|it| it.name_any() == net).with_context(|| format!("no KuryrNet {net:?}"));
             let group = found.as_ref().ok().and_then(|net| net.data["spec"]["sgId"].as_str());
-            let chore = group.map(|id| format!("the namespace {name}: delete the security group {id}")); legacy.chores.extend(chore);
+            let chore = group.map(|id| format!("the namespace {name}: delete the security group {id}"));
+            legacy.chores.extend(chore);
             let read = found.and_then(|net| formats::network(namespace, &net.data["spec"], config));
             legacy.add("namespace", key, &namespace.uid, read.map(|record| Content::Network(record.into())));
         }
@@ -146,11 +157,13 @@ impl Legacy {
                 legacy.add("policy", name, &policy.uid, read.map(|record| Content::Policy(record.into())));
             }
         }
-        let routes = annotated(client, ["route.openshift.io", "Route", "routes"], "route-state").await?; for (name, text) in routes {
+        let routes = annotated(client, ["route.openshift.io", "Route", "routes"], "route-state").await?;
+        for (name, text) in routes {
             legacy.chores.push(format!("the Route {name}: delete {}", formats::route_parts(&text)));
         }
         for (name, _) in annotated(client, PODS, "pci-devices").await? {
-            let chore = "replace it while the original runs, which restores its devices"; legacy.chores.push(format!("the pod {name}: {chore}"));
+            let chore = "replace it while the original runs, which restores its devices";
+            legacy.chores.push(format!("the pod {name}: {chore}"));
         }
         Ok(legacy)
     }
@@ -175,11 +188,11 @@ impl Legacy {
             _ => Finding::success("none is malformed, or of Queens or before"),
         };
         let records = Vec::from_iter(self.records.iter().map(Record::to_string));
-        let by_hand = "do each by hand; delete only after the takeover"; let state = [
+        let by_hand = "do each by hand; delete only after the takeover";
+        let state = [
             Finding::failure("these records are still to be made from annotations", convert).about(records),
             Finding::failure("these cannot be read", "correct or remove the annotation").about(of_others),
-            Finding::warning("no record can take these over", by_hand)
-            .about(self.chores),
+            Finding::warning("no record can take these over", by_hand).about(self.chores),
         ];
         let mut state = Vec::from_iter(state.into_iter().filter(|finding| !finding.items.is_empty()));
         state.extend(state.is_empty().then(|| Finding::success("there is none")));

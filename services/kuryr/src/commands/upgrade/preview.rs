@@ -83,24 +83,28 @@ impl Preview<'_> {
                 ports = by_host.remove(name).unwrap_or_default();
             }
             ports.retain(|port| is_inherited(port, &target));
-            let pods = by_node.remove(name).unwrap_or_default(); for pod in pods.into_iter().filter(|pod| cluster.held_by(pod).is_empty()) {
+            let pods = by_node.remove(name).unwrap_or_default();
+            for pod in pods.into_iter().filter(|pod| cluster.held_by(pod).is_empty()) {
                 let (key, addresses) = (pod.object_name(), pod.addresses.iter().cloned().collect());
                 let extras =
                     cluster.ports.get(&key).into_iter().flat_map(|record| record.extra_ports.values());
                 let extras = HashSet::from_iter(extras.cloned());
-                let is_own = |port: &Port| port.is_among(&addresses) || port.is_among(&extras); let own = Vec::from_iter(ports.extract_if(.., |port| is_own(port)));
+                let is_own = |port: &Port| port.is_among(&addresses) || port.is_among(&extras);
+                let own = Vec::from_iter(ports.extract_if(.., |port| is_own(port)));
                 adopted.extend(own.iter().map(|port| format!("{key}: {}", port.id)));
                 match own.into_iter().find(|port| port.is_among(&addresses)) {
                     Some(main) => drop(of_pods.insert(key, main)),
                     None => unknown.push(key.to_string()),
                 }
             }
-            let resource_tags = &config.neutron_defaults.resource_tags; let evidence = Evidence { signs: &HashSet::new(), subnets, resource_tags };
+            let resource_tags = &config.neutron_defaults.resource_tags;
+            let evidence = Evidence { signs: &HashSet::new(), subnets, resource_tags };
             ports.retain(|port| evidence.includes(port, driver.is_nested()));
             pooled.extend(ports.iter().map(|port| format!("{name}: {}", port.id)));
         }
         self.note("Ports", Finding::success("these pods keep their ports, which are marked"), adopted);
-        let joining = Finding::success("these join the pools; what those cannot use is deleted"); self.note("Pools", joining, pooled);
+        let joining = Finding::success("these join the pools; what those cannot use is deleted");
+        self.note("Pools", joining, pooled);
         let lacking =
             Finding::warning("no port of these pods is on their node", "replace them after the takeover");
         self.note("Ports", lacking, unknown);
@@ -113,7 +117,8 @@ impl Preview<'_> {
         let (mut adopted, mut new, mut rebuilt, mut blocked) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let subnets = self.config.neutron_defaults.service_subnets();
-        let with_ips = self.cluster.services.iter().filter(|(_, service)| !service.cluster_ips.is_empty()); for (name, service) in with_ips {
+        let with_ips = self.cluster.services.iter().filter(|(_, service)| !service.cluster_ips.is_empty());
+        for (name, service) in with_ips {
             let recorded =
                 self.cluster.balancers.get(name).and_then(|record| by_id.get(&record.load_balancer_id));
             let Some(balancer) = recorded else {
@@ -147,11 +152,13 @@ impl Preview<'_> {
         self.note(check, Finding::success("these are adopted and marked, with their floating IPs"), adopted);
         self.note(check, Finding::success("the original made none for these, and they get one"), new);
         let details = "these are deleted and made anew, which interrupts their traffic";
-        let fix = "remove the cause first, or plan for the outage"; self.note(check, Finding::warning(details, fix), rebuilt);
+        let fix = "remove the cause first, or plan for the outage";
+        self.note(check, Finding::warning(details, fix), rebuilt);
         let details = "the original ignored these Services' loadBalancerSourceRanges; under OVN they lose their floating IP";
         self.note(check, Finding::warning(details, "remove the ranges, if all may connect"), limited);
         let details = "a load balancer that no record names has the cluster IP";
-        let fix = "run `kuryr upgrade convert`, or delete that load balancer"; self.note(check, Finding::failure(details, fix), blocked);
+        let fix = "run `kuryr upgrade convert`, or delete that load balancer";
+        self.note(check, Finding::failure(details, fix), blocked);
         Ok(())
     }
 
@@ -159,13 +166,15 @@ impl Preview<'_> {
         let cluster = self.cluster;
         let taken_over = cluster.policies.iter().filter(|(_, policy)| policy.has_finalizer);
         let details = "each of these swaps its group for corrected ones, in one update of each port";
-        let names = taken_over.map(|(name, _)| name.to_string()).collect(); self.note("Security groups", Finding::success(details), names);
+        let names = taken_over.map(|(name, _)| name.to_string()).collect();
+        self.note("Security groups", Finding::success(details), names);
         self.probes(all);
         let ids =
             Vec::from_iter(BTreeSet::from_iter(of_pods.values().flat_map(|port| &port.security_groups)));
         let mut groups = HashMap::new();
         for ids in ids.chunks(VALUES_PER_FILTER) {
-            let filters = Vec::from_iter(ids.iter().map(|id| ("id", id.as_str()))); let found = self.neutron.security_groups(&filters).await?;
+            let filters = Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())));
+            let found = self.neutron.security_groups(&filters).await?;
             groups.extend(found.into_iter().map(|group| (group.id.clone(), group)));
         }
         let carried = |port: &Port| port.security_groups.iter().filter_map(|id| groups.get(id)).collect();
@@ -181,7 +190,8 @@ impl Preview<'_> {
         let lines =
             closures.iter().map(|it| format!("{} -> {}: {}", it.source, it.destination, it.ports.join(", ")));
         let details = "the original lets these through, and the policies do not, so they will close";
-        let fix = "allow in a NetworkPolicy those that you need"; self.note("Connections", Finding::warning(details, fix), lines.collect());
+        let fix = "allow in a NetworkPolicy those that you need";
+        self.note("Connections", Finding::warning(details, fix), lines.collect());
         Ok(())
     }
 
@@ -190,7 +200,11 @@ impl Preview<'_> {
         let subnets = &self.config.pod_vif_nested.worker_nodes_subnets;
         let mut unknown = Vec::new();
         for port in all.iter().filter(|_| self.config.host_port.subnets.is_empty()) {
-            let node = self.cluster.nodes.get(&port.host).filter(|_| !port.device_owner.starts_with("network:")); let Some(node) = node else { continue }; let own = port.fixed_ips.iter().filter(|ip| subnets.contains(&ip.subnet_id)); let own = own.map(|ip| ip.ip_address.to_string());
+            let node =
+                self.cluster.nodes.get(&port.host).filter(|_| !port.device_owner.starts_with("network:"));
+            let Some(node) = node else { continue };
+            let own = port.fixed_ips.iter().filter(|ip| subnets.contains(&ip.subnet_id));
+            let own = own.map(|ip| ip.ip_address.to_string());
             let is_known = |ip: &String| {
                 node.addresses.contains(ip) || node.more_addresses.split(',').any(|it| it.trim() == ip)
             };

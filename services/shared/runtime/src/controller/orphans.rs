@@ -60,17 +60,11 @@ impl Collector<'_> {
                  otherwise call each replica's Sweep with {{\"max_orphans\": {count}}}"
             );
             tracing::warn!("{message}");
-            self.limit.events.warning(
-                Subject::namespace("kube-system", ""),
-                "KuryrDeletionWithheld",
-                message,
-            );
+            let subject = Subject::namespace("kube-system", "");
+            self.limit.events.warning(subject, "KuryrDeletionWithheld", message);
         } else if self.withheld.load(Relaxed) == 0 {
-            return orphans
-                .into_iter()
-                .filter(|it| self.shards.holds(&it.shard_key))
-                .map(|it| it.what)
-                .collect();
+            let own = orphans.into_iter().filter(|it| self.shards.holds(&it.shard_key));
+            return own.map(|it| it.what).collect();
         }
         self.withheld.fetch_add(count, Relaxed);
         Vec::new()

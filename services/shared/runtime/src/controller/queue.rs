@@ -197,15 +197,13 @@ impl<K: Key> Queue<K> {
 
     /// Works until `stop`, then lets the runs under way finish. A run that fails, panics or passes
     /// `deadline` holds up only its own key.
-    pub async fn run<F>(
+    pub async fn run<F: Future<Output = Outcome> + Send + 'static>(
         self: Arc<Self>,
         workers: usize,
         deadline: Duration,
         stop: Stop,
         reconcile: impl Fn(K) -> F,
-    ) where
-        F: Future<Output = Outcome> + Send + 'static,
-    {
+    ) {
         let mut running = JoinSet::new();
         loop {
             let next_timer = self.state.lock().fire_timers();

@@ -74,11 +74,8 @@ impl Service {
     ) -> Result<Option<Start>> {
         let events = Events::start(self, cluster.client.clone(), "kuryr-controller", settings.use_events);
         let withheld = Gauge::default();
-        self.registry.register(
-            "kuryr_orphans_withheld",
-            "Orphans that wait for the operator's word",
-            withheld.clone(),
-        );
+        let help = "Orphans that wait for the operator's word";
+        self.registry.register("kuryr_orphans_withheld", help, withheld.clone());
         let limit = DeletionLimit { max_orphans: settings.max_orphans, withheld, events: events.clone() };
         self.serve_http(ports[0], ports[1]).await?;
         let (name, leases) =

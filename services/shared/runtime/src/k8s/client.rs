@@ -84,7 +84,8 @@ pub async fn cluster_id(client: &Client, settings: &Kubernetes) -> Result<String
         return Ok(id.clone());
     }
     let namespace = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await;
-    let namespace = namespace.map_err(failed("read the namespace kube-system"))?; namespace.metadata.uid.context("kube-system has no UID")
+    let namespace = namespace.map_err(failed("read the namespace kube-system"))?;
+    namespace.metadata.uid.context("kube-system has no UID")
 }
 
 /// Empty for a cluster before 1.33, which does not tell.
@@ -114,7 +115,10 @@ pub(crate) fn bearer(path: &Path) -> Result<HeaderValue> {
     }
 }
 
-pub async fn from_kubeconfig(path: &Path) -> Result<kube::Config> { let file = Kubeconfig::read_from(path)?; Ok(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?) }
+pub async fn from_kubeconfig(path: &Path) -> Result<kube::Config> {
+    let file = Kubeconfig::read_from(path)?;
+    Ok(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
+}
 
 fn from_options(settings: &Kubernetes) -> Result<kube::Config> {
     use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -123,7 +127,9 @@ fn from_options(settings: &Kubernetes) -> Result<kube::Config> {
     if let Some(path) = settings.ssl_ca_crt_file.as_ref().filter(|_| settings.ssl_verify_server_crt) {
         let roots =
             CertificateDer::pem_file_iter(path).and_then(|all| all.map(|root| Ok(root?.to_vec())).collect());
-        let option = format!("[kubernetes] ssl_ca_crt_file {}", path.display()); let roots: Vec<_> = roots.context(option.clone())?; anyhow::ensure!(!roots.is_empty(), "{option} holds no certificate");
+        let option = format!("[kubernetes] ssl_ca_crt_file {}", path.display());
+        let roots: Vec<_> = roots.context(option.clone())?;
+        anyhow::ensure!(!roots.is_empty(), "{option} holds no certificate");
         config.root_cert = Some(roots);
     }
     if settings.token_file.is_none() {

@@ -100,10 +100,8 @@ impl Service {
                 .with_service_name("grpc.health.v1.Health");
             builder.with_service_name(format!("kuryr.v1.{}", pascal_case(self.name)))
         };
-        Ok(routes
-            .add_service(health_service)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?))
+        let routes = routes.add_service(health_service).add_service(reflection().build_v1()?);
+        Ok(routes.add_service(reflection().build_v1alpha()?))
     }
 }
 

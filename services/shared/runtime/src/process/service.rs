@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::gethostname;
 use prometheus_client::{encoding::text, registry::Registry};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -60,9 +61,8 @@ impl Service {
             ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
         });
         let metrics = Router::new().route("/metrics", metrics);
-        for (port, router, what) in
-            [(health_port, self.health.router(), "probes"), (metrics_port, metrics, "metrics")]
-        {
+        let servers = [(health_port, self.health.router(), "probes"), (metrics_port, metrics, "metrics")];
+        for (port, router, what) in servers {
             let listener = listen(port).await.with_context(|| format!("the {what} of {}", self.name))?;
             self.spawn(async { Ok(axum::serve(listener, router).await?) });
         }
@@ -125,10 +125,7 @@ pub fn stop_on_signal() -> Result<Stop> {
 pub fn host_name() -> Result<String> {
     match std::env::var("KUBERNETES_NODE_NAME") {
         Ok(name) if !name.is_empty() => Ok(name),
-        _ => Ok(nix::unistd::gethostname()
-            .context("cannot read the host name")?
-            .to_string_lossy()
-            .to_lowercase()),
+        _ => Ok(gethostname().context("cannot read the host name")?.to_string_lossy().to_lowercase()),
     }
 }
 

@@ -60,10 +60,8 @@ impl Telemetry {
         let spans = provider.as_ref().map(|provider| {
             let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("kuryr"));
             // The exporter's own calls must make no spans.
-            layer
-                .with_location(false)
-                .with_threads(false)
-                .with_filter(filter_fn(|meta| meta.target().starts_with("kuryr")))
+            let only_ours = filter_fn(|meta| meta.target().starts_with("kuryr"));
+            layer.with_location(false).with_threads(false).with_filter(only_ours)
         });
         tracing_subscriber::registry().with(ours).with(console).with(file).with(spans).try_init()?;
         Ok(Self(provider))
@@ -85,11 +83,8 @@ fn provider(program: &'static str, url: &str) -> Result<SdkTracerProvider> {
     }
     let exporter = exporter.build().with_context(|| format!("[tracing] otlp_endpoint {url:?}"))?;
     let resource = Resource::builder().with_service_name(program).build();
-    Ok(SdkTracerProvider::builder()
-        .with_batch_exporter(exporter)
-        .with_id_generator(Ids)
-        .with_resource(resource)
-        .build())
+    let builder = SdkTracerProvider::builder().with_batch_exporter(exporter);
+    Ok(builder.with_id_generator(Ids).with_resource(resource).build())
 }
 
 /// The trace of one pod's start.

@@ -60,13 +60,8 @@ impl Leases {
 
     pub(crate) fn draft(&self, name: String, annotations: BTreeMap<String, String>) -> Lease {
         let labels = BTreeMap::from([(ROLE_LABEL.to_owned(), self.role.to_owned())]);
-        let metadata = ObjectMeta {
-            name: Some(name),
-            labels: Some(labels),
-            annotations: Some(annotations),
-            ..Default::default()
-        };
-        Lease { metadata, spec: None }
+        let (name, labels, annotations) = (Some(name), Some(labels), Some(annotations));
+        Lease { metadata: ObjectMeta { name, labels, annotations, ..Default::default() }, spec: None }
     }
 
     /// Creates the Lease, or replaces the version that was read. `None` if someone else wrote first.
@@ -86,9 +81,8 @@ impl Leases {
                 self.api.create(&params, &lease).await
             };
             match written {
-                Err(error) if status(&error) == Some(409) || (exists && status(&error) == Some(404)) => {
-                    Ok(None)
-                }
+                Err(error) if status(&error) == Some(409) => Ok(None),
+                Err(error) if exists && status(&error) == Some(404) => Ok(None),
                 written => written.map(Some),
             }
         };
@@ -133,13 +127,9 @@ pub(crate) struct Liveness(HashMap<String, (u64, Instant)>);
 
 impl Liveness {
     /// The replicas' Leases in a listing that was asked for at `asked`: the live, then the dead.
-    pub(crate) fn sort<'a>(
-        &mut self,
-        leases: &'a [Lease],
-        asked: Instant,
-    ) -> (Vec<&'a Lease>, Vec<&'a Lease>) {
-        self.0.retain(|name, _| leases.iter().any(|lease| lease.metadata.name.as_ref() == Some(name)));
-        let replicas = leases.iter().filter(|lease| is_replica(lease));
+    pub(crate) fn sort<'a>(&mut self, all: &'a [Lease], asked: Instant) -> (Vec<&'a Lease>, Vec<&'a Lease>) {
+        self.0.retain(|name, _| all.iter().any(|lease| lease.metadata.name.as_ref() == Some(name)));
+        let replicas = all.iter().filter(|lease| is_replica(lease));
         replicas.partition(|lease| {
             // The watch may have shown a later renewal meanwhile, which would count as new again in the next listing.
             let is_overtaken = self.0.get(&lease.name_any()).is_some_and(|(_, since)| *since > asked);

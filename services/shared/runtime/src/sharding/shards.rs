@@ -75,11 +75,8 @@ impl Candidate {
                 let started = Instant::now();
                 condition.set(&replica.round().await);
                 let renewal = started + lease::RENEWAL;
-                let next = replica
-                    .liveness
-                    .lock()
-                    .next_expiry(started)
-                    .map_or(renewal, |expiry| expiry.min(renewal));
+                let expiry = replica.liveness.lock().next_expiry(started);
+                let next = expiry.map_or(renewal, |expiry| expiry.min(renewal));
                 tokio::select! {
                     () = stop.cancelled() => {}
                     () = moved.notified() => {}

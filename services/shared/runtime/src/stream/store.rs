@@ -181,13 +181,12 @@ impl<K: Record> RecordStore<K> {
     /// Asks the API server, and tells the index too.
     pub async fn read(&self, name: &ObjectName) -> Result<Option<Arc<K>>> {
         let before = self.indexed(name);
-        let record =
-            match self.client.request_text(Self::api(name).get(&name.name, &GetParams::default())?).await {
-                Err(error) if status(&error) == Some(404) => None,
-                text => {
-                    Some(K::from_json(&text.map_err(failed(&format!("read its {}", K::Object::kind(&()))))?)?)
-                }
-            };
+        let what = format!("read its {}", K::Object::kind(&()));
+        let request = Self::api(name).get(&name.name, &GetParams::default())?;
+        let record = match self.client.request_text(request).await {
+            Err(error) if status(&error) == Some(404) => None,
+            text => Some(K::from_json(&text.map_err(failed(&what))?)?),
+        };
         Ok(self.learn(name, before, record))
     }
 

@@ -28,6 +28,8 @@ const TURN: Duration = Duration::from_millis(2);
 /// A replica may have to list the cluster again before it answers.
 const OPEN_DEADLINE: Duration = Duration::from_secs(40);
 
+type Messages = Streaming<SubscribeResponse>;
+
 /// Where the stream comes from.
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "a service has one")]
@@ -57,7 +59,7 @@ pub struct Subscription {
     pub versions: HashMap<Kind, u64>,
     condition: Condition,
     backoff: Backoff,
-    stream: Option<Streaming<SubscribeResponse>>,
+    stream: Option<Messages>,
     assembler: Assembler,
     /// How many lose their streams when this one does.
     crowd: u32,
@@ -150,14 +152,11 @@ fn stagger(crowd: u32, is_first: bool) -> Duration {
     (TURN * crowd).mul_f64(fastrand::f64() + if is_first { 0.0 } else { 0.5 })
 }
 
-async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<SubscribeResponse>> {
+async fn open(source: &Source, request: SubscribeRequest) -> Result<Messages> {
     let (directory, token_file) = match source {
         Source::Local(socket) => {
-            return subscribe(
-                Endpoint::from_shared(format!("unix:{}", socket.display()))?,
-                Request::new(request),
-            )
-            .await;
+            let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display()))?;
+            return subscribe(endpoint, Request::new(request)).await;
         }
         #[cfg(feature = "simulation")]
         Source::Direct(find) => return ask(WatcherClient::new(find()?).subscribe(request)).await,
@@ -185,14 +184,9 @@ async fn open(source: &Source, request: SubscribeRequest) -> Result<Streaming<Su
     bail!("no watcher serves this process: {}", failures.join("; "))
 }
 
-async fn subscribe(
-    endpoint: Endpoint,
-    request: Request<SubscribeRequest>,
-) -> Result<Streaming<SubscribeResponse>> {
-    let endpoint = endpoint
-        .connect_timeout(KEEPALIVE)
-        .http2_keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE);
+async fn subscribe(endpoint: Endpoint, request: Request<SubscribeRequest>) -> Result<Messages> {
+    let endpoint = endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
+    let endpoint = endpoint.connect_timeout(KEEPALIVE);
     let channel = timeout(KEEPALIVE, endpoint.connect()).await?.map_err(|error| anyhow!(describe(&error)))?;
     ask(WatcherClient::new(channel).subscribe(request)).await
 }

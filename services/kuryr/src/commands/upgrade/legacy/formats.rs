@@ -45,7 +45,9 @@ pub fn balancer(service: &Service, text: &str) -> Result<Option<KuryrLoadBalance
     };
     // Older releases lack these.
     for (key, empty) in [("port_id", json!("")), ("provider", json!("")), ("security_groups", json!([]))] {
-        if balancer.get(key).is_none_or(Value::is_null) { balancer.insert(key.into(), empty); }
+        if balancer.get(key).is_none_or(Value::is_null) {
+            balancer.insert(key.into(), empty);
+        }
     }
     let kept = ["loadbalancer", "service_pub_ip_info"].map(|key| (key, state[key].clone()));
     let status: load_balancer::Status = serde_json::from_value(Value::from_iter(kept))?;
@@ -55,7 +57,8 @@ pub fn balancer(service: &Service, text: &str) -> Result<Option<KuryrLoadBalance
         KuryrLoadBalancer::new(&service.name, load_balancer::Spec { ip, provider, ..Default::default() });
     let members =
         state["members"].as_array().into_iter().flatten().filter_map(|member| member["ip"].as_str());
-    let addresses = Vec::from_iter(members).join(","); record.annotations_mut().insert(load_balancer::MEMBER_ADDRESSES.into(), addresses);
+    let addresses = Vec::from_iter(members).join(",");
+    record.annotations_mut().insert(load_balancer::MEMBER_ADDRESSES.into(), addresses);
     record.finalizers_mut().push(load_balancer::FINALIZER.into());
     record.owner_references_mut().push(owner("Service", &service.name, &service.uid));
     record.status = Some(status);
@@ -67,7 +70,11 @@ pub fn network(namespace: &Namespace, kuryr_net: &Value, config: &Config) -> Res
     status.net_id.as_ref().context("its KuryrNet has no netId")?;
     let (ns_name, ns_labels) = (Some(namespace.name.clone()), Some(namespace.labels.clone()));
     // The original's CRD, which is still installed, requires all three.
-    let driver = config.kubernetes.namespace_project_driver; let project = config.neutron_defaults.project_of(driver, namespace.project.as_deref()); let project_id = Some(project.map_err(anyhow::Error::msg)?); let spec = network::Spec { ns_name, project_id, ns_labels, ..Default::default() }; let mut record = KuryrNetwork::new(&namespace.name, spec);
+    let driver = config.kubernetes.namespace_project_driver;
+    let project = config.neutron_defaults.project_of(driver, namespace.project.as_deref());
+    let project_id = Some(project.map_err(anyhow::Error::msg)?);
+    let spec = network::Spec { ns_name, project_id, ns_labels, ..Default::default() };
+    let mut record = KuryrNetwork::new(&namespace.name, spec);
     record.finalizers_mut().push(network::FINALIZER.into());
     record.status = Some(status);
     Ok(record)
@@ -79,7 +86,8 @@ pub fn policy(policy: &NetworkPolicy, kuryr_net_policy: &Value) -> Result<KuryrN
         kuryr_net_policy["securityGroupId"].as_str().context("its KuryrNetPolicy has no securityGroupId")?;
     let spec = json!({"podSelector": {}, "policyTypes": [], "ingressSgRules": [], "egressSgRules": []});
     let mut record = KuryrNetworkPolicy::new(&policy.name, serde_json::from_value(spec)?);
-    let status = json!({"securityGroupId": id, "securityGroupRules": [], "podSelector": {}}); record.status = Some(serde_json::from_value(status)?);
+    let status = json!({"securityGroupId": id, "securityGroupRules": [], "podSelector": {}});
+    record.status = Some(serde_json::from_value(status)?);
     Ok(record)
 }
 
