@@ -116,10 +116,8 @@ impl Handover<'_> {
                 None => {
                     let what = format!("the port {}, which no pod on {node} has", port.id);
                     if self.consent.to_remove(what)? {
-                        self.inventory
-                            .neutron
-                            .delete_port_or_subport(&Ownership::recorded_port(port))
-                            .await?;
+                        let own = Ownership::recorded_port(port);
+                        self.inventory.neutron.delete_port_or_subport(&own).await?;
                     }
                 }
             }

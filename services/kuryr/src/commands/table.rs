@@ -8,7 +8,6 @@ use kube::{
     api::{AttachParams, ListParams},
 };
 use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::AgentClient};
-
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 

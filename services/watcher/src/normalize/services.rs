@@ -4,7 +4,6 @@ pub use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kuryr_proto::{self as proto, ServicePort, endpoint_slice::Endpoint, object::Body};
 use kuryr_records::{SERVICE_FINALIZER, load_balancer::summarize};
-
 use serde_json::{Value, json};
 
 use super::{Watched, annotation, protocol};

@@ -122,7 +122,6 @@ impl Doctor<'_> {
             problems
                 .extend(self.discovery().inspect(subnet, &layout.cluster_ips, &mut BTreeSet::new()).await?);
         }
-
         Ok(problems.into_iter().map(Finding::of_problem).collect())
     }
 

@@ -22,7 +22,8 @@ pub trait Tagged: Kind {
 
 /// Each with its names in Neutron, the method that lists it, and its field for tags.
 macro_rules! kinds {
-    ($($kind:ty = $one:literal, $many:literal, $fault:literal $(, fn $list:ident)? $(, .$tags:ident)?;)*) => {$(
+    ($($kind:ty = $one:literal, $many:literal, $fault:literal
+        $(, fn $list:ident)? $(, .$tags:ident)?;)*) => {$(
         impl Kind for $kind {
             const RESOURCE: Resource =
                 Resource { one: $one, many: $many, tags: concat!($one, "_tags"), not_found: $fault };

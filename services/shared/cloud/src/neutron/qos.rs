@@ -1,7 +1,6 @@
 //! QoS policies that limit bandwidth.
 
 use reqwest::Method;
-
 use serde_json::json;
 
 use super::{Label, Neutron};
