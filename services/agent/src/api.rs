@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::anyhow;
-use futures::{
-    future::join_all,
-    stream::{self, BoxStream},
-};
+use futures::{future::join_all, stream::BoxStream};
 use kuryr_proto::{
     self as proto, AddRequest, AddResponse, AttachmentId, add_response, agent_server::AgentServer,
     list_ports_response::WiredPort, port,
@@ -28,9 +25,9 @@ use tonic::{Request, Response, Status, service::Routes};
 use tracing::{Instrument, info_span};
 
 use crate::{
+    binding::Attached,
     index::wiring::{Tag, Wiring},
     port::cni::{Cni, Error},
-    system::{attachments::Attachment, links::Link},
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -43,27 +40,23 @@ struct Api {
     durations: Family<[(&'static str, &'static str); 2], Histogram>,
 }
 
+/// The original's buckets, and below them those in which our calls end.
+fn histogram() -> Histogram {
+    let quick = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0];
+    let slow = (1..=18).map(|n| f64::from(n * 10));
+    Histogram::new(quick.into_iter().chain(slow))
+}
+
 pub fn routes(cni: Cni, service: &mut Service) -> anyhow::Result<Routes> {
-    // The original's buckets, and below them those in which our calls end.
-    let buckets = || {
-        Histogram::new(
-            [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0]
-                .into_iter()
-                .chain((1..=18).map(|n| f64::from(n * 10))),
-        )
-    };
     let api = Api {
         cni: cni.into(),
         health: service.health.clone(),
         stop: service.stop.clone(),
         shim: Proxy::new("kuryr-cni")?,
-        durations: Family::new_with_constructor(buckets),
+        durations: Family::new_with_constructor(histogram),
     };
-    service.registry.register(
-        "kuryr_cni_request_duration_seconds",
-        "Time of one CNI call",
-        api.durations.clone(),
-    );
+    let help = "Time of one CNI call";
+    service.registry.register("kuryr_cni_request_duration_seconds", help, api.durations.clone());
     Ok(Routes::new(AgentServer::new(api)))
 }
 
@@ -130,11 +123,8 @@ impl proto::agent_server::Agent for Api {
         let work = self.carry_out("ADD", pod.clone(), async move { cni.add(id, request, abandoned).await });
         let links = self.shim.around("ADD", trace, shim_started, span, work).await?;
         let ports: Vec<_> = links.iter().map(|(attachment, _)| attachment.wiring.port_id.as_str()).collect();
-        tracing::info!(
-            "pod {pod}: plugged the port {} in {} ms",
-            ports.join(", "),
-            started.elapsed().as_millis()
-        );
+        let (ports, milliseconds) = (ports.join(", "), started.elapsed().as_millis());
+        tracing::info!("pod {pod}: plugged the port {ports} in {milliseconds} ms");
         let mut interfaces = links.into_iter().map(added);
         let main = interfaces.next().unwrap_or_default();
         Ok(Response::new(AddResponse { extra: interfaces.collect(), ..main }))
@@ -174,23 +164,20 @@ impl proto::agent_server::Agent for Api {
 
     async fn list_table(&self, request: Request<proto::ListTableRequest>) -> Reply<Self::ListTableStream> {
         let entries = self.cni.proxy.list(request.into_inner()).await.map_err(Error::Failed)?;
-        Ok(Response::new(Box::pin(stream::iter(entries.into_iter().map(Ok)))))
+        Ok(Response::new(Box::pin(futures::stream::iter(entries.into_iter().map(Ok)))))
     }
 
     async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {
         let Cni { index, system, .. } = &*self.cni;
         let (index, switch) = (index.borrow(), system.switch.state.borrow());
         let mut ports = BTreeMap::<Tag, WiredPort>::new();
-        for (ledger, entry) in
-            index.ledger().into_iter().flat_map(|ledger| ledger.ports.iter().map(move |port| (ledger, port)))
-        {
-            let programmed =
-                switch.hindrance(&Wiring::new(ledger, entry, &system.defaults), entry.active).is_none();
-            let state = port::State::from(entry.state).into();
-            ports.insert(
-                Tag::of(&entry.id),
-                WiredPort { id: entry.id.clone(), state, programmed, ..Default::default() },
-            );
+        if let Some(ledger) = index.ledger() {
+            for entry in &ledger.ports {
+                let wiring = Wiring::new(ledger, entry, &system.defaults);
+                let programmed = switch.hindrance(&wiring, entry.active).is_none();
+                let (id, state) = (entry.id.clone(), port::State::from(entry.state).into());
+                ports.insert(Tag::of(&id), WiredPort { id, state, programmed, ..Default::default() });
+            }
         }
         for attachment in system.attachments.all() {
             let port = ports.entry(attachment.wiring.tag()).or_default();
@@ -202,7 +189,7 @@ impl proto::agent_server::Agent for Api {
     }
 }
 
-fn added((attachment, host): (Attachment, Option<Link>)) -> AddResponse {
+fn added((attachment, host): Attached) -> AddResponse {
     let (ifname, wiring) = (attachment.link_name().to_owned(), attachment.wiring);
     let addresses = wiring.addresses.iter().map(|each| add_response::InterfaceAddress {
         address: each.address.to_string(),

@@ -29,6 +29,9 @@ use crate::{
 /// How long a removal waits for the switch. Its row is cleared later if need be.
 const UNPLUG_DEADLINE: Duration = Duration::from_secs(2);
 
+/// A port in a sandbox, with the host's end if there is one.
+pub type Attached = (Attachment, Option<Link>);
+
 #[async_trait]
 pub trait Binding: Sync {
     /// Does what can be done before a pod has the port.
@@ -76,11 +79,7 @@ pub fn of(wiring: &Wiring) -> &'static dyn Binding {
 
 impl Locked<'_> {
     /// Gives a plugged port to a sandbox, and returns the host's end. What a failure leaves is for `detach`.
-    pub async fn attach(
-        &self,
-        mut attachment: Attachment,
-        sandbox: &Netns,
-    ) -> Result<(Attachment, Option<Link>)> {
+    pub async fn attach(&self, mut attachment: Attachment, sandbox: &Netns) -> Result<Attached> {
         let (binding, attachments) = (of(&attachment.wiring), &self.system.attachments);
         attachment.device = binding.choose_device(self, &attachment).await?;
         // Neutron or kubelet has passed on what it has, so its pod has ended, although no DEL has come.

@@ -80,10 +80,10 @@ pub async fn run(
         }
     });
 
-    service
-        .spawn(Probes { index: index.clone(), system: system.clone(), health: service.health.clone() }.run());
-    let routes =
-        api::routes(Cni { index, system, proxy, events, arrivals: Default::default() }, &mut service)?;
+    let probes = Probes { index: index.clone(), system: system.clone(), health: service.health.clone() };
+    service.spawn(probes.run());
+    let cni = Cni { index, system, proxy, events, arrivals: Default::default() };
+    let routes = api::routes(cni, &mut service)?;
     service.serve_http(config.cni_health_server.port, config.prometheus_exporter.cni_exporter_port).await?;
     service.serve_locally(dir, routes)?;
     service.wait().await

@@ -1,16 +1,12 @@
 //! What the agent needs of its node, checked on a timer. Each probe recovers when its cause does.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{ffi::OsStr, fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-
 use kuryr_runtime::process::health::{Health, Probe};
 use tokio::{sync::watch, time::sleep};
 
-use crate::{
-    index::Index,
-    system::{System, links},
-};
+use crate::{index::Index, system::System};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const CAP_NET_ADMIN: u32 = 12;
@@ -67,18 +63,12 @@ impl Probes {
         }
         let privileged = "the agent needs SYS_ADMIN; run it as root, or privileged";
         self.system.parking().await.context(privileged)?;
-        let bridge = self.system.defaults.bridge.clone();
-        let expected = self.system.switch.state.borrow().has_bridge(&bridge);
-        let link = self
-            .system
-            .host
-            .run(async move |handle| links::find(handle, &bridge).await)
-            .await
-            .context(privileged)?;
+        let bridge = &self.system.defaults.bridge;
+        let expected = self.system.switch.state.borrow().has_bridge(bridge);
+        let link = self.system.host.link(bridge.clone()).await.context(privileged)?;
         ensure!(
             link.is_some() || !expected,
-            "the switch's link {} is not here; run the agent in the host's network namespace, and start ovs-vswitchd",
-            self.system.defaults.bridge
+            "the switch's link {bridge} is not here; run the agent in the host's network namespace, and start ovs-vswitchd"
         );
         Ok(())
     }
@@ -90,29 +80,24 @@ fn field<'a>(status: &'a str, name: &str) -> &'a str {
 
 fn has_net_admin(status: &str) -> Result<()> {
     let effective = u64::from_str_radix(field(status, "CapEff:"), 16).unwrap_or_default();
-    ensure!(
-        effective & (1 << CAP_NET_ADMIN) != 0,
-        "NET_ADMIN is missing; run the agent as root, or privileged"
-    );
+    let has_it = effective & (1 << CAP_NET_ADMIN) != 0;
+    ensure!(has_it, "NET_ADMIN is missing; run the agent as root, or privileged");
     Ok(())
 }
 
 fn within_memory(status: &str, limit_mib: Option<u64>) -> Result<()> {
     let Some(limit) = limit_mib else { return Ok(()) };
     let resident_kib: u64 = field(status, "VmRSS:").parse()?;
-    ensure!(
-        resident_kib <= limit.saturating_mul(1024),
-        "the agent uses more than max_memory_usage, {limit} MiB"
-    );
+    let is_within = resident_kib <= limit.saturating_mul(1024);
+    ensure!(is_within, "the agent uses more than max_memory_usage, {limit} MiB");
     Ok(())
 }
 
 /// Runtimes use the first file by name. Only advice: a meta plugin such as Multus may rightly come first.
 fn runtime_uses_us(dir: &Path) -> Result<(), String> {
     let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let configs = files.filter(|path| {
-        path.extension().is_some_and(|end| ["conf", "conflist", "json"].iter().any(|e| end == *e))
-    });
+    let is_config = |end: &OsStr| ["conf", "conflist", "json"].iter().any(|known| end == *known);
+    let configs = files.filter(|path| path.extension().is_some_and(is_config));
     let Some(first) = configs.min() else {
         return Err(format!("{} has no CNI configuration; run `kuryr install-cni`", dir.display()));
     };
@@ -120,9 +105,9 @@ fn runtime_uses_us(dir: &Path) -> Result<(), String> {
     if text.contains("kuryr-cni") || text.contains("kuryr_cni") {
         return Ok(());
     }
+    let first = first.display();
     Err(format!(
-        "{} sorts first, so pods get that plugin's network and not Kuryr's; remove or rename it",
-        first.display()
+        "{first} sorts first, so pods get that plugin's network and not Kuryr's; remove or rename it"
     ))
 }
 

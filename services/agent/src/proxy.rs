@@ -27,7 +27,6 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use kuryr_bpf::id_of;
-
 use kuryr_proto::{Kind, ListTableRequest, Node, SubscribeRequest, TableEntry};
 use kuryr_records::binding;
 use kuryr_runtime::{
@@ -91,12 +90,9 @@ impl Proxy {
     ) -> Result<Arc<Self>> {
         let config = &system.config;
         let is_wanted = config.kubernetes.services && config.cni_daemon.translate_services;
-        let (datapath, refusal) = match if is_wanted { Some(Datapath::load(&system.dir).await) } else { None }
-        {
-            Some(Ok(datapath)) => (Some(datapath), None),
-            Some(Err(error)) => (None, Some(format!("{error:#}"))),
-            None => (None, None),
-        };
+        let loaded = if is_wanted { Datapath::load(&system.dir).await.map(Some) } else { Ok(None) };
+        let refusal = loaded.as_ref().err().map(|error| format!("{error:#}"));
+        let datapath = loaded.unwrap_or_default();
         // An agent that lacks privileges must live to say so in its probes.
         let warn = |error| tracing::warn!("cannot remove what an earlier agent has left: {error:#}");
         if datapath.is_none() {
@@ -220,10 +216,8 @@ impl Proxy {
         self.needs.send_if_modified(|needs| {
             let is_first = needs.is_none();
             let needs = needs.get_or_insert_default();
-            effects
-                .on_node
-                .into_iter()
-                .fold(is_first, |changed, (owner, new)| needs.set(owner, new) | changed)
+            let news = effects.on_node.into_iter();
+            news.fold(is_first, |changed, (owner, new)| needs.set(owner, new) | changed)
         });
         for (subject, problem) in effects.warnings {
             self.events.warning(subject, "KuryrServiceNotServed", problem);
@@ -249,7 +243,7 @@ async fn remind(events: Events, node: Subject, refusal: String) -> Result<()> {
 /// A table that nobody keeps up would lead to addresses that have passed to other pods.
 async fn stop_translating(system: &System) -> Result<()> {
     if ebpf::is_pinned(&system.dir) {
-        pods::detach_all(&system.config, &system.dir, &system.host).await?;
+        pods::detach_all(system).await?;
         system.host.run(async |handle| uplink::release(handle, None).await).await?;
         ebpf::unpin(&system.dir)?;
     }

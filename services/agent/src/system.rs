@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::Result;
 use kuryr_config::{Config, VifDriver};
+use kuryr_records::Ledger;
 use kuryr_runtime::{
     Service,
     locks::{Guard, Locks},
@@ -75,23 +76,25 @@ impl System {
     /// The ports of which this agent has left a trace in the parking namespace or on the switch.
     pub async fn traces(&self) -> Result<Vec<Tag>> {
         let parked = match Netns::open(&self.dir.join(PARKING)) {
-            Ok(parking) => parking.run(async |handle| links::all(handle).await).await?,
+            Ok(parking) => parking.links().await?,
             Err(_) => Vec::new(),
         };
         let state = self.switch.state.borrow();
-        let plugged = state
-            .interfaces()
-            .filter(|interface| interface.ours)
-            .map(|interface| Tag::of(&interface.port_id));
+        let plugged = state.interfaces().filter(|it| it.ours).map(|it| Tag::of(&it.port_id));
         Ok(parked.iter().filter_map(|link| Tag::of_parked_link(&link.name)).chain(plugged).collect())
+    }
+
+    pub fn driver(&self, ledger: &Ledger) -> VifDriver {
+        VifDriver::parse(&ledger.driver).unwrap_or(self.config.kubernetes.pod_vif_driver)
     }
 
     /// Until the ledger has named the node's driver, its running pods show whether it is a VM.
     pub fn needs_switch(&self, index: &Index) -> bool {
-        let named = index.ledger().map(|ledger| VifDriver::parse(&ledger.driver).ok());
         let has_nested_pods = || self.attachments.all().iter().any(|it| !it.wiring.parent_mac.is_empty());
-        (named.is_some() || !has_nested_pods())
-            && named.flatten().unwrap_or(self.config.kubernetes.pod_vif_driver) == VifDriver::NeutronVif
+        match index.ledger() {
+            Some(ledger) => self.driver(ledger) == VifDriver::NeutronVif,
+            None => !has_nested_pods() && self.config.kubernetes.pod_vif_driver == VifDriver::NeutronVif,
+        }
     }
 
     pub async fn lock(&self, tag: Tag) -> Locked<'_> {
@@ -104,16 +107,12 @@ impl System {
 }
 
 impl Locked<'_> {
-    async fn link(&self, netns: &Netns, name: String) -> Result<Option<Link>> {
-        netns.run(async move |handle| links::find(handle, &name).await).await
-    }
-
     pub async fn host_link(&self) -> Result<Option<Link>> {
-        self.link(&self.system.host, self.tag.tap()).await
+        self.system.host.link(self.tag.tap()).await
     }
 
     pub async fn parked_link(&self) -> Result<Option<Link>> {
-        self.link(self.system.parking().await?, self.tag.parked()).await
+        self.system.parking().await?.link(self.tag.parked()).await
     }
 
     /// Where the port's sandbox is mounted, if its binding must get back in.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use async_trait::async_trait;
 use kuryr_records::ledger::Route;
-use rtnetlink::{Handle, LinkMacVlan, packet_route::link::MacVlanMode};
+use rtnetlink::{LinkMacVlan, packet_route::link::MacVlanMode};
 
 use super::{Binding, stacked};
 use crate::{
@@ -19,8 +19,8 @@ pub struct Macvlan;
 impl Binding for Macvlan {
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
         let parent = stacked::parent(port, &attachment.wiring).await?.index;
-        let own =
-            port.system.host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
+        let host = &port.system.host;
+        let own = host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
         let own = Vec::from_iter(own.iter().filter_map(addressing::address_of));
         let mut detoured = attachment.clone();
         detoured.wiring.routes.extend(detours(&attachment.wiring, &own));
@@ -30,10 +30,9 @@ impl Binding for Macvlan {
         stacked::add(port, LinkMacVlan::new("", parent, MacVlanMode::Bridge), &detoured, sandbox).await?;
         let wiring = attachment.wiring.clone();
         if !detours(&wiring, &own).is_empty() {
-            let add = async move |handle: &Handle| {
-                addressing::add_routes(handle, parent, &to_pod(&wiring), &wiring).await
-            };
-            port.system.host.run(add).await?;
+            let routes = to_pod(&wiring);
+            host.run(async move |handle| addressing::add_routes(handle, parent, &routes, &wiring).await)
+                .await?;
         }
         Ok(None)
     }
@@ -41,11 +40,9 @@ impl Binding for Macvlan {
     async fn del(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<()> {
         let wiring = attachment.wiring.clone();
         stacked::del(port, &wiring).await?;
-        let Some(parent) = stacked::find_parent(port, &wiring).await? else { return Ok(()) };
-        let delete = async move |handle: &Handle| {
-            addressing::delete_routes(handle, parent.index, &to_pod(&wiring), &wiring).await
-        };
-        port.system.host.run(delete).await
+        let Some(Link { index, .. }) = stacked::find_parent(port, &wiring).await? else { return Ok(()) };
+        let (host, routes) = (&port.system.host, to_pod(&wiring));
+        host.run(async move |handle| addressing::delete_routes(handle, index, &routes, &wiring).await).await
     }
 }
 

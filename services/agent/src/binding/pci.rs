@@ -35,10 +35,8 @@ impl Pci {
     /// A virtio NIC's link belongs to a device below the PCI one.
     pub fn of_link(name: &str) -> Result<Self> {
         let device = fs::canonicalize(format!("/sys/class/net/{name}/device"));
-        let found = device
-            .iter()
-            .flat_map(|path| path.ancestors())
-            .find_map(|path| Self::new(&last_name(path)?).ok());
+        let mut ancestors = device.iter().flat_map(|path| path.ancestors());
+        let found = ancestors.find_map(|path| Self::new(&last_name(path)?).ok());
         found.with_context(|| format!("the link {name} is no PCI device"))
     }
 
@@ -98,10 +96,10 @@ impl Pci {
             let probed = write(Path::new(BUS).join("drivers_probe"), &self.0);
             write(self.path("driver_override"), "\n").and(probed)?;
         }
+        let Self(address) = self;
         ensure!(
             self.driver() == driver,
-            "the driver {driver} has not taken {}; is its module loaded?",
-            self.0
+            "the driver {driver} has not taken {address}; is its module loaded?"
         );
         Ok(())
     }

@@ -39,25 +39,18 @@ impl Binding for Sriov {
         let settings = &port.system.config.sriov;
         let resource =
             format!("{}/{}", settings.device_plugin_resource_prefix, resource(settings, attachment)?);
-        let allotted = allotted(settings, &attachment.pod, &resource)
-            .await
-            .context("cannot ask kubelet for the pod's devices")?;
+        let allotted = allotted(settings, &attachment.pod, &resource).await;
+        let allotted = allotted.context("cannot ask kubelet for the pod's devices")?;
         let in_use = port.system.attachments.find(&attachment.id());
-        let is_free = |address: &&String| {
-            in_use.iter().flat_map(|other| &other.device).all(|it| it.address != **address)
-        };
-        let address = allotted.iter().find(is_free).with_context(|| {
-            format!(
-                "the pod has {} of {resource}; it must request one for each such interface",
-                allotted.len()
-            )
+        let taken = || in_use.iter().flat_map(|other| &other.device);
+        let free = allotted.iter().find(|address| taken().all(|it| it.address != **address));
+        let address = free.with_context(|| {
+            let count = allotted.len();
+            format!("the pod has {count} of {resource}; it must request one for each such interface")
         })?;
         let pci = Pci::new(address)?;
-        Ok(Some(Device {
-            address: address.clone(),
-            driver: pci.driver(),
-            function: Some(read(port, &pci).await?),
-        }))
+        let (driver, function) = (pci.driver(), read(port, &pci).await?);
+        Ok(Some(Device { address: address.clone(), driver, function: Some(function) }))
     }
 
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
@@ -67,15 +60,14 @@ impl Binding for Sriov {
         if is_userspace(&driver) {
             return Ok(None);
         }
-        let (target, ifname, wiring) =
-            (sandbox.clone(), attachment.link_name().to_owned(), attachment.wiring.clone());
+        let (target, ifname, mtu) =
+            (sandbox.clone(), attachment.link_name().to_owned(), attachment.wiring.mtu);
         let hand_over = async move |handle: &Handle| {
-            let name = pci
-                .link()
-                .with_context(|| format!("the driver {driver} has made no link for {}", pci.address()))?;
-            let link = LinkUnspec::new_with_index(links::get(handle, &name).await?.index).mtu(wiring.mtu);
+            let missing = || format!("the driver {driver} has made no link for {}", pci.address());
+            let name = pci.link().with_context(missing)?;
+            let link = LinkUnspec::new_with_index(links::get(handle, &name).await?.index).mtu(mtu);
             let set = handle.link().set(link.build()).execute().await;
-            set.with_context(|| format!("cannot give {name} the MTU {}", wiring.mtu))?;
+            set.with_context(|| format!("cannot give {name} the MTU {mtu}"))?;
             links::hand_over(handle, &name, &target, &ifname).await
         };
         port.system.host.run(hand_over).await?;
@@ -87,7 +79,7 @@ impl Binding for Sriov {
         ensure!(pci.driver() == driver, "the function {} has left the driver {driver}", pci.address());
         let (found, wanted) = (read(port, &pci).await?, wanted(attachment));
         ensure!(
-            (&found.mac, found.vlan) == (&wanted.mac, wanted.vlan),
+            found.mac == wanted.mac && found.vlan == wanted.vlan,
             "the card has {found:?}, not {wanted:?}"
         );
         if is_userspace(&driver) { Ok(()) } else { check_link(attachment, sandbox).await }
@@ -118,11 +110,8 @@ fn driver(port: &Locked<'_>, attachment: &Attachment) -> Result<String> {
 
 /// No security group sees the function's traffic, so the card must keep it to its own MAC.
 fn wanted(attachment: &Attachment) -> Function {
-    Function {
-        mac: attachment.wiring.mac.clone(),
-        vlan: attachment.wiring.vlan.into(),
-        spoof_check: Some(true),
-    }
+    let wiring = &attachment.wiring;
+    Function { mac: wiring.mac.clone(), vlan: wiring.vlan.into(), spoof_check: Some(true) }
 }
 
 /// The pod's devices of one resource, in the order of its containers.
@@ -130,27 +119,18 @@ async fn allotted(settings: &Settings, pod: &str, resource: &str) -> Result<Vec<
     let socket = settings.kubelet_root_dir.join("pod-resources/kubelet.sock");
     let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?.timeout(KUBELET_DEADLINE);
     let channel = endpoint.connect().await.with_context(|| socket.display().to_string())?;
-    let pods = PodResourcesListerClient::new(channel)
-        .list(ListPodResourcesRequest {})
-        .await?
-        .into_inner()
-        .pod_resources;
+    let reply = PodResourcesListerClient::new(channel).list(ListPodResourcesRequest {}).await?;
+    let pods = reply.into_inner().pod_resources;
     let own = pods.into_iter().filter(|each| pod.split_once('/') == Some((&each.namespace, &each.name)));
     let devices = own.flat_map(|pod| pod.containers).flat_map(|container| container.devices);
-    Ok(devices
-        .filter(|devices| devices.resource_name == resource)
-        .flat_map(|devices| devices.device_ids)
-        .collect())
+    Ok(devices.filter(|it| it.resource_name == resource).flat_map(|it| it.device_ids).collect())
 }
 
 async fn read(port: &Locked<'_>, pci: &Pci) -> Result<Function> {
     let (card, number) = pci.place_on_card()?;
     let read = async move |handle: &Handle| {
-        let request = handle
-            .link()
-            .get()
-            .match_name(&card)
-            .set_filter_mask(AddressFamily::Unspec, vec![LinkExtentMask::Vf]);
+        let request = handle.link().get().match_name(&card);
+        let request = request.set_filter_mask(AddressFamily::Unspec, vec![LinkExtentMask::Vf]);
         let link = std::pin::pin!(request.execute()).try_next().await?;
         let lists =
             link.into_iter().flat_map(|link| link.attributes).filter_map(|attribute| match attribute {

@@ -38,11 +38,7 @@ impl Binding for Veth {
         }
         switch.unplug(&port.tag).await?;
         let (parking, wanted) = (port.system.parking().await?.clone(), wiring.clone());
-        host.run(async move |handle| {
-            destroy(handle, &wanted.tag()).await?;
-            create(handle, &wanted, &parking).await
-        })
-        .await?;
+        host.run(async move |handle| create(handle, &wanted, &parking).await).await?;
         switch.plug_afresh(wiring, None).await
     }
 
@@ -69,9 +65,10 @@ impl Binding for Veth {
     }
 }
 
-/// On the host: makes the port's links, with the pod's end down in `parking`.
+/// On the host: makes the port's links anew, with the pod's end down in `parking`.
 async fn create(handle: &Handle, wiring: &Wiring, parking: &Netns) -> Result<()> {
     let tag = wiring.tag();
+    destroy(handle, &tag).await?;
     let mac = links::mac_bytes(&wiring.mac)?;
     let inner =
         LinkUnspec::new_with_name(&tag.parked()).address(mac).mtu(wiring.mtu).setns_by_fd(parking.fd());
@@ -83,12 +80,8 @@ async fn create(handle: &Handle, wiring: &Wiring, parking: &Netns) -> Result<()>
     let [qbr, qvb, qvo] = tag.hybrid();
     let bridge =
         LinkBridge::new(&qbr).down().ageing_time(0).forward_delay(0).mcast_snooping(false).mtu(wiring.mtu);
-    handle
-        .link()
-        .add(bridge.build())
-        .execute()
-        .await
-        .with_context(|| format!("cannot make the bridge {qbr}"))?;
+    let added = handle.link().add(bridge.build()).execute().await;
+    added.with_context(|| format!("cannot make the bridge {qbr}"))?;
     add_veth(handle, &qvb, LinkUnspec::new_with_name(&qvo).mtu(wiring.mtu).build(), wiring.mtu).await?;
     let bridge = bring_up(handle, &qbr, None).await?;
     bring_up(handle, &qvo, None).await?;

@@ -28,11 +28,9 @@ impl Binding for Vlan {
                 // leave one, has lost its own.
                 let paths = fs::read_dir(SANDBOXES).into_iter().flatten().flatten();
                 let others = Vec::from_iter(paths.filter_map(|entry| Netns::open(&entry.path()).ok()));
+                let has_id = move |link: &Link| (link.parent, link.vlan) == (Some(parent), Some(id));
                 for other in others.iter().filter(|other| **other != port.system.host) {
-                    stacked::delete_where(other, move |link| {
-                        (link.parent, link.vlan) == (Some(parent), Some(id))
-                    })
-                    .await?;
+                    stacked::delete_where(other, has_id).await?;
                 }
                 add().await.map_err(|error| error.context(format!("another link has the VLAN {id}")))?;
             }

@@ -1,6 +1,6 @@
 //! All that the node needs to know of one port.
 
-use std::{fmt, net::IpAddr};
+use std::{collections::HashSet, fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use kuryr_config::Config;
@@ -106,32 +106,21 @@ impl Wiring {
     pub fn new(ledger: &Ledger, port: &Port, defaults: &Defaults) -> Self {
         let subnets = || ledger.addresses(port).map(|(_, subnet)| subnet);
         let addresses = ledger.addresses(port).filter_map(|(ip, subnet)| {
-            Some(LinkAddress {
-                address: IpNet::new(ip, subnet.cidr.prefix_len()).ok()?,
-                gateway: subnet.gateway,
-            })
+            let address = IpNet::new(ip, subnet.cidr.prefix_len()).ok()?;
+            Some(LinkAddress { address, gateway: subnet.gateway })
         });
         let default_routes = subnets().filter_map(|subnet| {
             Some(Route { destination: IpNet::new(subnet.gateway?, 0).ok()?.trunc(), gateway: subnet.gateway })
         });
         // The first route to a destination wins: the subnet itself, then its host routes, then its gateway.
-        let mut destinations: Vec<_> = subnets().map(|subnet| subnet.cidr).collect();
+        let mut destinations: HashSet<_> = subnets().map(|subnet| subnet.cidr).collect();
         let mut routes: Vec<_> =
             subnets().flat_map(|subnet| subnet.routes.clone()).chain(default_routes).collect();
-        routes.retain(|route| {
-            !destinations.contains(&route.destination) && {
-                destinations.push(route.destination);
-                true
-            }
-        });
+        routes.retain(|route| destinations.insert(route.destination));
         routes.retain(|route| port.interface().is_empty() || route.destination.prefix_len() > 0);
         routes.sort_by_key(|route| route.gateway.is_some());
-        let mut nameservers = Vec::new();
-        for server in subnets().flat_map(|subnet| &subnet.dns) {
-            if !nameservers.contains(server) {
-                nameservers.push(*server);
-            }
-        }
+        let mut seen = HashSet::new();
+        let nameservers = subnets().flat_map(|it| it.dns.clone()).filter(|it| seen.insert(*it)).collect();
         let mtu = subnets().map(|subnet| subnet.mtu).find(|mtu| *mtu > 0).unwrap_or_default();
         let link = Self::of_link(&port.id, &port.mac, mtu, &port.binding, defaults);
         Self { addresses: addresses.collect(), routes, nameservers, ..link }
@@ -139,10 +128,8 @@ impl Wiring {
 
     pub fn of_host(host: &Host, defaults: &Defaults) -> Self {
         let route = |destination: &IpNet| {
-            let own = host
-                .addresses
-                .iter()
-                .find(|own| own.address.addr().is_ipv4() == destination.addr().is_ipv4());
+            let is_ipv4 = destination.addr().is_ipv4();
+            let own = host.addresses.iter().find(|own| own.address.addr().is_ipv4() == is_ipv4);
             Some(Route { destination: *destination, gateway: Some(own?.gateway?) })
         };
         Self {

@@ -1,6 +1,6 @@
 //! ADD, DEL and CHECK.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Context;
 use futures::future::join_all;
@@ -15,19 +15,16 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{Instrument, info_span};
 
 use crate::{
-    binding,
+    binding::{self, Attached},
     index::{
         Caller, Index,
         wiring::{Tag, Wiring},
     },
     proxy::Proxy,
-    system::{
-        Locked, System,
-        attachments::{self, Attachment},
-        links::{self, Link},
-        netns::Netns,
-    },
+    system::{Locked, System, attachments::Attachment, netns::Netns},
 };
+
+type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -50,9 +47,8 @@ impl Arrivals {
     fn register(&self, caller: &Caller, call: &Arc<Stop>) {
         let mut calls = self.0.lock();
         calls.retain(|_, call| call.strong_count() > 0);
-        let older = calls
-            .insert(format!("{}/{}/{}", caller.namespace, caller.name, caller.uid), Arc::downgrade(call));
-        if let Some(older) = older.and_then(|older| older.upgrade()) {
+        let pod = format!("{}/{}/{}", caller.namespace, caller.name, caller.uid);
+        if let Some(older) = calls.insert(pod, Arc::downgrade(call)).and_then(|older| older.upgrade()) {
             older.cancel();
         }
     }
@@ -76,12 +72,7 @@ pub struct Cni {
 
 impl Cni {
     /// `abandoned` ends the waits, but never a change that has begun.
-    pub async fn add(
-        &self,
-        id: AttachmentId,
-        request: AddRequest,
-        abandoned: Stop,
-    ) -> Result<Vec<(Attachment, Option<Link>)>, Error> {
+    pub async fn add(&self, id: AttachmentId, request: AddRequest, abandoned: Stop) -> Result<Vec<Attached>> {
         let caller =
             Caller { namespace: request.pod_namespace, name: request.pod_name, uid: request.pod_uid };
         if caller.namespace.is_empty() || caller.name.is_empty() {
@@ -91,7 +82,7 @@ impl Cni {
         let abandoned = Arc::new(abandoned);
         self.arrivals.register(&caller, &abandoned);
         let assigned =
-            self.await_ports(&caller, &id, request.network).instrument(info_span!("wait for port"));
+            self.await_ports(&caller, &id, &request.network).instrument(info_span!("wait for port"));
         let attachments = abandoned.run_until_cancelled(assigned).await.ok_or_else(gave_way)??;
         let table = self.proxy.await_table().instrument(info_span!("wait for Services"));
         if !abandoned.run_until_cancelled(table).await.ok_or_else(gave_way)? {
@@ -113,7 +104,7 @@ impl Cni {
         caller: &Caller,
         sandbox: &Netns,
         abandoned: &Stop,
-    ) -> Result<Vec<(Attachment, Option<Link>)>, Error> {
+    ) -> Result<Vec<Attached>> {
         // Every ADD takes a pod's locks in the same order.
         let mut ports = Vec::new();
         for attachment in attachments {
@@ -133,10 +124,8 @@ impl Cni {
                     }
                 };
                 if attachment.extra.is_none() {
-                    self.proxy
-                        .add_link(sandbox, &attachment.wiring)
-                        .instrument(info_span!("attach program"))
-                        .await?;
+                    let translated = self.proxy.add_link(sandbox, &attachment.wiring);
+                    translated.instrument(info_span!("attach program")).await?;
                 }
                 anyhow::Ok(link)
             };
@@ -161,7 +150,7 @@ impl Cni {
         caller: &Caller,
         sandbox: &Netns,
         abandoned: &Stop,
-    ) -> Result<Option<(Attachment, Option<Link>)>, Error> {
+    ) -> Result<Option<Attached>> {
         let wiring = &attachment.wiring;
         // The port may have passed on while we waited for its lock, and be another pod's by now.
         if !self.still_holds(&self.index.borrow(), caller, wiring) {
@@ -169,10 +158,8 @@ impl Cni {
         }
         match self.system.attachments.of_port(&wiring.tag()) {
             Some(old) if old.container_id == attachment.container_id && old.ifname != attachment.ifname => {
-                return Err(Error::Invalid(format!(
-                    "the sandbox has the pod's one port already, as {}",
-                    old.ifname
-                )));
+                let message = format!("the sandbox has the pod's one port already, as {}", old.ifname);
+                return Err(Error::Invalid(message));
             }
             Some(old) => {
                 let repeated = old.id() == attachment.id()
@@ -191,7 +178,7 @@ impl Cni {
     }
 
     /// An attachment that we do not have is done with: it never was, or a newer sandbox has the port.
-    pub async fn del(&self, id: &AttachmentId) -> Result<(), Error> {
+    pub async fn del(&self, id: &AttachmentId) -> Result<()> {
         for attachment in self.system.attachments.find(id) {
             let tag = attachment.wiring.tag();
             let port = self.system.lock(tag.clone()).await;
@@ -203,13 +190,11 @@ impl Cni {
         Ok(())
     }
 
-    pub async fn check(&self, id: &AttachmentId, netns: &str) -> Result<(), Error> {
+    pub async fn check(&self, id: &AttachmentId, netns: &str) -> Result<()> {
         let attachments = self.system.attachments.find(id);
-        if attachments.is_empty() && !self.has_inherited_link(netns, &id.ifname).await {
-            return Err(Error::Gone(format!(
-                "the sandbox {:?} has no port as {:?}",
-                id.container_id, id.ifname
-            )));
+        if attachments.is_empty() && !self.has_original_s_link(netns, &id.ifname).await {
+            let message = format!("the sandbox {:?} has no port as {:?}", id.container_id, id.ifname);
+            return Err(Error::Gone(message));
         }
         let sandbox = self.sandbox(netns).await?;
         for attachment in &attachments {
@@ -220,43 +205,32 @@ impl Cni {
 
     /// Whether the link is that of a held port which the original has plugged. A runtime would replace a sandbox
     /// that fails its CHECK.
-    async fn has_inherited_link(&self, netns: &str, name: &str) -> bool {
-        let (Ok(sandbox), name) = (self.sandbox(netns).await, name.to_owned()) else { return false };
-        let Ok(Some(link)) = sandbox.run(async move |handle| links::find(handle, &name).await).await else {
-            return false;
-        };
+    async fn has_original_s_link(&self, netns: &str, name: &str) -> bool {
+        let Ok(sandbox) = self.sandbox(netns).await else { return false };
+        let Ok(Some(link)) = sandbox.link(name.to_owned()).await else { return false };
         self.index.borrow().ledger().into_iter().flat_map(|ledger| &ledger.ports).any(|port| {
             let is_unknown = || self.system.attachments.of_port(&Tag::of(&port.id)).is_none();
             port.mac == link.mac && port.holder.is_some() && is_unknown()
         })
     }
 
-    pub async fn verify(
-        &self,
-        port: &Locked<'_>,
-        attachment: &Attachment,
-        sandbox: &Netns,
-    ) -> anyhow::Result<()> {
-        let wiring = &attachment.wiring;
+    async fn verify(&self, port: &Locked<'_>, attached: &Attachment, sandbox: &Netns) -> anyhow::Result<()> {
+        let wiring = &attached.wiring;
         if let Some(cause) = self.system.switch.state.borrow().hindrance(wiring, true) {
             anyhow::bail!("the switch does not serve {}: {cause}", wiring.link_on_switch());
         }
-        binding::of(wiring).check(port, attachment, sandbox).await
+        binding::of(wiring).check(port, attached, sandbox).await
     }
 
-    async fn sandbox(&self, path: &str) -> Result<Netns, Error> {
+    async fn sandbox(&self, path: &str) -> Result<Netns> {
         let settings = &self.system.config.cni_daemon;
         let host_proc = settings.netns_proc_dir.as_ref().filter(|_| settings.docker_mode);
-        let mapped = host_proc
-            .zip(path.strip_prefix("/proc/"))
-            .map_or(PathBuf::from(path), |(dir, rest)| dir.join(rest));
-        let sandbox = Netns::open(&mapped)
-            .context("CNI_NETNS")
-            .map_err(|error| Error::Invalid(format!("{error:#}")))?;
+        let mapped = host_proc.zip(path.strip_prefix("/proc/")).map(|(dir, rest)| dir.join(rest));
+        let sandbox = Netns::open(&mapped.unwrap_or_else(|| path.into())).context("CNI_NETNS");
+        let sandbox = sandbox.map_err(|error| Error::Invalid(format!("{error:#}")))?;
         if sandbox == self.system.host || sandbox == *self.system.parking().await? {
-            return Err(Error::Invalid(format!(
-                "CNI_NETNS {path:?} is the host's or the agent's own network namespace"
-            )));
+            let message = format!("CNI_NETNS {path:?} is the host's or the agent's own network namespace");
+            return Err(Error::Invalid(message));
         }
         Ok(sandbox)
     }
@@ -269,49 +243,36 @@ impl Cni {
         &self,
         caller: &Caller,
         id: &AttachmentId,
-        network: String,
-    ) -> Result<Vec<Attachment>, Error> {
+        network: &str,
+    ) -> Result<Vec<Attachment>> {
         let (limit, mut indexes) = (self.system.config.cni_daemon.vif_annotation_timeout, self.index.clone());
-        let _ = timeout(
-            limit,
-            indexes.wait_for(|index| index.has_ended(caller) || !index.ports_of(caller).is_empty()),
-        )
-        .await;
+        let is_decided = |index: &Index| index.has_ended(caller) || !index.ports_of(caller).is_empty();
+        let _ = timeout(limit, indexes.wait_for(is_decided)).await;
         let index = indexes.borrow();
         if index.has_ended(caller) {
             return Err(ended(caller));
         }
         let ports = index.ports_of(caller);
         let Some(ledger) = index.ledger().filter(|_| !ports.is_empty()) else {
-            let cause = index
-                .problem()
-                .unwrap_or_else(|| "see the pod's Events, and that ipam-port is running".into());
-            return Err(self.timed_out(
-                &index,
-                caller,
-                "CNITimeoutKuryrPortRegistry",
-                format!("no port after {limit:?}: {cause}"),
-            ));
+            let advice = "see the pod's Events, and that ipam-port is running";
+            let message =
+                format!("no port after {limit:?}: {}", index.problem().as_deref().unwrap_or(advice));
+            return Err(self.timed_out(&index, caller, "CNITimeoutKuryrPortRegistry", message));
         };
         let attachment = |port: &Port| {
             let wiring = Wiring::new(ledger, port, &self.system.defaults);
             Attachment {
                 extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
-                format: attachments::least_format(&id.container_id, &wiring),
-                container_id: id.container_id.clone(),
-                ifname: id.ifname.clone(),
-                network: network.clone(),
+                network: network.to_owned(),
                 pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
                 pod: format!("{}/{}", caller.namespace, caller.name),
-                ledger_version: index.ledger_version,
-                wiring,
-                device: None,
+                ..Attachment::new(id.container_id.clone(), id.ifname.clone(), wiring, index.ledger_version)
             }
         };
         Ok(ports.into_iter().map(attachment).collect())
     }
 
-    async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<(), Error> {
+    async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<()> {
         let (mut indexes, mut switch) = (self.index.clone(), self.system.switch.state.clone());
         let mut cause = String::new();
         let wait = async {
@@ -335,8 +296,7 @@ impl Cni {
             }
         };
         let limit = self.system.config.cni_daemon.vif_annotation_timeout;
-        let waited = timeout(limit, wait).await;
-        waited.unwrap_or_else(|_| {
+        timeout(limit, wait).await.unwrap_or_else(|_| {
             let message = format!("the port {} passes no traffic after {limit:?}: {cause}", wiring.port_id);
             Err(self.timed_out(&self.index.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
         })

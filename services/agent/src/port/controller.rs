@@ -83,12 +83,8 @@ impl PortController {
             // The probes report it if the namespaces are out of reach.
             let mut tags = self.system.traces().await.unwrap_or_default();
             if let Some(ledger) = index.borrow().ledger() {
-                let ids = ledger
-                    .ports
-                    .iter()
-                    .map(|port| &port.id)
-                    .chain(ledger.host.iter().map(|host| &host.port_id));
-                tags.extend(ids.map(|id| Tag::of(id)));
+                tags.extend(ledger.ports.iter().map(|port| Tag::of(&port.id)));
+                tags.extend(ledger.host.iter().map(|host| Tag::of(&host.port_id)));
             }
             tags.extend(self.system.attachments.all().iter().map(|attachment| attachment.wiring.tag()));
             queue.push_all(BTreeSet::from_iter(tags));
@@ -134,10 +130,8 @@ impl Controller for PortController {
             (Goal::Attached, Some(attachment), _) => {
                 let was_missing = binding::of(&attachment.wiring).mend(&port, &attachment).await?;
                 if was_missing {
-                    tracing::warn!(
-                        "pod {}: its port was missing from the switch, and is back",
-                        attachment.pod
-                    );
+                    let pod = attachment.pod;
+                    tracing::warn!("pod {pod}: its port was missing from the switch, and is back");
                 }
             }
             (Goal::Disowned, ..) => return Ok(Some(BUSY)),

@@ -1,7 +1,6 @@
 //! The port through which the node itself reaches pods and Services. Its sandbox is the host.
 
 use anyhow::{Context, Result};
-use kuryr_config::VifDriver;
 use kuryr_records::binding::HOST_LINK;
 use rtnetlink::Handle;
 use tokio::sync::watch;
@@ -14,7 +13,7 @@ use crate::{
     },
     system::{
         Locked, System, addressing,
-        attachments::{self, Attachment},
+        attachments::{Attachment, HOST},
         links,
     },
 };
@@ -34,39 +33,31 @@ impl Host<'_> {
             let wanted = host.filter(|host| Tag::of(&host.port_id) == port.tag);
             // A ledger that is lost, or being rebuilt, must not cut the node off.
             let unwanted = index.ledger().filter(|_| index.is_stored).is_some_and(|ledger| {
-                let driver =
-                    VifDriver::parse(&ledger.driver).unwrap_or(self.system.config.kubernetes.pod_vif_driver);
-                self.system.config.host_port.subnets.is_empty()
-                    || (driver.is_nested() && !ledger.ports.is_empty())
+                let is_nested = self.system.driver(ledger).is_nested();
+                self.system.config.host_port.subnets.is_empty() || (is_nested && !ledger.ports.is_empty())
             });
-            (
-                wanted.map(|host| {
-                    attachment(Wiring::of_host(host, &self.system.defaults), index.ledger_version)
-                }),
-                unwanted,
-            )
+            let attachment = |host| {
+                let wiring = Wiring::of_host(host, &self.system.defaults);
+                Attachment::new(HOST.to_owned(), HOST_LINK.to_owned(), wiring, index.ledger_version)
+            };
+            (wanted.map(attachment), unwanted)
         };
         match (wanted, present) {
             (None, None) => return Ok(false),
             (None, Some(_)) if given_up => port.detach().await?,
-            (None, Some(present)) => self.plug_host(port, present.clone(), Some(present)).await?,
+            (None, Some(present)) => self.plug(port, present.clone(), Some(present)).await?,
             (Some(wanted), None) if self.is_plugged_by_another(&wanted.wiring) => {
                 self.route_through(wanted.wiring).await?
             }
-            (Some(wanted), present) => self.plug_host(port, wanted, present).await?,
+            (Some(wanted), present) => self.plug(port, wanted, present).await?,
         }
 
         Ok(true)
     }
 
-    async fn plug_host(
-        &self,
-        port: &Locked<'_>,
-        wanted: Attachment,
-        present: Option<Attachment>,
-    ) -> Result<()> {
+    async fn plug(&self, port: &Locked<'_>, wanted: Attachment, present: Option<Attachment>) -> Result<()> {
         let (host, binding, new) = (&self.system.host, binding::of(&wanted.wiring), wanted.wiring.clone());
-        let link = host.run(async |handle| links::find(handle, HOST_LINK).await).await?;
+        let link = host.link(HOST_LINK.into()).await?;
         let fits = link.is_some_and(|link| link.mac == new.mac && link.mtu == new.mtu);
         let Some(present) = present.filter(|_| fits) else {
             binding.plug(port, &new).await?;
@@ -101,20 +92,5 @@ impl Host<'_> {
             addressing::add_routes(handle, link.index, &wiring.routes, &wiring).await
         };
         self.system.host.run(add).await
-    }
-}
-
-fn attachment(wiring: Wiring, ledger_version: u64) -> Attachment {
-    Attachment {
-        format: attachments::least_format(attachments::HOST, &wiring),
-        container_id: attachments::HOST.to_owned(),
-        ifname: HOST_LINK.to_owned(),
-        extra: None,
-        network: String::new(),
-        pod_uid: String::new(),
-        pod: String::new(),
-        ledger_version,
-        wiring,
-        device: None,
     }
 }

@@ -35,12 +35,8 @@ impl Leftovers {
         let mut ports = BTreeSet::from_iter(system.traces().await?);
         let attachments = system.attachments.all();
         if !ports.is_empty() || attachments.iter().any(|attachment| attachment.wiring.kind.is_on_switch()) {
-            system
-                .switch
-                .state
-                .borrow()
-                .connected()
-                .context("start Open vSwitch, so that its ports can go too")?;
+            let switch = system.switch.state.borrow();
+            switch.connected().context("start Open vSwitch, so that its ports can go too")?;
         }
         ports.extend(attachments.iter().map(|attachment| attachment.wiring.tag()));
         Ok(Self { system, ports, dir, _service: service })

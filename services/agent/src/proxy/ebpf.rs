@@ -81,13 +81,9 @@ impl Datapath {
         let (egress, egress_id) = program(&mut ebpf, bpf::EGRESS)?;
         let programs = Programs { egress, egress_id, ingress: program(&mut ebpf, bpf::INGRESS)?.0 };
         let usage = Arc::new(map(&mut ebpf, "usage")?);
+        let (links, routes) = (map(&mut ebpf, "links")?, map(&mut ebpf, "routes")?);
         Ok(Self {
-            links: Links::new(
-                programs,
-                map(&mut ebpf, "links")?,
-                map(&mut ebpf, "routes")?,
-                Arc::clone(&usage),
-            )?,
+            links: Links::new(programs, links, routes, Arc::clone(&usage))?,
             counters: Counters { usage, refusals: map(&mut ebpf, "refusals")? },
             maps: ServiceMaps {
                 frontends: map(&mut ebpf, "frontends")?,
@@ -138,10 +134,8 @@ fn program(ebpf: &mut Ebpf, name: &str) -> Result<(OwnedFd, u32)> {
 }
 
 fn map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
-    ebpf.take_map(name)
-        .context("no such map")?
-        .try_into()
-        .with_context(|| format!("cannot use the map {name}"))
+    let map = ebpf.take_map(name).context("no such map")?;
+    map.try_into().with_context(|| format!("cannot use the map {name}"))
 }
 
 fn errno(error: &MapError) -> Option<Errno> {
@@ -189,11 +183,9 @@ impl Maps for ServiceMaps {
 impl ServiceMaps {
     /// As the writes that would make it.
     pub fn contents(&self) -> Result<Vec<Write>> {
-        let frontends =
-            self.frontends.iter().map(|it| it.map(|(key, pool)| Write::Frontend(key, Some(pool))));
+        let frontends = self.frontends.iter().map(|it| it.map(|(at, id)| Write::Frontend(at, Some(id))));
         let pools = self.pools.iter().map(|it| it.map(|(key, pool)| Write::Pool(key, Some(pool))));
-        let backends =
-            self.backends.iter().map(|it| it.map(|(key, backend)| Write::Backend(key, Some(backend))));
+        let backends = self.backends.iter().map(|it| it.map(|(id, at)| Write::Backend(id, Some(at))));
         let members = self.members.keys().map(|it| it.map(|key| Write::Member(key, true)));
         Ok(frontends.chain(pools).chain(backends).chain(members).collect::<Result<_, _>>()?)
     }

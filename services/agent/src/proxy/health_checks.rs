@@ -26,10 +26,8 @@ impl Listeners {
             match kuryr_runtime::listen(*port).await {
                 Ok(listener) => {
                     let (sender, answer) = watch::channel(answer.clone());
-                    self.0.insert(
-                        *port,
-                        (sender, AbortOnDropHandle::new(tokio::spawn(serve(listener, answer)))),
-                    );
+                    let server = AbortOnDropHandle::new(tokio::spawn(serve(listener, answer)));
+                    self.0.insert(*port, (sender, server));
                 }
                 Err(error) => tracing::debug!("healthCheckNodePort: {error:#}"),
             }

@@ -26,11 +26,8 @@ impl Metrics {
     pub fn new(registry: &mut Registry, counters: Option<Counters>) -> Self {
         let lag = Histogram::new(exponential_buckets(0.0005, 2.0, 16));
         let metrics = Self { frontends: Gauge::default(), backends: Gauge::default(), lag };
-        registry.register(
-            "kuryr_proxy_frontends",
-            "Addresses and ports in the table",
-            metrics.frontends.clone(),
-        );
+        let help = "Addresses and ports in the table";
+        registry.register("kuryr_proxy_frontends", help, metrics.frontends.clone());
         registry.register("kuryr_proxy_backends", "Backends in the table", metrics.backends.clone());
         let help = "From when the watcher learnt of a change until the table had it";
         registry.register("kuryr_proxy_lag_seconds", help, metrics.lag.clone());

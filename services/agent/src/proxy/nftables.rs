@@ -20,6 +20,7 @@ use std::{
 };
 
 use anyhow::Result;
+use kuryr_bpf::{RELAY_V4, RELAY_V6};
 
 use self::{
     batch::{Batch, Expression as E, Family, Hook, Type},
@@ -97,11 +98,11 @@ impl Forwarding {
     }
 
     fn add_family(&self, batch: &mut Batch, family: Family) {
-        let (address, loopback) = match family {
-            Family::V4 => (Type::IPV4, vec![127]),
-            Family::V6 => (Type::IPV6, Ipv6Addr::LOCALHOST.octets().into()),
+        let (address, loopback, relay) = match family {
+            Family::V4 => (Type::IPV4, vec![127], RELAY_V4.into()),
+            Family::V6 => (Type::IPV6, Ipv6Addr::LOCALHOST.octets().into(), RELAY_V6.into()),
         };
-        let relay = octets(relay_range(family.anywhere()).network());
+        let relay = octets(relay_range(relay).network());
         let [bound, fixed, relayed, targets] =
             ["bound", "fixed", "relayed", "targets"].map(|it| format!("{it}-{family}"));
         let (mut of_bound, mut of_fixed, mut of_relayed) = (Vec::new(), Vec::new(), Vec::new());
@@ -129,10 +130,8 @@ impl Forwarding {
         let mut entrances = vec![(Hook::Output, vec![E::Is(family), E::ToLocalAddress])];
         if self.admits_outsiders(family) {
             // IPv6 lets in a packet that claims to be from the node.
-            entrances.push((
-                Hook::Prerouting,
-                vec![E::Is(family), E::ToLocalAddress, elsewhere, E::FromLocalAddress(false)],
-            ));
+            let from_outside = vec![E::Is(family), E::ToLocalAddress, elsewhere, E::FromLocalAddress(false)];
+            entrances.push((Hook::Prerouting, from_outside));
         }
         for (hook, mut matches) in entrances {
             // Only IPv4 can route what a client sends from its loopback address.
@@ -144,25 +143,20 @@ impl Forwarding {
         }
         let source = self.source(family).map(octets);
         let for_others = source.as_ref().map_or(E::Masquerade, |source| E::Snat(family, source));
-        for ours in [
-            E::DestinationStarts(family, &relay[..relay.len() - 1], true),
-            E::DestinationIn(family, &targets),
-        ] {
-            batch.rule(
-                Hook::Postrouting,
-                &[E::Is(family), E::WasDnatted, ours, E::FromLocalAddress(true), E::Masquerade],
-            );
-            batch.rule(Hook::Postrouting, &[E::Is(family), E::WasDnatted, ours, for_others]);
+        let to_relay = E::DestinationStarts(family, &relay[..relay.len() - 1], true);
+        for ours in [to_relay, E::DestinationIn(family, &targets)] {
+            let matches = [E::Is(family), E::WasDnatted, ours];
+            let mut rule = |rest: &[E]| batch.rule(Hook::Postrouting, &[matches.as_slice(), rest].concat());
+            rule(&[E::FromLocalAddress(true), E::Masquerade]);
+            rule(&[for_others]);
         }
     }
 
     fn udp_target(&self, at: SocketAddr) -> Option<Target> {
         let on =
             |ip| self.openings.get(&Opening { at: SocketAddr::new(ip, at.port()), protocol: UDP }).copied();
-        on(anywhere(at.ip()))
-            .filter(|target| *target == Target::Relay)
-            .or(on(at.ip()))
-            .or(on(anywhere(at.ip())))
+        let on_all = on(anywhere(at.ip()));
+        on_all.filter(|target| *target == Target::Relay).or(on(at.ip())).or(on_all)
     }
 
     /// Whether a UDP flow to the node leads elsewhere than a new one would. It would stay so for as long as it is used.
@@ -191,9 +185,7 @@ pub fn write(wanted: &Forwarding, written: Option<&Forwarding>, local: &BTreeSet
         Vec::from_iter(it.openings.clone().into_iter().filter(|(at, _)| at.protocol == UDP))
     };
     if udp(wanted) != udp(&before) {
-        conntrack::forget_udp(|flow| {
-            local.contains(&flow.called.ip()) && wanted.has_outdated(&before, flow)
-        })?;
+        conntrack::forget_udp(|it| local.contains(&it.called.ip()) && wanted.has_outdated(&before, it))?;
     }
     Ok(())
 }

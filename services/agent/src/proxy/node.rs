@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kuryr_config::{GroupsDriver, VifDriver};
+use kuryr_config::GroupsDriver;
 use kuryr_proto::Key;
 use kuryr_records::ledger::Port;
 use tokio::{task::spawn_blocking, time::sleep};
@@ -18,7 +18,7 @@ use super::{
     health_checks::{Answer, Listeners},
     nftables::{self, Forwarding},
     plan::{OnNode, Opening, Target},
-    pods::Inherited,
+    pods::OlderLinks,
     uplink::{Uplink, Wanted},
 };
 use crate::{
@@ -26,6 +26,7 @@ use crate::{
     system::{System, attachments::Attachment},
 };
 
+const NOT_SERVED: &str = "KuryrNodePortsNotServed";
 /// How soon a failed write is repeated, and what others have removed is put back.
 const CHECK: Duration = Duration::from_secs(5);
 /// Gathers a burst of changes into one round.
@@ -51,21 +52,16 @@ impl Needs {
     }
 
     fn health_checks(&self) -> BTreeMap<u16, Answer> {
-        let check = |(key, needs): (&Key, &OnNode)| {
-            needs.health_check.map(|(port, count)| (port, (key.clone(), count)))
-        };
-        self.ports.iter().filter_map(check).collect()
+        let checks = self.ports.iter().filter_map(|(key, needs)| Some((key, needs.health_check?)));
+        checks.map(|(key, (port, count))| (port, (key.clone(), count))).collect()
     }
 }
 
-fn put<T: Default + PartialEq>(all: &mut BTreeMap<Key, T>, key: &Key, value: T) -> bool {
+fn put<T: Clone + Default + PartialEq>(all: &mut BTreeMap<Key, T>, key: &Key, value: T) -> bool {
     if value == T::default() {
         return all.remove(key).is_some();
     }
-    all.get(key) != Some(&value) && {
-        all.insert(key.clone(), value);
-        true
-    }
+    all.insert(key.clone(), value.clone()) != Some(value)
 }
 
 /// What the ledger says of the node's own way into the cloud.
@@ -83,8 +79,7 @@ fn way(system: &System, index: &Index) -> Option<Way> {
     let ledger = index.ledger()?;
     let paired = ledger.forwarding.clone();
     let Some(host) = &ledger.host else {
-        let driver = VifDriver::parse(&ledger.driver).unwrap_or(system.config.kubernetes.pod_vif_driver);
-        let is_due = !system.config.host_port.subnets.is_empty() && !driver.is_nested();
+        let is_due = !system.config.host_port.subnets.is_empty() && !system.driver(ledger).is_nested();
         let has_one = || system.attachments.all().iter().any(Attachment::is_hosts);
         return (!is_due && !has_one()).then(|| Way { paired, ..Way::default() });
     };
@@ -94,7 +89,7 @@ fn way(system: &System, index: &Index) -> Option<Way> {
 
 #[derive(Default)]
 struct Keeper {
-    inherited: Inherited,
+    older: OlderLinks,
     uplink: Option<Uplink>,
     written: Option<Forwarding>,
     listeners: Listeners,
@@ -106,8 +101,7 @@ impl Proxy {
         let (mut index, mut needs) = (self.index.clone(), self.needs.subscribe());
         let mut keeper = Keeper::default();
         if self.links.is_some() {
-            keeper.inherited =
-                Inherited::find(&self.system.config, &self.system.dir, &self.system.host).await;
+            keeper.older = OlderLinks::find(&self.system).await;
         }
         needs.wait_for(Option::is_some).await?;
         index.wait_for(|index| index.ledger().is_some()).await?;
@@ -115,7 +109,7 @@ impl Proxy {
             needs.mark_unchanged();
             let known = way(&self.system, &index.borrow());
             let mut problems = Vec::new();
-            if let Err(error) = self.keep_pods(&mut keeper.inherited).await {
+            if let Err(error) = self.keep_pods(&mut keeper.older).await {
                 problems.push((super::NOT_TRANSLATED, format!("{error:#}")));
             }
             match &known {
@@ -141,7 +135,7 @@ impl Proxy {
         }
     }
 
-    async fn keep_pods(&self, inherited: &mut Inherited) -> Result<()> {
+    async fn keep_pods(&self, older: &mut OlderLinks) -> Result<()> {
         let Some(links) = &self.links else { return Ok(()) };
         let attachments = || self.system.attachments.all().into_iter().filter(|it| it.extra.is_none());
         let mut held = BTreeSet::from_iter(attachments().map(|it| it.wiring.mac));
@@ -149,10 +143,10 @@ impl Proxy {
         if let Some(ledger) = self.index.borrow().ledger() {
             held.extend(ledger.ports.iter().filter(is_main).map(|port| port.mac.clone()));
         }
-        let attached = inherited.attach(links, &held).await;
+        let attached = older.attach(links, &held).await;
         // An attachment is on record before its link is, so looking again misses none that is new.
         links.retain(|mac| {
-            held.contains(mac) || inherited.has(mac) || attachments().any(|it| it.wiring.mac == mac)
+            held.contains(mac) || older.has(mac) || attachments().any(|it| it.wiring.mac == mac)
         })?;
         attached
     }
@@ -206,5 +200,3 @@ impl Proxy {
         Ok(())
     }
 }
-
-const NOT_SERVED: &str = "KuryrNodePortsNotServed";

@@ -168,12 +168,10 @@ impl Plan {
         }
         let outer = plan.outer_addresses(service, place);
         let mut offers = BTreeMap::<_, Vec<_>>::new();
-        for (slice, port) in slices.iter().flat_map(|slice| slice.ports.iter().map(move |port| (slice, port)))
-        {
-            offers
-                .entry((&port.name, &port.protocol))
-                .or_default()
-                .extend(port_number(port.port).map(|n| (slice, n)));
+        for slice in slices {
+            for ServicePort { name, protocol, port, .. } in &slice.ports {
+                offers.entry((name, protocol)).or_default().extend(port_number(*port).map(|n| (slice, n)));
+            }
         }
         let node_ports = service.node_ports.iter().filter(|_| place.node_ports);
         let node_ports = BTreeMap::from_iter(node_ports.map(|it| ((it.port, &it.protocol), it.node_port)));
@@ -201,9 +199,8 @@ impl Plan {
         }
         if let Some(port) = port_number(service.health_check_node_port).filter(|_| place.node_ports) {
             let own = slices.iter().flat_map(|slice| &slice.endpoints);
-            let own = BTreeSet::from_iter(
-                own.filter(|it| it.ready && it.node == Some(place.node)).map(|it| it.address),
-            );
+            let own = own.filter(|it| it.ready && it.node == Some(place.node));
+            let own = BTreeSet::from_iter(own.map(|it| it.address));
             // A pod with two families is one endpoint.
             let ipv4 = own.iter().filter(|address| address.is_ipv4()).count();
             plan.on_node.health_check = Some((port, ipv4.max(own.len() - ipv4)));
@@ -245,15 +242,13 @@ impl Plan {
         let &Entrance { service, at, protocol, .. } = entrance;
         let node_port = entrance.node_port.map(|port| SocketAddr::new(anywhere(at.ip()), port));
         if protocol == SCTP || !place.translates {
-            self.on_node
-                .openings
-                .extend(node_port.map(|port| (Opening { at: port, protocol }, Target::Fixed(at))));
+            let opening = node_port.map(|port| (Opening { at: port, protocol }, Target::Fixed(at)));
+            self.on_node.openings.extend(opening);
             return;
         }
         let mut by_node = BTreeMap::<u64, Vec<_>>::new();
-        for candidate in
-            entrance.candidates.iter().filter(|_| service.internal_local || service.external_local)
-        {
+        let is_local = service.internal_local || service.external_local;
+        for candidate in entrance.candidates.iter().filter(|_| is_local) {
             by_node.entry(candidate.0.node.unwrap_or_default()).or_default().push(*candidate);
         }
         let owner = id_of(&service.uid);
@@ -268,11 +263,8 @@ impl Plan {
             let fill = || Pool { backends: backends(&choose()), affinity_seconds: service.affinity_seconds };
             !self.pools.entry(pool).or_insert_with(fill).backends.is_empty()
         };
-        serve(
-            Frontend::new(0, at, protocol),
-            Right::Allocated,
-            if service.internal_local { place.node } else { 0 },
-        );
+        let for_inside = if service.internal_local { place.node } else { 0 };
+        serve(Frontend::new(0, at, protocol), Right::Allocated, for_inside);
         for (ip, right) in outer.iter().filter(|(ip, _)| ip.is_ipv4() == at.is_ipv4()) {
             serve(Frontend::new(0, SocketAddr::new(*ip, at.port()), protocol), *right, 0);
         }

@@ -8,7 +8,6 @@ use std::{
 };
 
 use anyhow::Result;
-use kuryr_config::Config;
 use rtnetlink::Handle;
 
 use super::{
@@ -16,7 +15,7 @@ use super::{
     routes,
 };
 use crate::system::{
-    links,
+    System, links,
     netns::{Netns, SANDBOXES},
 };
 
@@ -33,7 +32,7 @@ pub async fn attach(all: &Links, sandbox: &Netns, mac: &str) -> Result<()> {
 }
 
 /// Every network namespace but the host's that a runtime or the agent has mounted, or that a process is in.
-fn sandboxes(config: &Config, dir: &Path, host: &Netns) -> Vec<(PathBuf, Netns)> {
+fn sandboxes(System { config, dir, host, .. }: &System) -> Vec<(PathBuf, Netns)> {
     let list = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
     let proc = config.cni_daemon.netns_proc_dir.clone().unwrap_or_else(|| "/proc".into());
     let processes = list(&proc).map(|process| process.join("ns/net"));
@@ -46,17 +45,17 @@ fn sandboxes(config: &Config, dir: &Path, host: &Netns) -> Vec<(PathBuf, Netns)>
 /// The links that were there when the agent started, by MAC. No record says where a pod's namespace is, and the
 /// original's pods have no record on the node at all.
 #[derive(Default)]
-pub struct Inherited {
+pub struct OlderLinks {
     sandboxes: HashMap<String, PathBuf>,
     attached: HashSet<String>,
 }
 
-impl Inherited {
-    pub async fn find(config: &Config, dir: &Path, host: &Netns) -> Self {
+impl OlderLinks {
+    pub async fn find(system: &System) -> Self {
         let mut found = Self::default();
-        for (path, netns) in sandboxes(config, dir, host) {
+        for (path, netns) in sandboxes(system) {
             // It may be going as we look.
-            let links = netns.run(async |handle| links::all(handle).await).await.unwrap_or_default();
+            let links = netns.links().await.unwrap_or_default();
             for link in links.into_iter().filter(|link| link.name != "lo" && link.up) {
                 found.sandboxes.entry(link.mac).or_insert_with(|| path.clone());
             }
@@ -85,9 +84,9 @@ impl Inherited {
 }
 
 /// Only from links that this node's maps know: nodes that are containers can see each other's namespaces.
-pub async fn detach_all(config: &Config, dir: &Path, host: &Netns) -> Result<()> {
-    let ours = Arc::new(ebpf::pinned_macs(dir)?);
-    for (_, sandbox) in sandboxes(config, dir, host) {
+pub async fn detach_all(system: &System) -> Result<()> {
+    let ours = Arc::new(ebpf::pinned_macs(&system.dir)?);
+    for (_, sandbox) in sandboxes(system) {
         let ours = ours.clone();
         let detach = async move |handle: &Handle| {
             for link in links::all(handle).await?.iter().filter(|link| ours.contains(&link.mac)) {

@@ -15,7 +15,7 @@ use rtnetlink::{
 };
 
 use super::ebpf::links::Routes;
-use crate::system::links::errno;
+use crate::system::{addressing, links::tolerate};
 
 /// Marks the routes that the proxy has added. No routing daemon has this number.
 const OURS: u8 = 75;
@@ -64,30 +64,21 @@ impl Route {
     }
 
     pub async fn add(&self, handle: &Handle) -> Result<()> {
-        match handle.route().add(self.message()?).execute().await {
-            // The operator has one to the same place.
-            Err(error) if errno(&error) == Some(Errno::EEXIST) => Ok(()),
-            added => added.with_context(|| format!("cannot add a route to {}", self.destination)),
-        }
+        // The operator may have one to the same place.
+        let added = tolerate(Errno::EEXIST, handle.route().add(self.message()?).execute().await);
+        added.with_context(|| format!("cannot add a route to {}", self.destination))
     }
 
     pub async fn delete(&self, handle: &Handle) -> Result<()> {
-        match handle.route().del(self.message()?).execute().await {
-            Err(error) if errno(&error) == Some(Errno::ESRCH) => Ok(()),
-            deleted => deleted.with_context(|| format!("cannot delete the route to {}", self.destination)),
-        }
+        addressing::delete_route(handle, self.message()?, self.destination).await
     }
 }
 
 /// Of the main table; of those to one destination, the preferred one first.
 pub async fn all(handle: &Handle) -> Result<Vec<Route>> {
-    let messages: Vec<_> =
-        handle.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute().try_collect().await?;
-    Ok(messages
-        .iter()
-        .filter(|it| it.header.table == RouteHeader::RT_TABLE_MAIN)
-        .filter_map(Route::read)
-        .collect())
+    let messages = addressing::routes(handle).await?;
+    let main = messages.iter().filter(|it| it.header.table == RouteHeader::RT_TABLE_MAIN);
+    Ok(main.filter_map(Route::read).collect())
 }
 
 /// The one that the kernel would take.

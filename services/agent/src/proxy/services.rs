@@ -18,6 +18,7 @@ use super::{
     table::Table,
 };
 
+#[derive(Default)]
 pub struct Services {
     node: String,
     place: Place,
@@ -49,19 +50,7 @@ impl Services {
             let contents = maps.contents()?;
             (table, nodes) = (Table::taking_over(maps, contents)?, maps.nodes()?);
         }
-        let (cluster, problems, unfinished) = Default::default();
-        Ok(Self {
-            node: node.to_owned(),
-            place,
-            cluster,
-            maps,
-            table,
-            problems,
-            unfinished,
-            nodes,
-            nodes_failed: false,
-            local: None,
-        })
+        Ok(Self { node: node.to_owned(), place, maps, table, nodes, ..Self::default() })
     }
 
     pub fn size(&self) -> (usize, usize) {
@@ -113,9 +102,8 @@ impl Services {
         let is_reporter = self.cluster.is_reporter(&self.node);
         for (key, subject, mut problems, failure) in planned {
             self.unfinished.remove(&key);
-            if let Some(error) =
-                failure.as_ref().or(refusal.as_ref().filter(|_| !self.table.is_settled(&key)))
-            {
+            let refusal = refusal.as_ref().filter(|_| !self.table.is_settled(&key));
+            if let Some(error) = failure.as_ref().or(refusal) {
                 problems.push(format!("the node {} does not translate all of it: {error:#}", self.node));
                 self.unfinished.insert(key.clone());
             }
@@ -125,9 +113,7 @@ impl Services {
                 self.problems.insert(key.clone(), problems);
             }
             if let Some(subject) = subject.filter(|_| is_reporter) {
-                effects
-                    .warnings
-                    .extend(self.problems_of(&key).take(3).map(|problem| (subject.clone(), problem)));
+                effects.warnings.extend(self.problems_of(&key).take(3).map(|it| (subject.clone(), it)));
             }
         }
         effects
@@ -151,13 +137,11 @@ impl Services {
         let mut wanted = HashMap::new();
         for node in self.cluster.nodes.values() {
             let entry = bpf::Node { id: id_of(&node.name), is_local: 0 };
-            wanted.extend(
-                node.addresses.iter().filter_map(|text| Some((text.parse::<IpAddr>().ok()?.into(), entry))),
-            );
+            let addresses = node.addresses.iter().filter_map(|text| text.parse::<IpAddr>().ok());
+            wanted.extend(addresses.map(|ip| (Address::from(ip), entry)));
         }
-        wanted.extend(
-            local.iter().map(|ip| (Address::from(*ip), bpf::Node { id: self.place.node, is_local: 1 })),
-        );
+        let own = bpf::Node { id: self.place.node, is_local: 1 };
+        wanted.extend(local.iter().map(|ip| (Address::from(*ip), own)));
         let gone = self.nodes.keys().filter(|address| !wanted.contains_key(*address)).map(|it| (*it, None));
         let new = wanted.iter().filter(|(address, node)| self.nodes.get(*address) != Some(*node));
         for (address, node) in Vec::from_iter(gone.chain(new.map(|(address, node)| (*address, Some(*node)))))

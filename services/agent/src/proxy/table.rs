@@ -92,28 +92,27 @@ impl Table {
         (self.frontends.len(), self.backends)
     }
 
+    fn claims_of(&self, owner: &Key) -> &[(Frontend, Claim)] {
+        self.owners.get(owner).map_or(&[], |owned| &owned.claims)
+    }
+
     /// The frontends that lead to the owner's pools, each with its backends and its affinity.
     pub fn served(&self, owner: &Key) -> impl Iterator<Item = (Frontend, &[Endpoint], u32)> {
-        let claims = self.owners.get(owner).into_iter().flat_map(|owned| &owned.claims);
-        claims.filter(|(frontend, claim)| self.frontends.get(frontend) == Some(&claim.pool)).filter_map(
-            |(frontend, claim)| {
-                let stored = self.pools.get(&claim.pool)?;
-                Some((*frontend, stored.slots.as_slice(), stored.header?.affinity_seconds))
-            },
-        )
+        self.claims_of(owner).iter().filter_map(|(at, claim)| {
+            let stored = self.pools.get(self.frontends.get(at).filter(|pool| **pool == claim.pool)?)?;
+            Some((*at, stored.slots.as_slice(), stored.header?.affinity_seconds))
+        })
     }
 
     /// The owner's frontends on which another has the better claim.
     pub fn lost(&self, owner: &Key) -> impl Iterator<Item = Frontend> {
-        let claims = self.owners.get(owner).into_iter().flat_map(|owned| &owned.claims);
         let is_lost = |(at, claim): &&(Frontend, Claim)| self.claims[at][0].pool.owner != claim.pool.owner;
-        claims.filter(is_lost).map(|(frontend, _)| *frontend)
+        self.claims_of(owner).iter().filter(is_lost).map(|(frontend, _)| *frontend)
     }
 
     /// Whether the maps have all of the owner's frontends, as far as they are its to have.
     pub fn is_settled(&self, owner: &Key) -> bool {
-        let mut claims = self.owners.get(owner).into_iter().flat_map(|owned| &owned.claims);
-        claims.all(|(frontend, _)| !self.unsettled.contains(frontend))
+        self.claims_of(owner).iter().all(|(frontend, _)| !self.unsettled.contains(frontend))
     }
 
     /// Writes the plan's pools; its frontends wait for `commit`. After an error, what has fitted is served.

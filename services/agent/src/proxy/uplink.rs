@@ -24,11 +24,8 @@ use crate::system::{addressing, files, links};
 const FORWARDING: &str = "forwarding.json";
 
 pub fn relay_range(like: IpAddr) -> IpNet {
-    if like.is_ipv4() {
-        IpNet::new_assert(RELAY_V4.into(), 24)
-    } else {
-        IpNet::new_assert(RELAY_V6.into(), 120)
-    }
+    let (address, length) = if like.is_ipv4() { (RELAY_V4.into(), 24) } else { (RELAY_V6.into(), 120) };
+    IpNet::new_assert(address, length)
 }
 
 pub struct Wanted {
@@ -84,10 +81,8 @@ impl Wanted {
             let Some(gateway) = gateways.find(|it| is_alike(it)).copied() else { continue };
             // A packet has to be routed to the link before the program sees it.
             let covers = IpNet::aggregate(&known.keys().copied().collect());
-            let bare = self
-                .cluster_ips
-                .iter()
-                .filter(|ip| is_alike(ip) && !covers.iter().any(|net| net.contains(*ip)));
+            let is_bare = |ip: &&IpAddr| is_alike(ip) && !covers.iter().any(|net| net.contains(*ip));
+            let bare = self.cluster_ips.iter().filter(is_bare);
             let destinations = bare.map(|ip| IpNet::from(*ip)).chain([relay_range(family)]);
             let route =
                 |destination| Route { destination, gateway: Some(gateway), link: link.index, is_ours: true };
@@ -106,12 +101,8 @@ impl Wanted {
         // The program drops what neighbours send to or from such addresses.
         uplink.routes_loopback = self.routes_loopback;
         if is_new || last.is_some_and(|last| last.routes_loopback != self.routes_loopback) {
-            links::sysctl(
-                "ipv4",
-                &link.name,
-                "route_localnet",
-                if self.routes_loopback { "1" } else { "0" },
-            )?;
+            let value = if self.routes_loopback { "1" } else { "0" };
+            links::sysctl("ipv4", &link.name, "route_localnet", value)?;
         }
         Ok(uplink)
     }

@@ -15,10 +15,8 @@ use rtnetlink::{
     },
 };
 
-use crate::{
-    index::wiring::Wiring,
-    system::links::{self, errno, sysctl},
-};
+use super::links::{self, errno, sysctl, tolerate};
+use crate::index::wiring::Wiring;
 
 /// Brings the link up with all that it lacks.
 pub async fn configure(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result<()> {
@@ -69,14 +67,18 @@ pub async fn add_routes(handle: &Handle, index: u32, routes: &[Route], wiring: &
 
 pub async fn delete_routes(handle: &Handle, index: u32, routes: &[Route], wiring: &Wiring) -> Result<()> {
     for route in routes {
-        match handle.route().del(route_message(index, route, wiring)?).execute().await {
-            Err(error) if errno(&error) == Some(Errno::ESRCH) => {}
-            deleted => {
-                deleted.with_context(|| format!("cannot delete the route to {}", route.destination))?
-            }
-        }
+        delete_route(handle, route_message(index, route, wiring)?, route.destination).await?;
     }
     Ok(())
+}
+
+pub async fn delete_route(handle: &Handle, route: RouteMessage, destination: IpNet) -> Result<()> {
+    let deleted = tolerate(Errno::ESRCH, handle.route().del(route).execute().await);
+    deleted.with_context(|| format!("cannot delete the route to {destination}"))
+}
+
+pub async fn routes(handle: &Handle) -> Result<Vec<RouteMessage>> {
+    Ok(handle.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute().try_collect().await?)
 }
 
 /// Takes away what `old` has and `new` lacks.
@@ -84,11 +86,9 @@ pub async fn retire(handle: &Handle, ifname: &str, old: &Wiring, new: &Wiring) -
     let index = links::get(handle, ifname).await?.index;
     let routes = Vec::from_iter(old.routes.iter().filter(|route| !new.routes.contains(route)).cloned());
     delete_routes(handle, index, &routes, old).await?;
-    let stale = Vec::from_iter(
-        old.all_addresses().filter(|address| new.all_addresses().all(|kept| kept != *address)),
-    );
+    let stale = || old.all_addresses().filter(|address| new.all_addresses().all(|kept| kept != *address));
     for message in addresses(handle, index).await? {
-        if stale.iter().any(|address| is(&message, *address)) {
+        if stale().any(|address| is(&message, address)) {
             handle.address().del(message).execute().await.context("cannot delete an address")?;
         }
     }
@@ -111,10 +111,8 @@ pub async fn addresses(handle: &Handle, index: u32) -> Result<Vec<AddressMessage
 }
 
 pub fn address_of(message: &AddressMessage) -> Option<IpAddr> {
-    message
-        .attributes
-        .iter()
-        .find_map(|each| if let AddressAttribute::Address(ip) = each { Some(*ip) } else { None })
+    let mut attributes = message.attributes.iter();
+    attributes.find_map(|each| if let AddressAttribute::Address(ip) = each { Some(*ip) } else { None })
 }
 
 fn is(message: &AddressMessage, address: IpNet) -> bool {
@@ -130,14 +128,9 @@ pub async fn verify(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result<()
     for wanted in wiring.all_addresses() {
         ensure!(present.iter().any(|each| is(each, wanted)), "{ifname} has lost the address {wanted}");
     }
-    for route in &wiring.routes {
-        let family = RouteMessageBuilder::<IpAddr>::new().build();
-        let present: Vec<_> = handle.route().get(family).execute().try_collect().await?;
-        ensure!(
-            present.iter().any(|each| leads_to(each, route.destination)),
-            "the route to {} is gone",
-            route.destination
-        );
+    for &Route { destination, .. } in &wiring.routes {
+        let present = routes(handle).await?;
+        ensure!(present.iter().any(|it| leads_to(it, destination)), "the route to {destination} is gone");
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ const FORMAT: u32 = 2;
 /// In place of a sandbox's ID, for the node's own port. No runtime's IDs have a slash.
 pub const HOST: &str = "host/";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
     pub format: u32,
@@ -61,11 +61,16 @@ pub struct Function {
     pub spoof_check: Option<bool>,
 }
 
-pub fn least_format(container_id: &str, wiring: &Wiring) -> u32 {
+fn least_format(container_id: &str, wiring: &Wiring) -> u32 {
     if wiring.kind == Kind::Veth && container_id != HOST { 1 } else { 2 }
 }
 
 impl Attachment {
+    pub fn new(container_id: String, ifname: String, wiring: Wiring, ledger_version: u64) -> Self {
+        let format = least_format(&container_id, &wiring);
+        Self { format, container_id, ifname, ledger_version, wiring, ..Self::default() }
+    }
+
     pub fn id(&self) -> AttachmentId {
         AttachmentId { container_id: self.container_id.clone(), ifname: self.ifname.clone() }
     }
@@ -84,9 +89,8 @@ impl Attachment {
     }
 
     pub fn device(&self) -> Result<&Device> {
-        self.device
-            .as_ref()
-            .with_context(|| format!("no device is recorded for the port {}", self.wiring.port_id))
+        let port = &self.wiring.port_id;
+        self.device.as_ref().with_context(|| format!("no device is recorded for the port {port}"))
     }
 
     /// Whether two ports need something that only one can have.
@@ -141,9 +145,8 @@ impl Attachments {
     pub fn save(&self, attachment: Attachment) -> Result<()> {
         let (tag, text) = (attachment.wiring.tag(), serde_json::to_vec_pretty(&attachment)?);
         let (path, part) = (self.path(&tag), self.dir.join(format!("{tag}.part")));
-        fs::write(&part, text)
-            .and_then(|()| fs::rename(part, &path))
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        let written = fs::write(&part, text).and_then(|()| fs::rename(part, &path));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
         self.by_port.lock().insert(tag, attachment);
         Ok(())
     }
@@ -166,9 +169,8 @@ impl Attachments {
 /// A damaged file, as a power cut leaves, is set aside. Its port is still cleaned up by the ledger.
 fn read(path: &Path) -> Result<Option<Attachment>> {
     let value = serde_json::from_slice::<serde_json::Value>(&fs::read(path)?);
-    if let Some(format) =
-        value.as_ref().ok().and_then(|value| value["format"].as_u64()).filter(|f| *f > FORMAT.into())
-    {
+    let format = value.as_ref().ok().and_then(|value| value["format"].as_u64());
+    if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
         bail!(
             "a later release wrote it, in format {format}; run that release, or drain the node and remove the file"
         );

@@ -1,11 +1,6 @@
 //! Files and bind mounts outside the agent's state. Each function can run twice.
 
-use std::{
-    fs::{self, File},
-    io,
-    os::unix::fs::MetadataExt,
-    path::Path,
-};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -19,7 +14,7 @@ pub fn write(path: &Path, text: &str) -> Result<()> {
 /// Makes `source` appear at `target` too, in place of whatever is there.
 pub fn bind(source: &Path, target: &Path) -> Result<()> {
     remove(target)?;
-    let made = target.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(target));
+    let made = target.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::File::create_new(target));
     let bound =
         made.and_then(|_| Ok(mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?));
     bound.with_context(|| format!("cannot mount {} at {}", source.display(), target.display()))

@@ -31,13 +31,10 @@ pub struct Link {
 
 impl From<LinkMessage> for Link {
     fn from(message: LinkMessage) -> Self {
-        let mut link = Self {
-            index: message.header.index,
-            up: message.header.flags.contains(LinkFlags::Up),
-            ..Self::default()
-        };
+        let (index, flags) = (message.header.index, message.header.flags);
+        let mut link = Self { index, up: flags.contains(LinkFlags::Up), ..Self::default() };
         // Not every driver reports a state of its own.
-        let has_carrier = message.header.flags.contains(LinkFlags::LowerUp);
+        let has_carrier = flags.contains(LinkFlags::LowerUp);
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
@@ -76,6 +73,21 @@ pub fn errno(error: &rtnetlink::Error) -> Option<Errno> {
     }
 }
 
+/// Counts one error as success.
+pub fn tolerate(expected: Errno, result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
+    result.or_else(|error| if errno(&error) == Some(expected) { Ok(()) } else { Err(error) })
+}
+
+impl Netns {
+    pub async fn link(&self, name: String) -> Result<Option<Link>> {
+        self.run(async move |handle| find(handle, &name).await).await
+    }
+
+    pub async fn links(&self) -> Result<Vec<Link>> {
+        self.run(async |handle| all(handle).await).await
+    }
+}
+
 pub async fn find(handle: &Handle, name: &str) -> Result<Option<Link>> {
     match std::pin::pin!(handle.link().get().match_name(name).execute()).try_next().await {
         Err(error) if errno(&error) == Some(Errno::ENODEV) => Ok(None),
@@ -98,10 +110,8 @@ pub async fn with_mac(handle: &Handle, mac: &str) -> Result<Option<Link>> {
 }
 
 pub async fn delete(handle: &Handle, link: &Link) -> Result<()> {
-    match handle.link().del(link.index).execute().await {
-        Err(error) if errno(&error) == Some(Errno::ENODEV) => Ok(()),
-        deleted => deleted.with_context(|| format!("cannot delete the link {}", link.name)),
-    }
+    let deleted = tolerate(Errno::ENODEV, handle.link().del(link.index).execute().await);
+    deleted.with_context(|| format!("cannot delete the link {}", link.name))
 }
 
 /// Gives a link a new name in a sandbox, and moves it there if need be.

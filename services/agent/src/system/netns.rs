@@ -20,7 +20,7 @@ use nix::{
 use rtnetlink::Handle;
 use tokio::sync::oneshot;
 
-use crate::system::files;
+use super::files;
 
 /// Where runtimes mount their sandboxes' namespaces.
 pub const SANDBOXES: &str = "/run/netns";

@@ -25,15 +25,14 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub async fn connect(address: &Ovsdb) -> Result<Box<dyn Stream>> {
-    let stream: Box<dyn Stream> = match address {
-        Ovsdb::Unix(path) => Box::new(UnixStream::connect(path).await?),
+    match address {
+        Ovsdb::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
         Ovsdb::Tcp(address) => {
             let stream = timeout(SILENCE, TcpStream::connect(address)).await??;
             stream.set_nodelay(true)?;
-            Box::new(stream)
+            Ok(Box::new(stream))
         }
-    };
-    Ok(stream)
+    }
 }
 
 /// Monitors `tables` and serves `calls` until the connection fails. `on_update` gets the initial rows first,
@@ -44,13 +43,10 @@ pub async fn converse(
     mut calls: mpsc::UnboundedReceiver<Call>,
     mut on_update: impl FnMut(&Value),
 ) -> Result<()> {
-    send(
-        &mut stream,
-        json!({"id": "monitor", "method": "monitor", "params": ["Open_vSwitch", null, tables]}),
-    )
-    .await?;
-    let (mut input, mut pending, mut last_id) =
-        (Framer::default(), HashMap::<u64, oneshot::Sender<_>>::new(), 0);
+    let monitor = json!({"id": "monitor", "method": "monitor", "params": ["Open_vSwitch", null, tables]});
+    send(&mut stream, monitor).await?;
+    let mut pending = HashMap::<u64, oneshot::Sender<_>>::new();
+    let (mut input, mut last_id) = (Framer::default(), 0);
     let (mut heard, mut asked) = (Instant::now(), false);
     loop {
         input.bytes.reserve(16 * 1024);
@@ -90,9 +86,8 @@ pub async fn converse(
 }
 
 async fn send(stream: &mut impl Stream, message: Value) -> Result<()> {
-    Ok(timeout(SILENCE, stream.write_all(message.to_string().as_bytes()))
-        .await
-        .context("the server does not read")??)
+    let written = timeout(SILENCE, stream.write_all(message.to_string().as_bytes())).await;
+    Ok(written.context("the server does not read")??)
 }
 
 /// Splits the stream into messages, which follow each other with nothing between them.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use kuryr_config::{OsVifOvs, Ovsdb};
 use kuryr_records::binding::Kind;
 use kuryr_runtime::{Service, process::backoff::Backoff};
@@ -16,10 +16,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{
-    index::wiring::{Tag, Wiring},
-    system::ovsdb::{self, Call, pairs},
-};
+use super::ovsdb::{self, Call, pairs};
+use crate::index::wiring::{Tag, Wiring};
 
 /// In an interface's `external_ids`: the node whose agent made it.
 const OWNER: &str = "kuryr-node";
@@ -58,9 +56,8 @@ pub struct State {
 
 impl State {
     pub fn connected(&self) -> Result<&mpsc::UnboundedSender<Call>> {
-        self.calls.as_ref().ok_or_else(|| {
-            anyhow!("no connection to the switch: {}", self.lost.as_deref().unwrap_or("not yet"))
-        })
+        let why = self.lost.as_deref().unwrap_or("not yet");
+        self.calls.as_ref().with_context(|| format!("no connection to the switch: {why}"))
     }
 
     pub fn has_bridge(&self, name: &str) -> bool {
@@ -117,8 +114,7 @@ impl State {
         }
         for (uuid, row) in rows("Interface") {
             let Some(name) = row["name"].as_str() else {
-                self.upsets +=
-                    u64::from(self.interfaces.remove(uuid).is_some_and(|interface| interface.ours));
+                self.upsets += u64::from(self.interfaces.remove(uuid).is_some_and(|it| it.ours));
                 continue;
             };
             let ids: HashMap<_, _> = pairs(&row["external_ids"]).collect();
@@ -200,11 +196,8 @@ impl Switch {
                    "mutations": [["ports", "insert", ["named-uuid", "port"]]]}),
         ]);
         let results = results.await.with_context(|| format!("cannot add {name} to the switch"))?;
-        ensure!(
-            results.get(2).is_some_and(|result| result["count"] == 1),
-            "the switch has no bridge {}",
-            wiring.bridge
-        );
+        let has_bridge = results.get(2).is_some_and(|result| result["count"] == 1);
+        ensure!(has_bridge, "the switch has no bridge {}", wiring.bridge);
         Ok(())
     }
 
@@ -222,9 +215,8 @@ impl Switch {
             ports.map(removal).collect()
         };
         if !removals.is_empty() {
-            self.transact(removals)
-                .await
-                .with_context(|| format!("cannot remove {} from the switch", names[0]))?;
+            let removed = self.transact(removals).await;
+            removed.with_context(|| format!("cannot remove {} from the switch", names[0]))?;
         }
         Ok(())
     }
@@ -264,18 +256,16 @@ async fn stay_connected(addresses: Vec<Ovsdb>, node: String, state: watch::Sende
                     state.update(tables, &node);
                 });
             };
-            let ended =
-                async { ovsdb::converse(ovsdb::connect(address).await?, tables, queue, on_update).await }
-                    .await;
-            failures.extend(ended.err().map(|error| format!("{address}: {error:#}")));
+            let session =
+                async { ovsdb::converse(ovsdb::connect(address).await?, tables, queue, on_update).await };
+            failures.extend(session.await.err().map(|error| format!("{address}: {error:#}")));
             if calls.is_none() {
                 backoff.reset();
                 break;
             }
         }
-        state.send_modify(|state| {
-            *state = State { lost: Some(failures.join("; ")), upsets: state.upsets, ..State::default() }
-        });
+        let lost = Some(failures.join("; "));
+        state.send_modify(|state| *state = State { lost, upsets: state.upsets, ..State::default() });
         sleep(backoff.failed()).await;
     }
 }

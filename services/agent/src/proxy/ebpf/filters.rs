@@ -62,9 +62,8 @@ pub async fn prepare(handle: &Handle, index: u32) -> Result<Option<Attached>> {
     match send(handle, qdisc.clone(), NLM_F_CREATE | NLM_F_EXCL).await {
         Err(error) if errno(&error) == Some(Errno::EEXIST) => {
             // This changes nothing, but fails for an `ingress` qdisc, which would take both filters as inbound.
-            send(handle, qdisc, 0)
-                .await
-                .context("the link has an ingress qdisc, which leaves no room for clsact")?;
+            let same = send(handle, qdisc, 0).await;
+            same.context("the link has an ingress qdisc, which leaves no room for clsact")?;
             find(handle, index).await
         }
         added => added.map(|()| None).context("cannot add a clsact qdisc"),
@@ -98,10 +97,8 @@ pub async fn find(handle: &Handle, index: u32) -> Result<Option<Attached>> {
 /// Replaces an earlier program in one step, so that no packet passes untranslated.
 pub async fn attach(handle: &Handle, index: u32, programs: &Programs, class: u32) -> Result<()> {
     // Replies must be restored from the first translated packet on.
-    for (hook, name, program) in [
-        (TcHandle::MIN_INGRESS, INGRESS, &programs.ingress),
-        (TcHandle::MIN_EGRESS, EGRESS, &programs.egress),
-    ] {
+    let inbound = (TcHandle::MIN_INGRESS, INGRESS, &programs.ingress);
+    for (hook, name, program) in [inbound, (TcHandle::MIN_EGRESS, EGRESS, &programs.egress)] {
         let options = [
             Bpf::ProgFd(program.as_raw_fd().cast_unsigned()),
             Bpf::ProgName(name.into()),
@@ -110,9 +107,8 @@ pub async fn attach(handle: &Handle, index: u32, programs: &Programs, class: u32
         ];
         let mut message = filter(index, hook);
         message.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-        send(handle, RouteNetlinkMessage::NewTrafficFilter(message), NLM_F_CREATE)
-            .await
-            .with_context(|| format!("cannot attach {name}"))?;
+        let sent = send(handle, RouteNetlinkMessage::NewTrafficFilter(message), NLM_F_CREATE).await;
+        sent.with_context(|| format!("cannot attach {name}"))?;
     }
     Ok(())
 }

@@ -67,10 +67,8 @@ impl Links {
     /// Makes a link in the handle's namespace translate. One that already does keeps its connections. `node` is 0
     /// for a pod's link.
     pub async fn attach(&self, handle: &Handle, link: &Link, node: u64, routes: &Routes) -> Result<()> {
-        let mac = mac_bytes(&link.mac)?
-            .try_into()
-            .ok()
-            .with_context(|| format!("{} is not Ethernet", link.name))?;
+        let mac = mac_bytes(&link.mac)?.try_into().ok();
+        let mac = mac.with_context(|| format!("{} is not Ethernet", link.name))?;
         let present = filters::prepare(handle, link.index).await?;
         let class = present.map(|it| it.class);
         let number = self.registry.lock().register(class, bpf::Link::new(node, mac), routes)?;

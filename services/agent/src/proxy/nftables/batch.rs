@@ -106,10 +106,6 @@ impl Family {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    pub fn anywhere(self) -> IpAddr {
-        if self == Self::V4 { [0; 4].into() } else { [0; 16].into() }
-    }
-
     fn number(self) -> u8 {
         if self == Self::V4 { 2 } else { 10 }
     }
@@ -142,6 +138,7 @@ impl Expression<'_> {
             let registers = new().number(1, FIRST).number(2, FIRST).number(3, and.len() as u32);
             op("bitwise", registers.data(4, and).data(5, xor))
         };
+        let look_up = |set: &str| op("lookup", new().text(1, set).number(2, FIRST));
         let port = || vec![meta(l4proto), load(AFTER_FOUR, transport, (2, 2))];
         match self {
             Self::Is(family) => vec![meta(nfproto), equals(&[family.number()])],
@@ -149,14 +146,9 @@ impl Expression<'_> {
                 vec![load(FIRST, network, (family.destination().0, start.len() as u32)), compare(start, is)]
             }
             Self::DestinationIn(family, set) => {
-                vec![
-                    load(FIRST, network, family.destination()),
-                    op("lookup", new().text(1, set).number(2, FIRST)),
-                ]
+                vec![load(FIRST, network, family.destination()), look_up(set)]
             }
-            Self::PortIn(set) => {
-                port().into_iter().chain([op("lookup", new().text(1, set).number(2, FIRST))]).collect()
-            }
+            Self::PortIn(set) => port().into_iter().chain([look_up(set)]).collect(),
             Self::FromLocalAddress(is) => is_local(1, is),
             Self::ToLocalAddress => is_local(2, &true),
             Self::WasDnatted => {
@@ -175,11 +167,8 @@ impl Expression<'_> {
             Self::DnatNear(family, base) => {
                 let (destination, length) = family.destination();
                 let last_byte = [vec![0; base.len() - 1], vec![0xff]].concat();
-                vec![
-                    load(FIRST, network, (destination - length, length)),
-                    mask(&last_byte, base),
-                    op("nat", nat(1, family)),
-                ]
+                let source = load(FIRST, network, (destination - length, length));
+                vec![source, mask(&last_byte, base), op("nat", nat(1, family))]
             }
             Self::Snat(family, address) => vec![
                 op("immediate", new().number(1, FIRST).data(2, address)),
