@@ -11,16 +11,15 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::sweep::Sweep;
 
+type Reply<T> = Result<Response<T>, Status>;
+
 pub fn routes(sweep: Arc<Sweep>) -> Routes {
     Routes::new(LbServer::from_arc(sweep))
 }
 
 #[tonic::async_trait]
 impl Lb for Sweep {
-    async fn list_services(
-        &self,
-        _: Request<ListServicesRequest>,
-    ) -> Result<Response<ListServicesResponse>, Status> {
+    async fn list_services(&self, _: Request<ListServicesRequest>) -> Reply<ListServicesResponse> {
         let mut services = self.services.0.inspect(|name, state| {
             let status = state.and_then(|it| match it.goes_without {
                 true => Some("NONE"),
@@ -39,10 +38,7 @@ impl Lb for Sweep {
         Ok(Response::new(ListServicesResponse { shards: self.shards.held(), services }))
     }
 
-    async fn sweep(
-        &self,
-        request: Request<SweepServicesRequest>,
-    ) -> Result<Response<SweepServicesResponse>, Status> {
+    async fn sweep(&self, request: Request<SweepServicesRequest>) -> Reply<SweepServicesResponse> {
         let swept = self.run(true, request.get_ref().max_orphans).await;
         swept.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }

@@ -6,7 +6,6 @@
 //! too long.
 
 mod registration;
-
 pub mod webhook;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};

@@ -153,7 +153,6 @@ impl Index {
                 self.edit(owner, touched).filter = Some(filter);
             }
             (_, Some(Body::Service(service))) => self.edit(name, touched).service = Some(service),
-
             (_, Some(Body::EndpointSlice(slice))) if !slice.service.is_empty() => {
                 let owner = ObjectName::new(&key.namespace, &slice.service);
                 self.slice_owners.insert(name, owner.clone());
@@ -166,7 +165,6 @@ impl Index {
             }
             (Kind::Namespace, None) => drop(self.namespaces.remove(&key.name)),
             (Kind::Service, None) => self.edit(name, touched).service = None,
-
             _ => {}
         }
     }

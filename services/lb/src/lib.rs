@@ -30,7 +30,6 @@ use anyhow::Result;
 use kuryr_cloud::{Cloud, Origin, Ownership, Priority};
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::Kind;
-
 use kuryr_runtime::{
     Service, Stop,
     controller::Handle,
@@ -67,10 +66,8 @@ fn kinds(config: &Config) -> Vec<Kind> {
         (Kind::KuryrRouter, config.ingress.is_on()),
     ];
     let always = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
-    always
-        .into_iter()
-        .chain(optional.into_iter().filter_map(|(kind, wanted)| wanted.then_some(kind)))
-        .collect()
+    let wanted = optional.into_iter().filter_map(|(kind, is_wanted)| is_wanted.then_some(kind));
+    always.into_iter().chain(wanted).collect()
 }
 
 pub async fn run(
@@ -110,9 +107,8 @@ pub async fn run(
     let queues = (services.clone(), gates.clone(), ingress.clone());
     index.wake_with(move |touched: Touched| {
         queues.0.push_all(touched.services);
-        queues.1.push_all(
-            touched.gates.into_iter().map(Task::Dismiss).chain(touched.webhook.then_some(Task::Register)),
-        );
+        let dismissals = touched.gates.into_iter().map(Task::Dismiss);
+        queues.1.push_all(dismissals.chain(touched.webhook.then_some(Task::Register)));
         queues.2.push_all((touched.router && routes).then_some(KEY));
     });
 
@@ -130,16 +126,16 @@ pub async fn run(
     let shards = start.candidate.stand(&mut service);
     // Enough to keep Octavia's slots busy while others talk to Kubernetes or Neutron.
     let workers = 4 * config.octavia_defaults.max_concurrent_requests as usize;
+    let (barbican, cloud) = (cloud.barbican(), clients);
+    let of_gates = GateController { index: index.clone(), client, events: events.clone(), webhook };
     let of_services = ServiceController {
         index: index.clone(),
-        cloud: clients.clone(),
+        cloud: cloud.clone(),
         records,
         events: events.clone(),
         metrics,
     };
-    let of_gates = GateController { index: index.clone(), client, events: events.clone(), webhook };
-    let of_ingress =
-        IngressController { index, cloud: clients, barbican: cloud.barbican(), records: router, events };
+    let of_ingress = IngressController { index, cloud, barbican, records: router, events };
     let sweep = Arc::new(Sweep {
         services: (services.clone(), services.run(&mut service, &shards, workers, of_services)),
         gates: (gates.clone(), gates.run(&mut service, &shards, GATE_WORKERS, of_gates)),

@@ -33,16 +33,10 @@ pub struct Metrics {
 impl Metrics {
     pub fn new(registry: &mut Registry) -> Self {
         let metrics = Self::default();
-        registry.register(
-            "kuryr_load_balancer_readiness",
-            "Load balancers that stayed pending too long",
-            metrics.timeouts.clone(),
-        );
-        registry.register(
-            "kuryr_critical_lb_state",
-            "1 for the status of the API server's or the DNS's load balancer",
-            metrics.states.clone(),
-        );
+        let help = "Load balancers that stayed pending too long";
+        registry.register("kuryr_load_balancer_readiness", help, metrics.timeouts.clone());
+        let help = "1 for the status of the API server's or the DNS's load balancer";
+        registry.register("kuryr_critical_lb_state", help, metrics.states.clone());
         registry.register("kuryr_critical_lb_members_count", "The members of those", metrics.members.clone());
         metrics
     }
@@ -76,9 +70,8 @@ impl Metrics {
         for (name, (present, pools)) in critical.iter() {
             let labels = |key, value: &str| [("lb_name", name.to_string()), (key, label_value(value))];
             for state in STATES {
-                self.states
-                    .get_or_create(&labels("kuryr_critical_lb_state", state))
-                    .set((state == present).into());
+                let labels = labels("kuryr_critical_lb_state", state);
+                self.states.get_or_create(&labels).set((state == present).into());
             }
             for (pool, count) in pools {
                 self.members.get_or_create(&labels("lb_pool_name", pool)).set(*count as i64);

@@ -44,20 +44,14 @@ pub fn endpoints<'a>(
     let mut endpoints = Vec::new();
     // A namesake's slices linger for a moment after it is deleted.
     for slice in slices.filter(|slice| slice.service_uid.is_empty() || slice.service_uid == service.uid) {
-        let target =
-            slice.ports.iter().find(|target| target.name == port.name && target.protocol == port.protocol);
-        let Some(target) = target.map(|target| target.port as u16).filter(|number| *number > 0) else {
-            continue;
-        };
-        let addressed =
-            slice.endpoints.iter().filter_map(|each| Some((parse_ip(&each.address)?, target, each)));
+        let target = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
+        let Some(target) = target.map(|it| it.port as u16).filter(|number| *number > 0) else { continue };
+        let addressed = slice.endpoints.iter().filter_map(|it| Some((parse_ip(&it.address)?, target, it)));
         endpoints.extend(addressed.filter(|(address, ..)| is_served(*address)));
     }
     let ready = |endpoint: &Endpoint| endpoint.ready || service.publish_not_ready;
     let any_ready = endpoints.iter().any(|(.., endpoint)| ready(endpoint));
-    endpoints.retain(
-        |(.., endpoint)| if any_ready { ready(endpoint) } else { endpoint.serving && endpoint.terminating },
-    );
+    endpoints.retain(|(.., it)| if any_ready { ready(it) } else { it.serving && it.terminating });
 
     let own = format!("{}/{}", service.namespace, service.name);
     let named = |(address, target, endpoint): (IpAddr, u16, &Endpoint)| {

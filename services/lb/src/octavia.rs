@@ -54,15 +54,15 @@ impl Clients {
     pub async fn read(&self, balancer: LoadBalancer) -> Result<Tree, Error> {
         let mut tree = Tree { balancer, ..Tree::default() };
         if tree.pending().is_none() {
-            (tree.listeners, tree.pools) =
-                tokio::try_join!(self.octavia.listeners(&tree.balancer.id), async {
-                    let mut pools = Vec::new();
-                    for pool in self.octavia.pools(&tree.balancer.id).await? {
-                        let members = self.octavia.members(&pool.id).await?;
-                        pools.push((pool, members));
-                    }
-                    Ok(pools)
-                })?;
+            let id = &tree.balancer.id;
+            (tree.listeners, tree.pools) = tokio::try_join!(self.octavia.listeners(id), async {
+                let mut pools = Vec::new();
+                for pool in self.octavia.pools(id).await? {
+                    let members = self.octavia.members(&pool.id).await?;
+                    pools.push((pool, members));
+                }
+                Ok(pools)
+            })?;
         }
         Ok(tree)
     }
@@ -86,19 +86,17 @@ impl Clients {
     /// Makes a write and remembers what came of it. Returns when to look again.
     pub async fn attempt(&self, balancer: &Managed, write: &Write, pacing: &mut Pacing) -> Result<Duration> {
         let (error, now) = (self.write(balancer, write.clone()).await.err(), Instant::now());
-        match error.map(|error| (error.downcast_ref().map(Error::kind), error)) {
+        let kind = error.as_ref().and_then(|error| error.downcast_ref().map(Error::kind));
+        match (error, kind) {
             // With these two, someone else is changing it, or has.
-            None | Some((Some(ErrorKind::Conflict | ErrorKind::NotFound), _)) => {
+            (None, _) | (_, Some(ErrorKind::Conflict | ErrorKind::NotFound)) => {
                 pacing.wrote(write.clone(), now)
             }
-            Some((
-                Some(kind @ (ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota)),
-                error,
-            )) => {
+            (Some(error), Some(ErrorKind::Unsupported | ErrorKind::Invalid | ErrorKind::OverQuota)) => {
                 pacing.refused.push((write.clone(), error.to_string()));
-                pacing.over_quota = (kind == ErrorKind::OverQuota).then_some(now).or(pacing.over_quota);
+                pacing.over_quota = (kind == Some(ErrorKind::OverQuota)).then_some(now).or(pacing.over_quota);
             }
-            Some((_, error)) => return Err(error),
+            (Some(error), _) => return Err(error),
         }
         Ok(pacing.next_poll(now))
     }
@@ -107,18 +105,13 @@ impl Clients {
     pub fn outwait(&self, id: &str, state: &str, pacing: &mut Pacing) -> (Duration, Option<String>) {
         let limit = self.config.neutron_defaults.lbaas_activation_timeout;
         let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
-        let (pause, waited) = (
-            pacing.next_poll(Instant::now()),
-            pacing.pending_since.map_or(Duration::ZERO, |since| since.elapsed()),
-        );
+        let pause = pacing.next_poll(Instant::now());
+        let waited = pacing.pending_since.map_or(Duration::ZERO, |since| since.elapsed());
         if waited < limit && waited + pause >= limit {
             self.timeouts.inc();
         }
-        let complaint = || {
-            format!(
-                "the load balancer {id} has been {state} for over {limit:?}; changes wait until Octavia ends that"
-            )
-        };
+        let outlook = "changes wait until Octavia ends that";
+        let complaint = || format!("the load balancer {id} has been {state} for over {limit:?}; {outlook}");
         (pause, (waited >= limit).then(complaint))
     }
 }

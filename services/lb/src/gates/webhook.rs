@@ -44,12 +44,11 @@ pub struct Identity {
 impl Webhook {
     /// Listens only if gates are on.
     pub async fn start(service: &mut Service, config: Arc<Config>, cluster: Cluster) -> Result<Arc<Self>> {
-        let listener = match config.lb.readiness_gate_timeout {
-            Some(_) => {
-                Some(kuryr_runtime::listen(config.lb.webhook_port).await.context("the webhook of lb")?)
-            }
-            None => None,
-        };
+        let mut listener = None;
+        if config.lb.readiness_gate_timeout.is_some() {
+            listener =
+                Some(kuryr_runtime::listen(config.lb.webhook_port).await.context("the webhook of lb")?);
+        }
         let port = listener.as_ref().map(|it| it.local_addr()).transpose()?.map_or(0, |own| own.port());
         let webhook = Arc::new(Self { config, cluster, port, identity: OnceCell::new() });
         let Some(listener) = listener else { return Ok(webhook) };
@@ -77,22 +76,18 @@ impl Webhook {
 
     pub async fn identity(&self) -> Result<&Identity> {
         let make = async || {
+            let advice = "cannot find this host's address; set [lb] webhook_address";
             let ip = match self.config.lb.webhook_address {
                 Some(ip) => ip,
-                None => {
-                    let found = self.cluster.own_address().await;
-                    found.context("cannot find this host's address; set [lb] webhook_address")?
-                }
+                None => self.cluster.own_address().await.context(advice)?,
             };
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new([ip.to_string()])?.self_signed(&key)?;
+            let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
             let tls = ServerConfig::builder_with_provider(kuryr_runtime::process::tls::provider().into())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
-                .with_single_cert(
-                    vec![certificate.der().clone()],
-                    PrivateKeyDer::Pkcs8(key.serialize_der().into()),
-                )?;
+                .with_single_cert(vec![certificate.der().clone()], key)?;
             let url = format!("https://{}/", SocketAddr::new(ip, self.port));
             Ok(Identity { url, certificate: certificate.pem(), acceptor: Arc::new(tls).into() })
         };

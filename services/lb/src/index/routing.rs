@@ -60,7 +60,6 @@ impl Objects {
                 (Kind::IngressClass, None) if name.name == NAME => self.class = None,
                 (_, Some(Body::Secret(secret))) => drop(self.secrets.insert(name, secret.resource_version)),
                 (Kind::Secret, None) => drop(self.secrets.remove(&name)),
-
                 _ => continue,
             }
             touched = true;

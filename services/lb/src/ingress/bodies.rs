@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kuryr_cloud::octavia::Listener;
+use kuryr_cloud::{Mark, Ownership, octavia::Listener};
 use kuryr_config::OctaviaDefaults;
 use serde_json::{Value, json};
 
@@ -10,7 +10,6 @@ use super::{
     pools::Pool,
     table::{Action, Policy, Table},
 };
-use kuryr_cloud::{Mark, Ownership};
 
 /// The name of a router that we make.
 pub const OWN_NAME: &str = "kuryr-l7-router";
@@ -41,9 +40,9 @@ pub struct Bodies<'a> {
 }
 
 impl Bodies<'_> {
-    fn marked(&self, name: &str, description: String, mut body: Value) -> Value {
+    fn marked(&self, name: &str, mark: Mark, mut body: Value) -> Value {
         body["name"] = json!(String::from_iter(name.chars().take(LONGEST_NAME)));
-        body["description"] = json!(description);
+        body["description"] = json!(self.ownership.describe(mark));
         if self.version >= (2, 5) {
             body["tags"] = json!(self.ownership.tags);
         }
@@ -55,11 +54,8 @@ impl Bodies<'_> {
         let (mut pools, mut names, mut taken) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
         for (key, pool) in &table.pools {
             // Here policies find their pools by name.
-            let name = if taken.insert(&pool.name) {
-                pool.name.clone()
-            } else {
-                format!("{}:{}", pool.name, pools.len())
-            };
+            let is_first = taken.insert(&pool.name);
+            let name = if is_first { pool.name.clone() } else { format!("{}:{}", pool.name, pools.len()) };
             let mut body = self.pool(key, &Pool { name, ..Pool::default() });
             body["members"] = json!(members(pool));
             names.insert(key.as_str(), body["name"].clone());
@@ -81,7 +77,7 @@ impl Bodies<'_> {
         });
         self.marked(
             self.name,
-            self.ownership.describe(Mark::Router),
+            Mark::Router,
             json!({"listeners": Value::from_iter(listeners), "pools": pools}),
         )
     }
@@ -93,14 +89,11 @@ impl Bodies<'_> {
             "insert_headers": {"X-Forwarded-For": "true", "X-Forwarded-Port": "true", "X-Forwarded-Proto": "true"},
         });
         self.set_timeouts(&mut body, &Listener::default());
-        if port == HTTPS {
-            set_certificates(&mut body, &table.certificates);
+        if let Some((first, others)) = table.certificates.split_first().filter(|_| port == HTTPS) {
+            body["default_tls_container_ref"] = json!(first);
+            body["sni_container_refs"] = json!(others);
         }
-        self.marked(
-            &format!("{}:{}:{}", self.name, port.protocol, port.number),
-            self.ownership.describe(Mark::Router),
-            body,
-        )
+        self.marked(&format!("{}:{}:{}", self.name, port.protocol, port.number), Mark::Router, body)
     }
 
     /// Those that are configured, and that the listener lacks.
@@ -117,17 +110,13 @@ impl Bodies<'_> {
 
     pub fn pool(&self, key: &str, pool: &Pool) -> Value {
         let body = json!({"protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN"});
-        self.marked(
-            &format!("{}/{}", self.name, pool.name),
-            self.ownership.describe(Mark::RouterPart(key)),
-            body,
-        )
+        self.marked(&format!("{}/{}", self.name, pool.name), Mark::RouterPart(key), body)
     }
 
     pub fn policy(&self, policy: &Policy, position: usize, pool: Option<&str>) -> Value {
         let mut body = self.action(&policy.action, pool);
         body["position"] = json!(position);
-        self.marked(&policy.name, self.ownership.describe(Mark::RouterPart(&policy.key)), body)
+        self.marked(&policy.name, Mark::RouterPart(&policy.key), body)
     }
 
     pub fn action(&self, action: &Action, pool: Option<&str>) -> Value {
@@ -140,13 +129,6 @@ impl Bodies<'_> {
             }
             (Action::Redirect(prefix), _) => json!({"action": "REDIRECT_PREFIX", "redirect_prefix": prefix}),
         }
-    }
-}
-
-pub fn set_certificates(listener: &mut Value, references: &[String]) {
-    if let Some((first, others)) = references.split_first() {
-        listener["default_tls_container_ref"] = json!(first);
-        listener["sni_container_refs"] = json!(others);
     }
 }
 

@@ -118,10 +118,8 @@ impl Chooser<'_> {
                     self.previous(origin)
                 }
                 Offer::Absent => {
-                    choice.tell(
-                        users,
-                        format!("{origin} does not exist, or is not of the type kubernetes.io/tls"),
-                    );
+                    let note = format!("{origin} does not exist, or is not of the type kubernetes.io/tls");
+                    choice.tell(users, note);
                     None
                 }
             };
@@ -139,12 +137,8 @@ impl Chooser<'_> {
             let renewed = self.previous(grant.origin).filter(|old| old.names == grant.certificate.names);
             let could_lose =
                 |other: &&Grant| renewed.as_ref().is_none_or(|old| old.id == other.certificate.id);
-            if let Some(host) = granted
-                .iter()
-                .filter(could_lose)
-                .find_map(|other| grant.intrusion(other))
-                .filter(|_| !is_settled(&grant))
-            {
+            let intrusion = granted.iter().filter(could_lose).find_map(|other| grant.intrusion(other));
+            if let Some(host) = intrusion.filter(|_| !is_settled(&grant)) {
                 let origin = grant.origin;
                 choice.tell(users, format!("the certificate of {origin} is not used: it also names {host}, which another namespace serves"));
                 let Some(previous) = self.previous(origin) else {
@@ -167,17 +161,14 @@ impl Chooser<'_> {
                 if shadowed.contains(host) {
                     choice.notes.push((owner, format!("clients of {host} may be shown another namespace's certificate, which names it too")));
                 } else if *host != Host::Any && fit(&grant.certificate, host) == 0 {
-                    choice.notes.push((
-                        owner,
-                        format!("the certificate of {} is not valid for {host}", grant.origin),
-                    ));
+                    let note = format!("the certificate of {} is not valid for {host}", grant.origin);
+                    choice.notes.push((owner, note));
                 }
             }
         }
         for Use { owner, host, .. } in uses.iter().filter(|it| !choice.hosts.contains(&it.host)) {
-            choice
-                .notes
-                .push((owner, format!("{host} has no certificate, and is not served in the clear either")));
+            let note = format!("{host} has no certificate, and is not served in the clear either");
+            choice.notes.push((owner, note));
         }
         granted.sort_by_key(|grant| (Some(grant.origin) != self.default, !grant.hosts.contains(&Host::Any)));
         choice.certificates = self.line_up(granted);
@@ -187,14 +178,12 @@ impl Chooser<'_> {
     fn line_up(&self, granted: Vec<Grant>) -> Vec<Certificate> {
         let on_trial =
             granted.iter().find(|it| !self.is_proven(&it.certificate)).map(|it| it.certificate.id.clone());
+        let is_due = |it: &Certificate| self.is_proven(it) || on_trial.as_ref() == Some(&it.id);
         let mut line = Vec::<Certificate>::new();
         for Grant { origin, certificate, .. } in granted {
-            let waits = self.one_at_a_time
-                && !self.is_proven(&certificate)
-                && on_trial.as_ref() != Some(&certificate.id);
-            let Some(certificate) = (if waits { self.previous(origin) } else { Some(certificate) }) else {
-                continue;
-            };
+            let waits = self.one_at_a_time && !is_due(&certificate);
+            let chosen = if waits { self.previous(origin) } else { Some(certificate) };
+            let Some(certificate) = chosen else { continue };
             match line.iter_mut().find(|other| other.id == certificate.id) {
                 Some(other) => drop(other.origins.insert(origin.key())),
                 None => line.push(Certificate { origins: [origin.key()].into(), ..certificate }),

@@ -38,16 +38,22 @@ use super::{
     layout::Layout,
     pattern::Host,
     plan::{Plan, plan},
+    pools::namespace_of,
     table::Table,
 };
-use crate::index::routing::{Objects, is_ours};
-use crate::model::{
-    capabilities::Capabilities,
-    pacing::{Pacing, Turn},
-    write::Write,
+use crate::{
+    index::{
+        Shared,
+        routing::{Objects, is_ours},
+    },
+    model::{
+        capabilities::Capabilities,
+        pacing::{Pacing, Turn},
+        tree,
+        write::Write,
+    },
+    octavia::Clients,
 };
-
-use crate::{index::Shared, model::tree, octavia::Clients};
 
 /// All Ingresses and Routes are one key, since they share one load balancer.
 pub const KEY: &str = "router";
@@ -101,7 +107,6 @@ impl State {
         self.verified = if thorough { LoadBalancer::default() } else { self.verified.clone() };
         self.balancer_id = None;
         self.pacing.refused.clear();
-
         self.vault.doubt();
     }
 }
@@ -115,16 +120,12 @@ struct Desired<'a> {
 }
 
 impl Desired<'_> {
-    fn backends(&self) -> impl Iterator<Item = (&str, &std::net::SocketAddr)> {
-        let pools =
-            self.table.pools.iter().filter_map(|(key, pool)| Some((super::pools::namespace_of(key)?, pool)));
-        pools.flat_map(|(namespace, pool)| pool.members.keys().map(move |socket| (namespace, socket)))
-    }
-
     /// Before an address becomes a member, the record lists it, so that ipam-port does not reuse it.
     fn reserve(&self, record: &mut Spec) {
-        for (namespace, socket) in self.backends() {
-            record.backends.entry(namespace.to_owned()).or_default().insert(*socket);
+        for (key, pool) in self.table.pools.iter().filter(|(_, pool)| !pool.members.is_empty()) {
+            if let Some(namespace) = namespace_of(key) {
+                record.backends.entry(namespace.to_owned()).or_default().extend(pool.members.keys());
+            }
         }
     }
 }
@@ -171,19 +172,16 @@ impl IngressController {
         state.record.read(&self.records, objects.record.as_deref()).await?;
         let unsettled = state.unsettled.take();
         let (capabilities, observed) = (self.cloud.capabilities().await?, self.look(state).await?);
-        state.unsettled = unsettled.filter(
-            |_| matches!(&observed, Observed::Unsettled(it) if it.provisioning_status == "PENDING_UPDATE"),
-        );
+        let is_updating =
+            matches!(&observed, Observed::Unsettled(it) if it.provisioning_status == "PENDING_UPDATE");
+        state.unsettled = unsettled.filter(|_| is_updating);
         let desired = self.desired(objects, &observed, &capabilities, state).await;
         let is_needed = objects.class.is_some() || !desired.hosts.reports.is_empty();
         let address = state.record.spec.address.clone();
         // Refusals need no router, and an address must leave a status before the record forgets it.
         let told = self.write_statuses(objects, &desired.hosts, &address, |_| false, &mut state.said).await;
-        let name = if observed == Observed::Settled {
-            state.layout.balancer.name.clone()
-        } else {
-            OWN_NAME.to_owned()
-        };
+        let name =
+            if observed == Observed::Settled { &state.layout.balancer.name } else { OWN_NAME }.to_owned();
         let bodies = Bodies {
             name: &name,
             version: capabilities.version,
@@ -193,15 +191,13 @@ impl IngressController {
         let wait = match observed {
             Observed::Absent => self.establish(&desired, is_needed, &bodies, &capabilities, state).await,
             Observed::Unsettled(balancer) => self.outwait(&balancer, objects, state).await,
-            Observed::Settled if !is_needed && self.own_router(&state.layout.balancer).is_some() => {
-                match self.is_abandoned().await? {
-                    true => {
-                        self.delete_router(&state.layout.balancer.clone(), "nothing uses it", state).await
-                    }
-                    false => Ok(Some(SOON)),
-                }
+            Observed::Settled if is_needed || self.own_router(&state.layout.balancer).is_none() => {
+                self.converge(&desired, &bodies, state).await
             }
-            Observed::Settled => self.converge(&desired, &bodies, state).await,
+            Observed::Settled if self.is_abandoned().await? => {
+                self.delete_router(&state.layout.balancer.clone(), "nothing uses it", state).await
+            }
+            Observed::Settled => Ok(Some(SOON)),
         }?;
         Ok(wait.into_iter().chain((!told).then_some(SOON)).min())
     }
@@ -210,20 +206,16 @@ impl IngressController {
         if let Some(observed) = &state.observed {
             return Ok(observed.clone());
         }
-        let known = match &state.balancer_id {
+        let mut balancer = match &state.balancer_id {
             Some(id) => self.cloud.octavia.load_balancer(id).await?,
             None => None,
         };
-        let balancer = match known {
-            Some(balancer) => Some(balancer),
-            None => {
-                let found = self.find_router(&state.record.spec.load_balancer_id).await?;
-                if found.as_ref() != Some(&state.verified) {
-                    (state.layout, state.is_located) = (Layout::default(), false);
-                }
-                found
+        if balancer.is_none() {
+            balancer = self.find_router(&state.record.spec.load_balancer_id).await?;
+            if balancer.as_ref() != Some(&state.verified) {
+                (state.layout, state.is_located) = (Layout::default(), false);
             }
-        };
+        }
         state.balancer_id = balancer.as_ref().map(|balancer| balancer.id.clone());
         let observed = match balancer {
             None => Observed::Absent,
@@ -268,10 +260,9 @@ impl IngressController {
             Observed::Settled => true,
         };
         let choice = self.certify(&hosts.uses, objects, &mut record.certificates, one_at_a_time, vault).await;
-        choice
-            .notes
-            .into_iter()
-            .for_each(|(object, note)| hosts.note(object, "KuryrCertificateProblem", note));
+        for (object, note) in choice.notes {
+            hosts.note(object, "KuryrCertificateProblem", note);
+        }
 
         let ipv4 = match observed {
             Observed::Absent => capabilities.router_subnet().is_none_or(|(_, cidr)| cidr.addr().is_ipv4()),
@@ -279,17 +270,15 @@ impl IngressController {
             Observed::Settled => !layout.balancer.vip_address.contains(':'),
         };
         let (mut pools, mut problems, mut unserved) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for (host, entry) in
-            hosts.entries.iter().flat_map(|(host, paths)| paths.values().map(move |entry| (host, entry)))
-        {
-            if entry.target.is_some() && entry.clear != Clear::Plain && !choice.hosts.contains(host) {
+        let entries = hosts.entries.iter().flat_map(|(host, paths)| paths.values().map(move |it| (host, it)));
+        for (host, entry) in entries {
+            let Some(target) = &entry.target else { continue };
+            if entry.clear != Clear::Plain && !choice.hosts.contains(host) {
                 unserved.push((entry.owner, host.clone()));
             }
-            if let Some(target) = &entry.target {
-                let make = || target.pool(ipv4, |name| self.index.lock().get(name));
-                let (_, own) = pools.entry(target.key.clone()).or_insert_with(make);
-                problems.extend(own.iter().map(|problem| (entry.owner, problem.clone())));
-            }
+            let make = || target.pool(ipv4, |name| self.index.lock().get(name));
+            let (_, own) = pools.entry(target.key.clone()).or_insert_with(make);
+            problems.extend(own.iter().map(|problem| (entry.owner, problem.clone())));
         }
         problems.into_iter().for_each(|(object, problem)| hosts.note(object, "KuryrBackendProblem", problem));
         unserved.into_iter().for_each(|(object, host)| _ = hosts.report(object).hosts.remove(&host));
@@ -317,10 +306,9 @@ impl IngressController {
             self.release_router_ips(|_, _| false).await?;
             (record.address, state.is_located) = (String::new(), true);
         }
-        let nothing = Layout::default();
-        let retired = self
-            .retire_certificates(&desired.certificates, &nothing, &mut record.certificates, &mut state.vault)
-            .await;
+        let (nothing, stored) = (Layout::default(), &mut record.certificates);
+        let retired =
+            self.retire_certificates(&desired.certificates, &nothing, stored, &mut state.vault).await;
         state.record.save(&self.records).await?;
         if desired.table.pools.is_empty() {
             return retired.map(|()| None);
@@ -344,12 +332,8 @@ impl IngressController {
             if self.own_router(balancer).is_none() {
                 bail!("the router {id} is in ERROR; repair it, as by `openstack loadbalancer failover {id}`");
             }
-            self.warn_unsettled(
-                objects,
-                state,
-                "KuryrRebuildLB",
-                &format!("the router {id} is in ERROR, and is made anew"),
-            );
+            let message = format!("the router {id} is in ERROR, and is made anew");
+            self.warn_unsettled(objects, state, "KuryrRebuildLB", &message);
             // If it has never served, one of its parts may be the cause.
             state.pacing.build_in_steps |= state.record.spec.load_balancer_id != *id;
             return self.delete_router(balancer, "it is in ERROR", state).await;
@@ -378,9 +362,8 @@ impl IngressController {
             let ingresses = Api::<Ingress>::all(self.cloud.kube.clone()).list(&ListParams::default()).await;
             let is_served = |ingress: &Ingress| {
                 let class = ingress.spec.as_ref().and_then(|spec| spec.ingress_class_name.as_ref());
-                class
-                    .or(ingress.annotations().get("kubernetes.io/ingress.class"))
-                    .is_some_and(|it| is_ours(it, None))
+                let class = class.or(ingress.annotations().get("kubernetes.io/ingress.class"));
+                class.is_some_and(|it| is_ours(it, None))
             };
             if class.map_err(failed("read the IngressClass"))?.is_some()
                 || ingresses.map_err(failed("list the Ingresses"))?.iter().any(is_served)

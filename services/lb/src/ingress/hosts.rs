@@ -76,11 +76,8 @@ impl<'a> Hosts<'a> {
                 if !hosts.grant(&host, &object.spec.namespace) {
                     // Beside hosts of its own, a default backend has its use without this.
                     if !(host == Host::Any && rules.is_empty() && names_hosts) {
-                        hosts.note(
-                            object,
-                            CLAIMED,
-                            format!("another namespace has an older claim to {host}"),
-                        );
+                        let cause = format!("another namespace has an older claim to {host}");
+                        hosts.note(object, CLAIMED, cause);
                     }
                 } else if let Some(clear) = hosts.secure(object, &host) {
                     hosts.add(object, &host, &rules, clear);
@@ -159,11 +156,8 @@ impl<'a> Hosts<'a> {
         };
         let name = if tls.inline { &spec.name } else { &tls.secret };
         let origin = Origin { namespace: spec.namespace.clone(), name: name.clone(), inline: tls.inline };
-        self.uses.push(Use {
-            owner: object,
-            host: host.clone(),
-            origin: (!name.is_empty()).then_some(origin),
-        });
+        let origin = (!name.is_empty()).then_some(origin);
+        self.uses.push(Use { owner: object, host: host.clone(), origin });
         Some(clear)
     }
 
@@ -205,10 +199,8 @@ impl<'a> Hosts<'a> {
             }
             let has_tls = on(&host).any(|(_, clear)| *clear != Clear::Plain);
             let clear = if has_tls { Clear::Redirected } else { Clear::Plain };
-            let mut tenants = on(&host)
-                .chain(on(&Host::Any))
-                .map(|(object, _)| *object)
-                .filter(|it| it.spec.namespace == namespace);
+            let tenants = on(&host).chain(on(&Host::Any)).map(|(object, _)| *object);
+            let mut tenants = tenants.filter(|it| it.spec.namespace == namespace);
             match tenants.find_map(|object| Some((object, object.spec.default_backend.clone()?))) {
                 Some((owner, backend)) => self.enter(&host, Path::ROOT, owner, &[backend], clear),
                 None => {

@@ -13,7 +13,7 @@ use x509_parser::{
     prelude::{FromDer, GeneralName, X509Certificate, X509Version},
     public_key::PublicKey,
 };
-use yasna::{DERWriter, Tag, models::ObjectIdentifier};
+use yasna::{DERWriter, DERWriterSeq, Tag, models::ObjectIdentifier};
 
 const WEAK_SIGNATURES: [oid::Oid; 2] = [oid::OID_PKCS1_MD5WITHRSAENC, oid::OID_PKCS1_SHA1WITHRSA];
 const ECDSA_WITH_SHA_1: &str = "1.2.840.10045.4.1";
@@ -35,17 +35,12 @@ pub struct KeyPair {
 
 impl KeyPair {
     pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, &'static str> {
-        let mut chain = CertificateDer::pem_slice_iter(chain)
-            .collect::<Result<Vec<_>, _>>()
-            .ok()
-            .filter(|chain| !chain.is_empty())
-            .ok_or("the certificate is not in PEM")?;
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(chain).collect();
+        let mut chain = chain.ok().filter(|it| !it.is_empty()).ok_or("the certificate is not in PEM")?;
         chain.dedup();
         let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| "the key is not in PEM, or is encrypted")?;
-        let parsed = chain
-            .iter()
-            .map(|der| X509Certificate::from_der(der).map(|it| it.1))
-            .collect::<Result<Vec<_>, _>>();
+        let parsed: Result<Vec<_>, _> =
+            chain.iter().map(|der| X509Certificate::from_der(der).map(|it| it.1)).collect();
         let parsed = parsed.map_err(|_| "a certificate of the chain is malformed")?;
         let leaf = Some(&parsed[0])
             .filter(|it| it.version() == X509Version::V3)
@@ -54,16 +49,13 @@ impl KeyPair {
         let signer = signer
             .filter(|_| matches!(leaf.public_key().parsed(), Ok(PublicKey::RSA(_) | PublicKey::EC(_))))
             .ok_or("the key is neither RSA of 2048 to 4096 bits, nor ECDSA on P-256 or P-384")?;
-        CertifiedKey::new(chain.clone(), signer)
-            .keys_match()
-            .map_err(|_| "the key is not that of the first certificate")?;
+        let certified = CertifiedKey::new(chain.clone(), signer);
+        certified.keys_match().map_err(|_| "the key is not that of the first certificate")?;
         parsed.iter().try_for_each(check_strength)?;
 
         // In the wide string types, an ASCII name is the same bytes among zeros.
-        let common = leaf
-            .subject()
-            .iter_common_name()
-            .map(|it| String::from_utf8_lossy(it.as_slice()).replace('\0', ""));
+        let common = leaf.subject().iter_common_name();
+        let common = common.map(|it| String::from_utf8_lossy(it.as_slice()).replace('\0', ""));
         let mut names = Vec::from_iter(common.filter(|name| !name.is_empty()));
         let others = leaf.subject_alternative_name().map_err(|_| "the certificate is malformed")?;
         for name in others.iter().flat_map(|it| &it.value.general_names) {
@@ -77,10 +69,8 @@ impl KeyPair {
         if names.is_empty() {
             return Err("the certificate has neither a DNS name nor a common name");
         }
-        let hash = digest::digest(
-            &digest::SHA256,
-            &Vec::from_iter(chain.iter().flat_map(|der| der.iter().copied())),
-        );
+        let bytes = Vec::from_iter(chain.iter().flat_map(|der| der.iter().copied()));
+        let hash = digest::digest(&digest::SHA256, &bytes);
         let id = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
         // PKCS #8 names the key's algorithm just as the certificate does.
         let fields = yasna::parse_der(leaf.public_key().raw, |input| {
@@ -111,13 +101,15 @@ fn pkcs8(key: &PrivateKeyDer, algorithm: &[u8]) -> Vec<u8> {
     if let PrivateKeyDer::Pkcs8(key) = key {
         return key.secret_pkcs8_der().to_vec();
     }
-    yasna::construct_der(|out| {
-        out.write_sequence(|out| {
-            out.next().write_u8(0);
-            out.next().write_der(algorithm);
-            out.next().write_bytes(key.secret_der());
-        })
+    sequence(|out| {
+        out.next().write_u8(0);
+        out.next().write_der(algorithm);
+        out.next().write_bytes(key.secret_der());
     })
+}
+
+fn sequence(items: impl FnOnce(&mut DERWriterSeq)) -> Vec<u8> {
+    yasna::construct_der(|out| out.write_sequence(items))
 }
 
 /// The shape of every container in PKCS #12: a type, and a value under the tag 0.
@@ -130,38 +122,32 @@ fn typed(out: DERWriter, kind: &[u64], value: impl FnOnce(DERWriter)) {
 
 /// RFC 7292, with nothing encrypted: Octavia takes no password, and the crates for this format insist on one.
 fn pack(chain: &[CertificateDer], key: &[u8]) -> Vec<u8> {
-    let bags = yasna::construct_der(|out| {
-        out.write_sequence(|out| {
-            typed(out.next(), KEY_BAG, |out| out.write_der(key));
-            for certificate in chain {
-                typed(out.next(), CERTIFICATE_BAG, |out| {
-                    typed(out, X509_CERTIFICATE, |out| out.write_bytes(certificate))
-                });
-            }
-        })
+    let bags = sequence(|out| {
+        typed(out.next(), KEY_BAG, |out| out.write_der(key));
+        for certificate in chain {
+            typed(out.next(), CERTIFICATE_BAG, |out| {
+                typed(out, X509_CERTIFICATE, |out| out.write_bytes(certificate))
+            });
+        }
     });
-    let safe = yasna::construct_der(|out| {
-        out.write_sequence(|out| typed(out.next(), DATA, |out| out.write_bytes(&bags)))
-    });
+    let safe = sequence(|out| typed(out.next(), DATA, |out| out.write_bytes(&bags)));
     // OpenSSL before 3.0 wants a MAC all the same. Its key is that of appendix B, for no password and one round.
     let salt = [0; 8];
     let secret = digest::digest(&digest::SHA256, &[vec![3; 64], salt.repeat(8)].concat());
     let mac = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()), &safe);
-    yasna::construct_der(|out| {
-        out.write_sequence(|out| {
-            out.next().write_u8(3);
-            typed(out.next(), DATA, |out| out.write_bytes(&safe));
+    sequence(|out| {
+        out.next().write_u8(3);
+        typed(out.next(), DATA, |out| out.write_bytes(&safe));
+        out.next().write_sequence(|out| {
             out.next().write_sequence(|out| {
                 out.next().write_sequence(|out| {
-                    out.next().write_sequence(|out| {
-                        out.next().write_oid(&ObjectIdentifier::from_slice(SHA_256));
-                        out.next().write_null();
-                    });
-                    out.next().write_bytes(mac.as_ref());
+                    out.next().write_oid(&ObjectIdentifier::from_slice(SHA_256));
+                    out.next().write_null();
                 });
-                out.next().write_bytes(&salt);
+                out.next().write_bytes(mac.as_ref());
             });
-        })
+            out.next().write_bytes(&salt);
+        });
     })
 }
 

@@ -5,8 +5,10 @@ use std::{
     net::SocketAddr,
 };
 
-use kuryr_cloud::Ownership;
-use kuryr_cloud::octavia::{L7Policy, L7Rule, Listener, LoadBalancer, Member, Pool};
+use kuryr_cloud::{
+    Ownership,
+    octavia::{L7Policy, L7Rule, Listener, LoadBalancer, Member, Pool},
+};
 
 use super::pools::namespace_of;
 use crate::model::parse_ip;

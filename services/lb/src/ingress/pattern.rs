@@ -125,12 +125,10 @@ fn matching(kind: &str, value: String) -> Condition {
 }
 
 fn fits(condition: Option<Condition>, what: &str, text: &str) -> Result<(), String> {
-    match condition.is_none_or(|condition| condition.value.len() <= LONGEST_VALUE) {
-        true => Ok(()),
-        false => {
-            Err(format!("the {what} {text:?} is too long for the {LONGEST_VALUE} characters of an L7 rule"))
-        }
+    if condition.is_none_or(|condition| condition.value.len() <= LONGEST_VALUE) {
+        return Ok(());
     }
+    Err(format!("the {what} {text:?} is too long for the {LONGEST_VALUE} characters of an L7 rule"))
 }
 
 /// Takes printable ASCII. Octavia pastes a value into HAProxy's configuration, where quotes have a meaning,

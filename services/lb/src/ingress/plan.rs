@@ -5,8 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kuryr_cloud::Mark;
-use kuryr_cloud::octavia::{Collection, L7Policy, L7Rule, Listener};
+use kuryr_cloud::{
+    Mark,
+    octavia::{Collection, Condition, L7Policy, L7Rule, Listener},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -32,15 +34,8 @@ pub struct Plan {
 
 /// `known` are the URLs of all our certificates, wanted or not.
 pub fn plan(table: &Table, layout: &Layout, known: &BTreeSet<&str>, bodies: &Bodies) -> Plan {
-    let mut planner = Planner {
-        table,
-        layout,
-        known,
-        bodies,
-        pools: BTreeMap::new(),
-        plan: Plan::default(),
-        removals: Vec::new(),
-    };
+    let (pools, plan, removals) = Default::default();
+    let mut planner = Planner { table, layout, known, bodies, pools, plan, removals };
     planner.pools();
     for (port, policies) in table.listeners() {
         planner.listener(port, policies);
@@ -68,6 +63,15 @@ struct PoolState<'a> {
 }
 
 impl<'a> Planner<'a> {
+    fn is_ours(&self, description: &str) -> bool {
+        self.bodies.ownership.router_part(description).is_some()
+    }
+
+    fn create(&mut self, kind: Collection, mut body: Value) {
+        body["loadbalancer_id"] = json!(self.layout.balancer.id);
+        self.plan.writes.push(Write::Create(kind, body));
+    }
+
     fn pools(&mut self) {
         let (mut present, ownership) = (BTreeMap::new(), self.bodies.ownership);
         for each in &self.layout.pools {
@@ -77,18 +81,13 @@ impl<'a> Planner<'a> {
         }
         for (key, wanted) in &self.table.pools {
             let Some((pool, members)) = present.get(key.as_str()).copied() else {
-                let mut body = self.bodies.pool(key, wanted);
-                body["loadbalancer_id"] = json!(self.layout.balancer.id);
-                self.plan.writes.push(Write::Create(Collection::Pools, body));
+                self.create(Collection::Pools, self.bodies.pool(key, wanted));
                 continue;
             };
             // Any update has Octavia apply a failed part again. Deleting it would take its policies' traffic too.
             if failed(&pool.provisioning_status) || !pool.admin_state_up {
-                self.plan.writes.push(Write::Update(
-                    Collection::Pools,
-                    pool.id.clone(),
-                    json!({"admin_state_up": true}),
-                ));
+                let change = json!({"admin_state_up": true});
+                self.plan.writes.push(Write::Update(Collection::Pools, pool.id.clone(), change));
             }
             let is_changing = members.len() != wanted.members.len()
                 || members.iter().any(|member| {
@@ -98,9 +97,8 @@ impl<'a> Planner<'a> {
                         || wanted.is_none_or(|wanted| wanted.weight != member.weight)
                 });
             if is_changing {
-                self.plan
-                    .writes
-                    .push(Write::SetMembers { pool: pool.id.clone(), members: bodies::members(wanted) });
+                let (pool, members) = (pool.id.clone(), bodies::members(wanted));
+                self.plan.writes.push(Write::SetMembers { pool, members });
             }
             let awaits_first_members = is_changing && members.is_empty();
             self.pools.insert(key, PoolState { id: &pool.id, awaits_first_members, is_changing });
@@ -110,19 +108,14 @@ impl<'a> Planner<'a> {
     fn remove_pools(&mut self) {
         let listeners = &self.layout.listeners;
         let policies = listeners.iter().flat_map(|(_, policies)| policies);
-        let named = policies
-            .map(|(policy, _)| &policy.redirect_pool_id)
-            .chain(listeners.iter().map(|(it, _)| &it.default_pool_id));
-        let used = BTreeSet::from_iter(
-            named.flatten().map(String::as_str).chain(self.pools.values().map(|it| it.id)),
-        );
-        let ours = self
-            .layout
-            .pools
-            .iter()
-            .filter(|(pool, _)| self.bodies.ownership.router_part(&pool.description).is_some());
-        let unused = ours.filter(|(pool, _)| !used.contains(pool.id.as_str()));
-        self.removals.extend(unused.map(|(pool, _)| Write::Delete(Collection::Pools, pool.id.clone())));
+        let redirects = policies.map(|(policy, _)| &policy.redirect_pool_id);
+        let named = redirects.chain(listeners.iter().map(|(it, _)| &it.default_pool_id)).flatten();
+        let used = BTreeSet::from_iter(named.map(String::as_str).chain(self.pools.values().map(|it| it.id)));
+        for (pool, _) in &self.layout.pools {
+            if self.is_ours(&pool.description) && !used.contains(pool.id.as_str()) {
+                self.removals.push(Write::Delete(Collection::Pools, pool.id.clone()));
+            }
+        }
     }
 
     fn listener(&mut self, port: Port, wanted: &[Policy]) {
@@ -140,26 +133,19 @@ impl<'a> Planner<'a> {
                     "the router's listener {} has the port {} with the protocol {}; expected {}",
                     other.id, port.number, other.protocol, port.protocol
                 )),
-                None => {
-                    let mut body = self.bodies.listener(port, self.table);
-                    body["loadbalancer_id"] = json!(self.layout.balancer.id);
-                    self.plan.writes.push(Write::Create(Collection::Listeners, body));
-                }
+                None => self.create(Collection::Listeners, self.bodies.listener(port, self.table)),
             }
             return;
         };
-        let ownership = self.bodies.ownership;
-        let is_own = listener.description == ownership.describe(Mark::Router);
+        let is_own = listener.description == self.bodies.ownership.describe(Mark::Router);
         let is_shared = listener.default_pool_id.is_some()
-            || present.iter().any(|(policy, _)| ownership.router_part(&policy.description).is_none());
+            || present.iter().any(|(it, _)| !self.is_ours(&it.description));
         if is_own && !is_shared && wanted.is_empty() {
             // The other listener may still redirect to it.
             let mut policies = self.layout.listeners.iter().flat_map(|(_, policies)| policies);
-            if port != HTTPS
-                || policies.all(|(it, _)| {
-                    it.redirect_prefix.is_none() || ownership.router_part(&it.description).is_none()
-                })
-            {
+            let redirects =
+                |(it, _): &RuledPolicy| it.redirect_prefix.is_some() && self.is_ours(&it.description);
+            if port != HTTPS || !policies.any(redirects) {
                 self.removals.push(Write::Delete(Collection::Listeners, listener.id.clone()));
             }
             return;
@@ -173,9 +159,6 @@ impl<'a> Planner<'a> {
 
     fn listener_change(&self, port: Port, listener: &Listener, is_own: bool) -> Option<Value> {
         let (mut change, wanted) = (json!({}), &self.table.certificates);
-        let is_sni = |wanted: &[String]| {
-            BTreeSet::from_iter(wanted) == BTreeSet::from_iter(&listener.sni_container_refs)
-        };
         if is_own {
             self.bodies.set_timeouts(&mut change, listener);
             if failed(&listener.provisioning_status) || !listener.admin_state_up {
@@ -193,7 +176,7 @@ impl<'a> Planner<'a> {
             if default != listener.default_tls_container_ref.as_ref() {
                 change["default_tls_container_ref"] = json!(default);
             }
-            if !is_sni(&others) {
+            if BTreeSet::from_iter(&others) != BTreeSet::from_iter(&listener.sni_container_refs) {
                 change["sni_container_refs"] = json!(others);
             }
         }
@@ -222,9 +205,8 @@ impl<'a> Planner<'a> {
         let mut unfinished = Vec::<&Policy>::new();
         for (policy, limit) in wanted.iter().zip(limits) {
             let pool = policy.action.pool().map(|key| self.pools.get(key));
-            self.plan
-                .changing
-                .extend(pool.flatten().filter(|pool| pool.is_changing).map(|_| policy.host.clone()));
+            let is_changing = pool.flatten().is_some_and(|pool| pool.is_changing);
+            self.plan.changing.extend(is_changing.then(|| policy.host.clone()));
             let has_pool = pool.is_none_or(|pool| pool.is_some_and(|pool| !pool.awaits_first_members));
             let (id, present) = (pool.flatten().map(|pool| pool.id), kept.get(policy.key.as_str()).copied());
             let Some(write) = self.next_step(listener, policy, present, limit, id) else { continue };
@@ -234,9 +216,7 @@ impl<'a> Planner<'a> {
             };
             if has_pool && !(policy.action.reaches_pods() && unfinished.iter().any(outranks)) {
                 self.plan.writes.push(write);
-            } else if let Some(closing) =
-                present.and_then(|(present, _)| self.close_to_stranger(present, policy))
-            {
+            } else if let Some(closing) = present.and_then(|(it, _)| self.close_to_stranger(it, policy)) {
                 self.plan.writes.insert(0, closing);
             }
             unfinished.push(policy);
@@ -270,9 +250,8 @@ impl<'a> Planner<'a> {
             body["admin_state_up"] = json!(wanted.conditions.len() == 1);
             return Some(Write::Create(Collection::L7Policies, body));
         };
-        if let Some(missing) =
-            wanted.conditions.iter().find(|it| rules.iter().all(|rule| rule.condition != **it))
-        {
+        let is_missing = |it: &&Condition| rules.iter().all(|rule| rule.condition != **it);
+        if let Some(missing) = wanted.conditions.iter().find(is_missing) {
             return Some(Write::AddRule { policy: policy.id.clone(), condition: missing.clone() });
         }
         let acts_rightly = match &wanted.action {
@@ -294,10 +273,8 @@ impl<'a> Planner<'a> {
 
 /// Whether it has failed, or somebody has changed its rules.
 fn is_broken(wanted: &Policy, policy: &L7Policy, rules: &[L7Rule]) -> bool {
-    let is_sound = |rule: &L7Rule| {
-        rule.admin_state_up
-            && !failed(&rule.provisioning_status)
-            && wanted.conditions.contains(&rule.condition)
+    let is_sound = |it: &L7Rule| {
+        it.admin_state_up && !failed(&it.provisioning_status) && wanted.conditions.contains(&it.condition)
     };
     let matches_too_much = policy.admin_state_up && wanted.conditions.len() > rules.len().max(1);
     failed(&policy.provisioning_status) || matches_too_much || !rules.iter().all(is_sound)

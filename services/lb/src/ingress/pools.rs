@@ -6,8 +6,10 @@ use kuryr_proto::{ObjectName, ServicePort, routing::Backend};
 use kuryr_records::group_set::digest;
 use serde_json::json;
 
-use crate::index::routing::Object;
-use crate::{index::ServiceEntry, model::endpoints};
+use crate::{
+    index::{ServiceEntry, routing::Object},
+    model::endpoints,
+};
 
 const HEAVIEST: f64 = 256.0;
 /// The key of the pool that never has a member. Unlike Octavia's REJECT, it keeps its place in the order.
@@ -57,8 +59,8 @@ impl Target {
     pub fn pool(&self, ipv4: bool, look_up: impl Fn(&ObjectName) -> ServiceEntry) -> (Pool, Vec<String>) {
         let (mut shares, mut problems) = (BTreeMap::<_, (String, f64)>::new(), Vec::new());
         for backend in &self.backends {
-            let view = look_up(&ObjectName::new(&self.namespace, &backend.service));
-            let found = sockets(backend, &view, ipv4).unwrap_or_else(|why| {
+            let entry = look_up(&ObjectName::new(&self.namespace, &backend.service));
+            let found = sockets(backend, &entry, ipv4).unwrap_or_else(|why| {
                 problems.push(why);
                 BTreeMap::new()
             });
@@ -77,13 +79,11 @@ impl Target {
 }
 
 /// Each with the name of its member.
-fn sockets(
-    backend: &Backend,
-    view: &ServiceEntry,
-    ipv4: bool,
-) -> Result<BTreeMap<SocketAddr, String>, String> {
+type Sockets = BTreeMap<SocketAddr, String>;
+
+fn sockets(backend: &Backend, entry: &ServiceEntry, ipv4: bool) -> Result<Sockets, String> {
     let name = &backend.service;
-    let service = view.service.as_ref().ok_or_else(|| format!("the Service {name} does not exist"))?;
+    let service = entry.service.as_ref().ok_or_else(|| format!("the Service {name} does not exist"))?;
     if service.r#type == "ExternalName" {
         return Err(format!("the Service {name} is an ExternalName, which has no endpoints"));
     }
@@ -105,9 +105,8 @@ fn sockets(
             (number, _) => format!("the Service {name} has no TCP port {number}"),
         });
     }
-    let found = ports
-        .into_iter()
-        .flat_map(|port| endpoints(service, port, view.slices.values(), |ip| ip.is_ipv4() == ipv4));
+    let of_port = |port| endpoints(service, port, entry.slices.values(), |ip| ip.is_ipv4() == ipv4);
+    let found = ports.into_iter().flat_map(of_port);
     let found = found.filter(|((_, port), _)| [0, u32::from(*port)].contains(&backend.target_port));
     Ok(found.map(|(socket, name)| (socket.into(), name)).collect())
 }

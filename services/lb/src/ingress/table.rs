@@ -73,24 +73,20 @@ impl Table {
         let onward = |entry: &Entry| {
             entry.target.as_ref().map_or_else(Action::nowhere, |target| Action::Pool(target.key.clone()))
         };
+        let in_the_clear = |host: &Host, entry: &Entry| match (entry.clear, host) {
+            (Clear::Plain, _) => onward(entry),
+            _ if !certified.contains(host) => Action::nowhere(),
+            (Clear::Allowed, _) => onward(entry),
+            (Clear::Redirected, Host::Exact(name)) => Action::Redirect(format!("https://{name}")),
+            // Octavia redirects only to a host that the policy names.
+            (Clear::Redirected | Clear::Refused, _) => Action::nowhere(),
+        };
+        let over_tls = |host: &Host, entry: &Entry| {
+            if certified.contains(host) { onward(entry) } else { Action::nowhere() }
+        };
         // The operator's listener may have a default pool, which must not get a host that asks for TLS.
-        let http = policies(
-            hosts,
-            |entry| entry.clear != Clear::Plain,
-            |host, entry| match (entry.clear, host) {
-                (Clear::Plain, _) => onward(entry),
-                _ if !certified.contains(host) => Action::nowhere(),
-                (Clear::Allowed, _) => onward(entry),
-                (Clear::Redirected, Host::Exact(name)) => Action::Redirect(format!("https://{name}")),
-                // Octavia redirects only to a host that the policy names.
-                (Clear::Redirected | Clear::Refused, _) => Action::nowhere(),
-            },
-        );
-        let https = policies(
-            hosts,
-            |_| false,
-            |host, entry| if certified.contains(host) { onward(entry) } else { Action::nowhere() },
-        );
+        let http = policies(hosts, |entry| entry.clear != Clear::Plain, in_the_clear);
+        let https = policies(hosts, |_| false, over_tls);
         pools.insert(NOWHERE.to_owned(), Pool { name: NOWHERE.to_owned(), ..Pool::default() });
         let used = BTreeSet::from_iter(http.iter().chain(&https).filter_map(|policy| policy.action.pool()));
         // It is kept ready, since closing a host must not wait for room in a quota.

@@ -38,6 +38,11 @@ impl Capabilities {
         self.service_subnets.iter().min_by_key(|(_, cidr)| cidr.addr().is_ipv6())
     }
 
+    /// OVN has no L7 policies.
+    pub fn router_provider(&self) -> &str {
+        if self.provider == "ovn" { "amphora" } else { provider_name(&self.provider) }
+    }
+
     /// `None` for a cluster IP that no service subnet holds.
     pub fn vip(&self, address: IpAddr) -> Option<Vip> {
         let (subnet, _) = self.service_subnets.iter().find(|(_, cidr)| cidr.contains(&address))?;
@@ -53,10 +58,8 @@ impl Capabilities {
 
     pub fn outside(&self, address: IpAddr) -> String {
         let ranges = Vec::from_iter(self.service_subnets.iter().map(|(_, cidr)| cidr.to_string()));
-        format!(
-            "the cluster IP {address} is outside [neutron_defaults] service_subnet, {}",
-            ranges.join(" and ")
-        )
+        let ranges = ranges.join(" and ");
+        format!("the cluster IP {address} is outside [neutron_defaults] service_subnet, {ranges}")
     }
 }
 

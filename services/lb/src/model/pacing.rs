@@ -64,16 +64,13 @@ impl Pacing {
         }
         let allowed = writes.iter().filter(|write| self.refused.iter().all(|(refused, _)| refused != *write));
         let (ready, held): (Vec<_>, Vec<_>) = allowed.partition(|write| self.hold(write, now).is_none());
-        let unserved = ready
-            .iter()
-            .find(|write| write.taker().is_none_or(|part| !self.served.iter().any(|each| each == part)));
+        let is_served = |part: &str| self.served.iter().any(|each| each == part);
+        let unserved = ready.iter().find(|write| !write.taker().is_some_and(is_served));
         if unserved.is_none() {
             self.served.clear();
         }
-        let soonest = held
-            .into_iter()
-            .filter_map(|write| Some((self.hold(write, now)?, write)))
-            .min_by_key(|(wait, _)| *wait);
+        let waits = held.into_iter().filter_map(|write| Some((self.hold(write, now)?, write)));
+        let soonest = waits.min_by_key(|(wait, _)| *wait);
         match (unserved.or(ready.first()), soonest, self.refused.first()) {
             (Some(write), ..) => Turn::Make(write),
             (None, Some((wait, write)), _) => {

@@ -3,30 +3,18 @@
 use kuryr_cloud::octavia::{Collection, Condition};
 use serde_json::Value;
 
+/// `DeleteBalancer` carries the reason for the deletion.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
-    /// For this reason.
     DeleteBalancer(String),
     UpdateBalancer(Value),
     Create(Collection, Value),
     Update(Collection, String, Value),
     Delete(Collection, String),
-    AddMember {
-        pool: String,
-        member: Value,
-    },
-    RemoveMember {
-        pool: String,
-        id: String,
-    },
-    SetMembers {
-        pool: String,
-        members: Vec<Value>,
-    },
-    AddRule {
-        policy: String,
-        condition: Condition,
-    },
+    AddMember { pool: String, member: Value },
+    RemoveMember { pool: String, id: String },
+    SetMembers { pool: String, members: Vec<Value> },
+    AddRule { policy: String, condition: Condition },
 }
 
 impl Write {

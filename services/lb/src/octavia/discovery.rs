@@ -46,24 +46,18 @@ fn clashes(subnet: &Subnet, dhcp_ports: &[Port], ranges: &[IpNet]) -> Vec<String
                  `openstack subnet set --gateway ADDRESS {id}` with one outside it, and add it again"
             ));
         }
-        for pool in subnet
-            .allocation_pools
-            .iter()
-            .filter(|pool| pool.start <= range.broadcast() && pool.end >= range.network())
-        {
+        let pools = subnet.allocation_pools.iter();
+        for pool in pools.filter(|pool| pool.start <= range.broadcast() && pool.end >= range.network()) {
             problems.push(format!(
                 "the service subnet's allocation pool {}-{} reaches {inside}; run `openstack subnet set \
                  --no-allocation-pool --allocation-pool start=FIRST,end=LAST {id}` with addresses outside it",
                 pool.start, pool.end
             ));
         }
-        for address in
-            dhcp_ports.iter().flat_map(|port| &port.fixed_ips).filter(|ip| range.contains(&ip.ip_address))
-        {
-            problems.push(format!(
-                "a DHCP port has {}, {inside}; run `openstack subnet set --no-dhcp {id}`",
-                address.ip_address
-            ));
+        let addresses = dhcp_ports.iter().flat_map(|port| &port.fixed_ips).map(|ip| ip.ip_address);
+        for ip in addresses.filter(|ip| range.contains(ip)) {
+            problems
+                .push(format!("a DHCP port has {ip}, {inside}; run `openstack subnet set --no-dhcp {id}`"));
         }
     }
     problems
@@ -89,41 +83,37 @@ impl Discovery<'_> {
     }
 
     pub(super) async fn read(&self) -> Result<Capabilities> {
-        if self.config.neutron_defaults.service_subnets().is_empty() {
-            bail!(NoBalancers(
-                "load balancers are off: they need Octavia, and [neutron_defaults] service_subnet"
-            ));
+        let Self { config, neutron, .. } = self;
+        if config.neutron_defaults.service_subnets().is_empty() {
+            let lack = "load balancers are off: they need Octavia, and [neutron_defaults] service_subnet";
+            bail!(NoBalancers(lack));
         }
         let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
         let (version, provider) = match self.offer().await {
-            Err(error) if is_absent(&error) && !self.config.lb.balances_all => {
+            Err(error) if is_absent(&error) && !config.lb.balances_all => {
                 bail!(NoBalancers("the cloud's catalog has no Octavia for this region and interface"))
             }
             offer => offer?,
         };
         let (mut service_subnets, mut problems, mut routed) = (Vec::new(), Vec::new(), BTreeSet::new());
         let ranges = cluster_ip_ranges(self.client).await;
-        for id in self.config.neutron_defaults.service_subnets() {
-            let subnet = self.neutron.subnet(&id).await;
-            let subnet = subnet
-                .with_context(|| format!("cannot read the service subnet {id} of [neutron_defaults]"))?;
+        for id in config.neutron_defaults.service_subnets() {
+            let unreadable = || format!("cannot read the service subnet {id} of [neutron_defaults]");
+            let subnet = neutron.subnet(&id).await.with_context(unreadable)?;
             problems.extend(self.inspect(&subnet, &ranges, &mut routed).await?);
             service_subnets.push((id, subnet.cidr));
         }
-        routed.extend(self.config.neutron_defaults.pod_subnets());
-        routed.extend(self.config.pod_vif_nested.worker_nodes_subnets.clone());
+        routed.extend(config.neutron_defaults.pod_subnets());
+        routed.extend(config.pod_vif_nested.worker_nodes_subnets.clone());
         routed.retain(|id| service_subnets.iter().all(|(own, _)| own != id));
         let mut subnets = Vec::new();
         for ids in Vec::from_iter(&routed).chunks(VALUES_PER_FILTER) {
-            let found =
-                self.neutron.subnets(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
+            let found = neutron.subnets(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
             subnets.extend(found.into_iter().filter(|it| routed.contains(&it.id)).map(|it| (it.id, it.cidr)));
         }
         let mut pools = Vec::new();
-        for id in
-            self.config.namespace_subnet.pools.iter().filter(|_| self.config.kubernetes.namespace_subnets)
-        {
-            pools.extend(self.neutron.subnet_pool(id).await?.prefixes);
+        for id in config.namespace_subnet.pools.iter().filter(|_| config.kubernetes.namespace_subnets) {
+            pools.extend(neutron.subnet_pool(id).await?.prefixes);
         }
         Ok(Capabilities { version, provider, service_subnets, subnets, pools, problems })
     }

@@ -24,11 +24,8 @@ pub struct Rival(Box<LoadBalancer>);
 
 impl fmt::Display for Rival {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let LoadBalancer { id, name, vip_address, .. } = &*self.0;
-        write!(
-            f,
-            "the load balancer {id} ({name:?}) has the cluster IP {vip_address}, and is not this Service's"
-        )
+        let LoadBalancer { id, name, vip_address: ip, .. } = &*self.0;
+        write!(f, "the load balancer {id} ({name:?}) has the cluster IP {ip}, and is not this Service's")
     }
 }
 
@@ -51,11 +48,8 @@ impl Search<'_> {
         let marked = ownership.claim(found.clone(), Mark::Service(self.record.service_uid));
         let marked = marked.filter(|own| self.is_present || own.name == name.to_string());
         let subnets = config.neutron_defaults.service_subnets();
-        lent.or_else(|| {
-            marked
-                .or_else(|| ownership.adopt_balancer(found.clone(), name, self.project, &subnets))
-                .map(Managed::Owned)
-        })
+        let adopted = || ownership.adopt_balancer(found.clone(), name, self.project, &subnets);
+        lent.or_else(|| marked.or_else(adopted).map(Managed::Owned))
     }
 
     /// Also gives a complaint if the record names another's. A lost reply or a crash can leave two on one address;
@@ -69,10 +63,8 @@ impl Search<'_> {
         }
         let mut there = Vec::new();
         if let Some(vip) = self.vip {
-            let (address, mark) = (
-                vip.address.to_string(),
-                self.cloud.ownership.describe(Mark::Service(self.record.service_uid)),
-            );
+            let address = vip.address.to_string();
+            let mark = self.cloud.ownership.describe(Mark::Service(self.record.service_uid));
             let filter =
                 if vip.stands_in { ("description", mark.as_str()) } else { ("vip_address", &*address) };
             there = octavia.load_balancers(&[filter, ("vip_subnet_id", &vip.subnet)]).await?;
@@ -86,24 +78,15 @@ impl Search<'_> {
             && there.iter().all(|each| each.id != recorded)
             && let Some(named) = octavia.load_balancer(recorded).await?
         {
-            match self.prove(&named) {
-                Some(proven) => own.push(proven),
-                None => {
-                    complaint = Some(format!(
-                        "its KuryrLoadBalancer names the load balancer {recorded}, which is not its own"
-                    ))
-                }
-            }
+            let proven = self.prove(&named);
+            complaint = proven.is_none().then(|| {
+                format!("its KuryrLoadBalancer names the load balancer {recorded}, which is not its own")
+            });
+            own.extend(proven);
         }
-        own.sort_by_key(|each| {
-            (each.provisioning_status != "ACTIVE", each.id != recorded, each.created_at.clone())
-        });
-        for twin in own
-            .iter()
-            .skip(1)
-            .filter_map(Managed::owned)
-            .filter(|it| !it.provisioning_status.starts_with("PENDING"))
-        {
+        own.sort_by_key(|it| (it.provisioning_status != "ACTIVE", it.id != recorded, it.created_at.clone()));
+        let twins = own.iter().skip(1).filter_map(Managed::owned);
+        for twin in twins.filter(|it| !it.provisioning_status.starts_with("PENDING")) {
             tracing::info!("deleting {}, a second load balancer of {:?}", twin.id, twin.name);
             octavia.delete_balancer(twin).await?;
         }
@@ -141,11 +124,11 @@ impl Clients {
                 "a port that a failed create seems to have left has the address {address}; it is deleted shortly"
             );
         }
-        let error =
-            match self.octavia.create_balancer(bodies.new_balancer(desired, !pacing.build_in_steps)).await {
-                Ok(id) => return Ok(id),
-                Err(error) => error,
-            };
+        let body = bodies.new_balancer(desired, !pacing.build_in_steps);
+        let error = match self.octavia.create_balancer(body).await {
+            Ok(id) => return Ok(id),
+            Err(error) => error,
+        };
         // One part that the provider refuses must not cost the Service its other ports.
         pacing.build_in_steps |= error.kind() == ErrorKind::Unsupported;
         match self.clear_addresses(&vips, bodies.project, leftover).await {

@@ -11,7 +11,6 @@ use kuryr_runtime::{
     k8s::events::{Events, Subject},
     stream::store::RecordStore,
 };
-
 use tokio::time::Instant;
 
 use super::{
@@ -141,9 +140,9 @@ struct Goal<'a> {
 
 impl<'a> Run<'a> {
     fn warn(&self, reason: &'static str, message: String) {
-        self.service
-            .iter()
-            .for_each(|it| self.controller.events.warning(Subject::service(it), reason, message.clone()));
+        if let Some(service) = self.service {
+            self.controller.events.warning(Subject::service(service), reason, message);
+        }
     }
 
     /// Gives the Service a load balancer, or takes away the one that it is not to have.
@@ -195,13 +194,8 @@ impl<'a> Run<'a> {
     }
 
     async fn find(&mut self, vip: Option<&Vip>, project: &str) -> Result<Option<Managed>> {
-        let search = Search {
-            cloud: self.cloud,
-            record: &self.record,
-            is_present: self.service.is_some(),
-            vip,
-            project,
-        };
+        let is_present = self.service.is_some();
+        let search = Search { cloud: self.cloud, record: &self.record, is_present, vip, project };
         let (own, complaint) = search.find(&mut self.state.balancer_id).await?;
         complaint.into_iter().for_each(|message| self.warn("KuryrForeignResource", message));
         Ok(own)
@@ -316,9 +310,8 @@ impl<'a> Run<'a> {
         let addresses = recorded.chain(self.service.iter().flat_map(|it| &it.cluster_ips));
         let place =
             |address| capabilities.as_ref().and_then(|it| it.vip(address).or_else(|| it.stand_in(address)));
-        let vips = Vec::from_iter(
-            BTreeSet::from_iter(addresses.filter_map(|it| parse_ip(it))).into_iter().filter_map(place),
-        );
+        let addresses = BTreeSet::from_iter(addresses.filter_map(|it| parse_ip(it)));
+        let vips = Vec::from_iter(addresses.into_iter().filter_map(place));
         let balancer = match self.find(vips.first(), project).await {
             Err(error) if error.is::<Rival>() => None,
             found => found?,
@@ -347,11 +340,10 @@ impl<'a> Run<'a> {
                     tracing::warn!("Service {name}: {message}");
                     self.warn(reason, message);
                 }
-                Step::Distrust => self.record.set_guarded(&BTreeSet::new()).await?,
+                Step::Distrust => self.record.set_trusted(&BTreeSet::new()).await?,
                 Step::Trust => {
-                    self.record
-                        .set_guarded(&cloud.neutron.amphora_addresses(&own()?.vip_port_id).await?)
-                        .await?;
+                    let addresses = cloud.neutron.amphora_addresses(&own()?.vip_port_id).await?;
+                    self.record.set_trusted(&addresses).await?;
                     self.state.trusted = Some(own()?.updated_at.clone());
                 }
                 Step::OpenGates(pods) => {
@@ -384,11 +376,8 @@ impl<'a> Run<'a> {
                 }
                 Step::Announce => {
                     let message = format!("the load balancer {} serves {}", own()?.id, own()?.vip_address);
-                    self.controller.events.normal(
-                        Subject::service(goal()?.service),
-                        "KuryrEnsuredLB",
-                        message,
-                    );
+                    let subject = Subject::service(goal()?.service);
+                    self.controller.events.normal(subject, "KuryrEnsuredLB", message);
                 }
                 Step::Create => {
                     let id = cloud.create(goal()?.desired, goal()?.bodies, self.state).await?;
@@ -414,9 +403,8 @@ impl<'a> Run<'a> {
 
     async fn expose(&mut self, exposure: Exposure, project: &str, balancer: &Managed) -> Result<()> {
         let settled = (exposure, balancer.vip_port_id.clone(), self.record.floating_ip());
-        if self.state.floating.as_ref() != Some(&settled)
-            && (exposure != Exposure::None || settled.2.is_some())
-        {
+        let is_concerned = exposure != Exposure::None || settled.2.is_some();
+        if is_concerned && self.state.floating.as_ref() != Some(&settled) {
             let ip = self.floating_ips(Some(balancer)).expose(exposure, project, &settled.1).await?;
             (self.state.floating, self.state.has_stray_floating_ip) =
                 (Some((exposure, settled.1, ip)), false);

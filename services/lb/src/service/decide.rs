@@ -118,9 +118,8 @@ pub fn serve(
         Some((tree, None)) if is_lent && tree.has_failed() => {
             state.found = None;
             let id = &tree.balancer.id;
-            steps.push(Step::Fail(format!(
-                "the installer's load balancer {id} is in ERROR; repair or delete it"
-            )));
+            let why = format!("the installer's load balancer {id} is in ERROR; repair or delete it");
+            steps.push(Step::Fail(why));
         }
         Some((tree, None)) => {
             let writes = if is_lent { plan::writes_to_lent } else { plan::writes }(desired, tree, bodies);
@@ -197,9 +196,6 @@ fn distrust(record: Option<&KuryrLoadBalancer>, state: &mut State) -> Option<Ste
 }
 
 fn is_limited_by_original(tree: &Tree) -> bool {
-    !Ownership::is_marked(&tree.balancer.description)
-        && tree
-            .listeners
-            .iter()
-            .any(|listener| !listener.allowed_cidrs.is_empty() || !listener.admin_state_up)
+    let is_limited = tree.listeners.iter().any(|it| !it.allowed_cidrs.is_empty() || !it.admin_state_up);
+    is_limited && !Ownership::is_marked(&tree.balancer.description)
 }

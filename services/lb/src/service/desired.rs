@@ -57,8 +57,10 @@ pub struct Listener {
     /// In seconds.
     pub affinity: Option<u32>,
     pub monitored: bool,
-    pub members: BTreeMap<(IpAddr, u16), Member>,
+    pub members: Members,
 }
+
+type Members = BTreeMap<(IpAddr, u16), Member>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
@@ -90,19 +92,14 @@ pub fn desire<'a>(
     provider: &str,
 ) -> Desired {
     let slices: Vec<_> = slices.collect();
-    let mut builder = Builder {
-        service,
-        vip,
-        second_vip: None,
-        config,
-        capabilities,
-        ovn: provider == "ovn",
-        provider,
-        unplaced: BTreeSet::new(),
-        notes: BTreeMap::new(),
-    };
+    let (ovn, (second_vip, unplaced, notes)) = (provider == "ovn", Default::default());
+    let mut builder =
+        Builder { service, vip, second_vip, unplaced, config, capabilities, provider, ovn, notes };
     builder.second_vip = builder.second_vip();
-    let (exposure, allowed) = builder.exposure();
+    let (exposure, allowed) = builder.exposure().unwrap_or_else(|cause| {
+        builder.note("KuryrFloatingIPWithheld", format!("no floating IP, because {cause}"));
+        (Exposure::None, BTreeSet::new())
+    });
     let (algorithm, timeouts, monitored) = (builder.algorithm(), builder.timeouts(), builder.monitored());
     let name = format!("{}/{}", service.namespace, service.name);
     let mut listeners = Vec::<Listener>::new();
@@ -140,16 +137,8 @@ pub fn desire<'a>(
     if exposure != Exposure::None && service.external_local && !builder.ovn {
         builder.lacks("externalTrafficPolicy Local: this provider hides the client's address".into());
     }
-    Desired {
-        name,
-        vip: builder.vip,
-        second_vip: builder.second_vip,
-        unplaced: builder.unplaced,
-        admitted_pods: Vec::new(),
-        listeners,
-        exposure,
-        notes: builder.notes,
-    }
+    let Builder { vip, second_vip, unplaced, notes, .. } = builder;
+    Desired { name, vip, second_vip, unplaced, listeners, admitted_pods: Vec::new(), exposure, notes }
 }
 
 struct Builder<'a> {
@@ -174,13 +163,8 @@ impl Builder<'_> {
     }
 
     /// A bad value counts as none.
-    fn annotation<T>(
-        &mut self,
-        suffix: &str,
-        expected: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Option<T> {
-        let key = format!("openstack.org/kuryr-{suffix}");
+    fn annotation<T>(&mut self, name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        let key = format!("openstack.org/kuryr-{name}");
         let text = self.service.annotations.get(&key)?;
         let value = parse(text.trim());
         if value.is_none() {
@@ -192,15 +176,12 @@ impl Builder<'_> {
     fn algorithm(&mut self) -> String {
         let known = |text: &str| ALGORITHMS.contains(&text).then(|| text.to_owned());
         let asked = self.annotation("lb-algorithm", &ALGORITHMS.join(", "), known);
-        let usual = if self.ovn { "SOURCE_IP_PORT" } else { "ROUND_ROBIN" };
+        let (provider, usual) = (self.provider, if self.ovn { "SOURCE_IP_PORT" } else { "ROUND_ROBIN" });
         match asked.or_else(|| self.config.octavia_defaults.lb_algorithm.clone()) {
             // OVN has this one algorithm, which is the one that amphorae lack. Other providers speak for themselves.
-            Some(asked)
-                if (self.ovn || self.provider == "amphora") && (asked == "SOURCE_IP_PORT") != self.ovn =>
-            {
+            Some(asked) if (self.ovn || provider == "amphora") && (asked == "SOURCE_IP_PORT") != self.ovn => {
                 self.lacks(format!(
-                    "the provider {} has no lb-algorithm {asked}, so {usual} is used",
-                    self.provider
+                    "the provider {provider} has no lb-algorithm {asked}, so {usual} is used"
                 ));
                 usual.to_owned()
             }
@@ -216,9 +197,8 @@ impl Builder<'_> {
         ];
         kinds.map(|(suffix, default)| {
             let expected = format!("milliseconds, up to {LONGEST_TIMEOUT_MS}");
-            let asked = self.annotation(suffix, &expected, |text| {
-                text.parse().ok().filter(|ms| *ms <= LONGEST_TIMEOUT_MS)
-            });
+            let parse = |text: &str| text.parse().ok().filter(|ms| *ms <= LONGEST_TIMEOUT_MS);
+            let asked = self.annotation(suffix, &expected, parse);
             let timeout = asked.or(default).filter(|ms| *ms > 0);
             if timeout.is_some() && self.ovn {
                 self.lacks(format!("the provider ovn has no {suffix}: it never ends idle connections"));
@@ -233,12 +213,8 @@ impl Builder<'_> {
     }
 
     fn second_vip(&mut self) -> Option<Vip> {
-        let address = self
-            .service
-            .cluster_ips
-            .iter()
-            .filter_map(|text| parse_ip(text))
-            .find(|ip| *ip != self.vip.address)?;
+        let mut addresses = self.service.cluster_ips.iter().filter_map(|text| parse_ip(text));
+        let address = addresses.find(|ip| *ip != self.vip.address)?;
         let cause = match self.capabilities.vip(address) {
             Some(vip) if self.capabilities.version >= (2, 26) => return Some(vip),
             Some(_) => "needs Octavia's API 2.26",
@@ -254,29 +230,20 @@ impl Builder<'_> {
 
     /// Names the members' own subnets where the provider needs them, and says whether the pool is monitored.
     /// OVN needs them only for a monitor, and without one is better off not knowing: see `plan::last_of_subnet`.
-    fn place(
-        &mut self,
-        port: &ServicePort,
-        members: &mut BTreeMap<(IpAddr, u16), Member>,
-        monitored: bool,
-    ) -> bool {
-        let on_own = if self.ovn {
-            monitored
-        } else {
-            self.config.octavia_defaults.member_mode == Some(MemberMode::L2)
-        };
+    fn place(&mut self, port: &ServicePort, members: &mut Members, monitored: bool) -> bool {
+        let is_l2 = self.config.octavia_defaults.member_mode == Some(MemberMode::L2);
+        let on_own = if self.ovn { monitored } else { is_l2 };
+        let is_in_pool = |address: &IpAddr| self.capabilities.pools.iter().any(|pool| pool.contains(address));
         for ((address, _), member) in members.iter_mut().filter(|_| on_own) {
             match self.capabilities.subnet_of(*address) {
                 Some(own) => own.clone_into(&mut member.subnet),
-                None => self.unplaced.extend(
-                    self.capabilities.pools.iter().any(|pool| pool.contains(address)).then_some(*address),
-                ),
+                None => self.unplaced.extend(Some(*address).filter(is_in_pool)),
             }
         }
         monitored && self.can_monitor(port, members)
     }
 
-    fn can_monitor(&mut self, port: &ServicePort, members: &BTreeMap<(IpAddr, u16), Member>) -> bool {
+    fn can_monitor(&mut self, port: &ServicePort, members: &Members) -> bool {
         let off_cloud = members.keys().any(|(address, _)| self.capabilities.subnet_of(*address).is_none());
         let possible = !self.ovn || (port.protocol != "SCTP" && !off_cloud);
         if !possible {
@@ -288,7 +255,7 @@ impl Builder<'_> {
         possible
     }
 
-    fn members(&self, port: &ServicePort, slices: &[&EndpointSlice]) -> BTreeMap<(IpAddr, u16), Member> {
+    fn members(&self, port: &ServicePort, slices: &[&EndpointSlice]) -> Members {
         let member = |((address, target), name): ((IpAddr, u16), String)| {
             let subnet =
                 self.second_vip.as_ref().filter(|_| address.is_ipv6()).unwrap_or(&self.vip).subnet.clone();
@@ -299,50 +266,34 @@ impl Builder<'_> {
     }
 
     /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.
-    fn exposure(&mut self) -> (Exposure, BTreeSet<IpNet>) {
-        let (service, none) = (self.service, (Exposure::None, BTreeSet::new()));
+    fn exposure(&self) -> Result<(Exposure, BTreeSet<IpNet>), String> {
+        let Self { service, capabilities, provider, .. } = self;
         if !is_exposed(service, self.config) {
-            return none;
+            return Ok((Exposure::None, BTreeSet::new()));
         }
-        let withheld = |builder: &mut Self, cause: String| {
-            builder.note("KuryrFloatingIPWithheld", format!("no floating IP, because {cause}"));
-            none.clone()
-        };
         if self.config.neutron_defaults.external_svc_net.is_none() {
-            return withheld(self, "[neutron_defaults] external_svc_net is not set".into());
+            return Err("[neutron_defaults] external_svc_net is not set".into());
         }
         if self.vip.address.is_ipv6() {
-            return withheld(self, "the Service has no IPv4 cluster IP".into());
+            return Err("the Service has no IPv4 cluster IP".into());
         }
         let exposure = match service.load_balancer_ip.as_str() {
             "" => Exposure::Allocated,
-            text => match parse_ip(text) {
-                Some(address) => Exposure::At(address),
-                None => return withheld(self, format!("loadBalancerIP {text:?} is not an address")),
-            },
+            text => Exposure::At(parse_ip(text).ok_or(format!("loadBalancerIP {text:?} is not an address"))?),
         };
-        let Some(ranges) =
-            service.source_ranges.iter().map(|text| parse_range(text)).collect::<Option<Vec<_>>>()
-        else {
-            return withheld(
-                self,
-                format!("loadBalancerSourceRanges {:?} are not all CIDRs", service.source_ranges),
-            );
-        };
+        let texts = &service.source_ranges;
+        let ranges: Option<Vec<_>> = texts.iter().map(|text| parse_range(text)).collect();
+        let ranges = ranges.ok_or_else(|| format!("loadBalancerSourceRanges {texts:?} are not all CIDRs"))?;
         if ranges.is_empty() || ranges.iter().any(|range| range.addr().is_ipv4() && range.prefix_len() == 0) {
-            return (exposure, BTreeSet::new());
+            return Ok((exposure, BTreeSet::new()));
         }
-        if self.ovn || self.capabilities.version < (2, 12) {
-            return withheld(
-                self,
-                format!("the provider {} cannot enforce loadBalancerSourceRanges here", self.provider),
-            );
+        if self.ovn || capabilities.version < (2, 12) {
+            return Err(format!("the provider {provider} cannot enforce loadBalancerSourceRanges here"));
         }
         // The ranges limit the floating IP. The listener serves the cluster IP too, which must stay open inside.
-        let inside =
-            self.capabilities.subnets.iter().chain(&self.capabilities.service_subnets).map(|(_, cidr)| *cidr);
-        let pools = &self.capabilities.pools;
+        let inside = capabilities.subnets.iter().chain(&capabilities.service_subnets).map(|(_, cidr)| *cidr);
+        let pools = &capabilities.pools;
         let inside = inside.filter(|cidr| !pools.iter().any(|pool| pool.contains(cidr))).chain(pools.clone());
-        (exposure, ranges.into_iter().chain(inside).filter(|range| self.serves(range.addr())).collect())
+        Ok((exposure, ranges.into_iter().chain(inside).filter(|range| self.serves(range.addr())).collect()))
     }
 }

@@ -38,28 +38,21 @@ impl FloatingIps<'_, '_> {
     pub async fn find(&self) -> Result<(Vec<Owned<FloatingIp>>, Option<FloatingIp>)> {
         let Clients { neutron, ownership, .. } = self.cloud;
         let mut own = neutron.marked::<FloatingIp>(ownership, self.mark(), &[]).await?;
-        let Some(known) = self.record.floating_ip().filter(|known| own.iter().all(|ip| ip.id != known.ip_id))
-        else {
-            return Ok((own, None));
-        };
-        let mut named =
-            neutron.floating_ips(&[("id", &known.ip_id)]).await?.into_iter().find(|ip| ip.id == known.ip_id);
-        if let Some(ip) = named.clone().filter(|_| known.alloc_method == Allocation::Pool) {
-            match self.balancer.and_then(|it| ownership.adopt_floating_ip(ip, it.owned()?)) {
-                Some(mut adopted) => {
-                    neutron.relabel(&mut adopted, &ownership.describe(self.mark()), None).await?;
-                    own.push(adopted);
-                    named = None;
-                }
-                None => {
-                    let message = format!(
-                        "its KuryrLoadBalancer names the floating IP {}, which is not its own",
-                        known.ip_id
-                    );
-                    self.subject.iter().for_each(|it| {
-                        self.events.warning(it.clone(), "KuryrForeignResource", message.clone())
-                    });
-                }
+        let known = self.record.floating_ip().filter(|known| own.iter().all(|ip| ip.id != known.ip_id));
+        let Some(klb::FloatingIp { ip_id: id, alloc_method, .. }) = known else { return Ok((own, None)) };
+        let named = neutron.floating_ips(&[("id", &id)]).await?.into_iter().find(|ip| ip.id == id);
+        if let Some(ip) = named.clone().filter(|_| alloc_method == Allocation::Pool) {
+            if let Some(mut adopted) =
+                self.balancer.and_then(|it| ownership.adopt_floating_ip(ip, it.owned()?))
+            {
+                neutron.relabel(&mut adopted, &ownership.describe(self.mark()), None).await?;
+                own.push(adopted);
+                return Ok((own, None));
+            }
+            if let Some(subject) = self.subject.clone() {
+                let message =
+                    format!("its KuryrLoadBalancer names the floating IP {id}, which is not its own");
+                self.events.warning(subject, "KuryrForeignResource", message);
             }
         }
         Ok((own, named))
@@ -80,8 +73,8 @@ impl FloatingIps<'_, '_> {
         exposure: Exposure,
         chosen: Option<FloatingIp>,
     ) -> Result<Option<FloatingIp>> {
-        let (neutron, known, (mut own, other)) =
-            (&self.cloud.neutron, self.record.floating_ip(), self.find().await?);
+        let (neutron, name, known) = (&self.cloud.neutron, self.record.name, self.record.floating_ip());
+        let (mut own, other) = self.find().await?;
         own.sort_by_key(|ip| (known.as_ref().is_none_or(|known| known.ip_id != ip.id), ip.port_id.is_none()));
         let answers = |ip: &Owned<FloatingIp>| {
             exposure == Exposure::Allocated || chosen.as_ref().is_some_and(|it| it.id == ip.id)
@@ -93,23 +86,13 @@ impl FloatingIps<'_, '_> {
         }
         for ip in &own {
             neutron.delete(ip).await?;
-            tracing::info!(
-                "Service {}: released the floating IP {}",
-                self.record.name,
-                ip.floating_ip_address
-            );
+            tracing::info!("Service {name}: released the floating IP {}", ip.floating_ip_address);
         }
         if outdated.is_some() {
-            let is_on_vip = |ip: &FloatingIp| {
-                self.balancer.is_some_and(|it| ip.port_id.as_ref() == Some(&it.vip_port_id))
-            };
-            if let Some(ip) = other.filter(is_on_vip) {
+            let port = self.balancer.map(|it| &it.vip_port_id);
+            if let Some(ip) = other.filter(|ip| port.is_some() && ip.port_id.as_ref() == port) {
                 neutron.attach_floating_ip(&ip.id, None, Some(ip.revision_number)).await?;
-                tracing::info!(
-                    "Service {}: detached the floating IP {}",
-                    self.record.name,
-                    ip.floating_ip_address
-                );
+                tracing::info!("Service {name}: detached the floating IP {}", ip.floating_ip_address);
             }
             self.record.set_floating_ip(None).await?;
         }
@@ -144,10 +127,9 @@ impl FloatingIps<'_, '_> {
     ) -> Result<Option<klb::FloatingIp>> {
         let Clients { neutron, ownership, config, .. } = self.cloud;
         // Checked first, so that a mistyped address does not cost the Service the one that works.
-        let chosen = if let Exposure::At(address) = exposure {
-            Some(self.chosen(address, project, port).await?)
-        } else {
-            None
+        let chosen = match exposure {
+            Exposure::At(address) => Some(self.chosen(address, project, port).await?),
+            _ => None,
         };
         let ip = match (self.withdraw(exposure, chosen).await?, exposure) {
             (_, Exposure::None) => return Ok(None),

@@ -73,9 +73,8 @@ impl Need {
     /// Where its load balancer is to be. `None` if it gets none after all.
     pub fn place(&mut self, capabilities: &Capabilities) -> Option<Vip> {
         let (reason, address) = self.balancer?;
-        let vip = capabilities
-            .vip(address)
-            .or_else(|| capabilities.stand_in(address).filter(|_| reason == Reason::Exposed));
+        let stand_in = || capabilities.stand_in(address).filter(|_| reason == Reason::Exposed);
+        let vip = capabilities.vip(address).or_else(stand_in);
         if vip.is_none() {
             self.refuse(&capabilities.outside(address));
         }

@@ -13,13 +13,13 @@ use std::{
 use kuryr_proto::{EndpointSlice, ObjectName, endpoint_slice::Endpoint, pod::Gate};
 use tokio::time::Instant;
 
-use crate::index::roster::Gated;
+use super::desired::{Desired, Listener};
 use crate::{
+    index::roster::Gated,
     model::{
         parse_ip,
         tree::{Tree, failed},
     },
-    service::desired::{Desired, Listener},
 };
 
 /// How long kubelet and the EndpointSlice may take to show a pod as ready once its gate is open.
@@ -55,8 +55,7 @@ fn endpoints(slices: &Slices) -> impl Iterator<Item = &Endpoint> {
 
 /// The members that a listener has now, and whether each is sound.
 fn members(tree: &Tree, wanted: &Listener) -> BTreeMap<(IpAddr, u16), bool> {
-    let mut listeners = tree.listeners.iter();
-    let listener = listeners.find(|it| it.protocol_port == wanted.port && it.protocol == wanted.protocol);
+    let listener = tree.listener(&wanted.protocol, wanted.port);
     let members = listener.and_then(|it| tree.pool_of(it)).into_iter().flat_map(|(_, members)| members);
     let entry = |it: &kuryr_cloud::octavia::Member| {
         Some(((parse_ip(&it.address)?, it.protocol_port), !failed(&it.provisioning_status)))
@@ -117,13 +116,9 @@ impl Pace {
         let is_leaving = pools().any(|(wanted, present)| present.keys().any(|key| !wanted.contains_key(key)));
         let is_staying = pools().all(|(wanted, present)| present.keys().any(|key| wanted.contains_key(key)));
         let is_member = |pod: &Gated| {
-            addresses_of(pod).is_some_and(|own| {
-                pools().all(|(wanted, present)| {
-                    wanted
-                        .keys()
-                        .filter(|key| own.contains(&key.0))
-                        .all(|key| present.get(key) == Some(&true))
-                })
+            let Some(own) = addresses_of(pod) else { return false };
+            pools().all(|(wanted, present)| {
+                wanted.keys().filter(|key| own.contains(&key.0)).all(|key| present.get(key) == Some(&true))
             })
         };
 
@@ -131,12 +126,8 @@ impl Pace {
         if is_leaving {
             self.pause = None;
         } else if self.pause.is_none() && !tree.has_failed() {
-            opening.extend(
-                awaited
-                    .iter()
-                    .copied()
-                    .filter(|it| self.vouched.get(&it.uid) != Some(&it.services) && is_member(it)),
-            );
+            let is_new = |pod: &Gated| self.vouched.get(&pod.uid) != Some(&pod.services);
+            opening.extend(awaited.iter().copied().filter(|pod| is_new(pod) && is_member(pod)));
             if let Some(&first) = opening.iter().find(|pod| may_replace(pod, pods, slices)) {
                 opening = vec![first];
                 self.pause = Some(Pause { pod: first.uid.clone(), until: now + SHOWING / 2 });

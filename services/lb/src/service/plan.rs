@@ -31,10 +31,7 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
     let mut writes = Vec::new();
     let mut kept = BTreeSet::new();
     for wanted in &desired.listeners {
-        let same = |listener: &&octavia::Listener| {
-            listener.protocol_port == wanted.port && listener.protocol == wanted.protocol
-        };
-        let Some(listener) = tree.listeners.iter().find(same) else {
+        let Some(listener) = tree.listener(&wanted.protocol, wanted.port) else {
             writes.push(Write::Create(Collection::Listeners, bodies.new_listener(wanted, &tree.balancer.id)));
             continue;
         };
@@ -52,16 +49,11 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
             Some((pool, members)) => {
                 kept.insert(&pool.id);
                 writes.extend(member_writes(desired, wanted, &pool.id, members, bodies));
-                writes.extend(
-                    bodies
-                        .pool_change(wanted, pool)
-                        .map(|change| Write::Update(Collection::Pools, pool.id.clone(), change)),
-                );
+                let change = bodies.pool_change(wanted, pool);
+                writes.extend(change.map(|change| Write::Update(Collection::Pools, pool.id.clone(), change)));
+                let monitor = || bodies.new_monitor(wanted, &pool.id);
                 match (&pool.healthmonitor_id, wanted.monitored) {
-                    (None, true) => writes.push(Write::Create(
-                        Collection::HealthMonitors,
-                        bodies.new_monitor(wanted, &pool.id),
-                    )),
+                    (None, true) => writes.push(Write::Create(Collection::HealthMonitors, monitor())),
                     (Some(id), false) => writes.push(Write::Delete(Collection::HealthMonitors, id.clone())),
                     _ => {}
                 }
@@ -113,28 +105,19 @@ fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<
         || tree.pools.iter().any(|(pool, _)| pool.session_persistence.is_some());
     let keeps_affinity = || {
         let has = |wanted: &Listener| {
-            let listener = tree
-                .listeners
-                .iter()
-                .find(|each| each.protocol_port == wanted.port && each.protocol == wanted.protocol);
-            let pool = listener
-                .filter(|each| !failed(&each.provisioning_status))
-                .and_then(|each| tree.pool_of(each));
+            let listener = tree.listener(&wanted.protocol, wanted.port);
+            let pool = listener.filter(|it| !failed(&it.provisioning_status)).and_then(|it| tree.pool_of(it));
             let pool = pool.map(|(pool, _)| pool).filter(|pool| !failed(&pool.provisioning_status));
             pool.and_then(|pool| pool.session_persistence.as_ref()?.persistence_timeout) == wanted.affinity
         };
         tree.pools.len() == desired.listeners.len() && desired.listeners.iter().all(has)
     };
+    let further_vips = balancer.additional_vips.iter().filter_map(|vip| parse_ip(&vip.ip_address));
     if tree.has_failed() {
         Some("it is in ERROR".into())
     } else if !desired.vip.stands_in && parse_ip(&balancer.vip_address) != Some(desired.vip.address) {
         Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
-    } else if !balancer
-        .additional_vips
-        .iter()
-        .filter_map(|vip| parse_ip(&vip.ip_address))
-        .eq(desired.second_vip.iter().map(|vip| vip.address))
-    {
+    } else if !further_vips.eq(desired.second_vip.iter().map(|vip| vip.address)) {
         Some("Octavia takes a change of IP families only in a new load balancer".into())
     } else if provider_name(&balancer.provider) != bodies.provider {
         Some(format!("its provider is {}, not {}", balancer.provider, bodies.provider))
@@ -190,12 +173,8 @@ fn member_writes(
         && let Some(first) = last_of_subnet(desired, members, &surplus, !additions.is_empty())
     {
         // If no member is to stay, one of several additions goes ahead, so that the pool does not run empty.
-        return additions
-            .into_iter()
-            .skip(1)
-            .take(usize::from(surplus.len() == members.len()))
-            .chain(first.into_iter().map(remove))
-            .collect();
+        let ahead = additions.into_iter().skip(1).take(usize::from(surplus.len() == members.len()));
+        return ahead.chain(first.into_iter().map(remove)).collect();
     }
     let removals: Vec<_> = surplus.into_iter().map(remove).collect();
     let (changes, staying) = (additions.len() + removals.len(), members.len() - removals.len());
@@ -222,8 +201,6 @@ fn member_writes(
         body
     });
     // Octavia refuses a batch whole, for one bad member or the quota. The rest then goes one by one.
-    [Write::SetMembers { pool: pool.to_owned(), members: listed.collect() }]
-        .into_iter()
-        .chain(singles)
-        .collect()
+    let batch = Write::SetMembers { pool: pool.to_owned(), members: listed.collect() };
+    [batch].into_iter().chain(singles).collect()
 }

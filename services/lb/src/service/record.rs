@@ -109,7 +109,7 @@ impl Record<'_> {
         self.patch(json!({"metadata": {"annotations": annotations}, "spec": spec, "status": status})).await
     }
 
-    pub async fn set_guarded(&mut self, addresses: &BTreeSet<std::net::IpAddr>) -> Result<()> {
+    pub async fn set_trusted(&mut self, addresses: &BTreeSet<std::net::IpAddr>) -> Result<()> {
         let addresses: BTreeSet<_> = addresses.iter().map(ToString::to_string).collect();
         if self.stored.as_ref().is_some_and(|stored| !stored.guarded_addresses.iter().eq(&addresses)) {
             self.patch(json!({"metadata": {"annotations": {klb::GUARDED_ADDRESSES: join(&addresses)}}}))
@@ -156,10 +156,8 @@ impl Record<'_> {
         if addresses != self.published {
             let ingress: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip})).collect();
             let patch = json!({"metadata": {"uid": self.service_uid}, "status": {"loadBalancer": {"ingress": ingress}}});
-            let patched = self
-                .services()
-                .patch_status(&self.name.name, &PatchParams::default(), &Patch::Merge(patch))
-                .await;
+            let (api, patch) = (self.services(), Patch::Merge(patch));
+            let patched = api.patch_status(&self.name.name, &PatchParams::default(), &patch).await;
             or_gone(patched).map_err(failed("write the Service's status"))?;
             self.published = addresses;
         }
@@ -198,10 +196,8 @@ pub fn spec(service: &Service, desired: &Desired, bodies: &Bodies, groups: &[Str
     // One slice for each target port of each listener, which is how the original pairs them up again.
     let mut slices = Vec::<klb::Slice>::new();
     for listener in desired.listeners.iter().filter(|_| is_small(desired)) {
-        let source = service
-            .ports
-            .iter()
-            .find(|port| port.port == u32::from(listener.port) && port.protocol == listener.protocol);
+        let mut ports = service.ports.iter();
+        let source = ports.find(|it| it.port == u32::from(listener.port) && it.protocol == listener.protocol);
         for ((address, target), member) in &listener.members {
             let name = source.and_then(|source| port(source).name);
             let ports =
@@ -212,9 +208,8 @@ pub fn spec(service: &Service, desired: &Desired, bodies: &Bodies, groups: &[Str
             }
             let owner =
                 member.name.rsplit_once(':').map(|(owner, _)| owner).filter(|owner| *owner != desired.name);
-            slices[at]
-                .endpoints
-                .push(klb::Endpoint::ready(address.to_string(), owner.and_then(|pod| pod.split_once('/'))));
+            let pod = owner.and_then(|pod| pod.split_once('/'));
+            slices[at].endpoints.push(klb::Endpoint::ready(address.to_string(), pod));
         }
     }
     let timeout =
@@ -254,10 +249,8 @@ fn status(desired: &Desired, tree: &Tree) -> klb::Status {
     };
     for listener in &tree.listeners {
         let (loadbalancer_id, protocol) = (balancer.id.clone(), listener.protocol.clone());
-        let wanted = desired
-            .listeners
-            .iter()
-            .find(|each| each.port == listener.protocol_port && each.protocol == protocol);
+        let mut wanted = desired.listeners.iter();
+        let wanted = wanted.find(|it| it.port == listener.protocol_port && it.protocol == protocol);
         let [timeout_client_data, timeout_member_data] =
             wanted.map(|wanted| wanted.timeouts).unwrap_or_default();
         status.listeners.push(klb::Listener {

@@ -8,10 +8,8 @@ use super::desired::Desired;
 
 /// Returns whether policy limits them.
 pub fn limit_sources(desired: &mut Desired, service: &Service, filter: Option<&KuryrGroupSet>) -> bool {
-    let Some(filter) = filter.filter(|filter| filter.name == Owner::Service(service.uid.clone()).to_string())
-    else {
-        return false;
-    };
+    let name = Owner::Service(service.uid.clone()).to_string();
+    let Some(filter) = filter.filter(|filter| filter.name == name) else { return false };
     let vips: Vec<_> = desired.vips().map(|vip| vip.address).collect();
     for listener in &mut desired.listeners {
         // A port that policy has not seen yet admits nobody.

@@ -25,8 +25,14 @@ use kuryr_runtime::{
 use super::{controller::ServiceController, need::Need, state::Listing};
 use crate::{index::Shared, octavia::Clients};
 
+#[derive(Default)]
+struct Resources {
+    balancers: Vec<Owned<LoadBalancer>>,
+    ips: Vec<Owned<FloatingIp>>,
+}
+
 /// By the Service's UID.
-type Marked = BTreeMap<String, (Vec<Owned<LoadBalancer>>, Vec<Owned<FloatingIp>>)>;
+type Marked = BTreeMap<String, Resources>;
 
 pub async fn sweep(
     cloud: &Clients,
@@ -39,11 +45,8 @@ pub async fn sweep(
     for subnet in cloud.config.neutron_defaults.service_subnets() {
         for balancer in cloud.octavia.load_balancers(&[("vip_subnet_id", &subnet)]).await? {
             if let Some(mark @ Mark::Service(uid)) = cloud.ownership.mark(&balancer.description) {
-                marked
-                    .entry(uid.to_owned())
-                    .or_default()
-                    .0
-                    .extend(cloud.ownership.claim(balancer.clone(), mark));
+                let own = marked.entry(uid.to_owned()).or_default();
+                own.balancers.extend(cloud.ownership.claim(balancer.clone(), mark));
             }
             listing.balancers.insert(balancer.id.clone(), balancer);
         }
@@ -52,27 +55,23 @@ pub async fn sweep(
         if listing.ports.insert(ip.id.clone(), ip.port_id.clone()).is_none()
             && let Some(mark @ Mark::ServiceIp(uid)) = cloud.ownership.mark(&ip.description)
         {
-            marked.entry(uid.to_owned()).or_default().1.extend(cloud.ownership.claim(ip.clone(), mark));
+            marked.entry(uid.to_owned()).or_default().ips.extend(cloud.ownership.claim(ip.clone(), mark));
         }
     }
-    for (uid, (balancers, ips)) in &marked {
-        let ids = [
-            balancers.iter().map(|it| it.id.clone()).collect(),
-            ips.iter().map(|it| it.id.clone()).collect(),
-        ];
-        listing.marked.insert(uid.clone(), ids);
+    for (uid, Resources { balancers, ips }) in &marked {
+        let balancers = balancers.iter().map(|it| it.id.clone()).collect();
+        listing.marked.insert(uid.clone(), [balancers, ips.iter().map(|it| it.id.clone()).collect()]);
     }
-    let (load_balancers, listing) = (marked.values().map(|it| it.0.len() as u32).sum(), Arc::new(listing));
+    let load_balancers = marked.values().map(|it| it.balancers.len() as u32).sum();
+    let listing = Arc::new(listing);
     for (name, service) in index.lock().services() {
-        if marked.remove(&service.uid).is_some()
-            || service.has_finalizer
-            || Need::of(service, &cloud.config).balancer.is_some()
-        {
+        let is_needed = || Need::of(service, &cloud.config).balancer.is_some();
+        if marked.remove(&service.uid).is_some() || service.has_finalizer || is_needed() {
             services.leave(name.clone(), (service.uid.clone(), listing.clone()));
         }
     }
     clear_suspicion(cloud, &mut marked).await?;
-    let delete = async |(balancers, ips): (Vec<Owned<LoadBalancer>>, Vec<Owned<FloatingIp>>)| {
+    let delete = async |Resources { balancers, ips }| {
         let idle =
             Vec::from_iter(balancers.iter().filter(|it| !it.provisioning_status.starts_with("PENDING")));
         for ip in &ips {
@@ -102,12 +101,8 @@ async fn floating_ips(cloud: &Clients, index: &Shared, listing: &Listing) -> Res
     let allowed = config.tenants.allowed_floating_ips.iter().map(ToString::to_string).collect();
     for (key, values) in [("project_id", Vec::from_iter(projects)), ("floating_ip_address", allowed)] {
         for values in values.chunks(VALUES_PER_FILTER) {
-            ips.extend(
-                cloud
-                    .neutron
-                    .floating_ips(&Vec::from_iter(values.iter().map(|it| (key, it.as_str()))))
-                    .await?,
-            );
+            let filters = Vec::from_iter(values.iter().map(|it| (key, it.as_str())));
+            ips.extend(cloud.neutron.floating_ips(&filters).await?);
         }
     }
     Ok(ips)
@@ -117,18 +112,13 @@ async fn floating_ips(cloud: &Clients, index: &Shared, listing: &Listing) -> Res
 async fn clear_suspicion(cloud: &Clients, suspects: &mut Marked) -> Result<()> {
     let (mut params, mut more) = (ListParams::default().limit(500), !suspects.is_empty());
     while more {
-        let page = Api::<core::Service>::all(cloud.kube.clone())
-            .list(&params)
-            .await
-            .map_err(failed("list the Services"))?;
-        ensure!(
-            params.continue_token.is_some() || !page.items.is_empty(),
-            "the API server lists no Service, not even its own"
-        );
+        let page = Api::<core::Service>::all(cloud.kube.clone()).list(&params).await;
+        let page = page.map_err(failed("list the Services"))?;
+        let is_first = params.continue_token.is_none();
+        ensure!(!is_first || !page.items.is_empty(), "the API server lists no Service, not even its own");
         let address = |service: &core::Service| service.spec.as_ref()?.cluster_ip.clone();
-        for service in
-            page.items.iter().filter(|it| address(it).is_some_and(|ip| !["", "None"].contains(&&*ip)))
-        {
+        let has_address = |it: &&core::Service| address(it).is_some_and(|ip| !["", "None"].contains(&&*ip));
+        for service in page.items.iter().filter(has_address) {
             suspects.remove(&service.uid().unwrap_or_default());
         }
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());

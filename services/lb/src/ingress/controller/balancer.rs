@@ -10,11 +10,10 @@ use kuryr_records::router::Spec;
 use serde_json::json;
 
 use super::IngressController;
-use crate::ingress::{bodies::Bodies, layout::Layout, table::Table};
-use crate::model::{
-    capabilities::{Capabilities, provider_name},
-    tree::failed,
-    write::Write,
+use crate::{
+    ingress::{bodies::Bodies, layout::Layout, table::Table},
+    model::{capabilities::Capabilities, tree::failed, write::Write},
+    octavia::Clients,
 };
 
 impl IngressController {
@@ -44,35 +43,29 @@ impl IngressController {
     /// The one to work on: a former one while it is `recorded`, else the configured one, else our own.
     /// Any other of our own is deleted, but never for a mistyped ID.
     pub(super) async fn find_router(&self, recorded: &str) -> Result<Option<LoadBalancer>> {
-        let mut configured = None;
-        if let Some(id) = &self.cloud.config.ingress.l7_router_uuid {
-            let found = self.cloud.octavia.load_balancer(id).await?;
-            let found =
-                found.with_context(|| format!("[ingress] l7_router_uuid: there is no load balancer {id}"))?;
+        let (Clients { octavia, ownership, config, .. }, mut configured) = (&*self.cloud, None);
+        if let Some(id) = &config.ingress.l7_router_uuid {
+            let (found, option) = (octavia.load_balancer(id).await?, "[ingress] l7_router_uuid");
+            let found = found.with_context(|| format!("{option}: there is no load balancer {id}"))?;
             ensure!(
                 found.provider != "ovn",
-                "[ingress] l7_router_uuid: {id} is of the provider ovn, which has no L7 policies"
+                "{option}: {id} is of the provider ovn, which has no L7 policies"
             );
             configured = Some(found);
         }
-        let marked = self
-            .cloud
-            .octavia
-            .load_balancers(&[("description", &self.cloud.ownership.describe(Mark::Router))])
-            .await?;
+        let marked = octavia.load_balancers(&[("description", &ownership.describe(Mark::Router))]).await?;
         let mut own = Vec::from_iter(marked.iter().filter_map(|balancer| self.own_router(balancer)));
         own.sort_by_key(|it| (it.id != recorded, it.provisioning_status != "ACTIVE", it.created_at.clone()));
         let mut own = own.into_iter();
         let present = configured.or_else(|| own.next().map(Owned::into_inner));
         for surplus in own.filter(|balancer| !balancer.provisioning_status.starts_with("PENDING")) {
             tracing::info!("deleting the router {}, whose place another has", surplus.id);
-            self.cloud.octavia.delete_balancer(&surplus).await?;
+            octavia.delete_balancer(&surplus).await?;
         }
         if recorded.is_empty() || present.as_ref().is_some_and(|present| present.id == recorded) {
             return Ok(present);
         }
-        let mut former =
-            self.cloud.octavia.load_balancer(recorded).await?.filter(|it| self.is_former_router(it));
+        let mut former = octavia.load_balancer(recorded).await?.filter(|it| self.is_former_router(it));
         if former.take_if(|it| failed(&it.provisioning_status)).is_some() {
             tracing::warn!("the former router {recorded} is in ERROR, so Kuryr's parts stay on it");
         }
@@ -127,46 +120,39 @@ impl IngressController {
         let mut body = bodies.balancer(table);
         body["project_id"] = json!(self.cloud.config.neutron_defaults.project);
         body["vip_subnet_id"] = json!(capabilities.router_subnet().map(|(id, _)| id));
-        body["provider"] = json!(if capabilities.provider == "ovn" {
-            "amphora"
-        } else {
-            provider_name(&capabilities.provider)
-        });
+        body["provider"] = json!(capabilities.router_provider());
         self.cloud.octavia.create_balancer(body).await
     }
 
     /// Its floating IP, or else its VIP. Our own router is given one, which outlasts a rebuild.
     pub(super) async fn router_address(&self, balancer: &LoadBalancer) -> Result<String> {
-        let (defaults, port) = (&self.cloud.config.neutron_defaults, &balancer.vip_port_id);
+        let Clients { neutron, ownership, config, .. } = &*self.cloud;
+        let (defaults, port) = (&config.neutron_defaults, &balancer.vip_port_id);
         let exposed = self.own_router(balancer).is_some() && !balancer.vip_address.contains(':');
         let network = defaults.external_svc_net.as_ref().filter(|_| exposed);
-        let own = self
-            .release_router_ips(|at, holder| holder == Some(port) || (at == 0 && network.is_some()))
-            .await?;
-        let attached = self.cloud.neutron.floating_ips(&[("port_id", port)]).await?;
-        let ip =
-            match (attached.into_iter().find(|ip| ip.port_id.as_ref() == Some(port)), own.first(), network) {
-                (Some(ip), ..) => ip,
-                (None, Some(ip), _) => {
-                    self.cloud
-                        .neutron
-                        .attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number))
-                        .await?
-                }
-                (None, None, None) => return Ok(balancer.vip_address.clone()),
-                (None, None, Some(network)) => {
-                    let new = NewFloatingIp {
-                        project_id: balancer.project_id.clone(),
-                        network_id: network.clone(),
-                        subnet_id: defaults.external_svc_subnet.clone(),
-                        description: self.cloud.ownership.describe(Mark::RouterIp),
-                        port_id: port.clone(),
-                    };
-                    self.cloud.neutron.create_floating_ip(&new).await?
-                }
-            };
-        if let Some(mut own) = self.cloud.ownership.claim(ip.clone(), Mark::RouterIp) {
-            self.cloud.neutron.complete_tags(&self.cloud.ownership, &mut own).await?;
+        let keep = |at, holder: Option<&String>| holder == Some(port) || (at == 0 && network.is_some());
+        let own = self.release_router_ips(keep).await?;
+        let attached = neutron.floating_ips(&[("port_id", port)]).await?;
+        let attached = attached.into_iter().find(|ip| ip.port_id.as_ref() == Some(port));
+        let ip = match (attached, own.first(), network) {
+            (Some(ip), ..) => ip,
+            (None, Some(ip), _) => {
+                neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?
+            }
+            (None, None, None) => return Ok(balancer.vip_address.clone()),
+            (None, None, Some(network)) => {
+                let new = NewFloatingIp {
+                    project_id: balancer.project_id.clone(),
+                    network_id: network.clone(),
+                    subnet_id: defaults.external_svc_subnet.clone(),
+                    description: ownership.describe(Mark::RouterIp),
+                    port_id: port.clone(),
+                };
+                neutron.create_floating_ip(&new).await?
+            }
+        };
+        if let Some(mut own) = ownership.claim(ip.clone(), Mark::RouterIp) {
+            neutron.complete_tags(ownership, &mut own).await?;
         }
         Ok(ip.floating_ip_address)
     }

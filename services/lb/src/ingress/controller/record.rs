@@ -10,6 +10,8 @@ use kuryr_records::{
 };
 use kuryr_runtime::stream::store::{Edit, RecordStore};
 
+type Store = RecordStore<StoredRouter>;
+
 #[derive(Default, PartialEq)]
 pub struct Record {
     /// With changes that may not be saved yet.
@@ -20,13 +22,9 @@ pub struct Record {
 
 impl Record {
     /// The index has only its version. One that somebody has deleted is made again from what is remembered.
-    pub async fn read(
-        &mut self,
-        store: &RecordStore<StoredRouter>,
-        indexed: Option<&StoredRouter>,
-    ) -> Result<()> {
-        if !self.is_read || indexed.map(StoredRouter::version) != self.stored.as_ref().map(|it| it.version())
-        {
+    pub async fn read(&mut self, store: &Store, indexed: Option<&StoredRouter>) -> Result<()> {
+        let known = self.stored.as_deref().map(StoredRouter::version);
+        if !self.is_read || indexed.map(StoredRouter::version) != known {
             (self.stored, self.is_read) = (store.read(&ObjectName::new("", NAME)).await?, true);
             self.stored.iter().flat_map(|it| &it.spec).for_each(|spec| self.spec.clone_from(spec));
         }
@@ -34,9 +32,9 @@ impl Record {
     }
 
     /// An empty one is deleted.
-    pub async fn save(&mut self, store: &RecordStore<StoredRouter>) -> Result<()> {
-        let edit = match (self.stored.as_ref().and_then(|it| it.spec.as_ref()), self.spec == Spec::default())
-        {
+    pub async fn save(&mut self, store: &Store) -> Result<()> {
+        let stored = self.stored.as_ref().and_then(|it| it.spec.as_ref());
+        let edit = match (stored, self.spec == Spec::default()) {
             (None, true) => return Ok(()),
             (Some(_), true) => Edit::Delete,
             (Some(stored), false) if *stored == self.spec => return Ok(()),

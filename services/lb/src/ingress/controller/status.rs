@@ -134,18 +134,14 @@ impl IngressController {
 
     async fn write_status(&self, Object { spec, .. }: &Object, status: Status) -> Result<(), kube::Error> {
         let (name, params) = (&spec.name, PatchParams::default());
-        let patch = |status: Value| {
-            Patch::Merge(
-                json!({"metadata": {"resourceVersion": spec.resource_version.to_string()}, "status": status}),
-            )
-        };
+        let metadata = json!({"resourceVersion": spec.resource_version.to_string()});
+        let patch = |status: Value| Patch::Merge(json!({"metadata": metadata, "status": status}));
         match status {
             Status::Addresses(addresses) => {
                 let entries = Value::from_iter(addresses.iter().map(|ip| json!({"ip": ip})));
                 let api = Api::<Ingress>::namespaced(self.cloud.kube.clone(), &spec.namespace);
-                api.patch_status(name, &params, &patch(json!({"loadBalancer": {"ingress": entries}})))
-                    .await
-                    .map(drop)
+                let patch = patch(json!({"loadBalancer": {"ingress": entries}}));
+                api.patch_status(name, &params, &patch).await.map(drop)
             }
             Status::Admission(Admission { host, admitted, reason, message }) => {
                 let api = routes(&self.cloud.kube, Some(&spec.namespace));

@@ -14,9 +14,7 @@ use kuryr_records::router::Certificate;
 use kuryr_runtime::k8s::failed;
 use tokio::time::Instant;
 
-use super::IngressController;
-use super::status::routes;
-use crate::model::tree;
+use super::{IngressController, status::routes};
 use crate::{
     index::routing::Objects,
     ingress::{
@@ -24,6 +22,7 @@ use crate::{
         key_pair::KeyPair,
         layout::Layout,
     },
+    model::tree,
 };
 
 /// While Barbican is down, changes of members should not wait for it each time.
@@ -93,12 +92,8 @@ impl IngressController {
         one_at_a_time: bool,
         vault: &mut Vault,
     ) -> Choice<'a> {
-        let default = self.cloud.config.ingress.default_tls_secret.as_ref();
-        let default = default.map(|(namespace, name)| Origin {
-            namespace: namespace.clone(),
-            name: name.clone(),
-            inline: false,
-        });
+        let default = self.cloud.config.ingress.default_tls_secret.clone();
+        let default = default.map(|(namespace, name)| Origin { namespace, name, inline: false });
         let unread = self.read_pairs(uses, default.as_ref(), objects, vault).await;
         vault.outage.take_if(|(_, until)| until.is_some_and(|until| until <= Instant::now()));
         if !vault.is_listed && vault.outage.is_none() {
@@ -114,35 +109,23 @@ impl IngressController {
                 (_, Some((_, Err(why)))) => Offer::Faulty((*why).to_owned()),
                 (_, Some((_, Ok(KeyPair { id, names, .. })))) => {
                     let outage = vault.outage.as_ref().filter(|_| stored.iter().all(|it| it.id != *id));
-                    match vault.rejected.get(id).or(outage.map(|(why, _)| why)) {
-                        Some(why) => Offer::Faulty(why.clone()),
-                        None => Offer::Sound(Certificate {
-                            id: id.clone(),
-                            names: names.clone(),
-                            ..Certificate::default()
-                        }),
-                    }
+                    let sound = Certificate { id: id.clone(), names: names.clone(), ..Default::default() };
+                    let why = vault.rejected.get(id).or(outage.map(|(why, _)| why));
+                    why.cloned().map_or(Offer::Sound(sound), Offer::Faulty)
                 }
             };
             let mut choice = Chooser { default: default.as_ref(), stored, one_at_a_time }.choose(uses, offer);
             let is_new = |id: &String| {
                 choice.certificates.iter().any(|it| it.id == *id) && stored.iter().all(|it| it.id != *id)
             };
-            let Some(new) =
-                vault.pairs.values().filter_map(|(_, pair)| pair.as_ref().ok()).find(|pair| is_new(&pair.id))
-            else {
+            let mut pairs = vault.pairs.values().filter_map(|(_, pair)| pair.as_ref().ok());
+            let Some(new) = pairs.find(|pair| is_new(&pair.id)) else {
                 record_origins(&mut choice.certificates, stored);
                 return choice;
             };
-            let id = new.id.clone();
-            match self
-                .barbican
-                .store(&self.cloud.ownership.describe(Mark::RouterPart(&id)), &new.pkcs12)
-                .await
-            {
-                Ok(secret) => {
-                    stored.push(Certificate { id, reference: secret.reference, ..Certificate::default() })
-                }
+            let (id, name) = (new.id.clone(), self.cloud.ownership.describe(Mark::RouterPart(&new.id)));
+            match self.barbican.store(&name, &new.pkcs12).await {
+                Ok(secret) => stored.push(untried(id, secret.reference)),
                 Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::OverQuota) => {
                     vault.rejected.insert(id, error.to_string());
                 }
@@ -164,11 +147,8 @@ impl IngressController {
             let Some(origin) = each.origin.as_ref().or(default) else { continue };
             let secret = || objects.secrets.get(&ObjectName::new(&origin.namespace, &origin.name)).copied();
             let version = origin.inline.then_some(each.owner.spec.resource_version).or_else(secret);
-            let Some(version) =
-                version.filter(|_| !vault.pairs.contains_key(origin) && !unread.contains_key(origin))
-            else {
-                continue;
-            };
+            let is_new = !vault.pairs.contains_key(origin) && !unread.contains_key(origin);
+            let Some(version) = version.filter(|_| is_new) else { continue };
             let pair = match known.remove(origin).filter(|(read_for, _)| *read_for == version) {
                 Some((_, pair)) => Ok(pair),
                 None => self.read_pem(origin).await.map(|[chain, key]| KeyPair::from_pem(&chain, &key)),
@@ -188,10 +168,8 @@ impl IngressController {
             let route =
                 routes(&self.cloud.kube, Some(namespace)).get(name).await.map_err(failed("read it"))?;
             let field = |name: &str| route.data["spec"]["tls"][name].as_str().unwrap_or_default();
-            return Ok([
-                format!("{}\n{}", field("certificate"), field("caCertificate")).into(),
-                field("key").into(),
-            ]);
+            let chain = format!("{}\n{}", field("certificate"), field("caCertificate"));
+            return Ok([chain.into(), field("key").into()]);
         }
         let secret = Api::<Secret>::namespaced(self.cloud.kube.clone(), namespace).get(name).await;
         let mut data = secret.map_err(failed("read it"))?.data.unwrap_or_default();
@@ -202,16 +180,13 @@ impl IngressController {
     async fn list_certificates(&self, stored: &mut Vec<Certificate>) -> Result<(), Error> {
         let prefix = self.cloud.ownership.describe(Mark::RouterPart(""));
         let secrets = self.barbican.secrets(&prefix).await?;
-        for lost in
-            stored.iter_mut().filter(|it| secrets.iter().all(|secret| secret.reference != it.reference))
-        {
+        for lost in stored.iter_mut().filter(|it| secrets.iter().all(|own| own.reference != it.reference)) {
             // Its URL is still ours to take off the listener.
-            *lost = Certificate { reference: lost.reference.clone(), ..Certificate::default() };
+            *lost = untried(String::new(), lost.reference.clone());
         }
         for secret in secrets {
             if stored.iter().all(|it| it.reference != secret.reference) {
-                let id = secret.name[prefix.len()..].to_owned();
-                stored.push(Certificate { id, reference: secret.reference, ..Certificate::default() });
+                stored.push(untried(secret.name[prefix.len()..].to_owned(), secret.reference));
             }
         }
         Ok(())
@@ -240,21 +215,19 @@ impl IngressController {
     }
 }
 
+fn untried(id: String, reference: String) -> Certificate {
+    Certificate { id, reference, ..Certificate::default() }
+}
+
 /// Fills in the chosen from the record, and the other way round. An origin leaves its old certificate only
 /// once its new one serves.
 fn record_origins(chosen: &mut [Certificate], stored: &mut [Certificate]) {
     for certificate in chosen {
         // Of twins, the one that serves.
-        let Some(at) = (0..stored.len())
-            .filter(|at| stored[*at].id == certificate.id)
-            .min_by_key(|at| !stored[*at].proven)
-        else {
-            continue;
-        };
+        let twins = (0..stored.len()).filter(|at| stored[*at].id == certificate.id);
+        let Some(at) = twins.min_by_key(|at| !stored[*at].proven) else { continue };
         if stored[at].proven {
-            stored
-                .iter_mut()
-                .for_each(|other| other.origins.retain(|origin| !certificate.origins.contains(origin)));
+            stored.iter_mut().for_each(|it| it.origins = &it.origins - &certificate.origins);
         }
         let own = &mut stored[at];
         own.origins.extend(certificate.origins.iter().cloned());

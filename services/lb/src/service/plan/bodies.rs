@@ -42,7 +42,7 @@ impl Bodies<'_> {
             |each: &&Listener| populated && (!racy || each.protocol == desired.listeners[0].protocol);
         let listeners = desired.listeners.iter().filter(at_once).map(|wanted| {
             let mut pool = self.pool(wanted, true);
-            pool["members"] = json!(self.members(wanted));
+            pool["members"] = wanted.members.iter().map(|(key, member)| self.member(*key, member)).collect();
             let mut listener = self.listener(wanted);
             listener["default_pool"] = pool;
             listener
@@ -77,9 +77,7 @@ impl Bodies<'_> {
     fn listener(&self, wanted: &Listener) -> Value {
         let mut body =
             json!({"name": wanted.name, "protocol": wanted.protocol, "protocol_port": wanted.port});
-        for (key, timeout) in
-            TIMEOUTS.into_iter().zip(wanted.timeouts).filter(|(_, timeout)| timeout.is_some())
-        {
+        for (key, timeout) in TIMEOUTS.into_iter().zip(wanted.timeouts).filter(|(_, it)| it.is_some()) {
             body[key] = json!(timeout);
             body["description"] = json!(timeouts_note(wanted));
         }
@@ -99,20 +97,14 @@ impl Bodies<'_> {
         let mut change = Change::default();
         let allowed: BTreeSet<_> =
             listener.allowed_cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect();
-        change.set(
-            "allowed_cidrs",
-            allowed != wanted.allowed,
-            Some(&wanted.allowed).filter(|all| !all.is_empty()),
-        );
+        let limit = Some(&wanted.allowed).filter(|all| !all.is_empty());
+        change.set("allowed_cidrs", allowed != wanted.allowed, limit);
         change.set("admin_state_up", !listener.admin_state_up, true);
         let present = [listener.timeout_client_data, listener.timeout_member_data];
         for ((key, timeout), present) in TIMEOUTS.into_iter().zip(wanted.timeouts).zip(present) {
             let was_set = listener.description.contains(key);
-            change.set(
-                key,
-                if timeout.is_some() { timeout != present || !was_set } else { was_set },
-                timeout,
-            );
+            let differs = if timeout.is_some() { timeout != present || !was_set } else { was_set };
+            change.set(key, differs, timeout);
         }
         let retimed = TIMEOUTS.iter().any(|key| change.0.contains_key(*key));
         change.set("description", retimed, timeouts_note(wanted));
@@ -163,10 +155,6 @@ impl Bodies<'_> {
 
     pub fn member(&self, (address, port): (IpAddr, u16), member: &Member) -> Value {
         self.tagged(json!({"name": member.name, "address": address, "protocol_port": port, "subnet_id": member.subnet}))
-    }
-
-    fn members(&self, wanted: &Listener) -> Vec<Value> {
-        wanted.members.iter().map(|(key, member)| self.member(*key, member)).collect()
     }
 
     pub fn new_monitor(&self, wanted: &Listener, pool: &str) -> Value {
