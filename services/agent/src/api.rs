@@ -72,9 +72,8 @@ impl From<Error> for Status {
 }
 
 fn checked(id: Option<AttachmentId>) -> Result<AttachmentId, Error> {
-    let id = id
-        .filter(|id| !id.container_id.is_empty())
-        .ok_or_else(|| Error::Invalid("CNI_CONTAINERID is empty".into()))?;
+    let id = id.filter(|id| !id.container_id.is_empty());
+    let id = id.ok_or_else(|| Error::Invalid("CNI_CONTAINERID is empty".into()))?;
     // It becomes part of file names.
     if id.container_id.contains('/') {
         return Err(Error::Invalid(format!("CNI_CONTAINERID {:?} has a slash", id.container_id)));
@@ -148,11 +147,10 @@ impl proto::agent_server::Agent for Api {
         let results = join_all(stale.iter().map(|attachment| self.remove(attachment.id()))).await;
         let failures: Vec<_> =
             results.into_iter().filter_map(|result| Some(result.err()?.to_string())).collect();
-        if failures.is_empty() {
-            Ok(Response::new(proto::GcResponse {}))
-        } else {
-            Err(Status::internal(failures.join("; ")))
+        if !failures.is_empty() {
+            return Err(Status::internal(failures.join("; ")));
         }
+        Ok(Response::new(proto::GcResponse {}))
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {

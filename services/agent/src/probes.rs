@@ -46,10 +46,8 @@ impl Probes {
         }
         let (state, bridge) = (self.system.switch.state.borrow(), &self.system.defaults.bridge);
         state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
-        ensure!(
-            state.has_bridge(bridge),
-            "no bridge {bridge}; start Neutron's agent, or set [neutron_defaults] ovs_bridge"
-        );
+        let advice = "start Neutron's agent, or set [neutron_defaults] ovs_bridge";
+        ensure!(state.has_bridge(bridge), "no bridge {bridge}; {advice}");
         Ok(())
     }
 
@@ -66,10 +64,8 @@ impl Probes {
         let bridge = &self.system.defaults.bridge;
         let expected = self.system.switch.state.borrow().has_bridge(bridge);
         let link = self.system.host.link(bridge.clone()).await.context(privileged)?;
-        ensure!(
-            link.is_some() || !expected,
-            "the switch's link {bridge} is not here; run the agent in the host's network namespace, and start ovs-vswitchd"
-        );
+        let advice = "run the agent in the host's network namespace, and start ovs-vswitchd";
+        ensure!(link.is_some() || !expected, "the switch's link {bridge} is not here; {advice}");
         Ok(())
     }
 }

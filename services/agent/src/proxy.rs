@@ -188,11 +188,8 @@ impl Proxy {
     async fn follow(self: Arc<Self>, mut subscription: Subscription) -> Result<()> {
         loop {
             let changes = subscription.next_in_parts().await;
-            self.with_services(move |proxy, services| {
-                let effects = services.apply(changes);
-                proxy.carry_out(services, effects);
-            })
-            .await?;
+            self.with_services(|proxy, services| proxy.update(services, |it| Some(it.apply(changes))))
+                .await?;
             if let Some(changed) = subscription.changed_at {
                 self.metrics.lag.observe(clock::now().duration_since(changed).as_secs_f64().max(0.0));
             }
@@ -202,17 +199,12 @@ impl Proxy {
     async fn retry_regularly(self: Arc<Self>) -> Result<()> {
         loop {
             sleep(RETRY).await;
-
-            self.with_services(move |proxy, services| {
-                if let Some(effects) = services.retry() {
-                    proxy.carry_out(services, effects);
-                }
-            })
-            .await?;
+            self.with_services(|proxy, services| proxy.update(services, Services::retry)).await?;
         }
     }
 
-    fn carry_out(&self, services: &Services, effects: Effects) {
+    fn update(&self, services: &mut Services, change: impl FnOnce(&mut Services) -> Option<Effects>) {
+        let Some(effects) = change(services) else { return };
         self.needs.send_if_modified(|needs| {
             let is_first = needs.is_none();
             let needs = needs.get_or_insert_default();

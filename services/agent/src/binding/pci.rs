@@ -96,11 +96,8 @@ impl Pci {
             let probed = write(Path::new(BUS).join("drivers_probe"), &self.0);
             write(self.path("driver_override"), "\n").and(probed)?;
         }
-        let Self(address) = self;
-        ensure!(
-            self.driver() == driver,
-            "the driver {driver} has not taken {address}; is its module loaded?"
-        );
+        let is_taken = self.driver() == driver;
+        ensure!(is_taken, "the driver {driver} has not taken {}; is its module loaded?", self.0);
         Ok(())
     }
 }

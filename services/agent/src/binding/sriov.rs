@@ -78,10 +78,8 @@ impl Binding for Sriov {
         let (pci, driver) = (Pci::new(&attachment.device()?.address)?, driver(port, attachment)?);
         ensure!(pci.driver() == driver, "the function {} has left the driver {driver}", pci.address());
         let (found, wanted) = (read(port, &pci).await?, wanted(attachment));
-        ensure!(
-            found.mac == wanted.mac && found.vlan == wanted.vlan,
-            "the card has {found:?}, not {wanted:?}"
-        );
+        let is_kept = found.mac == wanted.mac && found.vlan == wanted.vlan;
+        ensure!(is_kept, "the card has {found:?}, not {wanted:?}");
         if is_userspace(&driver) { Ok(()) } else { check_link(attachment, sandbox).await }
     }
 

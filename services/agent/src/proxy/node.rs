@@ -14,7 +14,7 @@ use kuryr_records::ledger::Port;
 use tokio::{task::spawn_blocking, time::sleep};
 
 use super::{
-    Proxy,
+    NOT_TRANSLATED, Proxy,
     health_checks::{Answer, Listeners},
     nftables::{self, Forwarding},
     plan::{OnNode, Opening, Target},
@@ -93,6 +93,8 @@ struct Keeper {
     uplink: Option<Uplink>,
     written: Option<Forwarding>,
     listeners: Listeners,
+    /// Of this round, each with the reason of its Event.
+    problems: Vec<(&'static str, String)>,
     logged: Vec<String>,
 }
 
@@ -108,23 +110,22 @@ impl Proxy {
         loop {
             needs.mark_unchanged();
             let known = way(&self.system, &index.borrow());
-            let mut problems = Vec::new();
             if let Err(error) = self.keep_pods(&mut keeper.older).await {
-                problems.push((super::NOT_TRANSLATED, format!("{error:#}")));
+                keeper.problems.push((NOT_TRANSLATED, format!("{error:#}")));
             }
             match &known {
-                Some(way) => self.keep_host(&mut keeper, way, &mut problems).await?,
+                Some(way) => self.keep_host(&mut keeper, way).await?,
                 // Pods can call node ports meanwhile.
                 None if keeper.uplink.is_none() => self.set_local_addresses(BTreeSet::new()).await?,
                 None => {}
             }
-            for (reason, problem) in &problems {
+            for (reason, problem) in &keeper.problems {
                 if !keeper.logged.contains(problem) {
                     tracing::warn!("{problem}");
                 }
                 self.events.warning(self.subject.clone(), reason, problem.clone());
             }
-            keeper.logged = problems.into_iter().map(|(_, problem)| problem).collect();
+            keeper.logged = keeper.problems.drain(..).map(|(_, problem)| problem).collect();
             sleep(PAUSE).await;
             tokio::select! {
                 changed = needs.changed() => changed?,
@@ -151,12 +152,7 @@ impl Proxy {
         attached
     }
 
-    async fn keep_host(
-        self: &Arc<Self>,
-        keeper: &mut Keeper,
-        way: &Way,
-        problems: &mut Vec<(&'static str, String)>,
-    ) -> Result<()> {
+    async fn keep_host(self: &Arc<Self>, keeper: &mut Keeper, way: &Way) -> Result<()> {
         let (openings, health_checks, cluster_ips) = {
             let needs = self.needs.borrow();
             let Some(needs) = needs.as_ref() else { return Ok(()) };
@@ -179,7 +175,7 @@ impl Proxy {
         let last = keeper.uplink.clone();
         match self.system.host.run(async move |handle| wanted.apply(handle, last.as_ref()).await).await {
             Ok(uplink) => keeper.uplink = Some(uplink),
-            Err(error) => problems.push((super::NOT_TRANSLATED, format!("the node's own link: {error:#}"))),
+            Err(error) => keeper.problems.push((NOT_TRANSLATED, format!("the node's own link: {error:#}"))),
         }
         let sources = [way.brought.as_slice(), &way.paired].concat();
         let local = keeper.uplink.as_ref().map(|uplink| uplink.addresses.clone()).unwrap_or_default();
@@ -188,12 +184,14 @@ impl Proxy {
 
         let policed = self.system.config.kubernetes.groups_driver != GroupsDriver::Default;
         let forwarding = Forwarding { openings, sources, policed };
-        problems.extend(forwarding.problems().into_iter().map(|problem| (NOT_SERVED, problem)));
+        keeper.problems.extend(forwarding.problems().into_iter().map(|problem| (NOT_SERVED, problem)));
         if self.system.config.serves_node_ports() {
             let (wanted, written) = (forwarding.clone(), keeper.written.clone());
             match spawn_blocking(move || nftables::write(&wanted, written.as_ref(), &local)).await? {
                 Ok(()) => keeper.written = Some(forwarding),
-                Err(error) => problems.push((NOT_SERVED, format!("node ports are out of date: {error:#}"))),
+                Err(error) => {
+                    keeper.problems.push((NOT_SERVED, format!("node ports are out of date: {error:#}")))
+                }
             }
         }
         keeper.listeners.set(&health_checks).await;

@@ -117,9 +117,9 @@ impl Attachments {
         let mut by_port = HashMap::new();
         for entry in fs::read_dir(&dir).with_context(unusable)? {
             let path = entry?.path();
+            let unreadable = || format!("cannot read {}", path.display());
             if path.extension().is_some_and(|extension| extension == "json")
-                && let Some(attachment) =
-                    read(&path).with_context(|| format!("cannot read {}", path.display()))?
+                && let Some(attachment) = read(&path).with_context(unreadable)?
             {
                 by_port.insert(attachment.wiring.tag(), attachment);
             }

@@ -160,10 +160,8 @@ impl Switch {
     pub async fn plug_afresh(&self, wiring: &Wiring, socket: Option<&Path>) -> Result<()> {
         let deadline = Instant::now() + FORGET_DEADLINE;
         while wiring.ovn && self.tracks(wiring).await? {
-            ensure!(
-                Instant::now() < deadline,
-                "OVN still tracks the port's old connections; is ovn-controller running?"
-            );
+            let is_early = Instant::now() < deadline;
+            ensure!(is_early, "OVN still tracks the port's old connections; is ovn-controller running?");
             sleep(Duration::from_millis(20)).await;
         }
         self.plug(wiring, socket).await

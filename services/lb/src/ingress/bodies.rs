@@ -75,11 +75,8 @@ impl Bodies<'_> {
             body["l7policies"] = policies.collect();
             body
         });
-        self.marked(
-            self.name,
-            Mark::Router,
-            json!({"listeners": Value::from_iter(listeners), "pools": pools}),
-        )
+        let parts = json!({"listeners": Value::from_iter(listeners), "pools": pools});
+        self.marked(self.name, Mark::Router, parts)
     }
 
     pub fn listener(&self, port: Port, table: &Table) -> Value {

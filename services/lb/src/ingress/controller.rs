@@ -315,7 +315,7 @@ impl IngressController {
         }
         let table = if state.pacing.build_in_steps { &Table::default() } else { &desired.table };
         (state.observed, state.is_located, state.pacing.pending_since) = (None, false, None);
-        let created = self.create_router(table, bodies, capabilities).await;
+        let created = self.create_router(bodies.balancer(table), capabilities).await;
         // One part that Octavia refuses must not cost all hosts their router.
         let is_refused = |kind| matches!(kind, ErrorKind::Invalid | ErrorKind::OverQuota);
         state.pacing.build_in_steps |= created.as_ref().is_err_and(|error| is_refused(error.kind()));

@@ -18,15 +18,12 @@ use crate::model::capabilities::{Capabilities, NoBalancers, provider_name};
 /// With none configured, amphora as in the original, unless the cloud has none.
 fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<String> {
     let offered: Vec<_> = offered.iter().map(|name| provider_name(name)).collect();
-    let candidates = configured
-        .map_or_else(|| ["amphora", "ovn"].into_iter().chain(offered.clone()).collect(), |name| vec![name]);
-    match candidates.into_iter().find(|name| offered.contains(name)) {
-        Some(name) => Ok(name.to_owned()),
-        None => bail!(
-            "Octavia has no provider {:?}; set [kubernetes] endpoints_driver_octavia_provider to one of {offered:?}",
-            configured.unwrap_or("amphora")
-        ),
-    }
+    let usual = || ["amphora", "ovn"].into_iter().chain(offered.clone()).collect();
+    let candidates = configured.map_or_else(usual, |name| vec![name]);
+    let (wanted, option) =
+        (configured.unwrap_or("amphora"), "[kubernetes] endpoints_driver_octavia_provider");
+    let chosen = candidates.into_iter().find(|name| offered.contains(name)).map(str::to_owned);
+    chosen.with_context(|| format!("Octavia has no provider {wanted:?}; set {option} to one of {offered:?}"))
 }
 
 /// Addresses that Neutron has or may hand out, inside the ranges from which Kubernetes hands out cluster IPs.

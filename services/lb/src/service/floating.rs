@@ -42,9 +42,8 @@ impl FloatingIps<'_, '_> {
         let Some(klb::FloatingIp { ip_id: id, alloc_method, .. }) = known else { return Ok((own, None)) };
         let named = neutron.floating_ips(&[("id", &id)]).await?.into_iter().find(|ip| ip.id == id);
         if let Some(ip) = named.clone().filter(|_| alloc_method == Allocation::Pool) {
-            if let Some(mut adopted) =
-                self.balancer.and_then(|it| ownership.adopt_floating_ip(ip, it.owned()?))
-            {
+            let adopted = self.balancer.and_then(|it| ownership.adopt_floating_ip(ip, it.owned()?));
+            if let Some(mut adopted) = adopted {
                 neutron.relabel(&mut adopted, &ownership.describe(self.mark()), None).await?;
                 own.push(adopted);
                 return Ok((own, None));
@@ -110,10 +109,8 @@ impl FloatingIps<'_, '_> {
             bail!("loadBalancerIP {address} is not a floating IP of the project {project}; create it first");
         };
         let is_own = self.cloud.ownership.mark(&ip.description) == Some(self.mark());
-        ensure!(
-            is_own || !Ownership::is_marked(&ip.description),
-            "loadBalancerIP {address} was allocated for another Service or a pod"
-        );
+        let is_another_s = !is_own && Ownership::is_marked(&ip.description);
+        ensure!(!is_another_s, "loadBalancerIP {address} was allocated for another Service or a pod");
         ensure!(is_free_for(&ip, port), "loadBalancerIP {address} is in use on another port");
         Ok(ip)
     }

@@ -7,11 +7,11 @@ use kuryr_cloud::{
     octavia::{LoadBalancer, Managed},
 };
 use kuryr_records::router::Spec;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::IngressController;
 use crate::{
-    ingress::{bodies::Bodies, layout::Layout, table::Table},
+    ingress::layout::Layout,
     model::{capabilities::Capabilities, tree::failed, write::Write},
     octavia::Clients,
 };
@@ -47,10 +47,8 @@ impl IngressController {
         if let Some(id) = &config.ingress.l7_router_uuid {
             let (found, option) = (octavia.load_balancer(id).await?, "[ingress] l7_router_uuid");
             let found = found.with_context(|| format!("{option}: there is no load balancer {id}"))?;
-            ensure!(
-                found.provider != "ovn",
-                "{option}: {id} is of the provider ovn, which has no L7 policies"
-            );
+            let is_ovn = found.provider == "ovn";
+            ensure!(!is_ovn, "{option}: {id} is of the provider ovn, which has no L7 policies");
             configured = Some(found);
         }
         let marked = octavia.load_balancers(&[("description", &ownership.describe(Mark::Router))]).await?;
@@ -111,16 +109,10 @@ impl IngressController {
     }
 
     /// Neutron picks its address, from the part of the service subnet that Kubernetes does not use.
-    pub(super) async fn create_router(
-        &self,
-        table: &Table,
-        bodies: &Bodies<'_>,
-        capabilities: &Capabilities,
-    ) -> Result<String, Error> {
-        let mut body = bodies.balancer(table);
+    pub(super) async fn create_router(&self, mut body: Value, cloud: &Capabilities) -> Result<String, Error> {
         body["project_id"] = json!(self.cloud.config.neutron_defaults.project);
-        body["vip_subnet_id"] = json!(capabilities.router_subnet().map(|(id, _)| id));
-        body["provider"] = json!(capabilities.router_provider());
+        body["vip_subnet_id"] = json!(cloud.router_subnet().map(|(id, _)| id));
+        body["provider"] = json!(cloud.router_provider());
         self.cloud.octavia.create_balancer(body).await
     }
 
