@@ -36,9 +36,7 @@ impl IpamPort for Sweep {
     }
 
     async fn sweep(&self, request: Request<SweepRequest>) -> Result<Response<SweepResponse>, Status> {
-        self.run(request.get_ref().max_orphans)
-            .await
-            .map(Response::new)
-            .map_err(|error| Status::unavailable(format!("{error:#}")))
+        let swept = self.run(request.get_ref().max_orphans).await;
+        swept.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 }

@@ -59,7 +59,7 @@ pub struct DesiredPorts {
     pub keep: Option<Option<Keep>>,
     pub notes: Vec<(Reason, String)>,
     pub asked: BTreeSet<Lookup>,
-    /// Those that the main port can come from stock in.
+    /// Those whose pools the main port can come from.
     pub pool_classes: Vec<Class>,
 }
 
@@ -150,13 +150,8 @@ impl DesiredPorts {
     }
 
     fn find_pool_classes(&self) -> Vec<Class> {
-        let main = self
-            .requests()
-            .filter(|_| !self.groups_to_come)
-            .into_iter()
-            .flatten()
-            .take(1)
-            .flat_map(|(_, requests)| requests);
+        let interfaces = self.requests().filter(|_| !self.groups_to_come).unwrap_or_default();
+        let main = interfaces.into_iter().take(1).flat_map(|(_, requests)| requests);
         main.filter(|request| !request.is_particular()).map(|request| request.class).collect()
     }
 
@@ -190,9 +185,7 @@ impl DesiredPorts {
 impl Interface {
     pub fn can_use(&self, port: &Port) -> bool {
         // A subnet may have been added to the network since, for dual stack.
-        let on = |subnets: &BTreeSet<String>| {
-            port.addresses.iter().any(|address| subnets.contains(&address.subnet))
-        };
+        let on = |subnets: &BTreeSet<String>| port.addresses.iter().any(|it| subnets.contains(&it.subnet));
         self.networks.iter().any(on)
             && self.addresses.iter().all(|address| port.addresses.contains(address))
             && self.mac.as_ref().is_none_or(|mac| *mac == port.mac)
@@ -201,14 +194,8 @@ impl Interface {
 
 /// `main_port` is the one that the pod holds already.
 pub fn resolve(inputs: Inputs, pod: &Pod, node: Option<&Node>, main_port: Option<&Port>) -> DesiredPorts {
-    let mut resolver = Resolver {
-        tenant: Tenant::new(inputs, &pod.namespace),
-        pod,
-        node,
-        main_port,
-        notes: Vec::new(),
-        groups_to_come: false,
-    };
+    let tenant = Tenant::new(inputs, &pod.namespace);
+    let mut resolver = Resolver { tenant, pod, node, main_port, notes: Vec::new(), groups_to_come: false };
     let desired = DesiredPorts {
         project: resolver.part(|each| each.tenant.project(inputs.config.kubernetes.pod_project_driver)),
         interfaces: resolver.part(Resolver::interfaces),

@@ -1,9 +1,8 @@
-//! The cluster as the watcher shows it, what Neutron has answered, and what each pod wants by both.
+//! The cluster as the watcher shows it, what Neutron has answered, and each pod's desired ports by both.
 
 mod backends;
 mod changes;
 mod ledgers;
-
 mod node;
 mod surroundings;
 
@@ -18,7 +17,7 @@ use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectNa
 use kuryr_records::{
     StoredLedger,
     group_set::Owner,
-    ledger::{Address, Subnet},
+    ledger::{Address, Port, Subnet},
 };
 use kuryr_runtime::{
     multimap::MultiMap,
@@ -28,8 +27,10 @@ use kuryr_runtime::{
 pub use self::{ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
 use crate::{
     desired::{DesiredPorts, Inputs, resolve},
-    model::lookup::{Answer, Lookup},
-    model::namespace::NamespaceEntry,
+    model::{
+        lookup::{Answer, Lookup},
+        namespace::NamespaceEntry,
+    },
 };
 
 /// What needs another look.
@@ -55,7 +56,7 @@ pub enum Requester {
     Network(ObjectName),
 }
 
-/// All nodes at one moment. It is quick to take, so a walk through every pod need not lock the view.
+/// All nodes at one moment. It is quick to take, so a walk through every pod need not lock the index.
 pub struct Snapshot {
     /// Each with its name, and the ports that `Surroundings::awaited` gives.
     pub nodes: Vec<(String, Arc<NodeEntry>, BTreeSet<String>)>,
@@ -80,7 +81,7 @@ pub struct Index {
     namespaces: BTreeMap<String, NamespaceEntry>,
     placements: BTreeMap<ObjectName, Placement>,
     record_nodes: BTreeMap<ObjectName, String>,
-    /// Pods whose wants are out of date, until the end of the present change.
+    /// Pods whose desired ports are out of date, until the end of the present change.
     stale: BTreeSet<ObjectName>,
     /// Kept only while somebody asks.
     answers: HashMap<Lookup, Answer>,
@@ -97,7 +98,7 @@ pub struct Index {
     backends: backends::Backends,
     /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
     homes: MultiMap<IpAddr, String>,
-    keepers: MultiMap<ObjectName, String>,
+    kept_on: MultiMap<ObjectName, String>,
     senders: MultiMap<String, String>,
     /// The pods that ask for an address.
     coveters: MultiMap<Address, ObjectName>,
@@ -105,7 +106,7 @@ pub struct Index {
     networks: MultiMap<String, ObjectName>,
     subnets: HashMap<String, Subnet>,
     usage: HashMap<String, Usage>,
-    /// The subnets on which stock is of use.
+    /// The subnets on which pools are of use.
     pub open: Arc<BTreeSet<String>>,
 }
 
@@ -131,7 +132,7 @@ impl Index {
             referrers: MultiMap::default(),
             backends: Default::default(),
             homes: MultiMap::default(),
-            keepers: MultiMap::default(),
+            kept_on: MultiMap::default(),
             senders: MultiMap::default(),
             coveters: MultiMap::default(),
             networks: MultiMap::default(),
@@ -149,15 +150,18 @@ impl Index {
         self.nodes.iter().filter(|(name, _)| !name.is_empty()).map(|(name, node)| (name, &**node))
     }
 
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.nodes().flat_map(|(_, node)| node.ports())
+    }
+
+    pub fn nodes_where(&self, matches: impl Fn(&NodeEntry) -> bool) -> Vec<String> {
+        self.nodes().filter(|(_, node)| matches(node)).map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn snapshot(&self) -> Snapshot {
-        let count = |(name, node)| {
-            (String::clone(name), self.node(name).clone(), &self.referred(node) | &self.listed(node))
-        };
-        Snapshot {
-            nodes: self.nodes().map(count).collect(),
-            unscheduled: self.node("").clone(),
-            open: self.open.clone(),
-        }
+        let awaited = |node| &self.referred(node) | &self.listed(node);
+        let nodes = self.nodes().map(|(name, node)| (name.clone(), self.node(name).clone(), awaited(node)));
+        Snapshot { nodes: nodes.collect(), unscheduled: self.node("").clone(), open: self.open.clone() }
     }
 
     pub fn inputs(&self) -> Inputs<'_> {
@@ -177,7 +181,7 @@ impl Index {
         self.placements.get(pod).map(|placement| &placement.node)
     }
 
-    /// Without its labels, which only its wants depend on.
+    /// Without its labels, which only its desired ports depend on.
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
         self.node(self.node_of(key)?).pods.get(key).map(Arc::as_ref)
     }
@@ -225,22 +229,17 @@ impl Index {
         self.namespaces.keys().cloned().collect()
     }
 
-    /// Makes a change, then brings the pods' wants up to date with it.
+    /// Makes a change, then brings the pods' desired ports up to date with it.
     pub fn change(&mut self, change: impl FnOnce(&mut Self, &mut Touched)) -> Touched {
         let mut touched = Touched::default();
         change(self, &mut touched);
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
-            let pod =
-                pod.map(|pod| Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() });
             let desired = pod.map(|pod| {
+                let pod = Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() };
                 let node = self.node(&pod.node);
-                node.share(resolve(
-                    self.inputs(),
-                    &pod,
-                    node.node.as_ref(),
-                    node.held_by(&pod).first().copied(),
-                ))
+                let main_port = node.held_by(&pod).first().copied();
+                node.share(resolve(self.inputs(), &pod, node.node.as_ref(), main_port))
             });
             self.set_desired(&key, desired, &mut touched);
         }
@@ -255,12 +254,7 @@ impl Index {
 
     pub fn apply(&mut self, changes: impl IntoIterator<Item = Change>) -> Touched {
         self.change(|index, touched| {
-            for change in changes {
-                match change {
-                    Change::Upsert(body) => index.upsert(body, touched),
-                    Change::Remove(key) => index.remove(key, touched),
-                }
-            }
+            changes.into_iter().map(Change::into_parts).for_each(|(key, body)| index.set(key, body, touched))
         })
     }
 
@@ -335,10 +329,10 @@ impl Index {
     }
 
     fn edit_namespace(&mut self, name: &str, touched: &mut Touched, edit: impl FnOnce(&mut NamespaceEntry)) {
-        let index = self.namespaces.entry(name.to_owned()).or_default();
-        edit(index);
-        touched.networks.extend(index.networks.keys().map(|network| ObjectName::new(name, network)));
-        if *index == NamespaceEntry::default() {
+        let entry = self.namespaces.entry(name.to_owned()).or_default();
+        edit(entry);
+        touched.networks.extend(entry.networks.keys().map(|network| ObjectName::new(name, network)));
+        if *entry == NamespaceEntry::default() {
             self.namespaces.remove(name);
         }
         let pods: Vec<_> = self.pods_in(name).map(Pod::object_name).collect();

@@ -65,7 +65,7 @@ use crate::{
     neutron::Client,
     node::{controller::NodeController, jobs::Jobs, state::Message},
     pod::PodController,
-    pool::keeper::PoolBudget,
+    pool::refresh::PoolBudget,
     sweep::Sweep,
 };
 
@@ -101,8 +101,8 @@ struct Handles {
 impl Handles {
     fn wake(&self, touched: Touched, settings: &Settings) {
         let lost = touched.audits.into_iter().map(|node| (node, Message::RequireAudit));
-        for (node, message) in lost.chain(touched.restored.into_iter().map(|node| (node, Message::Restored)))
-        {
+        let restored = touched.restored.into_iter().map(|node| (node, Message::Restored));
+        for (node, message) in lost.chain(restored) {
             if settings.forwards {
                 self.nodes.leave(node.clone(), Message::DoubtForwarding);
             }
@@ -226,20 +226,10 @@ pub async fn run(
         allocating,
         routing,
     };
-    let (networks, pods) =
-        ((networks.clone(), networks.run(&mut service, &shards, WORKERS, controller)), Arc::clone(&pods));
-    let sweep = Arc::new(Sweep {
-        settings,
-        index,
-        neutron,
-        shards,
-        limit: start.limit,
-        budget,
-        lookups,
-        nodes,
-        pods,
-        networks,
-    });
+    let networks = (networks.clone(), networks.run(&mut service, &shards, WORKERS, controller));
+    let (pods, limit) = (Arc::clone(&pods), start.limit);
+    let sweep = Sweep { settings, index, neutron, shards, limit, budget, lookups, nodes, pods, networks };
+    let sweep = Arc::new(sweep);
     service.sweep_regularly("neutron", &sweep.shards, period, sweep.clone(), async |it| it.run(0).await);
     service.serve_locally(dir, api::routes(sweep))?;
     service.wait().await

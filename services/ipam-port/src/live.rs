@@ -33,13 +33,8 @@ pub async fn live_pod(client: &Client, namespace: &str, name: &str) -> Result<Op
     Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
         let uid = pod.uid().unwrap_or_default();
         let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
-        let addresses =
-            pod.status.and_then(|status| status.pod_ips).into_iter().flatten().map(|it| it.ip).collect();
-        LivePod {
-            uid,
-            runtime_uid,
-            addresses,
-            node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
-        }
+        let ips = pod.status.and_then(|status| status.pod_ips).into_iter().flatten();
+        let node = pod.spec.and_then(|spec| spec.node_name).unwrap_or_default();
+        LivePod { uid, runtime_uid, node, addresses: ips.map(|it| it.ip).collect() }
     }))
 }

@@ -35,6 +35,16 @@ fn is_refused(index: &Index, requester: &Requester) -> bool {
     }
 }
 
+fn is_in_use(index: &Index, policy: &QosPolicy) -> bool {
+    let answers = |lookup| match (lookup, index.answer(lookup)) {
+        (_, Some(Answer::Resource(resource))) => resource.id == policy.id,
+        // Another replica may be making it just now.
+        (Lookup::QosPolicy { project, .. }, _) => *project == policy.project_id,
+        _ => false,
+    };
+    index.lookups().any(answers) || index.ports().any(|port| port.qos_policy == policy.id)
+}
+
 pub struct LookupController {
     pub index: Shared,
     pub neutron: Arc<Client>,
@@ -77,8 +87,7 @@ impl Controller for LookupController {
         let changeable =
             matches!(answer?, Answer::Missing | Answer::Resource(Resource { port: Some(_), .. }));
         let index = self.index.lock();
-        Ok((changeable && index.requesters(lookup).any(|requester| is_refused(&index, requester)))
-            .then_some(ASK_AGAIN))
+        Ok((changeable && index.requesters(lookup).any(|it| is_refused(&index, it))).then_some(ASK_AGAIN))
     }
 }
 
@@ -87,16 +96,14 @@ impl LookupController {
     pub fn ask_again_about(&self, class: &Class) {
         let index = self.index.lock();
         let concerned = index.lookups().filter(|lookup| match index.answer(lookup) {
-            Some(Answer::Resource(Resource { id, .. })) => {
-                class.groups.contains(id) || class.qos_policy == *id
-            }
+            Some(Answer::Resource(it)) => class.groups.contains(&it.id) || class.qos_policy == it.id,
             _ => false,
         });
         concerned.for_each(|lookup| self.queue.push(lookup.clone()));
     }
 
     async fn ask(&self, lookup: &Lookup) -> Result<Answer> {
-        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let neutron = self.neutron.urgent();
         let resource = match lookup {
             // It becomes part of a URL.
             Lookup::Subnet(id) if !is_uuid(id) => None,
@@ -108,12 +115,9 @@ impl LookupController {
             }
             Lookup::Group { project, name } => {
                 let by_id = is_uuid(name);
-                let filters = if by_id {
-                    vec![("id", &**name)]
-                } else {
-                    vec![("name", &**name), ("project_id", project)]
-                };
-                let mut groups = neutron.security_groups(&filters).await?;
+                let by_name = [("name", &**name), ("project_id", project)];
+                let filters = if by_id { &[("id", &**name)][..] } else { &by_name };
+                let mut groups = neutron.security_groups(filters).await?;
                 groups.retain(|group| match by_id {
                     true => group.id.eq_ignore_ascii_case(name),
                     false => group.name == *name && group.project_id == *project,
@@ -145,7 +149,7 @@ impl LookupController {
     }
 
     async fn ensure_qos_policy(&self, project: &str, limits: Bandwidth) -> Result<String> {
-        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let neutron = self.neutron.urgent();
         let directions = [("ingress", limits.ingress), ("egress", limits.egress)];
         let directions = directions.into_iter().filter_map(|(direction, kbps)| Some((direction, kbps?)));
         let name =
@@ -162,9 +166,8 @@ impl LookupController {
             let rule =
                 policy.rules.iter().find(|rule| rule.direction == direction && rule.max_kbps.is_some());
             if rule.is_none_or(|rule| rule.max_kbps != Some(kbps)) {
-                neutron
-                    .limit_bandwidth(&policy.id, rule.map(|rule| rule.id.as_str()), direction, kbps)
-                    .await?;
+                let id = rule.map(|rule| rule.id.as_str());
+                neutron.limit_bandwidth(&policy.id, id, direction, kbps).await?;
             }
         }
         Ok(policy.id)
@@ -172,7 +175,7 @@ impl LookupController {
 
     /// Asks everything again, and deletes the QoS policies that nothing uses.
     pub async fn sweep(&self) -> Result<()> {
-        let neutron = self.neutron.cloud.neutron(Priority::Background);
+        let neutron = self.neutron.background();
         let policies = match neutron.marked::<QosPolicy>(&self.neutron.ownership, Mark::Cluster, &[]).await {
             // A cloud without QoS does not know the path, and that fails only the pods that ask for it.
             Err(error) if error.is_unknown_or_forbidden() => Vec::new(),
@@ -182,26 +185,11 @@ impl LookupController {
         let asked = join_all(lookups.into_iter().map(|lookup| self.queue.push_and_wait(lookup)));
         let _ = tokio::time::timeout(PATIENCE, asked).await;
         for policy in policies.iter().filter(|policy| self.shards.holds(&policy.id)) {
-            let in_use = {
-                let index = self.index.lock();
-                let answers = |lookup| match (lookup, index.answer(lookup)) {
-                    (_, Some(Answer::Resource(resource))) => resource.id == policy.id,
-                    // Another replica may be making it just now.
-                    (Lookup::QosPolicy { project, .. }, _) => *project == policy.project_id,
-                    _ => false,
-                };
-                index.lookups().any(answers)
-                    || index
-                        .nodes()
-                        .flat_map(|(_, node)| node.ports())
-                        .any(|port| port.qos_policy == policy.id)
-            };
-            if !in_use {
+            if !is_in_use(&self.index.lock(), policy) {
+                let id = &policy.id;
                 match neutron.delete(policy).await {
-                    Ok(()) => tracing::info!("deleted the unused QoS policy {}", policy.id),
-                    Err(error) => {
-                        tracing::warn!("cannot delete the unused QoS policy {}: {error}", policy.id)
-                    }
+                    Ok(()) => tracing::info!("deleted the unused QoS policy {id}"),
+                    Err(error) => tracing::warn!("cannot delete the unused QoS policy {id}: {error}"),
                 }
             }
         }

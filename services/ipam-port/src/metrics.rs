@@ -7,7 +7,7 @@ use kuryr_records::ledger::Subnet;
 use kuryr_runtime::process::telemetry::label_value;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
-    registry::Registry,
+    registry::{Metric, Registry},
 };
 
 use crate::index::NodeEntry;
@@ -24,47 +24,28 @@ pub struct Metrics {
     addresses: Family<[(&'static str, String); 2], Gauge>,
 }
 
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 impl Metrics {
     pub fn new(registry: &mut Registry) -> Self {
         // The original's buckets begin at ten seconds.
         let buckets = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0].into_iter();
-        let metrics = Self {
-            overdue: Counter::default(),
-            latency: Histogram::new(buckets.chain((1..=12).map(|tens| f64::from(10 * tens)))),
-            starts: Family::default(),
-            ports: Family::default(),
-            waiting: Gauge::default(),
-            quota: Family::default(),
-            addresses: Family::default(),
-        };
-        registry.register(
-            "kuryr_pod_creation_latency",
-            "Seconds for which a scheduled pod waits for its ports",
-            metrics.latency.clone(),
-        );
-        registry.register(
-            "kuryr_port_readiness",
-            "Pods' ports that stayed DOWN too long",
-            metrics.overdue.clone(),
-        );
-        registry.register(
-            "kuryr_port_assignments",
-            "Ports given to pods, from stock or new",
-            metrics.starts.clone(),
-        );
-        registry.register("kuryr_ports", "Ports on this replica's nodes", metrics.ports.clone());
-        registry.register(
-            "kuryr_waiting_pods",
-            "Pods with no port on this replica's nodes",
-            metrics.waiting.clone(),
-        );
-        registry.register(
-            "kuryr_quota_free_count",
-            "What is left of a quota; -1 if unlimited",
-            metrics.quota.clone(),
-        );
-        registry.register("kuryr_port_quota_per_subnet", "Free addresses", metrics.addresses.clone());
-        metrics
+        let latency = Histogram::new(buckets.chain((1..=12).map(|tens| f64::from(10 * tens))));
+        let help = "Seconds for which a scheduled pod waits for its ports";
+        registry.register("kuryr_pod_creation_latency", help, latency.clone());
+        Self {
+            latency,
+            overdue: add(registry, "kuryr_port_readiness", "Pods' ports that stayed DOWN too long"),
+            starts: add(registry, "kuryr_port_assignments", "Ports given to pods, from stock or new"),
+            ports: add(registry, "kuryr_ports", "Ports on this replica's nodes"),
+            waiting: add(registry, "kuryr_waiting_pods", "Pods with no port on this replica's nodes"),
+            quota: add(registry, "kuryr_quota_free_count", "What is left of a quota; -1 if unlimited"),
+            addresses: add(registry, "kuryr_port_quota_per_subnet", "Free addresses"),
+        }
     }
 
     pub fn count_start(&self, warm: bool, seconds: f64) {
@@ -99,11 +80,9 @@ impl Metrics {
     /// Replaces all earlier counts, since subnets come and go.
     pub fn count_addresses<'a>(&self, subnets: impl Iterator<Item = (&'a Subnet, u64)>) {
         self.addresses.clear();
-        subnets.for_each(|(subnet, free)| self.record_addresses(subnet, free));
-    }
-
-    fn record_addresses(&self, subnet: &Subnet, free_addresses: u64) {
-        let labels = [("subnet_id", subnet.id.clone()), ("subnet_name", label_value(&subnet.network_name))];
-        self.addresses.get_or_create(&labels).set(free_addresses.try_into().unwrap_or(i64::MAX));
+        for (Subnet { id, network_name, .. }, free) in subnets {
+            let labels = [("subnet_id", id.clone()), ("subnet_name", label_value(network_name))];
+            self.addresses.get_or_create(&labels).set(free.try_into().unwrap_or(i64::MAX));
+        }
     }
 }

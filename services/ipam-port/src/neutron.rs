@@ -14,7 +14,10 @@ use std::{
     sync::Arc,
 };
 
-use kuryr_cloud::{Cloud, Ownership, neutron::Segment};
+use kuryr_cloud::{
+    Cloud, Ownership, Priority,
+    neutron::{Neutron, Segment},
+};
 use kuryr_config::Config;
 use kuryr_records::ledger::Subnet;
 use kuryr_runtime::locks::Locks;
@@ -35,5 +38,13 @@ impl Client {
     pub fn new(cloud: Cloud, ownership: Ownership, config: Arc<Config>) -> Self {
         let (subnets, segments, parents) = Default::default();
         Self { cloud, ownership, config, subnets, segments, parents }
+    }
+
+    pub fn urgent(&self) -> Neutron {
+        self.cloud.neutron(Priority::Urgent)
+    }
+
+    pub fn background(&self) -> Neutron {
+        self.cloud.neutron(Priority::Background)
     }
 }

@@ -36,36 +36,23 @@ use crate::{
 /// The mirror waits for its pod to start, which saves a write and leaves the API server to kubelet. While so many
 /// of its node's pods are starting, it waits for them too.
 const BURST: usize = 3;
-/// How long a write is given to show in the view, before the next step is chosen.
+/// How long a write is given to show in the index, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
+    /// For the pod to start, but no longer than this.
     Wait(Timestamp),
-    AddFinalizer {
-        uid: String,
-    },
-    RemoveFinalizer {
-        uid: String,
-    },
-    Create {
-        port: String,
-        active: bool,
-    },
+    /// Adds the pod's finalizer, or removes it.
+    Finalizer { uid: String, present: bool },
+    /// Makes the KuryrPort.
+    Create { port: String, active: bool },
     /// Shows the ports as active.
-    Update {
-        uid: String,
-    },
+    Update { uid: String },
     /// A value of `None` removes the annotation.
-    Annotate {
-        uid: String,
-        values: BTreeMap<&'static str, Option<String>>,
-    },
-    /// With `unless_alive`, the view lacks that pod, and a live read must agree.
-    Remove {
-        uid: String,
-        unless_alive: Option<String>,
-    },
+    Annotate { uid: String, values: BTreeMap<&'static str, Option<String>> },
+    /// With `unless_alive`, the index lacks that pod, and a live read must agree.
+    Remove { uid: String, unless_alive: Option<String> },
 }
 
 fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
@@ -80,7 +67,7 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
     let Some((ledger, port)) = node.ledger().zip(ports.first()) else {
         // A live pod's record stays: it may be all that leads back to its port.
         let released = pod.life() == Life::Finished && (node.stored.is_none() || node.ledger().is_some());
-        let finalizer = pod.has_finalizer.then(|| Step::RemoveFinalizer { uid: pod.uid.clone() });
+        let finalizer = pod.has_finalizer.then(|| Step::Finalizer { uid: pod.uid.clone(), present: false });
         return remove.or(finalizer).filter(|_| released);
     };
     if pod.life() != Life::Live {
@@ -98,7 +85,7 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
     }
     // kubelet could not replace a mirror pod that a finalizer held.
     if !pod.has_finalizer && !pod.is_static() {
-        return Some(Step::AddFinalizer { uid: pod.uid.clone() });
+        return Some(Step::Finalizer { uid: pod.uid.clone(), present: true });
     }
     let active = started || port.active;
     match record {
@@ -110,10 +97,9 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
             let floating = port.floating.and_then(|floating| floating.attached).map(|ip| ip.to_string());
             let mut values = BTreeMap::from([(FLOATING_IP_ADDRESS, floating)]);
             // With no extra interface of ours, the status is some other plugin's to write.
-            values.extend(
-                (ports.len() > 1 && started)
-                    .then(|| (ATTACHMENT_STATUS, Some(network_status(ledger, &ports)))),
-            );
+            if ports.len() > 1 && started {
+                values.insert(ATTACHMENT_STATUS, Some(network_status(ledger, &ports)));
+            }
             values.retain(|key, value| pod.annotations.get(*key) != value.as_ref());
             (!values.is_empty()).then(|| Step::Annotate { uid: pod.uid.clone(), values })
         }
@@ -145,11 +131,7 @@ pub struct PodController {
 }
 
 fn node_of<'a>(index: &'a Index, key: &ObjectName) -> &'a str {
-    index
-        .pod(key)
-        .map(|pod| &pod.node)
-        .or(index.record(key).map(|record| &record.node))
-        .map_or("", |node| node)
+    index.pod(key).map(|pod| &*pod.node).or(index.record(key).map(|record| &*record.node)).unwrap_or("")
 }
 
 impl Controller for PodController {
@@ -196,9 +178,7 @@ impl PodController {
         let index = self.index.lock();
         let Some(pod) = index.pod(key).filter(|pod| pod.life() == Life::Live) else { return };
         let node = index.node(&pod.node);
-        let Some(desired) = node.desired_of(pod) else {
-            return;
-        };
+        let Some(desired) = node.desired_of(pod) else { return };
         let ports = node.held_by(pod);
         for (reason, why) in &desired.notes {
             self.events.warning(Subject::pod(pod), reason.event(), why.clone());
@@ -227,9 +207,8 @@ impl PodController {
         let params = PatchParams::default();
         match step {
             Step::Wait(_) => Ok(()),
-            Step::AddFinalizer { uid } => finalizers::set(&pods, &key.name, uid, POD_FINALIZER, true).await,
-            Step::RemoveFinalizer { uid } => {
-                finalizers::set(&pods, &key.name, uid, POD_FINALIZER, false).await
+            Step::Finalizer { uid, present } => {
+                finalizers::set(&pods, &key.name, uid, POD_FINALIZER, *present).await
             }
             Step::Create { port, active } => {
                 let (pod, vifs) = self.vifs(key, node, *active)?;
@@ -254,12 +233,11 @@ impl PodController {
                 or_gone(pods.patch_metadata(&key.name, &params, &patch).await).map_err(failed("annotate it"))
             }
             Step::Remove { uid, unless_alive } => {
-                if let Some(pod_uid) = unless_alive
-                    && live_pod(&self.client, &key.namespace, &key.name)
-                        .await?
-                        .is_some_and(|pod| pod.uid == *pod_uid)
-                {
-                    return Ok(());
+                if let Some(pod_uid) = unless_alive {
+                    let live = live_pod(&self.client, &key.namespace, &key.name).await?;
+                    if live.is_some_and(|pod| pod.uid == *pod_uid) {
+                        return Ok(());
+                    }
                 }
                 finalizers::remove_record(&records, &key.name, uid, kuryr_port::FINALIZER).await
             }

@@ -1,5 +1,5 @@
 //! Port pools: the idle ports that each node keeps, so that pods start with no call to the cloud.
 
 pub mod budget;
-pub mod keeper;
+pub mod refresh;
 pub mod sizes;

@@ -28,7 +28,7 @@ use crate::{
     network::controller::NetworkController,
     neutron::{Client, target::BindTarget},
     node::{controller::NodeController, plan::drifted, state::Message},
-    pool::keeper::PoolBudget,
+    pool::refresh::PoolBudget,
 };
 
 pub struct Sweep {
@@ -49,14 +49,13 @@ impl Sweep {
         self.read_subnets().await?;
         self.budget.read_all_rooms().await?;
         // Or each node whose first refill is waiting for its turn would ask.
-        self.neutron.cloud.neutron(Priority::Background).extensions().await?;
+        self.neutron.background().extensions().await?;
         let collector = self.limit.collector(&self.shards, max_orphans);
         let (ports, mut news) = self.compare_ports(&collector).await?;
 
         let (mut hosts, mut forwarding) = (Vec::new(), BTreeMap::new());
-        for (name, ledger) in
-            self.index.lock().nodes().filter_map(|(name, node)| Some((name, node.ledger()?)))
-        {
+        for (name, node) in self.index.lock().nodes() {
+            let Some(ledger) = node.ledger() else { continue };
             hosts.extend(ledger.host.clone().map(|host| (name.clone(), host)));
             forwarding
                 .extend((!ledger.forwarding.is_empty()).then(|| (name.clone(), ledger.forwarding.clone())));
@@ -64,7 +63,7 @@ impl Sweep {
         // None of these may keep the ports from being looked after.
         let (networks, ips, lookups, hosts, forwarding) = tokio::join!(
             self.networks.1.sweep(&self.networks.0, &collector, &self.shards),
-            floating::sweep(&self.neutron, &self.index, &self.nodes, &collector, &self.shards),
+            floating::sweep(self, &collector),
             self.lookups.sweep(),
             self.neutron.sweep_hosts(&hosts),
             self.neutron.sweep_forwarding(forwarding),
@@ -73,14 +72,11 @@ impl Sweep {
         let doubted = |found: &Result<Vec<String>, _>, kind| {
             let (known, gone): (Vec<_>, Vec<_>) =
                 found.iter().flatten().cloned().partition(|it| nodes.contains(it));
-            known
-                .into_iter()
-                .chain(collector.admit(kind, gone.into_iter().map(|it| Orphan::new(&it.clone(), it))))
+            let orphans = gone.into_iter().map(|it| Orphan::new(&it.clone(), it));
+            known.into_iter().chain(collector.admit(kind, orphans))
         };
         news.extend(doubted(&hosts, "hosts' ports").map(|node| (node, Message::DoubtHost)));
-        news.extend(
-            doubted(&forwarding, "forwarding addresses").map(|node| (node, Message::DoubtForwarding)),
-        );
+        news.extend(doubted(&forwarding, "forwarding addresses").map(|it| (it, Message::DoubtForwarding)));
         let (withheld, mut differing) = (collector.end(), BTreeSet::new());
         for (node, message) in news.into_iter().filter(|(node, _)| self.shards.holds(node)) {
             self.nodes.leave(node.clone(), message);
@@ -99,13 +95,7 @@ impl Sweep {
 
     /// Gives the number of ports, and what to tell the nodes that differ. A node's audit removes its orphans.
     async fn compare_ports(&self, collector: &Collector<'_>) -> Result<(u32, Vec<(String, Message)>)> {
-        let listed_before: HashSet<_> = self
-            .index
-            .lock()
-            .nodes()
-            .flat_map(|(_, node)| node.ports())
-            .map(|port| port.id.clone())
-            .collect();
+        let listed_before: HashSet<_> = self.index.lock().ports().map(|port| port.id.clone()).collect();
         let mut by_node = self.glance_at_ports().await?;
         let count: usize = by_node.values().map(Vec::len).sum();
         let (mut news, mut orphans, nodes) = (Vec::new(), Vec::new(), self.index.lock().node_names());
@@ -127,17 +117,16 @@ impl Sweep {
             // The others were deleted during the listing, or have lost their ledger since and count next time.
             let strays = seen.keys().filter(|id| !listed_before.contains(*id)).count();
             let count = strays.saturating_sub(node.room_for_strays(&self.settings.limits));
-            orphans.extend(
-                (strays > 0)
-                    .then(|| Orphan { count, ..Orphan::new(&name, (name.clone(), Message::TakeOrphans)) }),
-            );
+            if strays > 0 {
+                orphans.push(Orphan { count, ..Orphan::new(&name, (name.clone(), Message::TakeOrphans)) });
+            }
         }
         news.extend(collector.admit("ports", orphans));
         Ok((count as u32, news))
     }
 
     /// By node, each port's ID and whether it differs from its entry in the ledger. No more is kept of the listing,
-    /// which takes a third as much room as the whole view.
+    /// which takes a third as much room as the whole index.
     async fn glance_at_ports(&self) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
         let targets = self.nested_targets().await?;
         let glance = |port: Port| {
@@ -157,8 +146,7 @@ impl Sweep {
     /// With their parents, for this replica's nodes that have nested ports.
     async fn nested_targets(&self) -> Result<BTreeMap<String, BindTarget>> {
         let is_nested = |node: &NodeEntry| node.ports().iter().any(|port| port.binding.kind.is_nested());
-        let names =
-            Vec::from_iter(self.index.lock().nodes().filter(|it| is_nested(it.1)).map(|it| it.0.clone()));
+        let names = self.index.lock().nodes_where(is_nested);
         let own = names.iter().filter(|name| self.shards.holds(name));
         let mut targets = Vec::from_iter(own.map(|name| BindTarget::of(&self.index.lock(), name)));
         self.neutron.find_parents(&mut targets, Priority::Background).await?;
@@ -173,9 +161,7 @@ impl Sweep {
             read.with_context(|| format!("cannot read the pod subnet {id} of [neutron_defaults]"))?;
         }
         let listed: Vec<_> = self.index.lock().listed_subnets().cloned().collect();
-        for subnet in
-            listed.iter().filter(|subnet| subnet.namespace.is_empty() && !configured.contains(&subnet.id))
-        {
+        for subnet in listed.iter().filter(|it| it.namespace.is_empty() && !configured.contains(&it.id)) {
             if let Err(error) = self.neutron.read_subnet(&subnet.id, Priority::Background).await {
                 tracing::warn!("cannot read the subnet {}: {error}", subnet.id);
             }

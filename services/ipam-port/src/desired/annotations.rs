@@ -49,11 +49,9 @@ pub fn floating_ip(text: &str) -> Parsed<Option<IpAddr>> {
 /// A Kubernetes quantity of bits a second, in kilobits.
 pub fn bandwidth(text: &str) -> Parsed<u32> {
     let text = text.trim();
-    let decimal =
-        ["k", "M", "G", "T"].into_iter().zip(1..).map(|(suffix, power)| (suffix, 1000f64.powi(power)));
-    let binary =
-        ["Ki", "Mi", "Gi", "Ti"].into_iter().zip(1..).map(|(suffix, power)| (suffix, 1024f64.powi(power)));
-    let scaled = decimal.chain(binary).find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, scale)));
+    let powers = |suffixes: [&'static str; 4], base: f64| (1..).map(move |it| base.powi(it)).zip(suffixes);
+    let mut scales = powers(["k", "M", "G", "T"], 1000.0).chain(powers(["Ki", "Mi", "Gi", "Ti"], 1024.0));
+    let scaled = scales.find_map(|(scale, suffix)| Some((text.strip_suffix(suffix)?, scale)));
     let (number, scale) = scaled.unwrap_or((text, 1.0));
     let kilobits = number.parse::<f64>().map(|number| (number * scale / 1000.0).round());
     let in_range = kilobits.ok().filter(|kilobits| (1.0..=2e9).contains(kilobits));

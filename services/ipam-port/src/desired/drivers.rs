@@ -22,10 +22,8 @@ impl Resolver<'_> {
         }
         let unseen = format!("the pod's own port never sees {driver} traffic");
         if self.tenant.config.kubernetes.groups_driver != GroupsDriver::Default {
-            return refuse(
-                Reason::NotAllowed,
-                format!("{unseen}, so no policy would hold; use another VIF driver"),
-            );
+            let why = format!("{unseen}, so no policy would hold; use another VIF driver");
+            return refuse(Reason::NotAllowed, why);
         }
         let of_the_port = [SECURITY_GROUPS, FLOATING_IP, INGRESS_BANDWIDTH, EGRESS_BANDWIDTH];
         match of_the_port.into_iter().find(|key| main && self.pod.annotations.contains_key(*key)) {

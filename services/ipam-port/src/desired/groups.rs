@@ -12,17 +12,14 @@ use crate::model::class::sorted;
 impl Resolver<'_> {
     pub(super) fn groups(&mut self) -> Resolved<Vec<String>> {
         let (sets, config, pod) = (self.tenant.inputs.group_sets, self.tenant.config, self.pod);
-        let (policies, driver) =
-            (&self.tenant.entry(&pod.namespace).policies, config.kubernetes.groups_driver);
+        let policies = &self.tenant.entry(&pod.namespace).policies;
+        let driver = config.kubernetes.groups_driver;
         let mut groups = config.neutron_defaults.pod_security_groups.clone();
-        let bound_by = match driver {
-            GroupsDriver::Namespace => {
-                Some("where pod_security_groups_driver isolates namespaces".to_owned())
-            }
-            _ => policies
-                .values()
-                .find(|it| it.selects(pod))
-                .map(|it| format!("that the NetworkPolicy {} selects", it.name)),
+        let bound_by = if driver == GroupsDriver::Namespace {
+            Some("where pod_security_groups_driver isolates namespaces".to_owned())
+        } else {
+            let selecting = policies.values().find(|it| it.selects(pod));
+            selecting.map(|it| format!("that the NetworkPolicy {} selects", it.name))
         };
         let Some(bound_by) = bound_by else {
             let Some(names) = self.annotation(SECURITY_GROUPS, annotations::names)? else {
@@ -48,12 +45,10 @@ impl Resolver<'_> {
             }
             GroupsDriver::Namespace => {
                 let legacy = &config.namespace_sg;
-                let extra = if pod.namespace == "default" {
-                    &legacy.sg_allow_from_namespaces
-                } else {
-                    &legacy.sg_allow_from_default
-                };
-                groups.extend(extra.clone());
+                groups.extend(match pod.namespace.as_str() {
+                    "default" => legacy.sg_allow_from_namespaces.clone(),
+                    _ => legacy.sg_allow_from_default.clone(),
+                });
                 let owner = Owner::Namespace(self.tenant.namespace.ok_or(Stall::Pending)?.uid.clone());
                 vec![Membership { owner, key: SOLE.to_owned(), generation: 0 }]
             }

@@ -32,8 +32,7 @@ impl Resolver<'_> {
         }
         let all = all.into_iter().filter_map(Result::transpose).collect::<Resolved<Vec<_>>>()?;
         let clash = |a: &Interface, b: &Interface| {
-            (a.mac.is_some() && a.mac == b.mac)
-                || a.addresses.iter().any(|address| b.addresses.contains(address))
+            (a.mac.is_some() && a.mac == b.mac) || a.addresses.iter().any(|it| b.addresses.contains(it))
         };
         match all.iter().enumerate().any(|(at, one)| all[..at].iter().any(|other| clash(one, other))) {
             true => refuse(Reason::Address, "two of its interfaces ask for the same address or MAC".into()),
@@ -50,10 +49,8 @@ impl Resolver<'_> {
         if self.tenant.config.kubernetes.namespace_subnets {
             self.choose_networks(&mut interface)?;
         } else if self.pod.annotations.contains_key(NETWORK) {
-            return refuse(
-                Reason::Invalid,
-                format!("{NETWORK} needs [kubernetes] pod_subnets_driver = namespace"),
-            );
+            let why = format!("{NETWORK} needs [kubernetes] pod_subnets_driver = namespace");
+            return refuse(Reason::Invalid, why);
         } else {
             let subnets = self.tenant.config.neutron_defaults.pod_subnets().into_iter().collect();
             interface.networks.push(subnets);
@@ -143,10 +140,9 @@ impl Resolver<'_> {
             let driver = config.driver_type.as_deref().map_or(Ok(own), VifDriver::parse);
             let driver = driver.map_err(|expected| format!("a driverType that is {expected}"))?;
             let mapped = |name: &str| settings.neutron_defaults.subnet_mapping.get(name).cloned();
-            let named = config
-                .subnet_id
-                .or_else(|| mapped(config.driver_type.as_deref()?))
-                .or_else(|| mapped(driver.name()));
+            let by_driver =
+                || config.driver_type.as_deref().and_then(mapped).or_else(|| mapped(driver.name()));
+            let named = config.subnet_id.or_else(by_driver);
             let subnets =
                 named.map_or_else(|| settings.neutron_defaults.pod_subnets(), |id| vec![id.to_lowercase()]);
             if subnets.is_empty() { Err("a subnetId".into()) } else { Ok((driver, subnets)) }
@@ -172,10 +168,8 @@ impl Resolver<'_> {
                 let cidr = subnet.cidr;
                 ranges.push(cidr.to_string());
                 let Some(&ip) = ips.iter().find(|ip| cidr.contains(*ip)) else { continue };
-                if subnet.gateway == Some(ip)
-                    || ip == cidr.network()
-                    || (ip.is_ipv4() && ip == cidr.broadcast())
-                {
+                let is_edge = ip == cidr.network() || (ip.is_ipv4() && ip == cidr.broadcast());
+                if subnet.gateway == Some(ip) || is_edge {
                     let why =
                         format!("{ip} is reserved, as the gateway, network or broadcast address of {cidr}");
                     return refuse(Reason::Address, why);
@@ -183,12 +177,8 @@ impl Resolver<'_> {
                 addresses.push(Address { subnet: id.clone(), ip });
             }
             if addresses.len() == ips.len() {
-                return Ok(Interface {
-                    networks: vec![network.clone()],
-                    addresses,
-                    may_grow: false,
-                    ..interface
-                });
+                let networks = vec![network.clone()];
+                return Ok(Interface { networks, addresses, may_grow: false, ..interface });
             }
         }
         let ips: Vec<_> = ips.iter().map(IpAddr::to_string).collect();

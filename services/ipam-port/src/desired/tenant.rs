@@ -37,17 +37,20 @@ impl<'a> Tenant<'a> {
             return Err(Stall::Pending);
         }
         let annotation = self.namespace.and_then(|namespace| namespace.project.as_deref());
-        self.config
-            .neutron_defaults
-            .project_of(driver, annotation)
-            .or_else(|why| refuse(Reason::Invalid, why))
+        let project = self.config.neutron_defaults.project_of(driver, annotation);
+        project.or_else(|why| refuse(Reason::Invalid, why))
+    }
+
+    /// The one in which its networks are made.
+    pub fn network_project(&self) -> Resolved<String> {
+        self.project(self.config.kubernetes.namespace_project_driver)
     }
 
     /// The project whose resources the namespace may name. An operator who gives namespaces projects in any
     /// way does not mean them to use the cluster's own.
     pub fn own_project(&self) -> Resolved<String> {
         match self.config.kubernetes.pod_project_driver {
-            ProjectDriver::Default => self.project(self.config.kubernetes.namespace_project_driver),
+            ProjectDriver::Default => self.network_project(),
             driver => self.project(driver),
         }
     }
@@ -160,8 +163,6 @@ impl<'a> Tenant<'a> {
 
 /// The same words for what does not exist, so that nobody can probe other projects.
 fn not_owned<T>(lookup: &Lookup, project: &str) -> Resolved<T> {
-    refuse(
-        Reason::NotAllowed,
-        format!("{lookup} is not one of the project {project}, nor allowed in [tenants]"),
-    )
+    let why = format!("{lookup} is not one of the project {project}, nor allowed in [tenants]");
+    refuse(Reason::NotAllowed, why)
 }

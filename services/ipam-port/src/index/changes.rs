@@ -11,82 +11,59 @@ use kuryr_records::{Record, annotations::ATTACHMENTS, group_set::Owner};
 use super::{Index, Labels, NodeEntry, Placement, Requester, Touched, put, surroundings::cooling};
 
 impl Index {
-    pub fn upsert(&mut self, body: Body, touched: &mut Touched) {
-        let Key { namespace, name, .. } = &body.key();
-        let key = ObjectName::new(namespace, name);
-        match body {
-            Body::Pod(pod) => self.set_pod(key, Some(pod).filter(|pod| !pod.host_network), touched),
-            Body::KuryrPort(record) => self.set_record(key, Some(record), touched),
-            Body::Node(node) => {
-                let identity = |node: &Node| (node.uid.clone(), node.vif_driver.clone());
-                let (after, before) = (identity(&node), self.set_node(name, Some(node), touched));
-                if before.as_ref().map(identity).as_ref() != Some(&after) {
-                    self.stale.extend(self.nodes[name].pods.keys().cloned());
-                    // Another machine may have taken the name, and the ports hang on the old one.
-                    let nested = self.node(name).ports().iter().any(|port| !port.binding.carrier.is_empty());
-                    touched.audits.extend(nested.then(|| name.clone()));
-                }
-            }
-            Body::Machine(machine) => drop(Arc::make_mut(&mut self.machines).insert(key, machine)),
-            Body::KuryrGroupSet(ref record) => self.set_groups(body.key(), Some(record.clone()), touched),
-            Body::KuryrNode(_) => self.store(name, Record::from_stream(body).map(Arc::new), touched),
-            Body::KuryrNetwork(record) => self.set_network(key, Some(record.into()), touched),
-            Body::KuryrLoadBalancer(ref record) => {
-                self.set_references(body.key(), &record.member_addresses, touched)
-            }
-            Body::KuryrRouter(ref record) => {
-                let addresses = Vec::from_iter(record.backends.iter().map(|backend| backend.address.clone()));
-                self.set_references(body.key(), &addresses, touched)
-            }
-            Body::Ingress(_) | Body::IngressClass(_) | Body::OpenshiftRoute(_) | Body::Secret(_) => {}
-            Body::Namespace(object) => {
-                self.edit_namespace(name, touched, |index| index.object = Some(object))
-            }
-            Body::AttachmentDefinition(definition) => {
-                self.set_attachment(key, Some(definition.config), touched)
-            }
-            Body::StatefulSet(set) => self.set_stateful_set(key, Some(set), touched),
-            Body::NetworkPolicy(policy) => {
-                self.edit_namespace(namespace, touched, |index| {
-                    drop(index.policies.insert(key.name, policy))
-                });
-            }
-            Body::EndpointSlice(slice) => self.set_slice(key, Some(&slice), touched),
-            Body::Service(_) => {}
+    /// With no `body`, the object is gone.
+    pub(super) fn set(&mut self, whole: Key, body: Option<Body>, touched: &mut Touched) {
+        macro_rules! object {
+            ($kind:ident) => {
+                if let Some(Body::$kind(object)) = body { Some(object) } else { None }
+            };
         }
-    }
-
-    pub(super) fn remove(&mut self, whole: Key, touched: &mut Touched) {
         let Key { namespace, name, .. } = &whole;
         let key = ObjectName::new(namespace, name);
         match whole.kind {
-            Kind::Pod => self.set_pod(key, None, touched),
-            Kind::KuryrPort => self.set_record(key, None, touched),
-            Kind::Node => drop(self.set_node(name, None, touched)),
-            Kind::Machine => drop(Arc::make_mut(&mut self.machines).remove(&key)),
-            Kind::KuryrNode => self.store(name, None, touched),
-            Kind::KuryrNetwork => self.set_network(key, None, touched),
-            Kind::KuryrGroupSet => self.set_groups(whole, None, touched),
-            Kind::KuryrLoadBalancer | Kind::KuryrRouter => self.set_references(whole, &[], touched),
-            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute | Kind::Secret => {}
-            Kind::Namespace => self.edit_namespace(name, touched, |index| index.object = None),
-            Kind::AttachmentDefinition => self.set_attachment(key, None, touched),
-            Kind::StatefulSet => self.set_stateful_set(key, None, touched),
-            Kind::NetworkPolicy => {
-                self.edit_namespace(namespace, touched, |index| drop(index.policies.remove(name)))
+            Kind::Pod => self.set_pod(key, object!(Pod).filter(|pod| !pod.host_network), touched),
+            Kind::KuryrPort => self.set_record(key, object!(KuryrPort), touched),
+            Kind::Node => self.set_node(name, object!(Node), touched),
+            Kind::Machine => drop(put(Arc::make_mut(&mut self.machines), &key, object!(Machine))),
+            Kind::KuryrNode => self.store(name, body.and_then(Record::from_stream).map(Arc::new), touched),
+            Kind::KuryrNetwork => self.set_network(key, object!(KuryrNetwork).map(Arc::new), touched),
+            Kind::KuryrGroupSet => self.set_groups(whole, object!(KuryrGroupSet), touched),
+            Kind::KuryrLoadBalancer => {
+                let addresses = object!(KuryrLoadBalancer).map(|record| record.member_addresses);
+                self.set_references(whole, &addresses.unwrap_or_default(), touched)
             }
-            Kind::EndpointSlice => self.set_slice(key, None, touched),
+            Kind::KuryrRouter => {
+                let backends = object!(KuryrRouter).into_iter().flat_map(|record| record.backends);
+                self.set_references(whole, &Vec::from_iter(backends.map(|it| it.address)), touched)
+            }
+            Kind::Namespace => self.edit_namespace(name, touched, |it| it.object = object!(Namespace)),
+            Kind::AttachmentDefinition => {
+                self.set_attachment(key, object!(AttachmentDefinition).map(|it| it.config), touched)
+            }
+            Kind::StatefulSet => self.set_stateful_set(key, object!(StatefulSet), touched),
+            Kind::NetworkPolicy => {
+                let policy = object!(NetworkPolicy);
+                self.edit_namespace(namespace, touched, |it| drop(put(&mut it.policies, name, policy)))
+            }
+            Kind::EndpointSlice => self.set_slice(key, object!(EndpointSlice).as_ref(), touched),
+            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute | Kind::Secret => {}
             Kind::Service | Kind::Unspecified => {}
         }
     }
 
-    fn set_node(&mut self, name: &String, node: Option<Node>, touched: &mut Touched) -> Option<Node> {
+    fn set_node(&mut self, name: &String, node: Option<Node>, touched: &mut Touched) {
         let before = std::mem::replace(&mut self.edit(name, touched).node, node);
         for (node, present) in [(&before, false), (&self.nodes[name].node, true)] {
             let addresses = node.iter().flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok());
             addresses.for_each(|address| self.node_addresses.set(&address, name, present));
         }
-        before
+        let Some(node) = &self.nodes[name].node else { return };
+        if before.is_none_or(|old| old.uid != node.uid || old.vif_driver != node.vif_driver) {
+            self.stale.extend(self.nodes[name].pods.keys().cloned());
+            // Another machine may have taken the name, and the ports hang on the old one.
+            let nested = self.node(name).ports().iter().any(|port| !port.binding.carrier.is_empty());
+            touched.audits.extend(nested.then(|| name.clone()));
+        }
     }
 
     fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
@@ -112,7 +89,7 @@ impl Index {
             self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod.into());
             self.stale.insert(key.clone());
         }
-        touched.nodes.extend(self.keepers.get(&key).cloned());
+        touched.nodes.extend(self.kept_on.get(&key).cloned());
         touched.pods.insert(key);
     }
 
@@ -153,9 +130,8 @@ impl Index {
         touched: &mut Touched,
     ) {
         let before = self.namespace(&key.namespace).networks.get(&key.name).cloned();
-        self.edit_namespace(&key.namespace, touched, |index| {
-            drop(put(&mut index.networks, &key.name, record.clone()))
-        });
+        let ObjectName { namespace, name } = &key;
+        self.edit_namespace(namespace, touched, |it| drop(put(&mut it.networks, name, record.clone())));
         if record.is_none() {
             self.set_asked(Requester::Network(key.clone()), BTreeSet::new(), touched);
         }
@@ -168,18 +144,14 @@ impl Index {
                 let all = Arc::make_mut(&mut self.open);
                 _ = if open { all.insert(id.clone()) } else { all.remove(id) };
                 let uses = |node: &NodeEntry| node.ledger().is_some_and(|ledger| ledger.subnet(id).is_some());
-                touched
-                    .nodes
-                    .extend(self.nodes().filter(|(_, node)| uses(node)).map(|(name, _)| name.clone()));
+                touched.nodes.extend(self.nodes_where(uses));
             }
         }
         touched.networks.insert(key);
     }
 
     fn set_attachment(&mut self, key: ObjectName, config: Option<Option<String>>, touched: &mut Touched) {
-        self.edit_namespace(&key.namespace, touched, |index| {
-            drop(put(&mut index.attachments, &key.name, config))
-        });
+        self.edit_namespace(&key.namespace, touched, |it| drop(put(&mut it.attachments, &key.name, config)));
         // Pods of any namespace can name it.
         let attaches = |pod: &&Pod| pod.annotations.contains_key(ATTACHMENTS);
         let pods = self.nodes.values().flat_map(|node| node.pods.values()).map(Arc::as_ref).filter(attaches);
@@ -187,10 +159,8 @@ impl Index {
     }
 
     fn set_stateful_set(&mut self, key: ObjectName, set: Option<StatefulSet>, touched: &mut Touched) {
-        self.edit_namespace(&key.namespace, touched, |index| {
-            drop(put(&mut index.stateful_sets, &key.name, set))
-        });
-        let members = self.keepers.starting_at(key.clone());
+        self.edit_namespace(&key.namespace, touched, |it| drop(put(&mut it.stateful_sets, &key.name, set)));
+        let members = self.kept_on.starting_at(key.clone());
         let members =
             members.take_while(|(pod, _)| pod.namespace == key.namespace && pod.name.starts_with(&key.name));
         touched.nodes.extend(members.flat_map(|(_, nodes)| nodes).cloned());
@@ -213,12 +183,9 @@ impl Index {
         }
         before.groups.values().for_each(|id| self.current_groups.set(id, &owner, false));
         after.groups.values().for_each(|id| self.current_groups.set(id, &owner, true));
-        let retired = Vec::from_iter(before.groups.values().filter(|id| !self.current_groups.has(id)));
-        for id in retired {
+        for id in before.groups.values().filter(|id| !self.current_groups.has(id)) {
             let carries = |node: &NodeEntry| node.ports().iter().any(|port| port.groups.contains(id));
-            touched
-                .nodes
-                .extend(self.nodes().filter(|(_, node)| carries(node)).map(|(name, _)| name.clone()));
+            touched.nodes.extend(self.nodes_where(carries));
         }
         let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
         let pods: Vec<_> = match owner {

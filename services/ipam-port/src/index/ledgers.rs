@@ -25,7 +25,7 @@ impl Usage {
         size.saturating_sub(self.listed + self.foreign)
     }
 
-    /// With the addresses that stock would give up.
+    /// With the addresses that the pools would give up.
     pub fn free(self, size: u64) -> u64 {
         size.saturating_sub(self.held + self.foreign)
     }
@@ -52,7 +52,7 @@ impl Index {
     }
 
     pub fn is_kept_for(&self, pod: &kuryr_proto::ObjectName) -> bool {
-        self.keepers.has(pod)
+        self.kept_on.has(pod)
     }
 
     pub fn is_listed_elsewhere(&self, node: &str, port_id: &str) -> bool {
@@ -82,12 +82,8 @@ impl Index {
             let is_at = |ip| left.iter().flat_map(|gone| &gone.addresses).any(|address| address.ip == ip);
             port.keep.is_some() || port.addresses.iter().any(|address| is_at(address.ip))
         };
-        after
-            .ports()
-            .iter()
-            .filter(shares)
-            .chain(arrived.iter().copied())
-            .for_each(|port| self.index(name, port, true));
+        let present = after.ports().iter().filter(shares).chain(arrived.iter().copied());
+        present.for_each(|port| self.index(name, port, true));
         let subnets = after.ledger().into_iter().flat_map(|ledger| &ledger.subnets);
         self.subnets.extend(subnets.map(|subnet| (subnet.id.clone(), subnet.clone())));
         arrived.iter().for_each(|port| self.note_change(port, true, touched));
@@ -98,7 +94,7 @@ impl Index {
         let node = &node.to_owned();
         port.addresses.iter().for_each(|address| self.homes.set(&address.ip, node, present));
         if let Some(keep) = &port.keep {
-            self.keepers.set(&keep.pod(), node, present);
+            self.kept_on.set(&keep.pod(), node, present);
             self.senders.set(&keep.moving_to, node, present && !keep.moving_to.is_empty());
         }
     }
@@ -120,7 +116,7 @@ impl Index {
             self.stale.insert(holder.pod());
         }
         if let Some(keep) = &port.keep {
-            let concerned = self.keepers.get(&keep.pod()).chain(self.node_of(&keep.pod()));
+            let concerned = self.kept_on.get(&keep.pod()).chain(self.node_of(&keep.pod()));
             touched.nodes.extend(concerned.chain([&keep.moving_to]).cloned());
         }
     }

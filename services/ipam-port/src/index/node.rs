@@ -1,4 +1,4 @@
-//! One node: its ledger, and its pods with what they want.
+//! One node: its ledger, and its pods with their desired ports.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -44,36 +44,35 @@ impl NodeEntry {
         self.pods.get(&holder.pod()).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
     }
 
+    /// The pod that holds the port.
+    pub fn pod_on(&self, port: &Port) -> Option<&Pod> {
+        self.pod_of(port.holder.as_ref()?)
+    }
+
     pub fn desired_of(&self, pod: &Pod) -> Option<&DesiredPorts> {
         self.desired.get(&pod.object_name()).map(Arc::as_ref)
     }
 
-    /// Most of a node's pods want the same as a few others.
+    /// Most of a node's pods have the same desired ports as a few others.
     pub(super) fn share(&self, desired: DesiredPorts) -> Arc<DesiredPorts> {
         let same = self.desired.values().take(SHARERS).find(|other| ***other == desired);
         same.cloned().unwrap_or_else(|| Arc::new(desired))
     }
 
     pub fn desired_of_holder(&self, port: &Port) -> Option<&DesiredPorts> {
-        self.desired_of(self.pod_of(port.holder.as_ref()?)?)
+        self.desired_of(self.pod_on(port)?)
     }
 
     /// The pods that can still run and have none of `ports` as their main one.
     pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
-        let holders =
-            ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
+        let main = ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
         // Every plan asks several times, and sorting so few is quicker than hashing them.
-        let mut holders =
-            Vec::from_iter(holders.map(|holder| (&*holder.uid, &*holder.name, &*holder.namespace)));
+        let mut holders = Vec::from_iter(main.map(|it| (&*it.uid, &*it.name, &*it.namespace)));
         holders.sort_unstable();
         let portless =
             |pod: &&Pod| holders.binary_search(&(pod.runtime_uid(), &*pod.name, &*pod.namespace)).is_err();
-        self.pods
-            .values()
-            .map(Arc::as_ref)
-            .filter(|pod| pod.life() != Life::Finished)
-            .filter(portless)
-            .collect()
+        let unfinished = self.pods.values().map(Arc::as_ref).filter(|pod| pod.life() != Life::Finished);
+        unfinished.filter(portless).collect()
     }
 
     /// How many ports the node can use that its ledger lacks. Any more are orphans.
@@ -88,8 +87,7 @@ impl NodeEntry {
 
     /// The IDs and addresses that its pods and their KuryrPorts show.
     pub fn signs_of_ports(&self) -> HashSet<String> {
-        let ids =
-            self.records.values().flat_map(|record| record.extra_ports.values().chain([&record.port_id]));
+        let ids = self.records.values().flat_map(|it| it.extra_ports.values().chain([&it.port_id]));
         ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
     }
 

@@ -32,7 +32,7 @@ pub struct Surroundings {
     pub shared: BTreeSet<String>,
     /// Pods with a kept port that their StatefulSets no longer seem to have.
     pub scaled_away: Vec<Keep>,
-    /// The subnets on which stock is of use.
+    /// The subnets on which pools are of use.
     pub open: Arc<BTreeSet<String>>,
     /// The groups that this node's ports have, and that are neither configured nor in use for policy.
     pub passing_groups: BTreeSet<String>,
@@ -50,24 +50,19 @@ impl Surroundings {
 impl Index {
     pub fn surroundings(&self, name: &str) -> Surroundings {
         let node = self.node(name);
-        let mut around = Surroundings {
-            referred: self.referred(node),
-            listed: self.listed(node),
-            open: self.open.clone(),
-            ..Default::default()
-        };
+        let (referred, listed) = (self.referred(node), self.listed(node));
+        let mut around = Surroundings { referred, listed, open: self.open.clone(), ..Default::default() };
         let others = |nodes: &mut dyn Iterator<Item = &String>| -> Vec<&NodeEntry> {
             nodes.filter(|other| *other != name).map(|other| &**self.node(other)).collect()
         };
-        let lists =
-            |node: &NodeEntry, id: &str| node.ledger().is_some_and(|ledger| ledger.port(id).is_some());
+        let lists = |node: &NodeEntry, id: &str| node.ports().iter().any(|port| port.id == id);
         for port in node.ports() {
             around.passing_groups.extend(port.groups.iter().filter(|id| !self.is_lasting(id)).cloned());
             if port.addresses.iter().any(|address| self.coveters.has(address)) {
                 around.coveted.insert(port.id.clone());
             }
             let Some(keep) = port.keep.as_ref().filter(|_| port.holder.is_none()) else { continue };
-            if others(&mut self.keepers.get(&keep.pod())).iter().any(|other| lists(other, &port.id)) {
+            if others(&mut self.kept_on.get(&keep.pod())).iter().any(|other| lists(other, &port.id)) {
                 around.shared.insert(port.id.clone());
             }
             let pod = self.pod(&keep.pod()).filter(|pod| pod.life() == Life::Live);
@@ -86,12 +81,10 @@ impl Index {
             around.arrivals.extend(ledger.ports.iter().filter(coming).map(with_subnets));
         }
         for pod in node.waiting() {
-            if !others(&mut self.keepers.get(&pod.object_name())).is_empty() {
+            if !others(&mut self.kept_on.get(&pod.object_name())).is_empty() {
                 around.kept_elsewhere.insert(pod.object_name());
             }
-            for interface in
-                node.desired_of(pod).into_iter().flat_map(|desired| desired.interfaces.iter().flatten())
-            {
+            for interface in node.desired_of(pod).into_iter().flat_map(|it| it.interfaces.iter().flatten()) {
                 for address in &interface.addresses {
                     let mut ports =
                         others(&mut self.homes.get(&address.ip)).into_iter().flat_map(NodeEntry::ports);
@@ -108,12 +101,9 @@ impl Index {
     }
 
     fn is_lasting(&self, group: &String) -> bool {
-        let legacy = [
-            &self.config.namespace_sg.sg_allow_from_default,
-            &self.config.namespace_sg.sg_allow_from_namespaces,
-        ];
-        let mut configured =
-            self.config.neutron_defaults.pod_security_groups.iter().chain(legacy.into_iter().flatten());
+        let legacy = &self.config.namespace_sg;
+        let legacy = [&legacy.sg_allow_from_default, &legacy.sg_allow_from_namespaces].into_iter().flatten();
+        let mut configured = self.config.neutron_defaults.pod_security_groups.iter().chain(legacy);
         configured.any(|id| id == group) || self.current_groups.has(group)
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kuryr_config::{Config, VifDriver};
 use kuryr_records::ledger::{Address, Port};
 
-/// What a port must be for a pod to take it. Stock is kept by class.
+/// What a port must be for a pod to take it. Each class has its own pool.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Class {
     pub project: String,
@@ -17,7 +17,7 @@ pub struct Class {
 }
 
 impl Class {
-    /// That of a pod which chooses nothing, if it is the same in every namespace. Every node stocks it.
+    /// That of a pod which chooses nothing, if it is the same in every namespace. Every node has a pool of it.
     pub fn common(config: &Config) -> Option<Self> {
         let defaults = &config.neutron_defaults;
         (!config.kubernetes.namespace_subnets).then(|| Self {
@@ -40,7 +40,8 @@ impl Class {
     /// Whether an update can make the port one of this class. It may have more addresses: Neutron adds one
     /// for each of the network's subnets that uses SLAAC.
     pub fn can_take(&self, port: &Port) -> bool {
-        port.project == self.project && is_on(port, &self.subnets)
+        let is_on = |subnet: &String| port.addresses.iter().any(|address| address.subnet == *subnet);
+        port.project == self.project && self.subnets.iter().all(is_on)
     }
 
     pub fn has(&self, port: &Port) -> bool {
@@ -68,10 +69,6 @@ impl From<Class> for PortRequest {
     fn from(class: Class) -> Self {
         Self { class, ..Self::default() }
     }
-}
-
-fn is_on(port: &Port, subnets: &BTreeSet<String>) -> bool {
-    subnets.iter().all(|subnet| port.addresses.iter().any(|address| address.subnet == *subnet))
 }
 
 pub fn sorted(mut ids: Vec<String>) -> Vec<String> {

@@ -1,31 +1,15 @@
 //! Which VIF driver serves a node, and a port.
 
-use kuryr_config::{Config, VifDriver};
+use kuryr_config::VifDriver;
 use kuryr_proto::Node;
 use kuryr_records::{VIF_DRIVER_LABEL, binding::Kind, ledger::Port};
 
-#[derive(Clone, Debug)]
-pub struct Drivers {
-    pub default: VifDriver,
-    pub pooled: Vec<VifDriver>,
-}
-
-impl Drivers {
-    pub fn new(config: &Config) -> Self {
-        Self { default: config.kubernetes.pod_vif_driver, pooled: config.kubernetes.stocked_drivers.clone() }
-    }
-}
-
 pub fn of_node(node: &Node, default: VifDriver) -> Result<VifDriver, String> {
-    match node.vif_driver.as_str() {
-        "" => Ok(default),
-        label => VifDriver::parse(label).map_err(|expected| {
-            format!(
-                "the label {VIF_DRIVER_LABEL} of the node {} is {label:?}; expected {expected}",
-                node.name
-            )
-        }),
-    }
+    let Node { name, vif_driver: label, .. } = node;
+    let driver = if label.is_empty() { Ok(default) } else { VifDriver::parse(label) };
+    driver.map_err(|expected| {
+        format!("the label {VIF_DRIVER_LABEL} of the node {name} is {label:?}; expected {expected}")
+    })
 }
 
 pub fn of_port(port: &Port) -> VifDriver {

@@ -6,18 +6,14 @@ use kuryr_records::ledger::Subnet;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Lookup {
+    /// By its ID.
     Subnet(String),
     /// `name` may be an ID, and is then looked for in every project.
-    Group {
-        project: String,
-        name: String,
-    },
+    Group { project: String, name: String },
+    /// In any project.
     FloatingIp(IpAddr),
     /// Asking makes the policy if there is none.
-    QosPolicy {
-        project: String,
-        limits: Bandwidth,
-    },
+    QosPolicy { project: String, limits: Bandwidth },
 }
 
 /// In kilobits a second.

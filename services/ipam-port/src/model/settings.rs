@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use kuryr_config::{Config, GroupsDriver};
+use kuryr_config::{Config, GroupsDriver, VifDriver};
 use kuryr_proto::ObjectName;
 use kuryr_records::LARGEST_POOL;
 
-use super::{class::Class, driver::Drivers};
+use super::class::Class;
 
 const IDLE_NAME: &str = "kuryr-pool-port";
 
@@ -15,7 +15,8 @@ pub struct Settings {
     pub common: Option<Class>,
     pub limits: PoolLimits,
     pub name_ports: bool,
-    pub drivers: Drivers,
+    pub default_driver: VifDriver,
+    pub pooled_drivers: Vec<VifDriver>,
     pub host_ports: bool,
     /// Node ports' clients must not get the node's address, which the pods' groups always admit.
     pub forwards: bool,
@@ -30,7 +31,8 @@ impl Settings {
             common: Class::common(config),
             limits: PoolLimits::new(config),
             name_ports: config.kubernetes.port_debug,
-            drivers: Drivers::new(config),
+            default_driver: config.kubernetes.pod_vif_driver,
+            pooled_drivers: config.kubernetes.stocked_drivers.clone(),
             host_ports: !config.host_port.subnets.is_empty(),
             forwards: config.cni_daemon.node_ports
                 && config.kubernetes.groups_driver != GroupsDriver::Default,
@@ -52,7 +54,7 @@ impl Settings {
 #[derive(Clone, Debug)]
 pub struct PoolLimits {
     pub min: u32,
-    /// 0 if stocking is off.
+    /// 0 if pools are off.
     pub max: u32,
     pub batch: u32,
     pub budget: u32,

@@ -1,20 +1,19 @@
 //! Reconciles one KuryrNetwork.
 
 mod build;
-
 mod routers;
 mod sweep;
 mod teardown;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Error, Result};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kuryr_cloud::Priority;
 use kuryr_config::Config;
-use kuryr_proto::{self as proto, Namespace, ObjectName, kuryr_network::Usage};
-use kuryr_records::{KuryrNetwork, network::FINALIZER};
+use kuryr_proto::{KuryrNetwork, Namespace, ObjectName, kuryr_network::Usage};
+use kuryr_records::network::FINALIZER;
 use kuryr_runtime::{
     controller::{Context, Controller, Handle, Outcome},
     k8s::{
@@ -33,7 +32,7 @@ use crate::{
     model::network_name::NetworkName,
     neutron::Client,
     node::controller::NodeController,
-    pool::{budget::Scope, keeper::PoolBudget},
+    pool::{budget::Scope, refresh::PoolBudget},
 };
 
 /// Gathers the changes of a burst into one write of the counts, and keeps that write off a pod's path.
@@ -43,7 +42,7 @@ pub struct NetworkController {
     pub config: Arc<Config>,
     pub index: Shared,
     pub client: kube::Client,
-    pub records: Arc<RecordStore<proto::KuryrNetwork>>,
+    pub records: Arc<RecordStore<KuryrNetwork>>,
     pub neutron: Arc<Client>,
     pub budget: Arc<PoolBudget>,
     pub nodes: Handle<NodeController>,
@@ -69,15 +68,15 @@ async fn take_turn(turn: &Mutex<()>) -> Option<tokio::sync::MutexGuard<'_, ()>> 
 /// What holds a KuryrNetwork up, with the reason of its Event.
 struct Problem {
     reason: &'static str,
-    error: anyhow::Error,
+    error: Error,
 }
 
-fn problem_of<E: Into<anyhow::Error>>(reason: &'static str) -> impl Fn(E) -> Problem {
+fn problem_of<E: Into<Error>>(reason: &'static str) -> impl Fn(E) -> Problem {
     move |error| Problem { reason, error: error.into() }
 }
 
-impl From<anyhow::Error> for Problem {
-    fn from(error: anyhow::Error) -> Self {
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
         Self { reason: "CreateNetworkFailed", error }
     }
 }
@@ -95,7 +94,7 @@ impl Controller for NetworkController {
     }
 
     fn keys(&self) -> Vec<ObjectName> {
-        self.index.lock().networks().map(|it| ObjectName::new(&it.namespace, &it.name)).collect()
+        self.index.lock().networks().map(key_of).collect()
     }
 
     fn receive(state: &mut State, (): ()) {
@@ -114,7 +113,7 @@ impl Controller for NetworkController {
         let outcome = if record.deleting {
             self.release_network(&name, &record).await
         } else if !record.existing_subnets.is_empty() {
-            self.check_existing(key, &mut record).await
+            self.check_existing(&mut record).await
         } else if is_doubted || !self.seems_built(&namespace, &record).await {
             // Until it is built, also if this run is cut short.
             state.is_doubted = true;
@@ -149,12 +148,12 @@ impl Controller for NetworkController {
 }
 
 impl NetworkController {
-    fn network_api(&self, namespace: &str) -> Api<KuryrNetwork> {
+    fn network_api(&self, namespace: &str) -> Api<kuryr_records::KuryrNetwork> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
     /// The status is its users' to edit, so its subnets must prove to be the namespace's.
-    async fn seems_built(&self, namespace: &Namespace, record: &proto::KuryrNetwork) -> bool {
+    async fn seems_built(&self, namespace: &Namespace, record: &KuryrNetwork) -> bool {
         let mut built = record.has_finalizer && !record.router_id.is_empty() && record.problem.is_empty();
         built &= record.subnets.len() >= self.config.namespace_subnet.pools.len();
         for id in &record.subnets {
@@ -168,20 +167,14 @@ impl NetworkController {
         built
     }
 
-    async fn check_existing(
-        &self,
-        key: &ObjectName,
-        record: &mut proto::KuryrNetwork,
-    ) -> Result<Option<Duration>, Problem> {
+    async fn check_existing(&self, record: &mut KuryrNetwork) -> Result<Option<Duration>, Problem> {
         let mut checked = Err(Stall::Pending);
         self.index.change(|it| {
             it.change(|index, touched| {
-                let mut tenant = Tenant::new(index.inputs(), &key.namespace);
-                checked = tenant
-                    .subnets(&record.existing_subnets)
-                    .map(|all| all.into_iter().cloned().collect::<Vec<_>>());
-                let asked = tenant.asked;
-                index.set_asked(Requester::Network(key.clone()), asked, touched);
+                let mut tenant = Tenant::new(index.inputs(), &record.namespace);
+                let subnets = tenant.subnets(&record.existing_subnets);
+                checked = subnets.map(|all| all.into_iter().cloned().collect::<Vec<_>>());
+                index.set_asked(Requester::Network(key_of(record)), tenant.asked, touched);
             })
         });
         match checked {
@@ -195,10 +188,7 @@ impl NetworkController {
             Ok(_) if !record.has_finalizer => self.add_finalizer(record).await?,
             Ok(subnets) if record.subnets != record.existing_subnets || !record.problem.is_empty() => {
                 for subnet in &subnets {
-                    self.budget
-                        .read_room(&Scope::Subnet(subnet.id.clone()))
-                        .await
-                        .map_err(|error| anyhow!(error))?;
+                    self.budget.read_room(&Scope::Subnet(subnet.id.clone())).await.map_err(Error::from)?;
                 }
                 let status = addressing(&subnets[0].network_id, &subnets);
                 self.write_status(record, with_problem(status, None)).await?;
@@ -210,7 +200,7 @@ impl NetworkController {
 
     async fn count_addresses(
         &self,
-        record: &mut proto::KuryrNetwork,
+        record: &mut KuryrNetwork,
         since: Option<Instant>,
         state: &mut State,
     ) -> Outcome {
@@ -236,17 +226,13 @@ impl NetworkController {
         Ok(None)
     }
 
-    async fn write_status(&self, record: &mut proto::KuryrNetwork, status: Value) -> Result<()> {
+    async fn write_status(&self, record: &mut KuryrNetwork, status: Value) -> Result<()> {
         self.write(record, Edit::Amend(json!({"metadata": {"uid": record.uid}, "status": status}))).await
     }
 
     /// False if another replica has named subnets meanwhile, on which pods may run by now. Ours are then twins.
-    async fn write_addressing(&self, record: &mut proto::KuryrNetwork, status: Value) -> Result<bool> {
-        let live = self
-            .records
-            .read(&ObjectName::new(&record.namespace, &record.name))
-            .await?
-            .context("it is gone")?;
+    async fn write_addressing(&self, record: &mut KuryrNetwork, status: Value) -> Result<bool> {
+        let live = self.records.read(&key_of(record)).await?.context("it is gone")?;
         let before = std::mem::replace(record, (*live).clone());
         if (&live.uid, &live.subnets) != (&before.uid, &before.subnets) {
             return Ok(false);
@@ -254,9 +240,8 @@ impl NetworkController {
         self.write(record, Edit::Patch(json!({"status": status}))).await.map(|()| true)
     }
 
-    async fn write(&self, record: &mut proto::KuryrNetwork, edit: Edit<proto::KuryrNetwork>) -> Result<()> {
-        let written =
-            self.records.write(&ObjectName::new(&record.namespace, &record.name), Some(record), edit).await?;
+    async fn write(&self, record: &mut KuryrNetwork, edit: Edit<KuryrNetwork>) -> Result<()> {
+        let written = self.records.write(&key_of(record), Some(record), edit).await?;
         written.into_iter().for_each(|written| record.clone_from(&written));
         Ok(())
     }
@@ -267,10 +252,14 @@ impl NetworkController {
             == Some(uid))
     }
 
-    async fn add_finalizer(&self, record: &proto::KuryrNetwork) -> Result<()> {
+    async fn add_finalizer(&self, record: &KuryrNetwork) -> Result<()> {
         finalizers::add_to_record(&self.network_api(&record.namespace), &record.name, &record.uid, FINALIZER)
             .await
     }
+}
+
+fn key_of(record: &KuryrNetwork) -> ObjectName {
+    ObjectName::new(&record.namespace, &record.name)
 }
 
 /// The part of a status that names the subnets. What is missing is removed.

@@ -7,10 +7,7 @@ use crate::index::Index;
 /// The name of the KuryrNetwork to add.
 pub fn next_network(index: &Index, name: &str) -> Option<String> {
     let namespace = index.namespace(name);
-    namespace
-        .object
-        .as_ref()
-        .filter(|object| !object.deleting && index.config.kubernetes.namespace_subnets)?;
+    namespace.object.as_ref().filter(|it| !it.deleting && index.config.kubernetes.namespace_subnets)?;
     let mut pods = index.pods_in(name).filter(|pod| pod.life() == Life::Live);
     if !namespace.networks.contains_key(name) {
         let needs_it =
@@ -24,12 +21,7 @@ pub fn next_network(index: &Index, name: &str) -> Option<String> {
     }
     let waiting = |pod: &Pod| {
         let node = index.node(&pod.node);
-        let main = node
-            .desired_of(pod)
-            .filter(|desired| desired.requests().is_some())?
-            .interfaces
-            .as_ref()?
-            .first()?;
+        let main = node.desired_of(pod).filter(|it| it.is_complete())?.interfaces.as_ref()?.first()?;
         let unserved = node.node.is_some() && pod.addresses.is_empty() && node.held_by(pod).is_empty();
         (main.may_grow && !main.network_to_come && unserved && !index.is_kept_for(&pod.object_name()))
             .then_some(main)

@@ -39,14 +39,10 @@ impl Controller for NamespaceController {
             let index = self.index.lock();
             let Some(wanted) = next_network(&index, name) else { return Ok(None) };
             let tenant = Tenant::new(index.inputs(), name);
-            let (project_id, ns_labels) = (
-                tenant.project(index.config.kubernetes.namespace_project_driver).ok(),
-                tenant.namespace.map(|it| it.labels.clone()),
-            );
-            KuryrNetwork::new(
-                &wanted,
-                Spec { ns_name: Some(name.clone()), project_id, ns_labels, ..Spec::default() },
-            )
+            let project_id = tenant.network_project().ok();
+            let ns_labels = tenant.namespace.map(|it| it.labels.clone());
+            let spec = Spec { ns_name: Some(name.clone()), project_id, ns_labels, ..Spec::default() };
+            KuryrNetwork::new(&wanted, spec)
         };
         record.finalizers_mut().push(FINALIZER.to_owned());
         match self.records.write(&ObjectName::new(name, &record.name_any()), None, Edit::Put(record)).await {

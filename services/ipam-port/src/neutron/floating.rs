@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use kuryr_cloud::{
-    Error, Mark, Priority,
+    Error, Mark,
     neutron::{FloatingIp, NewFloatingIp},
 };
 use kuryr_records::ledger::Floating;
@@ -17,14 +17,14 @@ fn address(ip: &FloatingIp) -> Option<IpAddr> {
 
 impl Client {
     pub async fn find_floating_ip(&self, wanted: IpAddr) -> Result<Option<FloatingIp>, Error> {
-        let neutron = self.cloud.neutron(Priority::Urgent);
+        let neutron = self.urgent();
         let found = neutron.floating_ips(&[("floating_ip_address", &wanted.to_string())]).await?;
         Ok(found.into_iter().find(|ip| address(ip) == Some(wanted)))
     }
 
     /// Those on the port that answer the ledger's entry.
     pub async fn attached(&self, port: &str, floating: Floating) -> Result<Vec<FloatingIp>, Error> {
-        let mut ips = self.cloud.neutron(Priority::Urgent).floating_ips(&[("port_id", port)]).await?;
+        let mut ips = self.urgent().floating_ips(&[("port_id", port)]).await?;
         ips.retain(|ip| ip.port_id.as_deref() == Some(port));
         ips.retain(|ip| {
             floating.named.map_or(ip.description == self.ownership.description, |it| address(ip) == Some(it))
@@ -32,13 +32,8 @@ impl Client {
         Ok(ips)
     }
 
-    pub async fn attach_floating_ip(
-        &self,
-        port: &str,
-        project: &str,
-        floating: Floating,
-    ) -> Result<Floating, Failure> {
-        let (neutron, defaults) = (self.cloud.neutron(Priority::Urgent), &self.config.neutron_defaults);
+    pub async fn float(&self, port: &str, project: &str, floating: Floating) -> Result<Floating, Failure> {
+        let (neutron, defaults) = (self.urgent(), &self.config.neutron_defaults);
         let ip = match (self.attached(port, floating).await?.pop(), floating.named) {
             (Some(ip), _) => ip,
             (None, Some(named)) => {
@@ -67,8 +62,8 @@ impl Client {
         Ok(Floating { attached, ..floating })
     }
 
-    pub async fn detach_floating_ip(&self, port: &str, floating: Floating) -> Result<(), Error> {
-        let neutron = self.cloud.neutron(Priority::Urgent);
+    pub async fn unfloat(&self, port: &str, floating: Floating) -> Result<(), Error> {
+        let neutron = self.urgent();
         for ip in self.attached(port, floating).await? {
             match self.ownership.claim(ip.clone(), Mark::Cluster).filter(|_| floating.named.is_none()) {
                 Some(own) => neutron.delete(&own).await?,

@@ -50,7 +50,7 @@ impl<'a> Reservation<'a> {
         self.parent == parent.port.id && parent.subnets.iter().all(|id| self.port.address_on(id).is_some())
     }
 
-    /// The carrier's pairs with ours or without; `None` if they are so already.
+    /// The parent port's pairs with ours or without; `None` if they are so already.
     fn pairs(self, parent: &Port, present: bool) -> Option<Vec<AddressPair>> {
         if !present {
             return without(parent, |port, pair| self.owns(port, pair));
@@ -121,7 +121,7 @@ impl Client {
             // First, since only the reservation shows that the pairs are ours.
             self.change_pairs(node, stale.parent, |parent| stale.pairs(parent, false)).await?;
             for own in ports.iter().filter(|port| port.id == stale.port.id) {
-                self.cloud.neutron(Priority::Background).delete(own).await?;
+                self.background().delete(own).await?;
             }
             tracing::info!("node {node}: gave up the forwarding addresses {:?}", stale.addresses());
         }
@@ -141,7 +141,7 @@ impl Client {
         let (node, entry) = (target.node.clone(), target.entry.clone());
         let host = entry.ledger().and_then(|ledger| ledger.host.as_ref());
         let parent = if let Some(host) = host.filter(|_| !target.driver.is_nested()) {
-            let port = self.cloud.neutron(Priority::Background).port(&host.port_id).await?;
+            let port = self.background().port(&host.port_id).await?;
             let port = port.ok_or_else(|| format!("the host's port {} is gone", host.port_id))?;
             Parent::new(port, &Vec::from_iter(host.addresses.iter().map(|it| it.address.addr())))
         } else {
@@ -156,22 +156,21 @@ impl Client {
     }
 
     async fn reserve(&self, node: &str, parent: &Parent) -> Result<Port, Failure> {
-        let (ownership, any_on) =
-            (&self.ownership, |id: &String| WantedIp { subnet_id: id.clone(), ip_address: None });
+        let any_on = |id: &String| WantedIp { subnet_id: id.clone(), ip_address: None };
         let new = NewPort {
             project_id: self.config.neutron_defaults.project.clone().unwrap_or_default(),
             network_id: parent.port.network_id.clone(),
             addresses: parent.subnets.iter().map(any_on).collect(),
             name: format!("forwarding-{node}").chars().take(255).collect(),
-            description: ownership.describe(Mark::Forwarding(&parent.port.id)),
+            description: self.ownership.describe(Mark::Forwarding(&parent.port.id)),
             device_owner: DEVICE_OWNER.to_owned(),
             device_id: device_id(node),
             // If it were enabled, OVN would answer for the addresses with this port's MAC.
             disabled: true,
-            tags: ownership.tags.clone(),
+            tags: self.ownership.tags.clone(),
             ..NewPort::default()
         };
-        let port = self.cloud.neutron(Priority::Background).create_ports(&new, 1).await?.pop();
+        let port = self.background().create_ports(&new, 1).await?.pop();
         tracing::info!("node {node}: reserved its forwarding addresses");
         Ok(port.ok_or_else(|| "Neutron has answered a create with no port".to_owned())?)
     }
@@ -183,7 +182,7 @@ impl Client {
         let mut parents = HashMap::new();
         for some in ours.chunks(VALUES_PER_FILTER) {
             let ids = Vec::from_iter(some.iter().map(|it| ("id", it.parent)));
-            let found = self.cloud.neutron(Priority::Background).ports(&ids).await?;
+            let found = self.background().ports(&ids).await?;
             parents.extend(found.into_iter().map(|port| (port.id.clone(), port)));
         }
         Ok(differing(known, &ours, &parents))
@@ -197,10 +196,8 @@ impl Client {
         let is_wanted = |port: &Port| {
             Reservation::of(port, &self.ownership).is_some_and(|it| node.is_none_or(|node| node == it.node))
         };
-        let neutron = self.cloud.neutron(Priority::Background);
-        neutron
-            .sift_ports(&filters, |port| self.ownership.claim_if(Some(port).filter(is_wanted)?, |_| true))
-            .await
+        let claim = |port: Port| self.ownership.claim_if(Some(port).filter(is_wanted)?, |_| true);
+        self.background().sift_ports(&filters, claim).await
     }
 }
 
@@ -278,7 +275,7 @@ mod tests {
     }
 
     #[test]
-    fn the_sweep_sees_a_lost_pair_port_or_carrier_and_a_second_reservation() {
+    fn the_sweep_sees_a_lost_pair_port_or_parent_and_a_second_reservation() {
         let (mut vm, reserved) = (port("vm", &[]), port("ours", &[("s", "10.0.0.7")]));
         let ours = Reservation { port: &reserved, node: "n", parent: "vm" };
         let sweep = |listed: &[Reservation], parents: &[&Port]| {

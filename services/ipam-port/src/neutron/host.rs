@@ -29,6 +29,9 @@ fn own_tag(address: IpAddr) -> String {
     format!("kuryr-own={address}")
 }
 
+/// The port, and the failure of a call that has succeeded only in part.
+type Tended = (Option<Host>, Option<Failure>);
+
 /// What is the same for every node's port.
 #[derive(Clone)]
 struct Layout {
@@ -63,10 +66,8 @@ impl Layout {
         let on = |subnet: &Subnet| {
             let present = Self::addresses_on(subnet, port, known).into_iter().map(Some);
             let (count, subnet_id) = (self.count(present.len()), subnet.id.clone());
-            present
-                .chain(std::iter::repeat(None))
-                .take(count)
-                .map(move |ip_address| WantedIp { subnet_id: subnet_id.clone(), ip_address })
+            let ips = present.chain(std::iter::repeat(None)).take(count);
+            ips.map(move |ip_address| WantedIp { subnet_id: subnet_id.clone(), ip_address })
         };
         self.subnets.iter().flat_map(on).collect()
     }
@@ -97,10 +98,8 @@ impl Layout {
         };
         for subnet in &self.subnets {
             let mut ips = Self::addresses_on(subnet, port, known).into_iter();
-            let Some(address) = ips.next().and_then(|ip| IpNet::new(ip, subnet.cidr.prefix_len()).ok())
-            else {
-                continue;
-            };
+            let own = ips.next().and_then(|ip| IpNet::new(ip, subnet.cidr.prefix_len()).ok());
+            let Some(address) = own else { continue };
             host.mtu = subnet.mtu;
             host.addresses.push(LinkAddress { address, gateway: subnet.gateway });
             host.forwarding.extend(ips.filter(|_| !host.adopted));
@@ -114,30 +113,22 @@ impl Layout {
 }
 
 impl Client {
-    /// Leaves the node with one port, or with none of ours. It can succeed in part, and then gives the failure too.
-    pub async fn tend_host(
-        &self,
-        target: &BindTarget,
-        wanted: bool,
-    ) -> Result<(Option<Host>, Option<Failure>), Failure> {
+    /// Leaves the node with one port, or with none of ours.
+    pub async fn tend_host(&self, target: &BindTarget, wanted: bool) -> Result<Tended, Failure> {
         let layout = if wanted { Some(self.host_layout(Priority::Urgent).await?) } else { None };
-        match (self.lay_out_host(target, layout.as_ref()).await, layout) {
+        match (self.lay_out(target, layout.as_ref()).await, layout) {
             // Only node ports need the second address. Probes need the port.
             (Err(failure), Some(layout)) if failure.cause == Cause::SubnetFull && layout.per_subnet > 1 => {
                 let message = format!("the host's port can get no forwarding address: {}", failure.message);
-                let host = self.lay_out_host(target, Some(&Layout { is_cramped: true, ..layout })).await?;
+                let host = self.lay_out(target, Some(&Layout { is_cramped: true, ..layout })).await?;
                 Ok((host, Some(Failure { message, ..failure })))
             }
             (host, _) => Ok((host?, None)),
         }
     }
 
-    async fn lay_out_host(
-        &self,
-        target: &BindTarget,
-        layout: Option<&Layout>,
-    ) -> Result<Option<Host>, Failure> {
-        let (neutron, node) = (self.cloud.neutron(Priority::Urgent), &target.node);
+    async fn lay_out(&self, target: &BindTarget, layout: Option<&Layout>) -> Result<Option<Host>, Failure> {
+        let (neutron, node) = (self.urgent(), &target.node);
         let known = target.entry.ledger().and_then(|ledger| ledger.host.clone());
         let mut ours = self.host_ports(Some(node), Priority::Urgent).await?;
         ours.sort_by_key(|port| known.as_ref().is_none_or(|known| known.port_id != port.id));
@@ -159,7 +150,7 @@ impl Client {
     }
 
     async fn change_host_port(&self, mut port: Port, change: &PortChange) -> Result<Port, Error> {
-        let neutron = self.cloud.neutron(Priority::Urgent);
+        let neutron = self.urgent();
         let mut kept = change.fixed_ips.clone().unwrap_or_default();
         kept.dedup_by(|a, b| a.subnet_id == b.subnet_id);
         let own = kept.iter().filter_map(|ip| ip.ip_address).map(own_tag);
@@ -174,7 +165,7 @@ impl Client {
     }
 
     async fn adopt_or_create(&self, node: &str, layout: &Layout) -> Result<Port, Failure> {
-        let (neutron, ownership) = (self.cloud.neutron(Priority::Urgent), &self.ownership);
+        let (neutron, ownership) = (self.urgent(), &self.ownership);
         // The first is what the original's installers call it.
         let names = [format!("kubelet-{node}"), node.to_owned()];
         let named = neutron.ports(&[("name", &names[0]), ("name", &names[1])]).await?;
@@ -259,13 +250,8 @@ impl Client {
         routes.sort();
         routes.dedup();
         let groups = sorted(config.host_port.security_groups.clone());
-        Ok(Layout {
-            subnets,
-            routes,
-            groups,
-            per_subnet: 1 + usize::from(config.cni_daemon.node_ports),
-            is_cramped: false,
-        })
+        let per_subnet = 1 + usize::from(config.cni_daemon.node_ports);
+        Ok(Layout { subnets, routes, groups, per_subnet, is_cramped: false })
     }
 }
 

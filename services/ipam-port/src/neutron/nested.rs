@@ -10,11 +10,8 @@ use kuryr_records::{
     ledger,
 };
 
-use crate::neutron::Client;
-use crate::{
-    model::{driver, port::Failure},
-    neutron::target::BindTarget,
-};
+use super::{Client, target::BindTarget};
+use crate::model::{driver, port::Failure};
 
 impl BindTarget {
     /// The ID of what ports of this driver hang on.
@@ -22,9 +19,7 @@ impl BindTarget {
         let parent = self.parent.as_ref()?;
         let lacks = |what| format!("the port {} of the node {} {what}", parent.id, self.node);
         match driver {
-            VifDriver::NestedVlan => {
-                parent.trunk.as_ref().map(|it| &*it.id).ok_or_else(|| lacks("is the parent of no trunk"))
-            }
+            VifDriver::NestedVlan => Ok(&self.trunk().ok_or_else(|| lacks("is the parent of no trunk"))?.id),
             VifDriver::NestedDpdk if parent.device_id.is_empty() => Err(lacks("belongs to no server")),
             VifDriver::NestedDpdk => Ok(&parent.device_id),
             _ => Ok(&parent.id),
@@ -46,23 +41,21 @@ impl BindTarget {
     /// How the port hangs on this VM, and whether it is ready for traffic.
     pub fn nested_binding(&self, driver: VifDriver, port: &Port) -> Result<(Binding, bool), String> {
         self.admits(driver, &port.network_id)?;
-        let (parent, carrier) = (self.parent.as_ref()?, self.parent_id(driver)?);
+        let (parent, parent_id) = (self.parent.as_ref()?, self.parent_id(driver)?);
+        let is_up = port.status == "ACTIVE";
         let found = match driver {
-            VifDriver::NestedVlan => parent
-                .trunk
-                .as_ref()
-                .and_then(|it| it.vlan_of(&port.id))
-                .map(|vlan| (vlan, port.status == "ACTIVE")),
+            VifDriver::NestedVlan => {
+                self.trunk().and_then(|it| it.vlan_of(&port.id)).map(|vlan| (vlan, is_up))
+            }
             VifDriver::NestedMacvlan => {
                 Some((0, parent.allowed_address_pairs.iter().any(|it| it.mac_address == port.mac_address)))
             }
-            _ => (port.device_id == carrier).then_some((0, true)),
+            _ => (port.device_id == parent_id).then_some((0, true)),
         };
         let (vlan, active) =
-            found.ok_or_else(|| format!("the port {} is not attached to {carrier}", port.id))?;
-        let (kind, carrier, parent_mac) =
-            (driver::kind(driver), carrier.to_owned(), parent.mac_address.clone());
-        Ok((Binding { kind, vlan, carrier, parent_mac, ..Binding::default() }, active))
+            found.ok_or_else(|| format!("the port {} is not attached to {parent_id}", port.id))?;
+        let (kind, parent_mac) = (driver::kind(driver), parent.mac_address.clone());
+        Ok((Binding { kind, vlan, carrier: parent_id.into(), parent_mac, ..Binding::default() }, active))
     }
 }
 
@@ -106,26 +99,26 @@ impl Client {
         self.add_subports(&mut target, std::slice::from_ref(&port.id), priority).await
     }
 
-    /// The ports have one carrier, which the ledger names, so this works when the node is gone.
+    /// The ports have one parent port, which the ledger names, so this works when the node is gone.
     pub async fn disconnect(
         &self,
         node: &str,
         ports: &[ledger::Port],
         priority: Priority,
     ) -> Result<(), Failure> {
-        let Some(Binding { kind, carrier, .. }) = ports.first().map(|port| &port.binding) else {
+        let Some(Binding { kind, carrier: parent_id, .. }) = ports.first().map(|it| &it.binding) else {
             return Ok(());
         };
         if *kind == Kind::Macvlan {
             return self.set_pairs(node, ports, false).await;
         }
-        let (ids, _turn) =
-            (ports.iter().map(|port| port.id.clone()), self.parents.lock(&node.to_owned()).await);
+        let ids = Vec::from_iter(ports.iter().map(|port| port.id.clone()));
+        let _turn = self.parents.lock(&node.to_owned()).await;
         if *kind == Kind::Vlan {
-            return Ok(self.cloud.neutron(priority).remove_subports(carrier, &Vec::from_iter(ids)).await?);
+            return Ok(self.cloud.neutron(priority).remove_subports(parent_id, &ids).await?);
         }
-        for id in Vec::from_iter(ids) {
-            self.cloud.nova(priority).detach_interface(carrier, &id).await?;
+        for id in ids {
+            self.cloud.nova(priority).detach_interface(parent_id, &id).await?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::model::{
 
 pub const DEVICE_OWNER: &str = "compute:kuryr";
 pub const SUBPORT_OWNER: &str = "trunk:subport";
-/// Keeps a chosen address or MAC out of stock, even if its pod is gone by the time that the port is found.
+/// Keeps a chosen address or MAC out of the pools, even if its pod is gone by the time that the port is found.
 const BESPOKE_TAG: &str = "kuryr-bespoke";
 /// Never a UUID, which would make Neutron tell Nova of every change.
 const DEVICE_PREFIX: &str = "node:";
@@ -27,6 +27,14 @@ const DEVICE_PREFIX: &str = "node:";
 /// listing find them all.
 const NESTED_TAG: &str = "kuryr-nested";
 const DIRECT: &str = "direct";
+
+/// What a repair is to make of a port.
+pub struct Repair<'a> {
+    pub id: &'a String,
+    pub name: &'a str,
+    pub class: &'a Class,
+    pub driver: VifDriver,
+}
 
 impl Client {
     /// What `keep` makes of the marked ports of one node, or of all.
@@ -66,10 +74,8 @@ impl Client {
         // The database compares without case, and a Neutron may ignore a filter.
         let is_marked =
             |port: &Port| self.marked_for(port, owner).is_some_and(|of| node.is_none_or(|node| node == of));
-        self.cloud
-            .neutron(priority)
-            .sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep))
-            .await
+        let neutron = self.cloud.neutron(priority);
+        neutron.sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep)).await
     }
 
     /// The node whose pods' port this provably is.
@@ -172,33 +178,26 @@ impl Client {
     /// Writes only what differs. `None` if the port is gone, or no longer ours.
     pub async fn repair(
         &self,
-        place: (&str, VifDriver),
-        id: &str,
-        name: &str,
-        class: &Class,
+        node: &str,
+        to: &Repair<'_>,
         priority: Priority,
     ) -> Result<Option<Port>, Error> {
-        match self.try_repair(place, id, name, class, priority).await {
+        match self.try_repair(node, to, priority).await {
             // Neutron raises the revision when a port goes up or down.
-            Err(error) if error.kind() == ErrorKind::Stale => {
-                self.try_repair(place, id, name, class, priority).await
-            }
+            Err(error) if error.kind() == ErrorKind::Stale => self.try_repair(node, to, priority).await,
             result => result,
         }
     }
 
     async fn try_repair(
         &self,
-        (node, driver): (&str, VifDriver),
-        id: &str,
-        name: &str,
-        class: &Class,
+        node: &str,
+        to: &Repair<'_>,
         priority: Priority,
     ) -> Result<Option<Port>, Error> {
+        let Repair { id, name, class, driver } = *to;
         let neutron = self.cloud.neutron(priority);
-        let Some(mut port) = neutron.port(id).await?.filter(|port| self.may_claim(port)) else {
-            return Ok(None);
-        };
+        let Some(mut port) = neutron.port(id).await?.filter(|it| self.may_claim(it)) else { return Ok(None) };
         let unless_is = |present: &str, wanted: &str| (present != wanted).then(|| wanted.to_owned());
         let mut change = PortChange {
             name: unless_is(&port.name, name),
@@ -238,12 +237,25 @@ impl Client {
 
     /// False if the port is gone.
     pub async fn rename(&self, id: &str, name: &str) -> Result<bool, Error> {
-        let neutron = self.cloud.neutron(Priority::Background);
+        let neutron = self.background();
         let change = PortChange { name: Some(name.to_owned()), ..PortChange::default() };
         match neutron.update_port(id, &change, None).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             result => result.map(|_| true),
         }
+    }
+
+    /// As `observe`, for a port that goes into a ledger, which must be able to describe each of its subnets.
+    pub async fn examine(
+        &self,
+        port: &Port,
+        target: &BindTarget,
+        priority: Priority,
+    ) -> Result<ObservedPort, Error> {
+        for address in &port.fixed_ips {
+            self.subnet(&address.subnet_id, priority).await?;
+        }
+        Ok(self.observe(port, target))
     }
 
     pub fn observe(&self, port: &Port, target: &BindTarget) -> ObservedPort {
@@ -287,10 +299,8 @@ impl Client {
         let segment = self.segments.lock().get(&port.network_id).cloned();
         let segment = segment.and_then(|segment| Some((segment.id.try_into().ok()?, segment.physnet)));
         let (vlan, physnet) = segment.ok_or_else(|| {
-            format!(
-                "SR-IOV needs a flat or VLAN network, and the admin role to see that {} is one",
-                port.network_id
-            )
+            let network = &port.network_id;
+            format!("SR-IOV needs a flat or VLAN network, and the admin role to see that {network} is one")
         })?;
         Ok(Binding { kind: Kind::Sriov, vlan, physnet, ..Binding::default() })
     }

@@ -3,19 +3,19 @@
 use std::collections::{BTreeSet, HashSet};
 
 use kuryr_cloud::{
-    Error, Priority,
+    Error,
     neutron::{Port, VALUES_PER_FILTER},
 };
 
-use crate::neutron::Client;
-use crate::neutron::{
+use super::{
+    Client,
     ports::{DEVICE_OWNER, SUBPORT_OWNER},
     target::BindTarget,
 };
 
 /// Whether the original can have made the port: it is bound to the node, or on the node's trunk.
 pub fn is_inherited(port: &Port, target: &BindTarget) -> bool {
-    let trunk = target.parent.iter().flat_map(|parent| &parent.trunk).next();
+    let trunk = target.trunk();
     port.description.is_empty()
         && match port.device_owner.as_str() {
             DEVICE_OWNER if port.host == target.node => true,
@@ -45,28 +45,19 @@ impl Evidence<'_> {
 }
 
 impl Client {
-    pub async fn find_inherited(
-        &self,
-        target: &BindTarget,
-        subnets: &BTreeSet<String>,
-    ) -> Result<Vec<Port>, Error> {
-        let (neutron, mut ports) = (self.cloud.neutron(Priority::Urgent), Vec::new());
-        let trunk = target.parent.iter().flat_map(|parent| &parent.trunk).next();
-        for subports in trunk.iter().flat_map(|trunk| trunk.sub_ports.chunks(VALUES_PER_FILTER)) {
-            ports.extend(
-                neutron.ports(&Vec::from_iter(subports.iter().map(|it| ("id", &*it.port_id)))).await?,
-            );
+    pub async fn left_on(&self, target: &BindTarget, subnets: &BTreeSet<String>) -> Result<Vec<Port>, Error> {
+        let (neutron, mut ports) = (self.urgent(), Vec::new());
+        for subports in target.trunk().iter().flat_map(|trunk| trunk.sub_ports.chunks(VALUES_PER_FILTER)) {
+            let ids = Vec::from_iter(subports.iter().map(|it| ("id", &*it.port_id)));
+            ports.extend(neutron.ports(&ids).await?);
         }
         if !target.driver.is_nested() {
             ports =
                 neutron.ports(&[("device_owner", DEVICE_OWNER), ("binding:host_id", &target.node)]).await?;
         }
 
-        let evidence = Evidence {
-            signs: &target.entry.signs_of_ports(),
-            subnets,
-            resource_tags: &self.config.neutron_defaults.resource_tags,
-        };
+        let resource_tags = &self.config.neutron_defaults.resource_tags;
+        let evidence = Evidence { signs: &target.entry.signs_of_ports(), subnets, resource_tags };
         ports.retain(|port| is_inherited(port, target) && evidence.includes(port, target.driver.is_nested()));
         Ok(ports)
     }
@@ -92,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn only_an_unmarked_port_on_this_node_or_its_trunk_is_inherited() {
+    fn only_an_unmarked_port_on_this_node_or_its_trunk_is_taken_over() {
         let trunk = Trunk { id: "trunk".into(), sub_ports: vec![Subport { port_id: "sub".into(), vlan: 7 }] };
         let parent = Ok(Port { trunk: Some(trunk), ..Port::default() });
         let target = BindTarget::new("node", VifDriver::NestedVlan, parent);

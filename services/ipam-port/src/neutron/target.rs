@@ -7,7 +7,7 @@ use std::{
 
 use kuryr_cloud::{
     Error, Priority,
-    neutron::{Port, VALUES_PER_FILTER},
+    neutron::{Port, Trunk, VALUES_PER_FILTER},
 };
 use kuryr_config::VifDriver;
 use kuryr_proto::{Machine, Node, ObjectName};
@@ -18,6 +18,8 @@ use crate::{
     neutron::Client,
 };
 
+type Machines = BTreeMap<ObjectName, Machine>;
+
 #[derive(Clone, Debug)]
 pub struct BindTarget {
     pub node: String,
@@ -26,12 +28,16 @@ pub struct BindTarget {
     pub parent: Result<Port, String>,
     /// These two are as they were when the target was made.
     pub entry: Arc<NodeEntry>,
-    machines: Arc<BTreeMap<ObjectName, Machine>>,
+    machines: Arc<Machines>,
 }
 
 impl BindTarget {
     pub fn new(node: &str, driver: VifDriver, parent: Result<Port, String>) -> Self {
         Self { node: node.to_owned(), driver, parent, entry: Arc::default(), machines: Arc::default() }
+    }
+
+    pub fn trunk(&self) -> Option<&Trunk> {
+        self.parent.as_ref().ok()?.trunk.as_ref()
     }
 
     /// With no parent yet.
@@ -61,9 +67,7 @@ impl Client {
             let filters: Vec<_> = addresses.iter().map(|address| ("fixed_ips", address.as_str())).collect();
             let mut ports = self.cloud.neutron(priority).ports(&filters).await?;
             ports.retain(|port| self.node_of(port).is_none());
-            for (target, node) in
-                targets.iter_mut().zip(&nodes).filter(|(_, node)| !node.addresses.is_empty())
-            {
+            for (target, node) in targets.iter_mut().zip(&nodes).filter(|(_, it)| !it.addresses.is_empty()) {
                 target.parent = choose_parent(node, &ports, &subnets, project.as_deref()).cloned();
             }
         }
@@ -74,19 +78,14 @@ impl Client {
         self.find_parents(std::slice::from_mut(target), priority).await
     }
 
-    async fn node_subnets(
-        &self,
-        machines: &BTreeMap<ObjectName, Machine>,
-        priority: Priority,
-    ) -> Result<BTreeSet<String>, Error> {
+    async fn node_subnets(&self, machines: &Machines, priority: Priority) -> Result<BTreeSet<String>, Error> {
         let mut ids = BTreeSet::from_iter(self.config.pod_vif_nested.worker_nodes_subnets.clone());
         let mut described = BTreeSet::new();
-        for machine in machines.values() {
-            if machine.subnet_id.is_empty() {
-                described
-                    .insert([("name", machine.subnet_name.clone()), ("tags", machine.subnet_tags.clone())]);
+        for Machine { subnet_id, subnet_name, subnet_tags, .. } in machines.values() {
+            if subnet_id.is_empty() {
+                described.insert([("name", subnet_name), ("tags", subnet_tags)]);
             } else {
-                ids.insert(machine.subnet_id.clone());
+                ids.insert(subnet_id.clone());
             }
         }
         for filters in &described {

@@ -2,10 +2,7 @@
 
 use kuryr_cloud::{Error, Priority, neutron::Port};
 
-use super::{
-    jobs::Jobs,
-    state::{Finding, Report},
-};
+use super::{jobs::Jobs, state::Finding};
 use crate::{
     model::is_uuid,
     neutron::{takeover::is_inherited, target::BindTarget},
@@ -19,7 +16,7 @@ impl Jobs {
         ids: &[String],
         takes_orphans: bool,
     ) -> Result<Vec<Finding>, Error> {
-        let (priority, mut report, node) = (Priority::Urgent, Report::default(), &target.node.clone());
+        let (priority, mut findings, node) = (Priority::Urgent, Vec::new(), &target.node.clone());
         let (follows_original, open) =
             (self.neutron.ownership.follows_original, self.index.lock().open.clone());
         let mut ports = self.neutron.list(Some(node), priority, Some).await?;
@@ -27,14 +24,14 @@ impl Jobs {
         if target.driver.is_nested() {
             self.neutron.find_parent(&mut target, priority).await?;
         }
-        let inherited = if follows_original && listed.is_empty() {
-            self.neutron.find_inherited(&target, &open).await?
+        let taken_over = if follows_original && listed.is_empty() {
+            self.neutron.left_on(&target, &open).await?
         } else {
             Vec::new()
         };
         // One that a KuryrPort names can be any text, and any other node's port.
         for id in ids.iter().filter(|id| is_uuid(id)) {
-            if ports.iter().chain(&inherited).all(|port| port.id != *id) {
+            if ports.iter().chain(&taken_over).all(|port| port.id != *id) {
                 let is_its_own = |port: &Port| {
                     listed.contains(id)
                         || self.neutron.node_of(port) == Some(node)
@@ -43,7 +40,7 @@ impl Jobs {
                 let found = self.neutron.cloud.neutron(priority).port(id).await?;
                 match found.filter(|port| self.neutron.may_claim(port) && is_its_own(port)) {
                     Some(port) => ports.push(port),
-                    None => report.findings.push(Finding::Gone(id.clone())),
+                    None => findings.push(Finding::Gone(id.clone())),
                 }
             }
         }
@@ -52,16 +49,15 @@ impl Jobs {
         if !takes_orphans {
             self.leave_out_orphans(node, &mut ports);
         }
-        ports.extend(inherited);
-        if !target.driver.is_nested()
-            && ports.iter().any(|port| self.neutron.driver_of(port, &target).is_nested())
-        {
+        ports.extend(taken_over);
+        let is_nested = |port: &Port| self.neutron.driver_of(port, &target).is_nested();
+        if !target.driver.is_nested() && ports.iter().any(is_nested) {
             self.neutron.find_parent(&mut target, priority).await?;
         }
         for port in &ports {
-            self.take(&target, port, priority, &mut report).await?;
+            findings.push(Finding::Seen(self.neutron.examine(port, &target, priority).await?));
         }
-        Ok(report.findings)
+        Ok(findings)
     }
 
     /// What a ledger takes in and cannot use is deleted, and only the sweep knows how much that would be in all.

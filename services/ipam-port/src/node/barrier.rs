@@ -1,5 +1,6 @@
-//! The policy barrier. Watches of two kinds have no order, so the view can have a pod and lack a policy that was there before it.
-//! One list of the namespace's policies shows whether it does. Likewise, it can lack a running pod's address.
+//! The policy barrier. Watches of two kinds have no order, so the index can have a pod and lack a policy that was
+//! there before it. One list of the namespace's policies shows whether it does. Likewise, it can lack a running
+//! pod's address.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +29,7 @@ pub struct Barrier<'a> {
 }
 
 impl Barrier<'_> {
-    /// Adds to `cleared` the UIDs of the node's waiting pods for which the view is new enough. False if any is left.
+    /// Adds to `cleared` the UIDs of the node's waiting pods for which the index is new enough. False if any is left.
     pub async fn clear_pods(&self, node: &str, cleared: &mut BTreeSet<String>) -> Result<bool> {
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
         for pod in self.index.lock().node(node).waiting() {
@@ -41,23 +42,17 @@ impl Barrier<'_> {
                 return Ok(true);
             }
             let api = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
-            let live = api
-                .list_metadata(&ListParams::default())
-                .await
-                .map_err(failed("list the NetworkPolicies"))?;
-            let live = live
-                .items
-                .into_iter()
-                .map(|it| (it.metadata.uid.unwrap_or_default(), it.metadata.generation.unwrap_or(0)));
+            let live = api.list_metadata(&ListParams::default()).await;
+            let live = live.map_err(failed("list the NetworkPolicies"))?.into_iter().map(|it| it.metadata);
+            let live = live.map(|it| (it.uid.unwrap_or_default(), it.generation.unwrap_or(0)));
             let index = self.index.lock();
             let known =
                 index.namespace(namespace).policies.values().map(|it| (it.uid.clone(), it.generation));
             anyhow::Ok(BTreeSet::from_iter(live) == BTreeSet::from_iter(known))
         });
         let current = try_join_all(checks.collect::<Vec<_>>()).await?;
-        cleared.extend(
-            waiting.into_values().zip(&current).filter(|(_, current)| **current).flat_map(|(uids, _)| uids),
-        );
+        let pods = waiting.into_values().zip(&current);
+        cleared.extend(pods.filter(|(_, current)| **current).flat_map(|(uids, _)| uids));
         Ok(current.into_iter().all(|current| current))
     }
 
@@ -70,9 +65,8 @@ impl Barrier<'_> {
             return Ok(None);
         };
         for pod in node.waiting().into_iter().filter(|pod| pod.addresses.is_empty()) {
-            let live =
-                live_pod(self.client, &pod.namespace, &pod.name).await?.filter(|live| live.uid == pod.uid);
-            if let Some(live) = live.filter(|live| !live.addresses.is_empty()) {
+            let live = live_pod(self.client, &pod.namespace, &pod.name).await?;
+            if let Some(live) = live.filter(|live| live.uid == pod.uid && !live.addresses.is_empty()) {
                 self.index.change(|it| {
                     it.change(|index, touched| index.learn_addresses(pod, live.addresses, touched))
                 });

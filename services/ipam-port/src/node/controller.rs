@@ -39,7 +39,7 @@ use crate::{
 };
 
 const PARALLEL_READS: usize = 8;
-/// For the view to get a policy that the API server has.
+/// For the index to get a policy that the API server has.
 const CATCH_UP: Duration = Duration::from_millis(100);
 
 /// A job can wait long for its turn at Neutron, and each of its calls has a deadline of its own.
@@ -67,12 +67,7 @@ impl Controller for NodeController {
     }
 
     fn urgent_keys(&self) -> Vec<String> {
-        self.index
-            .lock()
-            .nodes()
-            .filter(|(_, node)| !node.waiting().is_empty())
-            .map(|it| it.0.clone())
-            .collect()
+        self.index.lock().nodes_where(|node| !node.waiting().is_empty())
     }
 
     fn receive(state: &mut NodeState, message: Message) {
@@ -152,17 +147,13 @@ impl Controller for NodeController {
 impl NodeController {
     fn check_inputs(&self, entry: &NodeEntry) -> Result<()> {
         let warn = |reason, message: &String| {
-            entry
-                .node
-                .iter()
-                .for_each(|node| self.events.warning(Subject::node(node), reason, message.clone()));
+            entry.node.iter().for_each(|it| self.events.warning(Subject::node(it), reason, message.clone()));
         };
         if let Some(Err(message)) = entry.node.as_ref().map(pinned_size) {
             warn("InvalidPoolSize", &message);
         }
-        if let Some(Err(message)) =
-            entry.node.as_ref().map(|node| driver::of_node(node, self.settings.drivers.default))
-        {
+        let default = self.settings.default_driver;
+        if let Some(Err(message)) = entry.node.as_ref().map(|node| driver::of_node(node, default)) {
             warn("InvalidVifDriver", &message);
         }
         if let Some(StoredLedger { ledger: Err(problem), .. }) = entry.stored.as_deref() {
@@ -192,10 +183,8 @@ impl NodeController {
             entry.pods.values().filter(|pod| entry.stored.is_none() && !pod.addresses.is_empty());
         if let Some(pod) = running.next() {
             let live = live_pod(&self.client, &pod.namespace, &pod.name).await?;
-            ensure!(
-                live.is_some(),
-                "its KuryrNode is gone, and the watcher still shows pods that are gone too"
-            );
+            let is_current = live.is_some();
+            ensure!(is_current, "its KuryrNode is gone, and the watcher still shows pods that are gone too");
         }
         let reads = missing.into_iter().map(async |holder| {
             let live = live_pod(&self.client, &holder.namespace, &holder.name).await?;
@@ -207,12 +196,8 @@ impl NodeController {
         confirmed.pods_gone = gone.into_iter().flatten().collect();
         for keep in doubted {
             let sets = Api::<StatefulSet>::namespaced(self.client.clone(), &keep.namespace);
-            let spec = sets
-                .get_opt(&keep.stateful_set)
-                .await
-                .map_err(failed("read a StatefulSet"))?
-                .and_then(|set| set.spec);
-            let set = spec.map(|spec| kuryr_proto::StatefulSet {
+            let set = sets.get_opt(&keep.stateful_set).await.map_err(failed("read a StatefulSet"))?;
+            let set = set.and_then(|set| set.spec).map(|spec| kuryr_proto::StatefulSet {
                 first_ordinal: spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0).unsigned_abs(),
                 replicas: spec.replicas.unwrap_or(1).unsigned_abs(),
                 ..Default::default()
@@ -242,17 +227,14 @@ impl NodeController {
         for Served { pod, warm, since } in &plan.served {
             self.metrics.count_start(*warm, now().duration_since(*since).as_secs_f64());
             let ports = plan.ledger.held_by(&pod.object_name(), pod.runtime_uid());
-            tracing::debug!(
-                "pod {} holds {:?}",
-                pod.object_name(),
-                Vec::from_iter(ports.iter().map(|port| &port.id))
-            );
+            let ids = Vec::from_iter(ports.iter().map(|port| &port.id));
+            tracing::debug!("pod {} holds {ids:?}", pod.object_name());
         }
         for port in &plan.lost {
             let message =
                 format!("the port {} is gone from Neutron; if the pod is running, delete it", port.id);
             tracing::warn!("{message}: {:?}", port.holder);
-            if let Some(pod) = port.holder.as_ref().and_then(|holder| entry.pod_of(holder)) {
+            if let Some(pod) = entry.pod_on(port) {
                 self.events.warning(Subject::pod(pod), "PortLost", message);
             }
         }
@@ -261,17 +243,14 @@ impl NodeController {
         }
         let forwarding =
             state.forwarding.problem.as_ref().map(|it| format!("node ports need a forwarding address: {it}"));
+        let pool = state.problem().filter(|_| plan.troubles.is_empty()).map(|it| it.message.clone());
         let problems = [
-            (
-                "FailToPopulateVIFPool",
-                state.problem().filter(|_| plan.troubles.is_empty()).map(|it| it.message.clone()),
-            ),
+            ("FailToPopulateVIFPool", pool),
             ("HostPortFailed", state.host.problem.clone()),
             ("ForwardingAddressFailed", forwarding),
         ];
-        for (node, (reason, message)) in
-            problems.into_iter().filter_map(|(reason, it)| entry.node.as_ref().zip(Some((reason, it?))))
-        {
+        for (reason, message) in problems {
+            let (Some(node), Some(message)) = (&entry.node, message) else { continue };
             self.events.warning(Subject::node(node), reason, message);
         }
     }

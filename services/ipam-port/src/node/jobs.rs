@@ -1,12 +1,11 @@
 //! Carries out one job of a plan in Neutron.
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 use kuryr_cloud::{
     Error, Ownership, Priority,
     neutron::{Port, VALUES_PER_FILTER},
 };
-use kuryr_config::VifDriver;
 use kuryr_records::{binding::Kind, ledger};
 use kuryr_runtime::k8s::events::{Events, Subject};
 
@@ -15,13 +14,13 @@ use crate::{
     index::Shared,
     lookup::LookupController,
     model::{
-        class::{Class, PortRequest},
+        class::PortRequest,
         driver,
         port::{Cause, Failure},
         settings::PoolLimits,
     },
-    neutron::{Client, target::BindTarget},
-    pool::keeper::PoolBudget,
+    neutron::{Client, ports::Repair, target::BindTarget},
+    pool::refresh::PoolBudget,
 };
 
 fn priority(urgent: bool) -> Priority {
@@ -66,62 +65,55 @@ impl Jobs {
     }
 
     async fn call(&self, target: BindTarget, job: &Job, report: &mut Report) -> Result<(), Failure> {
-        let (node, ports) = (&target.node.clone(), entries(&target, job.ports()));
+        let (neutron, node, ports) = (&*self.neutron, &target.node.clone(), entries(&target, job.ports()));
         match job {
             Job::Create { request, count, urgent, name } => {
-                self.create(target, request, *count, *urgent, name, report).await?
+                let mut run = Run { neutron, target, priority: priority(*urgent), report };
+                run.create(request, *count, name).await?
             }
             Job::Repair { id, name, class, driver, urgent } => {
                 tracing::info!("node {node}: updating the port {id}");
-                self.repair((target, *driver), id, name, class, priority(*urgent), report).await?;
+                let mut run = Run { neutron, target, priority: priority(*urgent), report };
+                run.repair(&Repair { id, name, class, driver: *driver }).await?;
             }
             Job::Connect { id } => {
                 for port in ports {
                     if port.binding.kind == Kind::Vlan {
                         self.report_reattachment(&target, &port);
                     }
-                    self.neutron.connect(target.clone(), &port).await?;
-                    report
-                        .findings
-                        .extend((port.binding.kind == Kind::Macvlan).then(|| Finding::Active(id.clone())));
+                    neutron.connect(target.clone(), &port).await?;
+                    let is_active = port.binding.kind == Kind::Macvlan;
+                    report.findings.extend(is_active.then(|| Finding::Active(id.clone())));
                 }
             }
             Job::Disconnect { ids } => {
-                self.neutron.disconnect(node, &ports, Priority::Background).await?;
+                neutron.disconnect(node, &ports, Priority::Background).await?;
                 report.findings.extend(ids.iter().cloned().map(Finding::Disconnected));
             }
             Job::Host { wanted } => {
-                let (host, failure) = self.neutron.tend_host(&target, *wanted).await?;
+                let (host, failure) = neutron.tend_host(&target, *wanted).await?;
                 *report = Report { findings: vec![Finding::Host(host)], failure };
             }
             Job::Forwarding { wanted } => {
-                report
-                    .findings
-                    .push(Finding::Forwarding(self.neutron.tend_forwarding(target, *wanted).await?));
+                report.findings.push(Finding::Forwarding(neutron.tend_forwarding(target, *wanted).await?));
             }
             Job::Attach { id, project, floating } => {
-                let floating = Some(self.neutron.attach_floating_ip(id, project, *floating).await?);
+                let floating = Some(neutron.float(id, project, *floating).await?);
                 report.findings.push(Finding::Floated { id: id.clone(), floating });
             }
             Job::Detach { id, floating } => {
-                self.neutron.detach_floating_ip(id, *floating).await?;
+                neutron.unfloat(id, *floating).await?;
                 report.findings.push(Finding::Floated { id: id.clone(), floating: None });
             }
             Job::Rename { id, name } => {
-                let (exists, id) = (self.neutron.rename(id, name).await?, id.clone());
-                report.findings.push(if exists {
-                    Finding::Named { id, name: name.clone() }
-                } else {
-                    Finding::Gone(id)
+                report.findings.push(match neutron.rename(id, name).await? {
+                    true => Finding::Named { id: id.clone(), name: name.clone() },
+                    false => Finding::Gone(id.clone()),
                 });
             }
             Job::Delete { id } => {
                 for port in ports.iter().filter(|port| port.state == ledger::State::Deleting) {
-                    self.neutron
-                        .cloud
-                        .neutron(Priority::Background)
-                        .delete_port_or_subport(&Ownership::recorded_port(port))
-                        .await?;
+                    neutron.background().delete_port_or_subport(&Ownership::recorded_port(port)).await?;
                     tracing::info!("node {node}: deleted the port {id}");
                     report.findings.push(Finding::Gone(id.clone()));
                 }
@@ -129,7 +121,7 @@ impl Jobs {
             Job::Poll { ids } => {
                 for ids in ids.chunks(VALUES_PER_FILTER) {
                     let filters: Vec<_> = ids.iter().map(|id| ("id", id.as_str())).collect();
-                    let ports = self.neutron.cloud.neutron(Priority::Urgent).ports(&filters).await?;
+                    let ports = neutron.urgent().ports(&filters).await?;
                     let active = ports.into_iter().filter(|port| port.status == "ACTIVE");
                     report.findings.extend(active.map(|port| Finding::Active(port.id)));
                 }
@@ -146,102 +138,79 @@ impl Jobs {
             format!("the subport {} has stayed DOWN, and is being attached to its trunk again", port.id);
         tracing::warn!("node {node}: {message}");
 
-        let pod = port.holder.as_ref().and_then(|holder| entry.pod_of(holder)).map(Subject::pod);
+        let pod = entry.pod_on(port).map(Subject::pod);
         if let Some(subject) = pod.or(entry.node.as_ref().map(Subject::node)) {
             self.events.warning(subject, "SubportReattached", message);
         }
     }
+}
 
-    async fn create(
-        &self,
-        mut target: BindTarget,
-        request: &PortRequest,
-        count: u32,
-        urgent: bool,
-        name: &str,
-        report: &mut Report,
-    ) -> Result<(), Failure> {
-        let (node, priority) = (&target.node.clone(), priority(urgent));
-        let driver = request.driver.unwrap_or(target.driver);
+/// A job that makes or changes ports, and then reports them as they are.
+struct Run<'a> {
+    neutron: &'a Client,
+    target: BindTarget,
+    priority: Priority,
+    report: &'a mut Report,
+}
+
+impl Run<'_> {
+    async fn create(&mut self, request: &PortRequest, count: u32, name: &str) -> Result<(), Failure> {
+        let (neutron, node, priority) = (self.neutron, &self.target.node.clone(), self.priority);
+        let driver = request.driver.unwrap_or(self.target.driver);
         if driver.is_nested() {
-            self.neutron.find_parent(&mut target, priority).await?;
-            target.admits(driver, &self.neutron.network_of(&request.class, priority).await?)?;
+            neutron.find_parent(&mut self.target, priority).await?;
+            self.target.admits(driver, &neutron.network_of(&request.class, priority).await?)?;
         }
-        let mut ports = self.neutron.create((node, driver), request, count, name, priority).await?;
-        tracing::info!(
-            "node {node}: created {count} port(s) for {}",
-            if urgent { "pods" } else { "its pool" }
-        );
+        let mut ports = neutron.create((node, driver), request, count, name, priority).await?;
+        let purpose = if matches!(priority, Priority::Urgent) { "pods" } else { "its pool" };
+        tracing::info!("node {node}: created {count} port(s) for {purpose}");
         // Ports that cannot be attached go into the ledger too, which has them deleted.
-        let attached = self.neutron.attach(&mut target, driver, &mut ports, priority).await;
-        let taken = self.take_in(&target, ports, priority, report).await;
+        let attached = neutron.attach(&mut self.target, driver, &mut ports, priority).await;
+        let taken = self.take_in(ports).await;
         taken.map_err(|error| Failure { cause: Cause::Other, may_have_applied: true, ..error.into() })?;
         attached.map_err(|failure| Failure { cause: Cause::Unbound, ..failure })
     }
 
-    async fn repair(
-        &self,
-        (mut target, driver): (BindTarget, VifDriver),
-        id: &String,
-        name: &str,
-        class: &Class,
-        priority: Priority,
-        report: &mut Report,
-    ) -> Result<(), Failure> {
-        let (node, mut former) = (&target.node.clone(), entries(&target, std::slice::from_ref(id)));
+    async fn repair(&mut self, repair: &Repair<'_>) -> Result<(), Failure> {
+        let (neutron, node, priority) = (self.neutron, &self.target.node.clone(), self.priority);
+        let Repair { id, driver, .. } = *repair;
+        let mut former = entries(&self.target, slice::from_ref(id));
         if driver.is_nested() {
-            self.neutron.find_parent(&mut target, priority).await?;
+            neutron.find_parent(&mut self.target, priority).await?;
         }
         // A port that has come from another node, or whose VM was replaced, still hangs where it was.
         former.retain(|port| {
-            let moved = target.parent_id(driver).is_ok_and(|carrier| carrier != port.binding.carrier);
+            let moved = self.target.parent_id(driver).is_ok_and(|parent| parent != port.binding.carrier);
             !port.binding.carrier.is_empty() && (moved || driver::of_port(port) != driver)
         });
-        self.neutron.disconnect(node, &former, priority).await?;
-        let Some(mut port) = self.neutron.repair((node, driver), id, name, class, priority).await? else {
-            report.findings.push(Finding::Gone(id.clone()));
+        neutron.disconnect(node, &former, priority).await?;
+        let Some(mut port) = neutron.repair(node, repair, priority).await? else {
+            self.report.findings.push(Finding::Gone(id.clone()));
             return Ok(());
         };
-        let attached =
-            self.neutron.attach(&mut target, driver, std::slice::from_mut(&mut port), priority).await;
-        self.take(&target, &port, priority, report).await?;
-        report.findings.extend(report.failure.is_none().then(|| Finding::Repaired(id.clone())));
+        let attached = neutron.attach(&mut self.target, driver, slice::from_mut(&mut port), priority).await;
+        self.take(&port).await?;
+        self.report.findings.extend(self.report.failure.is_none().then(|| Finding::Repaired(id.clone())));
         attached
     }
 
-    async fn take_in(
-        &self,
-        target: &BindTarget,
-        ports: Vec<Port>,
-        priority: Priority,
-        report: &mut Report,
-    ) -> Result<(), Error> {
+    async fn take_in(&mut self, ports: Vec<Port>) -> Result<(), Error> {
         for mut port in ports {
             // Some Neutrons answer a bulk create before they bind.
             if port.vif_type == "unbound" && !port.host.is_empty() {
-                port = self.neutron.cloud.neutron(priority).port(&port.id).await?.unwrap_or(port);
+                port = self.neutron.cloud.neutron(self.priority).port(&port.id).await?.unwrap_or(port);
             }
-            self.take(target, &port, priority, report).await?;
+            self.take(&port).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn take(
-        &self,
-        target: &BindTarget,
-        port: &Port,
-        priority: Priority,
-        report: &mut Report,
-    ) -> Result<(), Error> {
-        // The ledger must be able to describe every subnet that it refers to.
-        for address in &port.fixed_ips {
-            self.neutron.subnet(&address.subnet_id, priority).await?;
-        }
-        let observed = self.neutron.observe(port, target);
+    async fn take(&mut self, port: &Port) -> Result<(), Error> {
+        let observed = self.neutron.examine(port, &self.target, self.priority).await?;
         if let Err(why) = &observed.binding {
-            report.failure = Some(Failure { cause: Cause::Unbound, ..why.clone().into() });
+            self.report.failure = Some(Failure { cause: Cause::Unbound, ..why.clone().into() });
         }
-        report.findings.push(Finding::Seen(observed));
+        self.report.findings.push(Finding::Seen(observed));
         Ok(())
     }
 }

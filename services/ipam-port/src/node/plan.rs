@@ -47,7 +47,7 @@ const MIRROR_GRACE: Duration = Duration::from_secs(90);
 /// The ports of a lost ledger start to cool only after this, and no pod is served before: one that has only
 /// just started shows no sign of its port until kubelet reports its address.
 const RECOVERY: Duration = Duration::from_secs(10);
-/// Absences that a live read has confirmed. The view alone is never reason enough to delete.
+/// Absences that a live read has confirmed. The index alone is never reason enough to delete.
 #[derive(Debug, Default)]
 pub struct Confirmed {
     pub node_gone: bool,
@@ -73,7 +73,7 @@ pub struct Input<'a> {
 #[derive(Debug)]
 pub struct Served {
     pub pod: Pod,
-    /// They were in stock.
+    /// They were in the pool.
     pub warm: bool,
     /// When it began to wait.
     pub since: Timestamp,
@@ -99,7 +99,7 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     let ledger = input.entry.ledger().cloned().unwrap_or_default();
     let plan = Plan { ledger, ..Plan::default() };
     let driver =
-        input.entry.node.as_ref().and_then(|node| driver::of_node(node, input.settings.drivers.default).ok());
+        input.entry.node.as_ref().and_then(|node| driver::of_node(node, input.settings.default_driver).ok());
     let mut planner =
         Planner { input, driver, state, plan, strangers: Vec::new(), reserved: BTreeMap::new() };
     planner.record_findings();
@@ -118,7 +118,7 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     planner.plan
 }
 
-/// The holders whose pods the view lacks, and that a live read may now confirm as gone.
+/// The holders whose pods the index lacks, and that a live read may now confirm as gone.
 pub fn missing_holders(entry: &NodeEntry, state: &mut NodeState, now: Timestamp) -> Vec<Holder> {
     let holders = entry.ports().iter().filter_map(|port| port.holder.as_ref());
     let mut missing: Vec<_> = holders.filter(|holder| entry.pod_of(holder).is_none()).cloned().collect();
@@ -155,6 +155,15 @@ fn update(port: &mut Port, seen: &ObservedPort) {
         Err(_) if driver::of_port(port) == seen.driver => {}
         Err(_) => port.binding = Binding { kind: driver::kind(seen.driver), ..Binding::default() },
     }
+}
+
+fn with_id<'a>(ports: &'a mut [Port], id: &str) -> impl Iterator<Item = &'a mut Port> {
+    ports.iter_mut().filter(move |port| port.id == id)
+}
+
+/// Whether no pod holds or keeps it, and it is not being deleted.
+fn is_free(port: &Port) -> bool {
+    matches!(port.state, State::Idle | State::Changing | State::Cooling) && port.keep.is_none()
 }
 
 fn enter(port: &mut Port, state: State, now: Timestamp) {
@@ -252,7 +261,7 @@ impl<'a> Planner<'a> {
                 Finding::Forwarding(_) if is_lost && !recovering => {}
                 Finding::Forwarding(addresses) => self.plan.ledger.forwarding.clone_from(addresses),
                 Finding::Disconnected(id) => {
-                    for port in ports.iter_mut().filter(|port| port.id == *id) {
+                    for port in with_id(ports, id) {
                         port.active = false;
                         if port.state == State::Deleting {
                             port.binding.carrier.clear();
@@ -260,29 +269,21 @@ impl<'a> Planner<'a> {
                     }
                 }
                 Finding::Active(id) => {
-                    let plugged = |port: &&mut Port| {
-                        port.id == *id && (port.state != State::Cooling || !port.binding.kind.is_on_switch())
-                    };
-                    ports.iter_mut().filter(plugged).for_each(|port| port.active = true);
+                    let plugged =
+                        |it: &&mut Port| it.state != State::Cooling || !it.binding.kind.is_on_switch();
+                    with_id(ports, id).filter(plugged).for_each(|port| port.active = true);
                 }
                 Finding::Repaired(id) => {
-                    let changed = |port: &&mut Port| port.id == *id && port.state == State::Changing;
-                    ports.iter_mut().filter(changed).for_each(|port| enter(port, State::Cooling, now));
+                    let changed = with_id(ports, id).filter(|port| port.state == State::Changing);
+                    changed.for_each(|port| enter(port, State::Cooling, now));
                 }
                 Finding::Floated { id, floating } => {
-                    ports.iter_mut().filter(|port| port.id == *id).for_each(|port| port.floating = *floating);
+                    with_id(ports, id).for_each(|it| it.floating = *floating)
                 }
                 Finding::Unfloated(id) => {
-                    let entries =
-                        ports.iter_mut().filter(|port| port.id == *id).flat_map(|port| &mut port.floating);
-                    entries.for_each(|floating| floating.attached = None);
+                    with_id(ports, id).flat_map(|port| &mut port.floating).for_each(|it| it.attached = None);
                 }
-                Finding::Named { id, name } => {
-                    ports
-                        .iter_mut()
-                        .filter(|port| port.id == *id)
-                        .for_each(|port| port.name.clone_from(name));
-                }
+                Finding::Named { id, name } => with_id(ports, id).for_each(|port| port.name.clone_from(name)),
                 // With this port in it, a lost ledger would pass for whole. The audit finds the port again.
                 Finding::Seen(_) if is_lost && !recovering => {}
                 Finding::Seen(seen) => {
@@ -301,8 +302,8 @@ impl<'a> Planner<'a> {
                         false => self.state.damaged.insert(seen.id.clone()),
                     };
                     match seen.unmarked {
-                        true => self.state.inherited.insert(seen.id.clone()),
-                        false => self.state.inherited.remove(&seen.id),
+                        true => self.state.taken_over.insert(seen.id.clone()),
+                        false => self.state.taken_over.remove(&seen.id),
                     };
                     match ports[at].state {
                         State::Held | State::Cooling | State::Deleting => {}
@@ -317,18 +318,12 @@ impl<'a> Planner<'a> {
             }
         }
         if is_restored || self.state.recovery != Recovery::None {
-            let is_free = |port: &&mut Port| {
-                matches!(port.state, State::Idle | State::Changing | State::Cooling) && port.keep.is_none()
-            };
-            ports
-                .iter_mut()
-                .filter(is_free)
-                .filter(|port| is_restored || !port.recovered)
-                .for_each(|port| recover(port, now));
+            let doubtful = ports.iter_mut().filter(|port| is_free(port) && (is_restored || !port.recovered));
+            doubtful.for_each(|port| recover(port, now));
         }
         let listed = |id: &String| ports.iter().any(|port| port.id == *id);
         self.state.damaged.retain(listed);
-        self.state.inherited.retain(listed);
+        self.state.taken_over.retain(listed);
         self.state.failed_jobs.retain(|id, _| listed(id));
     }
 
@@ -369,7 +364,6 @@ impl<'a> Planner<'a> {
             |id: &str| self.input.around.arrivals.iter().flat_map(|it| &it.1).find(|it| it.id == *id);
         let known =
             |id: &str| self.input.subnets.get(id).or_else(|| ledger.subnet(id)).or_else(|| arriving(id));
-        let subnets = used.into_iter().map(String::as_str).filter_map(known);
-        ledger.subnets = subnets.cloned().collect();
+        ledger.subnets = used.into_iter().map(String::as_str).filter_map(known).cloned().collect();
     }
 }

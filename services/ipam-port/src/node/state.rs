@@ -25,6 +25,7 @@ const UNBOUND_URGENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::f
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
+    /// The port as Neutron has it.
     Seen(ObservedPort),
     /// What follows was found by an audit, and not just made.
     Audited,
@@ -32,6 +33,7 @@ pub enum Finding {
     Restored,
     /// The port that was just seen is as a repair was to make it.
     Repaired(String),
+    /// The port's floating IP has been attached, or detached.
     Floated {
         id: String,
         floating: Option<Floating>,
@@ -53,63 +55,31 @@ pub enum Finding {
 /// A call to Neutron. It starts only once the ledger that permits it is stored.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Job {
-    Create {
-        request: PortRequest,
-        count: u32,
-        urgent: bool,
-        name: String,
-    },
+    /// Makes ports in one call: for waiting pods if `urgent`, or else for the pool.
+    Create { request: PortRequest, count: u32, urgent: bool, name: String },
     /// Puts the port as it should be, with this name and the groups and limits of this class.
-    Repair {
-        id: String,
-        name: String,
-        class: Class,
-        driver: VifDriver,
-        urgent: bool,
-    },
+    Repair { id: String, name: String, class: Class, driver: VifDriver, urgent: bool },
     /// Gives a MACVLAN port its address pair, or attaches a subport anew.
-    Connect {
-        id: String,
-    },
+    Connect { id: String },
     /// Takes ports off the one trunk, VM port or server that they hang on.
-    Disconnect {
-        ids: Vec<String>,
-    },
+    Disconnect { ids: Vec<String> },
     /// Puts the node's own port as it should be, or removes it.
-    Host {
-        wanted: bool,
-    },
+    Host { wanted: bool },
     /// Gives forwarding addresses to a node whose own port is not ours, or takes them back.
-    Forwarding {
-        wanted: bool,
-    },
-    Attach {
-        id: String,
-        project: String,
-        floating: Floating,
-    },
-    Detach {
-        id: String,
-        floating: Floating,
-    },
-    Rename {
-        id: String,
-        name: String,
-    },
-    Delete {
-        id: String,
-    },
+    Forwarding { wanted: bool },
+    /// Gives the port its floating IP.
+    Attach { id: String, project: String, floating: Floating },
+    /// Takes the floating IP off the port.
+    Detach { id: String, floating: Floating },
+    /// Shows in the port's name which pod holds it.
+    Rename { id: String, name: String },
+    /// Deletes the port, if the ledger says so.
+    Delete { id: String },
     /// Asks which of these are ACTIVE.
-    Poll {
-        ids: Vec<String>,
-    },
+    Poll { ids: Vec<String> },
     /// Lists the node's ports and looks up any of `ids` that it misses, for the sake of `pods` too.
     /// It runs alone, so that no other call can make its answer out of date.
-    Audit {
-        ids: Vec<String>,
-        pods: Vec<String>,
-        takes_orphans: bool,
-    },
+    Audit { ids: Vec<String>, pods: Vec<String>, takes_orphans: bool },
 }
 
 impl Job {
@@ -123,11 +93,8 @@ impl Job {
             | Self::Connect { id }
             | Self::Delete { id } => std::slice::from_ref(id),
             Self::Disconnect { ids } => ids,
-            Self::Create { .. }
-            | Self::Poll { .. }
-            | Self::Audit { .. }
-            | Self::Host { .. }
-            | Self::Forwarding { .. } => &[],
+            Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } => &[],
+            Self::Host { .. } | Self::Forwarding { .. } => &[],
         }
     }
 }
@@ -199,7 +166,7 @@ impl Pause {
     }
 }
 
-/// The creates for one order. One tenant's full quota or taken address holds up no other.
+/// The creates for one request. One tenant's full quota or taken address holds up no other.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CreateQueue {
     /// The sizes of the creates under way for waiting pods.
@@ -209,6 +176,22 @@ pub struct CreateQueue {
     pub problem: Option<Failure>,
     /// Since when a refill has been due.
     pub low_since: Option<Timestamp>,
+}
+
+impl CreateQueue {
+    fn finish(&mut self, count: u32, urgent: bool, failure: Option<Failure>, now: Timestamp) {
+        if let Some(at) = self.creating.iter().position(|size| urgent && *size == count) {
+            self.creating.swap_remove(at);
+        }
+        match (urgent, failure.as_ref().map(|failure| failure.cause)) {
+            (_, None) => (self.create_pause, self.refill_pause) = Default::default(),
+            (true, Some(Cause::Unbound)) => self.create_pause.extend(UNBOUND_URGENT, now),
+            (true, _) => self.create_pause.extend(URGENT, now),
+            (false, Some(Cause::Unbound)) => self.refill_pause.extend(UNBOUND, now),
+            (false, _) => self.refill_pause.extend(PATIENT, now),
+        }
+        self.problem = failure;
+    }
 }
 
 /// A call for one port that has failed. Another call for that port need not wait.
@@ -250,7 +233,7 @@ pub struct NodeState {
     pub cleared: BTreeSet<String>,
     /// Since when each held port has been waiting for groups to be completed.
     pub awaiting_groups: BTreeMap<String, Timestamp>,
-    /// Since when each pod that found no port in stock has been waiting.
+    /// Since when each pod that found no port in the pool has been waiting.
     pub kept_waiting: BTreeMap<String, Timestamp>,
     pub refilling: bool,
     pub polling: bool,
@@ -266,7 +249,7 @@ pub struct NodeState {
     /// Ports that differ from what we made in a way that the ledger does not show, or may after a failed repair.
     pub damaged: BTreeSet<String>,
     /// Those of them that are as the original made them.
-    pub inherited: BTreeSet<String>,
+    pub taken_over: BTreeSet<String>,
     /// Held ports that have been counted for staying DOWN.
     pub overdue: BTreeSet<String>,
     pub audit: Audit,
@@ -322,7 +305,7 @@ impl NodeState {
 
     /// The calls under way for waiting pods.
     pub fn creates(&self) -> usize {
-        self.create_queues.values().map(|create_queue| create_queue.creating.len()).sum()
+        self.create_queues.values().map(|queue| queue.creating.len()).sum()
     }
 
     pub fn create_queue(&mut self, request: &PortRequest) -> &mut CreateQueue {
@@ -331,10 +314,7 @@ impl NodeState {
 
     /// Why the node gets no new ports, of some class or of all.
     pub fn problem(&self) -> Option<&Failure> {
-        self.audit_problem
-            .iter()
-            .chain(self.create_queues.values().filter_map(|create_queue| create_queue.problem.as_ref()))
-            .next()
+        self.audit_problem.as_ref().or_else(|| self.create_queues.values().find_map(|it| it.problem.as_ref()))
     }
 
     pub fn want_audit(&mut self) {
@@ -382,7 +362,11 @@ impl NodeState {
         self.findings.extend(findings);
         match job {
             Job::Create { request, count, urgent, .. } => {
-                self.finish_create(&request, count, urgent, failure, now)
+                self.refilling &= urgent;
+                if failure.as_ref().is_some_and(|failure| failure.may_have_applied) {
+                    self.require_audit();
+                }
+                self.create_queue(&request).finish(count, urgent, failure, now);
             }
             Job::Poll { .. } => (self.polling, self.polled) = (false, now),
             Job::Audit { takes_orphans, .. } if failure.is_some() => {
@@ -393,9 +377,8 @@ impl NodeState {
             // It began before the restore.
             Job::Audit { .. } if self.recovery == Recovery::Due => self.audit = Audit::Required,
             Job::Audit { pods, .. } => {
-                self.findings.extend(
-                    (std::mem::take(&mut self.recovery) == Recovery::Auditing).then_some(Finding::Restored),
-                );
+                let is_restored = std::mem::take(&mut self.recovery) == Recovery::Auditing;
+                self.findings.extend(is_restored.then_some(Finding::Restored));
                 // The sweep may have spoken meanwhile.
                 self.audit = if self.takes_orphans { Audit::Wanted } else { Audit::Done };
                 (self.audit_pause, self.audit_problem) = (Pause::default(), None);
@@ -425,31 +408,5 @@ impl NodeState {
             let failed = FailedJob { job: job.clone(), pause, message };
             self.failed_jobs.extend(job.ports().iter().map(|id| (id.clone(), failed.clone())));
         }
-    }
-
-    fn finish_create(
-        &mut self,
-        request: &PortRequest,
-        count: u32,
-        urgent: bool,
-        failure: Option<Failure>,
-        now: Timestamp,
-    ) {
-        self.refilling &= urgent;
-        if failure.as_ref().is_some_and(|failure| failure.may_have_applied) {
-            self.require_audit();
-        }
-        let create_queue = self.create_queue(request);
-        if let Some(at) = create_queue.creating.iter().position(|size| urgent && *size == count) {
-            create_queue.creating.swap_remove(at);
-        }
-        match (urgent, failure.as_ref().map(|failure| failure.cause)) {
-            (_, None) => (create_queue.create_pause, create_queue.refill_pause) = Default::default(),
-            (true, Some(Cause::Unbound)) => create_queue.create_pause.extend(UNBOUND_URGENT, now),
-            (true, _) => create_queue.create_pause.extend(URGENT, now),
-            (false, Some(Cause::Unbound)) => create_queue.refill_pause.extend(UNBOUND, now),
-            (false, _) => create_queue.refill_pause.extend(PATIENT, now),
-        }
-        create_queue.problem = failure;
     }
 }

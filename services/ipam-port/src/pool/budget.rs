@@ -1,4 +1,4 @@
-//! Shares out the room for stock among all nodes and classes. No I/O.
+//! Shares out the room for pools among all nodes and classes. No I/O.
 //! Every replica sees all ledgers and works out the same grants, so they need not talk.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -30,7 +30,7 @@ impl Scope {
 pub struct Room {
     /// The most ports that the cluster can have there, with headroom left.
     pub capacity: u64,
-    /// Stock grows only on a fresh reading.
+    /// A pool grows only on a fresh reading.
     pub fresh: bool,
 }
 
@@ -38,7 +38,7 @@ pub struct Room {
 pub struct Budget {
     pub grants: HashMap<String, BTreeMap<Class, Grant>>,
     pub forecasts: BTreeMap<Class, Forecast>,
-    /// Where stock would grow, given a fresh reading.
+    /// Where pools would grow, given a fresh reading.
     pub unread: BTreeSet<Scope>,
     /// When the oldest pod that waits for a port there was created, in Unix seconds.
     pub waits: BTreeMap<Scope, i64>,
@@ -52,7 +52,7 @@ struct Bid<'a> {
     granted: u32,
 }
 
-/// Pods come first: each that holds or awaits a port takes one from what is left for stock.
+/// Pods come first: each that holds or awaits a port takes one from what is left for the pools.
 pub fn share_budget(
     snapshot: &Snapshot,
     settings: &Settings,
@@ -60,14 +60,7 @@ pub fn share_budget(
     now: Timestamp,
 ) -> Budget {
     let (limits, none) = (&settings.limits, BTreeMap::new());
-    let sizing = Sizing {
-        limits,
-        drivers: &settings.drivers,
-        common: settings.common.as_ref(),
-        open: &snapshot.open,
-        forecasts: &none,
-        now,
-    };
+    let sizing = Sizing { settings, open: &snapshot.open, forecasts: &none, now };
     let forecasts = forecast(snapshot, &sizing);
     let sizing = Sizing { forecasts: &forecasts, ..sizing };
 
@@ -83,18 +76,13 @@ pub fn share_budget(
             *projects.entry(&port.project).or_default() += 1;
         }
         let subnets = subnets.into_iter().map(|(id, count)| (Scope::Subnet(id.clone()), count));
-        for (scope, count) in
-            subnets.chain(projects.into_iter().map(|(id, count)| (Scope::Project(id.clone()), count)))
-        {
+        let projects = projects.into_iter().map(|(id, count)| (Scope::Project(id.clone()), count));
+        for (scope, count) in subnets.chain(projects) {
             *for_pods.entry(scope).or_default() += count;
         }
         for pod in of_node.waiting() {
-            for (_, requests) in
-                of_node.desired_of(pod).and_then(|desired| desired.requests()).into_iter().flatten()
-            {
-                for scope in
-                    BTreeSet::from_iter(requests.iter().flat_map(|request| Scope::all_of(&request.class)))
-                {
+            for (_, requests) in of_node.desired_of(pod).and_then(|it| it.requests()).unwrap_or_default() {
+                for scope in BTreeSet::from_iter(requests.iter().flat_map(|it| Scope::all_of(&it.class))) {
                     *for_pods.entry(scope.clone()).or_default() += 1;
                     if !requests.iter().any(|request| request.is_particular()) {
                         let oldest = budget.waits.entry(scope).or_insert(pod.created);
@@ -121,11 +109,8 @@ pub fn share_budget(
     }
     for (scope, members) in &scopes {
         if let Some(room) = room(scope) {
-            limit(
-                &mut bids,
-                members,
-                room.capacity.saturating_sub(for_pods.get(scope).copied().unwrap_or(0)),
-            );
+            let taken = for_pods.get(scope).copied().unwrap_or(0);
+            limit(&mut bids, members, room.capacity.saturating_sub(taken));
         }
     }
     let all = Vec::from_iter(0..bids.len());
@@ -141,11 +126,8 @@ pub fn share_budget(
         let may_grow = (1..=left).contains(&growth) && stale.is_empty();
         left -= if may_grow { growth } else { 0 };
         budget.unread.extend(stale.into_iter().filter(|_| growth > 0));
-        budget
-            .grants
-            .entry(node.clone())
-            .or_default()
-            .insert(class, Grant { desired_size, granted, may_grow });
+        let grant = Grant { desired_size, granted, may_grow };
+        budget.grants.entry(node.clone()).or_default().insert(class, grant);
     }
     Budget { forecasts, ..budget }
 }
@@ -159,18 +141,16 @@ fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
 
 fn forecast(snapshot: &Snapshot, sizing: &Sizing) -> BTreeMap<Class, Forecast> {
     let mut totals = BTreeMap::<_, Forecast>::new();
-    let (unscheduled, expiry) = (&snapshot.unscheduled, sizing.limits.expiry.as_secs() as i64);
-    // A pod that nothing can schedule must not hold stock for ever.
+    let (unscheduled, expiry) = (&snapshot.unscheduled, sizing.settings.limits.expiry.as_secs() as i64);
+    // A pod that nothing can schedule must not hold idle ports for ever.
     let recent = unscheduled.pods.values().filter(|pod| sizing.now.as_second() - pod.created < expiry);
-    for desired in recent.filter(|pod| pod.life() == Life::Live).filter_map(|pod| unscheduled.desired_of(pod))
-    {
+    for desired in recent.filter(|it| it.life() == Life::Live).filter_map(|it| unscheduled.desired_of(it)) {
         desired.pool_classes.iter().take(1).for_each(|class| totals.entry(class).or_default().expected += 1);
     }
     for (_, node, _) in &snapshot.nodes {
-        for (port, (class, recent)) in
-            node.ports().iter().filter_map(|port| Some((port, sizing.sign_of(node, port)?)))
-        {
-            let pod = port.holder.as_ref().and_then(|holder| node.pod_of(holder));
+        for port in node.ports() {
+            let Some((class, recent)) = sizing.sign_of(node, port) else { continue };
+            let pod = node.pod_on(port);
             let unsettled = !class.has(port) || (recent && pod.is_some_and(|pod| pod.addresses.is_empty()));
             let total = totals.entry(class).or_default();
             (total.trend, total.unsettled) = (total.trend + u32::from(recent), total.unsettled || unsettled);
@@ -181,13 +161,10 @@ fn forecast(snapshot: &Snapshot, sizing: &Sizing) -> BTreeMap<Class, Forecast> {
     // Rounded up, one pod of a namespace would put a port on every node of a large cluster.
     let rounded = |total: u32| (2 * total + open) / (2 * open);
     let share = |(class, Forecast { expected, trend, unsettled }): (&Class, Forecast)| {
-        let share = match sizing.common == Some(class) {
+        let trend = rounded(trend);
+        let share = match sizing.settings.common.as_ref() == Some(class) {
             true => Forecast { expected: expected.div_ceil(open), ..Forecast::default() },
-            false => Forecast {
-                expected: rounded(expected),
-                trend: rounded(trend),
-                unsettled: unsettled && rounded(trend) > 0,
-            },
+            false => Forecast { expected: rounded(expected), trend, unsettled: unsettled && trend > 0 },
         };
         (share != Forecast::default()).then(|| (class.clone(), share))
     };

@@ -1,4 +1,4 @@
-//! How many idle ports each node should keep: what it wishes for, and its part of what the cluster can afford.
+//! How many idle ports each node should keep: its pools' desired sizes, and its part of what the cluster can afford.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +12,10 @@ use kuryr_records::{
 
 use crate::{
     index::NodeEntry,
-    model::settings::PoolLimits,
     model::{
         class::Class,
-        driver::{self, Drivers},
+        driver,
+        settings::{PoolLimits, Settings},
     },
 };
 
@@ -30,10 +30,10 @@ pub struct Forecast {
     pub unsettled: bool,
 }
 
-/// What speaks for stocking a class on a node.
+/// What speaks for a pool of a class on a node.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Signs {
-    /// It is the class that every node stocks.
+    /// It is the class that every node has a pool of.
     pub common: bool,
     /// The node's pods of the class, and those of them that have started lately.
     pub live: u32,
@@ -72,14 +72,14 @@ impl Demand {
         if node.ready { demand } else { Self { low: 0, ..demand } }
     }
 
-    /// The stock that the node would have after the refill that is due, if one is.
+    /// The size that the pool would have after the refill that is due, if one is.
     pub fn desired_size(&self, spare: u32) -> u32 {
         let refill = if spare < self.low { self.batch.max(self.low - spare) } else { 0 };
         spare.saturating_add(refill).min(self.ceiling)
     }
 }
 
-/// One node's stock of one class.
+/// One node's pool of one class.
 #[derive(Clone, Debug, Default)]
 pub struct Pool {
     pub demand: Demand,
@@ -101,12 +101,10 @@ impl Pool {
     }
 }
 
-/// What is the same for the shelves of every node.
+/// What is the same for the pools of every node.
 #[derive(Clone, Copy)]
 pub struct Sizing<'a> {
-    pub limits: &'a PoolLimits,
-    pub drivers: &'a Drivers,
-    pub common: Option<&'a Class>,
+    pub settings: &'a Settings,
     pub open: &'a BTreeSet<String>,
     pub forecasts: &'a BTreeMap<Class, Forecast>,
     pub now: Timestamp,
@@ -115,13 +113,12 @@ pub struct Sizing<'a> {
 impl Sizing<'_> {
     /// The class that a held port speaks for, and whether its pod has started lately.
     pub fn sign_of<'a>(&self, entry: &'a NodeEntry, port: &Port) -> Option<(&'a Class, bool)> {
-        let pod =
-            entry.pod_of(port.holder.as_ref()?).filter(|pod| pod.life() == Life::Live && !port.bespoke)?;
+        let pod = entry.pod_on(port).filter(|pod| pod.life() == Life::Live && !port.bespoke)?;
         let class = entry.desired_of(pod)?.pool_classes.iter().find(|class| class.can_take(port))?;
-        Some((class, self.now < port.since + self.limits.expiry))
+        Some((class, self.now < port.since + self.settings.limits.expiry))
     }
 
-    /// `awaited` ports wait for another service, which may be down, so they are no stock.
+    /// `awaited` ports wait for another service, which may be down, so they are in no pool.
     pub fn pools(
         &self,
         node: &Node,
@@ -130,7 +127,7 @@ impl Sizing<'_> {
         awaited: &BTreeSet<String>,
     ) -> BTreeMap<Class, Pool> {
         let mut signs = BTreeMap::<_, Signs>::new();
-        if let Some(class) = self.common {
+        if let Some(class) = &self.settings.common {
             signs.entry(class).or_default().common = true;
         }
         for (class, forecast) in self.forecasts {
@@ -142,7 +139,7 @@ impl Sizing<'_> {
         }
         let pooled = self.pooled_driver(node).is_some();
         signs.retain(|class, _| pooled && class.subnets.is_subset(self.open));
-        let pool = |signs| Pool { demand: Demand::of(self.limits, node, signs), ports: Vec::new() };
+        let pool = |signs| Pool { demand: Demand::of(&self.settings.limits, node, signs), ports: Vec::new() };
         let mut pools: BTreeMap<_, _> =
             signs.into_iter().map(|(class, signs)| (class.clone(), pool(signs))).collect();
         for (at, port) in ports.iter().enumerate() {
@@ -157,7 +154,8 @@ impl Sizing<'_> {
     }
 
     fn pooled_driver(&self, node: &Node) -> Option<VifDriver> {
-        driver::of_node(node, self.drivers.default).ok().filter(|driver| self.drivers.pooled.contains(driver))
+        let driver = driver::of_node(node, self.settings.default_driver).ok();
+        driver.filter(|driver| self.settings.pooled_drivers.contains(driver))
     }
 
     pub fn can_pool(&self, node: &Node, port: &Port) -> bool {
@@ -168,29 +166,27 @@ impl Sizing<'_> {
     }
 }
 
-/// The size that an operator has set for the node's stock.
+/// The size that an operator has set for the node's pool.
 pub fn pinned_size(node: &Node) -> Result<Option<u32>, String> {
-    match node.pool_size.trim().parse() {
-        _ if node.pool_size.is_empty() => Ok(None),
+    let text = &node.pool_size;
+    match text.trim().parse() {
+        _ if text.is_empty() => Ok(None),
         Ok(size) if size <= LARGEST_POOL => Ok(Some(size)),
-        _ => Err(format!(
-            "{POOL_SIZE_ANNOTATION} is {:?}; expected a number from 0 to {LARGEST_POOL}",
-            node.pool_size
-        )),
+        _ => Err(format!("{POOL_SIZE_ANNOTATION} is {text:?}; expected a number from 0 to {LARGEST_POOL}")),
     }
 }
 
-/// The cluster's answer to one node's wish for one class.
+/// The cluster's answer to one node's desired size for one class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     pub desired_size: u32,
-    /// Less than the wish if the budget is short; the node then gives up what it has beyond this.
+    /// Less than desired if the budget is short; the node then gives up what it has beyond this.
     pub granted: u32,
     /// False until the room in the quota and the subnet is known.
     pub may_grow: bool,
 }
 
-/// Grants small wishes whole, and splits the rest evenly among the larger ones.
+/// Grants small sizes whole, and splits the rest evenly among the larger ones.
 pub fn share_out(mut budget: u32, desired_sizes: &[u32]) -> Vec<u32> {
     let mut order: Vec<_> = (0..desired_sizes.len()).collect();
     order.sort_by_key(|node| desired_sizes[*node]);
@@ -203,7 +199,7 @@ pub fn share_out(mut budget: u32, desired_sizes: &[u32]) -> Vec<u32> {
         }
         budget -= desired_sizes[node];
     }
-    // The odd ports go by position, not by wish, so that they do not move from node to node.
+    // The odd ports go by position, not by size, so that they do not move from node to node.
     let grant = |desired_size: &u32| {
         let odd = u32::from(*desired_size > level && budget > 0);
         budget -= odd;
@@ -212,7 +208,7 @@ pub fn share_out(mut budget: u32, desired_sizes: &[u32]) -> Vec<u32> {
     desired_sizes.iter().map(grant).collect()
 }
 
-/// How many ports the cluster may have in all before stock must give way, given that it has `ours` of the
+/// How many ports the cluster may have in all before pools must give way, given that it has `ours` of the
 /// `used`. The last tenth of a quota or a subnet is left to pods and to the project's other users.
 pub fn capacity(limit: u64, used: u64, ours: u64) -> u64 {
     (limit - limit.div_ceil(10)).saturating_sub(used.saturating_sub(ours))
@@ -233,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn any_other_class_earns_its_stock_by_use() {
+    fn any_other_class_earns_its_pool_by_use() {
         let node = Node { ready: true, ..Default::default() };
         let desired_size = |live, recent, trend| {
             let signs =
@@ -264,7 +260,7 @@ mod tests {
     }
 
     #[test]
-    fn a_node_s_state_and_the_pods_to_come_shape_its_wish() {
+    fn a_node_s_state_and_the_pods_to_come_shape_its_desired_size() {
         let desired_size = |ready, cordoned, size: &str, expected| {
             Demand::of(
                 &LIMITS,
@@ -282,7 +278,7 @@ mod tests {
     }
 
     #[test]
-    fn stock_leaves_a_tenth_free() {
+    fn pools_leave_a_tenth_free() {
         assert_eq!(capacity(500, 120, 20), 350);
         assert_eq!(capacity(10, 10, 0), 0);
         assert_eq!(capacity(0, 3, 3), 0);

@@ -3,21 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use kuryr_cloud::{Mark, Owned, Priority, neutron::FloatingIp};
+use kuryr_cloud::{Mark, Owned, neutron::FloatingIp};
 use kuryr_records::ledger::Floating;
-use kuryr_runtime::{
-    controller::{
-        Handle,
-        orphans::{Collector, Orphan},
-    },
-    sharding::shards::Shards,
-};
+use kuryr_runtime::controller::orphans::{Collector, Orphan};
 
-use crate::{
-    index::Shared,
-    neutron::Client,
-    node::{controller::NodeController, state::Message},
-};
+use super::Sweep;
+use crate::node::state::Message;
 
 /// By port: its node, and what its ledger says.
 type Entries = HashMap<String, (String, Option<Floating>)>;
@@ -33,19 +24,14 @@ fn orphan(ip: Owned<FloatingIp>, before: &Entries, after: &Entries) -> Option<Or
     Some(Orphan::new(&shard_key, ip))
 }
 
-pub async fn sweep(
-    client: &Client,
-    index: &Shared,
-    nodes: &Handle<NodeController>,
-    collector: &Collector<'_>,
-    shards: &Shards,
-) -> Result<()> {
+pub async fn sweep(sweep: &Sweep, collector: &Collector<'_>) -> Result<()> {
+    let Sweep { neutron: client, index, nodes, shards, .. } = sweep;
     let entries = || {
         let index = index.lock();
         let ports = index.nodes().flat_map(|(name, node)| node.ports().iter().map(move |port| (name, port)));
         Entries::from_iter(ports.map(|(name, port)| (port.id.clone(), (name.clone(), port.floating))))
     };
-    let (neutron, before) = (&client.cloud.neutron(Priority::Background), entries());
+    let (neutron, before) = (&client.background(), entries());
     let ours = match neutron.marked::<FloatingIp>(&client.ownership, Mark::Cluster, &[]).await {
         Err(error) if error.is_unknown_or_forbidden() => return Ok(()),
         listed => listed?,

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use kuryr_cloud::{
-    Error, Mark, Owned, Priority,
+    Mark, Owned,
     neutron::{Network, Subnet},
 };
 use kuryr_proto::KuryrNetwork;
@@ -15,25 +15,23 @@ use crate::{
     model::network_name::NetworkName,
 };
 
+const SUBNET_FAILED: &str = "CreateSubnetFailed";
+const ROUTING_FAILED: &str = "AddingSubnetToRouterFailed";
+
 impl NetworkController {
     /// The best first. `recorded` is the ID in the KuryrNetwork, which only says where else to look.
     pub(super) async fn find_networks(
         &self,
         name: &NetworkName,
         recorded: &str,
-    ) -> Result<Vec<Owned<Network>>, Error> {
-        let (namespace, ownership, driver) = (
-            &name.record.namespace,
-            &self.neutron.ownership,
-            self.config.kubernetes.namespace_project_driver,
-        );
-        let project = Tenant::new(self.index.lock().inputs(), namespace).project(driver).ok();
-        let (neutron, name) = (self.neutron.cloud.neutron(Priority::Urgent), name.to_string());
+    ) -> Result<Vec<Owned<Network>>> {
+        let (namespace, ownership) = (&name.record.namespace, &self.neutron.ownership);
+        let project = Tenant::new(self.index.lock().inputs(), namespace).network_project().ok();
+        let (neutron, name) = (self.neutron.urgent(), name.to_string());
         let mut found = neutron.networks(&[("name", &name)]).await?;
         if !recorded.is_empty() && found.iter().all(|each| each.id != recorded) {
-            found.extend(
-                neutron.networks(&[("id", recorded)]).await?.into_iter().filter(|each| each.id == recorded),
-            );
+            let by_id = neutron.networks(&[("id", recorded)]).await?;
+            found.extend(by_id.into_iter().filter(|each| each.id == recorded));
         }
         let mut networks = Vec::new();
         for each in found {
@@ -43,12 +41,8 @@ impl NetworkController {
                 && NetworkName::parse(&each.name).is_none();
             let marked =
                 ownership.claim(each.clone(), Mark::Cluster).filter(|own| own.name == name || is_renamed);
-            let adopt = || {
-                ownership
-                    .adopt_network(each, &name, namespace, project.as_deref())
-                    .filter(|it| it.id == recorded)
-            };
-            let Some(mut own) = marked.or_else(adopt) else { continue };
+            let adopt = || ownership.adopt_network(each, &name, namespace, project.as_deref());
+            let Some(mut own) = marked.or_else(|| adopt().filter(|it| it.id == recorded)) else { continue };
             if own.name != name {
                 neutron.relabel(&mut own, &ownership.description, Some(&name)).await?;
             }
@@ -68,7 +62,7 @@ impl NetworkController {
         if !record.has_finalizer {
             self.add_finalizer(record).await?;
         }
-        let (neutron, text) = (self.neutron.cloud.neutron(Priority::Urgent), name.to_string());
+        let (neutron, text) = (self.neutron.urgent(), name.to_string());
         let pools = self.config.namespace_subnet.pools.iter().map(|id| neutron.subnet_pool(id));
         let (pools, found, is_current) = tokio::join!(
             futures::future::try_join_all(pools),
@@ -79,18 +73,13 @@ impl NetworkController {
         if !is_current? {
             return Ok(true);
         }
-        let (pools, mut found) = (
-            pools.map_err(problem_of("CreateSubnetFailed"))?,
-            found.map_err(problem_of("CreateNetworkFailed"))?,
-        );
+        let pools = pools.map_err(problem_of(SUBNET_FAILED))?;
+        let mut found = found?;
         let length = Some(record.prefix_length).filter(|length| *length > 0);
-        if let Some((pool, length)) =
-            pools.first().zip(length).filter(|(pool, length)| *length < pool.default_length())
+        if let Some((length, default)) = length.zip(pools.first().map(|pool| pool.default_length()))
+            && length < default
         {
-            let error = anyhow!(
-                "prefixLength {length} is shorter than the pool's default, {}",
-                pool.default_length()
-            );
+            let error = anyhow!("prefixLength {length} is shorter than the pool's default, {default}");
             return Err(Problem { reason: Reason::NotAllowed.event(), error });
         }
 
@@ -99,20 +88,16 @@ impl NetworkController {
         let network = match found.first() {
             Some(network) => network.clone(),
             None => {
-                let made = neutron.create_network(
-                    self.neutron.ownership.label(&project, &text),
-                    self.config.neutron_defaults.network_device_mtu,
-                );
-                made.await.map_err(problem_of("CreateNetworkFailed"))?
+                let label = self.neutron.ownership.label(&project, &text);
+                let made = neutron.create_network(label, self.config.neutron_defaults.network_device_mtu);
+                made.await.map_err(anyhow::Error::from)?
             }
         };
         let label = self.neutron.ownership.label(&network.project_id, &text);
         let mut present = Vec::new();
         if !network.subnets.is_empty() {
-            present = neutron
-                .subnets(&[("network_id", &network.id)])
-                .await
-                .map_err(problem_of("CreateSubnetFailed"))?;
+            let listed = neutron.subnets(&[("network_id", &network.id)]).await;
+            present = listed.map_err(problem_of(SUBNET_FAILED))?;
             present.retain(|each| each.network_id == network.id);
             present.sort_by_key(|each| (!record.subnets.contains(&each.id), each.created_at.clone()));
         }
@@ -123,13 +108,11 @@ impl NetworkController {
                 None => {
                     let _alone = take_turn(&self.allocating).await;
                     let made = neutron.create_subnet(label, &network.id, pool, length).await;
-                    made.map_err(problem_of("CreateSubnetFailed"))?
+                    made.map_err(problem_of(SUBNET_FAILED))?
                 }
             });
         }
-        self.route_hosts(&mut subnets, &network, &pools)
-            .await
-            .map_err(problem_of("AddingSubnetToRouterFailed"))?;
+        self.route_hosts(&mut subnets, &network, &pools).await.map_err(problem_of(ROUTING_FAILED))?;
 
         let described: Vec<_> =
             subnets.iter().map(|each| self.neutron.remember(each.clone(), (*network).clone())).collect();
@@ -140,10 +123,8 @@ impl NetworkController {
                 return Ok(false);
             }
         }
-        let router = self
-            .route(&network, &subnets, !record.router_id.is_empty())
-            .await
-            .map_err(problem_of("AddingSubnetToRouterFailed"))?;
+        let router = self.route(&network, &subnets, !record.router_id.is_empty()).await;
+        let router = router.map_err(problem_of(ROUTING_FAILED))?;
         if record.router_id != router || !record.problem.is_empty() {
             self.write_status(record, json!({"routerId": router, "problem": null})).await?;
             let message = format!("the network {} is on the router {router}", network.id);
@@ -172,20 +153,14 @@ impl NetworkController {
         let within =
             record.subnets.iter().any(is_its_own) || pooled.iter().take(limit).any(|it| it.uid == record.uid);
         if !within {
-            return refuse(
-                Reason::NotAllowed,
-                format!("the namespace has its {limit} networks of max_networks"),
-            );
+            let why = format!("the namespace has its {limit} networks of max_networks");
+            return refuse(Reason::NotAllowed, why);
         }
         if record.name.len() > NetworkName::LONGEST_RECORD_NAME {
-            return refuse(
-                Reason::Invalid,
-                format!("the name is over {} characters", NetworkName::LONGEST_RECORD_NAME),
-            );
+            let why = format!("the name is over {} characters", NetworkName::LONGEST_RECORD_NAME);
+            return refuse(Reason::Invalid, why);
         }
-        match Tenant::new(index.inputs(), &record.namespace)
-            .project(self.config.kubernetes.namespace_project_driver)
-        {
+        match Tenant::new(index.inputs(), &record.namespace).network_project() {
             Ok(project) => Ok(project),
             Err(Stall::Refused(reason, why)) => refuse(reason, why),
             Err(Stall::Pending) => refuse(Reason::Unavailable, "the namespace is gone".into()),
@@ -201,8 +176,7 @@ impl NetworkController {
         twins: Vec<Subnet>,
         others: &[Owned<Network>],
     ) -> Result<()> {
-        let (neutron, ownership) =
-            (self.neutron.cloud.neutron(Priority::Background), &self.neutron.ownership);
+        let (neutron, ownership) = (self.neutron.background(), &self.neutron.ownership);
         for mut subnet in Vec::from_iter(subnets.into_iter().filter_map(|it| network.subnet(it))) {
             neutron.relabel(&mut subnet, &ownership.description, None).await?;
             neutron.complete_tags(ownership, &mut subnet).await?;

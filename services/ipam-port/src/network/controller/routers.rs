@@ -13,11 +13,7 @@ use crate::live::now;
 /// The name of the shared router's port on a subnet whose gateway is a project's router.
 const SIDE_PORT: &str = "kuryr-pod-router";
 
-async fn ports_on(
-    neutron: &Neutron,
-    network: &Network,
-    filters: &[(&str, &str)],
-) -> Result<Vec<Port>, Error> {
+async fn ports_on(neutron: &Neutron, network: &Network, filters: &[(&str, &str)]) -> Result<Vec<Port>> {
     let mut ports = neutron.ports(&[filters, &[("network_id", &network.id)]].concat()).await?;
     ports.retain(|port| port.network_id == network.id);
     Ok(ports)
@@ -31,9 +27,8 @@ fn may_be_unfinished(interface: &Port, now: Timestamp) -> bool {
     interface.status != "ACTIVE" && interface.created_at.parse().is_ok_and(is_young)
 }
 
-pub async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
-    let mut ports =
-        ports_on(neutron, network, &Port::ROUTER_OWNERS.map(|owner| ("device_owner", owner))).await?;
+async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>> {
+    let mut ports = ports_on(neutron, network, &Port::ROUTER_OWNERS.map(|it| ("device_owner", it))).await?;
     ports.retain(Port::is_router_interface);
     Ok(ports)
 }
@@ -54,15 +49,10 @@ impl NetworkController {
         if !self.config.namespace_subnet.router_per_project {
             return Ok(());
         }
-        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let neutron = self.neutron.urgent();
         let mut ranges: Vec<_> = pools.iter().flat_map(|pool| pool.prefixes.clone()).collect();
-        for id in self
-            .config
-            .neutron_defaults
-            .service_subnets()
-            .iter()
-            .chain(&self.config.pod_vif_nested.worker_nodes_subnets)
-        {
+        let services = self.config.neutron_defaults.service_subnets();
+        for id in services.iter().chain(&self.config.pod_vif_nested.worker_nodes_subnets) {
             ranges.push(self.neutron.subnet(id, Priority::Urgent).await?.cidr);
         }
         let (routed, sides) =
@@ -87,9 +77,8 @@ impl NetworkController {
                         ..NewPort::default()
                     };
                     let made = neutron.create_ports(&port, 1).await?;
-                    made.iter()
-                        .find_map(|port| port.address_on(&subnet.id))
-                        .context("the router's port has no address")?
+                    let address = made.iter().find_map(|port| port.address_on(&subnet.id));
+                    address.context("the router's port has no address")?
                 }
             };
             let own_family = ranges.iter().filter(|range| range.addr().is_ipv4() == nexthop.is_ipv4());
@@ -104,7 +93,7 @@ impl NetworkController {
         Ok(())
     }
 
-    async fn side_ports(&self, neutron: &Neutron, network: &Network) -> Result<Vec<Port>, Error> {
+    async fn side_ports(&self, neutron: &Neutron, network: &Network) -> Result<Vec<Port>> {
         let mut ports = ports_on(neutron, network, &[("name", SIDE_PORT)]).await?;
         ports.retain(|port| port.name == SIDE_PORT && port.description == self.neutron.ownership.description);
         ports.sort_by_key(|port| (!port.is_router_interface(), port.created_at.clone()));
@@ -118,7 +107,7 @@ impl NetworkController {
         subnets: &[Subnet],
         was_routed: bool,
     ) -> Result<String> {
-        let (neutron, shared) = (self.neutron.cloud.neutron(Priority::Urgent), self.pod_router());
+        let (neutron, shared) = (self.neutron.urgent(), self.pod_router());
         // Only a network that was there before can have any.
         let routed =
             if network.subnets.is_empty() { Vec::new() } else { interfaces(&neutron, network).await? };
@@ -134,10 +123,9 @@ impl NetworkController {
                 Some(port) => port.device_id.clone(),
                 None => {
                     let _alone = if own_router { take_turn(&self.routing).await } else { None };
-                    let router = if own_router {
-                        self.project_router(&network.project_id).await?
-                    } else {
-                        shared.into()
+                    let router = match own_router {
+                        true => self.project_router(&network.project_id).await?,
+                        false => shared.into(),
                     };
                     neutron.add_interface(&router, Interface::Subnet(&subnet.id)).await?;
                     router
@@ -154,30 +142,23 @@ impl NetworkController {
         Ok(gateways.into_iter().next().unwrap_or_default())
     }
 
-    pub(super) async fn project_routers(
-        &self,
-        filters: &[(&str, &str)],
-    ) -> Result<Vec<Owned<Router>>, Error> {
-        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+    pub(super) async fn project_routers(&self, filters: &[(&str, &str)]) -> Result<Vec<Owned<Router>>> {
+        let neutron = self.neutron.urgent();
         let mut routers = neutron.marked::<Router>(&self.neutron.ownership, Mark::Cluster, filters).await?;
         routers.retain(|router| router.id != self.pod_router());
         Ok(routers)
     }
 
     async fn project_router(&self, project: &str) -> Result<String> {
-        let neutron = self.neutron.cloud.neutron(Priority::Urgent);
+        let neutron = self.neutron.urgent();
         let found = self.project_routers(&[("project_id", project)]).await?;
         let found = found.into_iter().filter(|router| router.project_id == project);
         let mut router = match found.min_by_key(|router| (router.created_at.clone(), router.id.clone())) {
             Some(router) => router,
             None => {
                 let gateway = neutron.router(self.pod_router()).await?.external_gateway_info;
-                neutron
-                    .create_router(
-                        self.neutron.ownership.label(project, &format!("kuryr/{project}")),
-                        gateway,
-                    )
-                    .await?
+                let name = format!("kuryr/{project}");
+                neutron.create_router(self.neutron.ownership.label(project, &name), gateway).await?
             }
         };
         neutron.complete_tags(&self.neutron.ownership, &mut router).await?;
@@ -185,8 +166,7 @@ impl NetworkController {
     }
 
     pub(super) async fn delete_router_if_unused(&self, router: &Owned<Router>) -> Result<(), Error> {
-        let (neutron, _alone) =
-            (self.neutron.cloud.neutron(Priority::Background), take_turn(&self.routing).await);
+        let (neutron, _alone) = (self.neutron.background(), take_turn(&self.routing).await);
         if neutron.ports(&[("device_id", &router.id)]).await?.iter().any(Port::is_router_interface) {
             return Ok(());
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use futures::future::join_all;
 use kuryr_cloud::{
-    Mark, Owned, Priority,
+    Mark, Owned,
     neutron::{Network, Subnet},
 };
 use kuryr_proto::{KuryrNetwork, ObjectName};
@@ -18,7 +18,7 @@ use kuryr_runtime::{
 };
 use tokio::time::timeout;
 
-use super::NetworkController;
+use super::{NetworkController, key_of};
 use crate::{live::PATIENCE, model::network_name::NetworkName};
 
 impl NetworkController {
@@ -32,43 +32,34 @@ impl NetworkController {
         if !self.config.kubernetes.namespace_subnets {
             return Ok(());
         }
-        let (neutron, ownership) =
-            (self.neutron.cloud.neutron(Priority::Background), &self.neutron.ownership);
+        let (neutron, ownership) = (self.neutron.background(), &self.neutron.ownership);
         let networks = neutron.marked::<Network>(ownership, Mark::Cluster, &[]).await?;
         let subnets = neutron.marked::<Subnet>(ownership, Mark::Cluster, &[]).await?;
         let routed = neutron.ports(&[("device_id", self.pod_router())]).await?;
         let subnets: HashMap<_, _> = subnets.iter().map(|subnet| (&subnet.id, &**subnet)).collect();
         let mut by_record = BTreeMap::<_, Vec<_>>::new();
-        for (name, network) in
-            networks.iter().filter_map(|each| Some((NetworkName::parse(&each.name)?, each)))
-        {
+        for network in &networks {
+            let Some(name) = NetworkName::parse(&network.name) else { continue };
             by_record.entry((name.namespace_uid, name.record)).or_default().push(network);
             for subnet in network.subnets.iter().filter_map(|id| subnets.get(id)) {
                 self.neutron.remember((*subnet).clone(), Network::clone(network));
             }
         }
+        let is_tagged = |tags: &[String]| ownership.completed_tags(tags).is_none();
         let is_whole = |record: &KuryrNetwork, network: &Network| {
-            let own: Vec<_> = network.subnets.iter().filter_map(|id| subnets.get(id)).collect();
-            let in_order = |subnet: &Subnet| {
-                let tagged = self.neutron.ownership.completed_tags(&subnet.tags).is_none();
-                tagged
-                    && record.subnets.contains(&subnet.id)
-                    && routed.iter().any(|it| it.address_on(&subnet.id).is_some())
+            let own: Vec<_> = network.subnets.iter().filter_map(|id| subnets.get(id).copied()).collect();
+            let in_order = |subnet: &&Subnet| {
+                let is_routed = routed.iter().any(|it| it.address_on(&subnet.id).is_some());
+                is_tagged(&subnet.tags) && record.subnets.contains(&subnet.id) && is_routed
             };
-            let tagged = self.neutron.ownership.completed_tags(&network.tags).is_none();
-            tagged && own.len() == record.subnets.len() && own.iter().all(|subnet| in_order(subnet))
+            is_tagged(&network.tags) && own.len() == record.subnets.len() && own.iter().all(in_order)
         };
         let mut keys = Vec::new();
         {
             let index = self.index.lock();
             for record in index.networks() {
-                let key = ObjectName::new(&record.namespace, &record.name);
-                let uid = index
-                    .namespace(&key.namespace)
-                    .object
-                    .as_ref()
-                    .map(|it| it.uid.clone())
-                    .unwrap_or_default();
+                let (key, namespace) = (key_of(record), &index.namespace(&record.namespace).object);
+                let uid = namespace.as_ref().map(|it| it.uid.clone()).unwrap_or_default();
                 if record.existing_subnets.is_empty() {
                     let found = by_record.remove(&(uid, key.clone())).unwrap_or_default();
                     if !matches!(found[..], [network] if is_whole(record, network)) {
@@ -78,12 +69,10 @@ impl NetworkController {
                 keys.push(key);
             }
         }
-        let orphans = by_record
-            .into_iter()
-            .map(|((uid, key), own)| Orphan::new(&key.namespace.clone(), (uid, key, own)));
-        collector
-            .collect("networks", orphans.collect(), |(uid, key, own)| self.delete_orphans(uid, key, own))
-            .await;
+        let orphan =
+            |((uid, key), own): ((_, ObjectName), _)| Orphan::new(&key.namespace.clone(), (uid, key, own));
+        let orphans = by_record.into_iter().map(orphan).collect();
+        collector.collect("networks", orphans, |(uid, key, own)| self.delete_orphans(uid, key, own)).await;
         for router in self.project_routers(&[]).await?.iter().filter(|it| shards.holds(&it.id)) {
             self.delete_router_if_unused(router).await?;
         }
@@ -91,19 +80,14 @@ impl NetworkController {
         Ok(())
     }
 
-    async fn delete_orphans(
-        &self,
-        uid: String,
-        key: ObjectName,
-        orphans: Vec<&Owned<Network>>,
-    ) -> Result<u32> {
+    async fn delete_orphans(&self, uid: String, key: ObjectName, own: Vec<&Owned<Network>>) -> Result<u32> {
         if self.is_namespace(&key.namespace, &uid).await?
             && self.records.read(&key).await?.is_some_and(|it| it.existing_subnets.is_empty())
         {
             return Ok(0);
         }
         let mut deleted = 0;
-        for network in orphans {
+        for network in own {
             deleted += u32::from(self.tear_down(network).await?);
         }
         Ok(deleted)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use kuryr_cloud::{
-    Mark, Owned, Priority,
+    Mark, Owned,
     neutron::{Network, Port},
 };
 use kuryr_proto::KuryrNetwork;
@@ -14,7 +14,7 @@ use kuryr_records::{
 };
 use kuryr_runtime::k8s::{events::Subject, finalizers};
 
-use super::{NetworkController, Problem};
+use super::{NetworkController, Problem, problem_of};
 use crate::{model::network_name::NetworkName, neutron::ports::DEVICE_OWNER, node::state::Message};
 
 /// Neutron deletes these with their network.
@@ -44,7 +44,7 @@ impl NetworkController {
                     subnet.namespace == name.namespace_uid || (ours && port.interface().is_empty())
                 })
             };
-            let ports: Vec<_> = index.nodes().flat_map(|(_, node)| node.ports()).filter(its_own).collect();
+            let ports: Vec<_> = index.ports().filter(its_own).collect();
             let whole_namespace =
                 index.namespace(&record.namespace).object.as_ref().is_some_and(|it| it.deleting);
             if !whole_namespace && ports.iter().any(|port| port.holder.is_some() || port.keep.is_some()) {
@@ -57,8 +57,8 @@ impl NetworkController {
             }
         }
         let found = self.find_networks(name, &record.network_id).await;
-        for network in found.map_err(|error| Problem { reason: IN_USE, error: anyhow!(error) })? {
-            if !self.tear_down(&network).await.map_err(|error| Problem { reason: IN_USE, error })? {
+        for network in found.map_err(problem_of(IN_USE))? {
+            if !self.tear_down(&network).await.map_err(problem_of(IN_USE))? {
                 return Ok(Some(RETRY));
             }
         }
@@ -72,11 +72,9 @@ impl NetworkController {
         if network.subnets.iter().any(|id| self.index.lock().usage(id).listed > 0) {
             return Ok(false);
         }
-        let neutron = self.neutron.cloud.neutron(Priority::Background);
+        let neutron = self.neutron.background();
         let mut ports = neutron.ports(&[("network_id", &network.id)]).await?;
-        ports.retain(|port| {
-            port.network_id == network.id && !NEUTRON_S_OWN.contains(&port.device_owner.as_str())
-        });
+        ports.retain(|it| it.network_id == network.id && !NEUTRON_S_OWN.contains(&&*it.device_owner));
         let strays: Vec<_> = ports.iter().filter_map(|port| self.neutron.node_of(port)).collect();
         for node in &strays {
             self.nodes.send((*node).to_owned(), Message::WantAudit);
@@ -99,10 +97,9 @@ impl NetworkController {
             let interface = network.router_interface(port.clone()).filter(|_| is_on_our_router);
             let own = interface.or_else(|| ownership.claim(port.clone(), Mark::Cluster).filter(|_| is_loose));
             own.or_else(|| ownership.adopt_port(port.clone(), network)).ok_or_else(|| {
+                let Port { id, device_owner, .. } = port;
                 anyhow!(
-                    "the port {} ({:?}) is on the network {}, and is not Kuryr's",
-                    port.id,
-                    port.device_owner,
+                    "the port {id} ({device_owner:?}) is on the network {}, and is not Kuryr's",
                     network.id
                 )
             })

@@ -1,13 +1,12 @@
 //! The address pairs that let a VM's port carry MACVLAN pods. A pair is ours if it has one of our ports' MACs.
 
 use kuryr_cloud::{
-    Error, ErrorKind, Priority,
+    Error, ErrorKind,
     neutron::{self, AddressPair, PortChange},
 };
 use kuryr_records::ledger::Port;
 
-use crate::model::port::Failure;
-use crate::neutron::Client;
+use crate::{model::port::Failure, neutron::Client};
 
 impl Client {
     pub(super) async fn set_pairs(&self, node: &str, ports: &[Port], present: bool) -> Result<(), Failure> {
@@ -27,16 +26,14 @@ impl Client {
         id: &str,
         changed: impl Fn(&neutron::Port) -> Option<Vec<AddressPair>>,
     ) -> Result<bool, Error> {
-        let (neutron, _turn) =
-            (self.cloud.neutron(Priority::Urgent), self.parents.lock(&node.to_owned()).await);
+        let (neutron, _turn) = (self.urgent(), self.parents.lock(&node.to_owned()).await);
+        let attempts = self.config.pod_vif_nested.rev_update_attempts;
         for attempt in 1.. {
             let Some(parent) = neutron.port(id).await? else { return Ok(false) };
             let Some(pairs) = changed(&parent) else { break };
             let change = PortChange { allowed_address_pairs: Some(pairs), ..PortChange::default() };
             match neutron.update_port(id, &change, Some(parent.revision_number)).await {
-                Err(error)
-                    if error.kind() == ErrorKind::Stale
-                        && attempt < self.config.pod_vif_nested.rev_update_attempts => {}
+                Err(error) if error.kind() == ErrorKind::Stale && attempt < attempts => {}
                 updated => return updated.map(|_| true),
             }
         }

@@ -9,8 +9,10 @@ use kuryr_cloud::{
 use kuryr_config::VifDriver;
 use kuryr_records::{binding::Kind, ledger::Port};
 
-use crate::neutron::Client;
-use crate::{model::port::Failure, neutron::target::BindTarget};
+use crate::{
+    model::port::Failure,
+    neutron::{Client, target::BindTarget},
+};
 
 const LAST_VLAN: u16 = 4094;
 const ATTEMPTS: u32 = 3;
@@ -26,9 +28,7 @@ impl Client {
         let _turn = self.parents.lock(&target.node).await;
         for attempt in 1.. {
             target.parent_id(VifDriver::NestedVlan)?;
-            let Some(trunk) = target.parent.as_mut().ok().and_then(|parent| parent.trunk.as_mut()) else {
-                break;
-            };
+            let Some(trunk) = target.parent.as_mut().ok().and_then(|it| it.trunk.as_mut()) else { break };
             let subports = number(ids, trunk, target.entry.ports(), fastrand::u16(1..=LAST_VLAN));
             let subports = subports.ok_or_else(|| format!("the trunk {} has no free VLAN ID", trunk.id))?;
             if subports.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kuryr_proto::pod::Life;
+use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::{
     binding::Kind,
     ledger::{Floating, Holder, Port, State},
@@ -49,31 +49,23 @@ impl Planner<'_> {
             }
         }
         // Running pods' groups do not wait for an audit that pods keep putting off.
-        if matches!(self.state.audit, Audit::Done | Audit::BeforeCreate)
-            || (self.state.audit == Audit::Wanted && pods_wait)
-        {
+        let audit = self.state.audit;
+        if matches!(audit, Audit::Done | Audit::BeforeCreate) || (audit == Audit::Wanted && pods_wait) {
             self.updates(pools, calm, regrouping);
         }
     }
 
     /// Whether a running pod's groups are being changed, or are about to be.
     fn is_regrouping_pods(&self) -> bool {
-        self.plan.ledger.ports.iter().filter(|port| !self.state.failed_jobs.contains_key(&port.id)).any(
-            |port| {
-                self.input
-                    .entry
-                    .desired_of_holder(port)
-                    .is_some_and(|desired| !desired.class_of(port).has(port))
-            },
-        )
+        let (entry, failed) = (self.input.entry, &self.state.failed_jobs);
+        let mut ports = self.plan.ledger.ports.iter().filter(|port| !failed.contains_key(&port.id));
+        ports.any(|port| entry.desired_of_holder(port).is_some_and(|it| !it.class_of(port).has(port)))
     }
 
     fn none_is_starting(&mut self) -> bool {
-        let entry = self.input.entry;
-        let starting = self.plan.ledger.ports.iter().filter(|port| {
-            let pod = port.holder.as_ref().and_then(|holder| entry.pod_of(holder));
-            pod.is_some_and(|pod| pod.life() == Life::Live && pod.addresses.is_empty())
-        });
+        let is_starting = |pod: &Pod| pod.life() == Life::Live && pod.addresses.is_empty();
+        let ports = self.plan.ledger.ports.iter();
+        let starting = ports.filter(|port| self.input.entry.pod_on(port).is_some_and(is_starting));
         starting.map(|port| port.since).max().is_none_or(|latest| self.due(latest + COURTESY))
     }
 
@@ -90,12 +82,8 @@ impl Planner<'_> {
     fn time_graces(&mut self) {
         let (entry, now) = (self.input.entry, self.input.now);
         let earlier = std::mem::take(&mut self.state.awaiting_groups);
-        let awaiting = self
-            .plan
-            .ledger
-            .ports
-            .iter()
-            .filter(|port| entry.desired_of_holder(port).is_some_and(|it| it.groups_to_come));
+        let awaits = |port: &&Port| entry.desired_of_holder(port).is_some_and(|it| it.groups_to_come);
+        let awaiting = self.plan.ledger.ports.iter().filter(awaits);
         self.state.awaiting_groups =
             awaiting.map(|port| (port.id.clone(), earlier.get(&port.id).copied().unwrap_or(now))).collect();
         for since in self.state.awaiting_groups.clone().into_values() {
@@ -105,24 +93,18 @@ impl Planner<'_> {
 
     fn updates(&mut self, pools: &Pools, calm: bool, regrouping: bool) {
         let stuck = self.stuck_subports();
-        let ports = self.plan.ledger.ports.iter();
-        let mut updates: Vec<_> = ports
-            .filter_map(|port| Some((self.update_for(port, pools, stuck.contains(&port.id))?, port.clone())))
-            .collect();
+        let job = |port: &Port| Some((self.update_for(port, pools, stuck.contains(&port.id))?, port.clone()));
+        let mut updates = Vec::from_iter(self.plan.ledger.ports.iter().filter_map(job));
         self.batch_disconnects(&mut updates);
-        updates.sort_by_key(|(job, _)| {
-            (
-                !matches!(job, Job::Repair { urgent: true, .. } | Job::Connect { .. }),
-                matches!(job, Job::Rename { .. }),
-            )
-        });
+        let is_urgent = |job: &Job| matches!(job, Job::Repair { urgent: true, .. } | Job::Connect { .. });
+        updates.sort_by_key(|(job, _)| (!is_urgent(job), matches!(job, Job::Rename { .. })));
         if regrouping {
             updates.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
         }
         let mut room = PARALLEL_UPDATES.saturating_sub(self.state.updates.len());
         for (job, port) in updates {
             let failed = self.state.failed_jobs.get(&port.id).filter(|failed| failed.job == job);
-            let pod = port.holder.as_ref().and_then(|holder| self.input.entry.pod_of(holder));
+            let pod = self.input.entry.pod_on(&port);
             // Wrong groups are put right at once, and a delete may be freeing quota for a waiting pod.
             let pressing = !matches!(job, Job::Rename { .. });
             if let Some((pod, failed)) = pod.zip(failed).filter(|_| pressing) {
@@ -136,12 +118,12 @@ impl Planner<'_> {
         }
     }
 
-    /// One at a time, for many ports of one carrier. Those that come meanwhile form the next batch.
+    /// One at a time, for many ports of one parent port. Those that come meanwhile form the next batch.
     fn batch_disconnects(&self, updates: &mut Vec<(Job, Port)>) {
         let is_disconnect = |job: &Job| matches!(job, Job::Disconnect { .. });
         let ports: Vec<_> =
             updates.extract_if(.., |(job, _)| is_disconnect(job)).map(|(_, port)| port).collect();
-        // A carrier that refuses holds up no other.
+        // A parent port that refuses holds up no other.
         let first =
             ports.iter().min_by_key(|port| self.state.failed_jobs.get(&port.id).map(|it| it.pause.until()));
         let Some(first) = first.filter(|_| !self.state.updates.iter().any(is_disconnect)) else { return };
@@ -155,7 +137,7 @@ impl Planner<'_> {
     fn update_for(&self, port: &Port, pools: &Pools, stuck: bool) -> Option<Job> {
         let (id, name) =
             (port.id.clone(), self.input.settings.port_name(port.holder.as_ref().map(Holder::pod)));
-        // A port on its way in is not in the view's ledger, and so not known as shared yet.
+        // A port on its way in is not in the index's ledger, and so not known as shared yet.
         let arriving = self.input.around.arrivals.iter().any(|(other, _)| other.id == id);
         if self.state.is_busy(&id) || self.input.around.shared.contains(&id) || arriving {
             return None;
@@ -165,15 +147,15 @@ impl Planner<'_> {
         // The original's groups enforce the same policies, so they stay for as long as ours take. Only the port's
         // lack of marks shows that, so it gets none meanwhile.
         let awaiting = self.state.awaiting_groups.get(&id);
-        let stays_inherited = awaiting.is_some() && self.state.inherited.contains(&id);
-        if stays_inherited || awaiting.is_some_and(|since| self.input.now < *since + GRACE) {
+        let stays_unmarked = awaiting.is_some() && self.state.taken_over.contains(&id);
+        if stays_unmarked || awaiting.is_some_and(|since| self.input.now < *since + GRACE) {
             class.groups.clone_from(&port.groups);
         }
         let unwanted = |present: &Floating| match desired.and_then(|desired| desired.floating_ip) {
             Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
             None => port.state != State::Held,
         };
-        let driver = driver::of_port(port);
+        let (driver, is_passing) = (driver::of_port(port), |group| around.passing_groups.contains(group));
         Some(match (port.state, port.floating) {
             (State::Deleting, _) if !port.binding.carrier.is_empty() => Job::Disconnect { ids: vec![id] },
             (State::Deleting, _) => Job::Delete { id },
@@ -182,32 +164,23 @@ impl Planner<'_> {
                 let reserved = self.reserved.get(&id);
                 let idle = best_class(pools, port).filter(|_| port.keep.is_none());
                 let class = Class { groups: Vec::new(), qos_policy: String::new(), ..class };
-                Job::Repair {
-                    id,
-                    name,
-                    class: reserved.or(idle).cloned().unwrap_or(class),
-                    driver: self.driver.filter(|_| port.keep.is_some()).unwrap_or(driver),
-                    urgent: reserved.is_some(),
-                }
+                let class = reserved.or(idle).cloned().unwrap_or(class);
+                let driver = self.driver.filter(|_| port.keep.is_some()).unwrap_or(driver);
+                Job::Repair { id, name, class, driver, urgent: reserved.is_some() }
             }
             (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, driver, urgent: true },
             // A retired group waits for this port, and its rules may name the port's address, which keeps it cooling.
-            (State::Cooling, _)
-                if around.referred.contains(&id)
-                    && port.groups.iter().any(|it| around.passing_groups.contains(it)) =>
-            {
+            (State::Cooling, _) if around.referred.contains(&id) && port.groups.iter().any(is_passing) => {
                 Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, driver, urgent: false }
             }
             (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
-            (State::Held | State::Idle, _) if self.state.damaged.contains(&id) && !stays_inherited => {
+            (State::Held | State::Idle, _) if self.state.damaged.contains(&id) && !stays_unmarked => {
                 Job::Repair { id, name, class, driver, urgent: false }
             }
             (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },
             _ if stuck => Job::Connect { id },
-            (State::Held, Some(floating))
-                if floating.attached.is_none() && desired?.floating_ip.is_some() =>
-            {
-                Job::Attach { id, project: class.project, floating }
+            (State::Held, Some(ip)) if ip.attached.is_none() && desired?.floating_ip.is_some() => {
+                Job::Attach { id, project: class.project, floating: ip }
             }
             (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
             _ => return None,

@@ -1,4 +1,4 @@
-//! The part of a plan that keeps stock to what is wanted and granted.
+//! The part of a plan that keeps the pools to what is wanted and granted.
 
 use std::collections::BTreeMap;
 
@@ -25,18 +25,11 @@ impl Planner<'_> {
     pub(super) fn size_pools(&mut self) -> Pools {
         let Input { entry, settings, around, confirmed, forecasts, now, .. } = *self.input;
         let gone = Node { cordoned: true, ..Node::default() };
-        // A node that is missing from the view, yet not known to be gone, keeps what it has.
+        // A node that is missing from the index, yet not known to be gone, keeps what it has.
         let Some(node) = entry.node.as_ref().or(confirmed.node_gone.then_some(&gone)) else {
             return Pools::new();
         };
-        let sizing = Sizing {
-            limits: &settings.limits,
-            drivers: &settings.drivers,
-            common: settings.common.as_ref(),
-            open: &around.open,
-            forecasts,
-            now,
-        };
+        let sizing = Sizing { settings, open: &around.open, forecasts, now };
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
         let pools = sizing.pools(node, entry, &ports, &around.awaited());
         for port in ports.iter_mut().filter(|port| !self.reserved.contains_key(&port.id)) {
@@ -77,11 +70,8 @@ impl Planner<'_> {
     fn trim(&mut self, class: &Class, Pool { demand, ports: positions }: &Pool, ports: &mut [Port]) {
         let Input { settings, grants, now, .. } = *self.input;
         let grant = grants.get(class).copied().unwrap_or_default();
-        let limit = if grant.granted < grant.desired_size {
-            demand.ceiling.min(grant.granted)
-        } else {
-            demand.ceiling
-        };
+        let is_cut = grant.granted < grant.desired_size;
+        let limit = if is_cut { demand.ceiling.min(grant.granted) } else { demand.ceiling };
         let mut idle: Vec<_> = positions.iter().copied().filter(|at| self.is_loose(&ports[*at])).collect();
         idle.sort_by_key(|at| std::cmp::Reverse((ports[*at].state == State::Idle, ports[*at].since)));
         for (kept, at) in (0..).zip(idle) {

@@ -26,8 +26,7 @@ impl Planner<'_> {
     fn awaited_ports(&mut self) -> BTreeSet<String> {
         let Input { entry, settings, .. } = *self.input;
         let unstarted = self.plan.ledger.ports.iter().filter(|port| {
-            let pod = port.holder.as_ref().and_then(|holder| entry.pod_of(holder));
-            port.binding.ovn && !port.active && pod.is_some_and(|pod| pod.addresses.is_empty())
+            port.binding.ovn && !port.active && entry.pod_on(port).is_some_and(|pod| pod.addresses.is_empty())
         });
         let unstarted =
             Vec::from_iter(unstarted.map(|port| (port.id.clone(), port.since + settings.kuryrport_delay)));
@@ -62,16 +61,13 @@ impl Planner<'_> {
     pub(super) fn stuck_subports(&mut self) -> BTreeSet<String> {
         let Input { entry, settings, .. } = *self.input;
         let candidates = self.plan.ledger.ports.iter().filter(|port| {
-            let pod = port.holder.as_ref().and_then(|holder| entry.pod_of(holder));
+            let pod = entry.pod_on(port);
             port.binding.kind == Kind::Vlan
                 && pod.is_none_or(|pod| pod.addresses.is_empty())
                 && entry.node.as_ref().is_some_and(|node| node.ready)
         });
-        let down: Vec<_> =
-            candidates.filter_map(|port| Some((port.id.clone(), *self.state.down.get(&port.id)?))).collect();
-        down.into_iter()
-            .filter(|(_, since)| self.due(*since + settings.activation))
-            .map(|(id, _)| id)
-            .collect()
+        let down =
+            Vec::from_iter(candidates.filter_map(|it| Some((it.id.clone(), *self.state.down.get(&it.id)?))));
+        down.into_iter().filter(|(_, at)| self.due(*at + settings.activation)).map(|(id, _)| id).collect()
     }
 }

@@ -18,13 +18,12 @@ impl Planner<'_> {
             let record = entry.records.get(&pod.object_name());
             let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
             let id = record.map(|record| record.port_id.as_str());
-            let wanted =
-                entry.desired_of(pod).and_then(|desired| desired.interfaces.as_deref()).unwrap_or_default();
-            let has_address = |port: &Port| {
-                port.addresses.iter().any(|address| pod.addresses.contains(&address.ip.to_string()))
-            };
+            let desired = entry.desired_of(pod);
+            let wanted = desired.and_then(|desired| desired.interfaces.as_deref()).unwrap_or_default();
+            let has_address =
+                |port: &Port| port.addresses.iter().any(|it| pod.addresses.contains(&it.ip.to_string()));
             // Whatever the pod would be given today, it runs on this one.
-            let inherits = |port: &Port| self.state.inherited.contains(&port.id) && has_address(port);
+            let takes_over = |port: &Port| self.state.taken_over.contains(&port.id) && has_address(port);
             let is_new = |port: &Port| entry.ports().iter().all(|known| known.id != port.id);
             // A pod's namespace can write both signs. They must not lead to a port that another pod has just left, whose
             // address others still trust.
@@ -32,11 +31,10 @@ impl Planner<'_> {
             let available = |port: &Port| {
                 let passing = port.keep.as_ref().is_some_and(|keep| !keep.moving_to.is_empty());
                 // A KuryrPort is its namespace's to write, and must not lead to what is another's.
-                let in_project = entry
-                    .desired_of(pod)
-                    .is_some_and(|desired| desired.project.as_ref() == Some(&port.project));
+                let in_project =
+                    desired.is_some_and(|desired| desired.project.as_ref() == Some(&port.project));
                 let its_own = match is_new(port) {
-                    true => inherits(port) || in_project || wanted.iter().any(|each| each.can_use(port)),
+                    true => takes_over(port) || in_project || wanted.iter().any(|each| each.can_use(port)),
                     false => wanted.iter().any(|each| each.can_use(port)) && port.state != State::Deleting,
                 };
                 let anothers = port.keep.as_ref().is_some_and(|keep| keep.pod() != pod.object_name());
@@ -46,7 +44,8 @@ impl Planner<'_> {
                 // Two tenants' networks can have the same address.
                 let is_at_it = has_address(port) && wanted.first().is_none_or(|main| main.can_use(port));
                 let is_named = is_unclaimed(port) && (id == Some(&port.id) || is_at_it);
-                available(port) && (is_named || inherits(port) || (is_at_it && port.state != State::Cooling))
+                available(port)
+                    && (is_named || takes_over(port) || (is_at_it && port.state != State::Cooling))
             };
             let ports = &mut self.plan.ledger.ports;
             let Some(main) = ports.iter_mut().find(own) else {

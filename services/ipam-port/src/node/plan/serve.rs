@@ -3,7 +3,7 @@
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::ledger::{Address, Port, State};
 
-use super::{Input, Planner, Served, enter, hold};
+use super::{Input, Planner, Served, enter, hold, is_free};
 use crate::{
     desired::{Interface, Reason},
     model::class::{Class, PortRequest},
@@ -41,17 +41,14 @@ impl<'a> Planner<'a> {
         self.state.kept_waiting.retain(|uid, _| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
         waiting.retain(|pod| self.state.cleared.contains(&pod.uid));
-        let mut waiting: Vec<_> = waiting
-            .into_iter()
-            .map(|pod| (pod, entry.desired_of(pod).and_then(|it| it.requests())))
-            .collect();
+        let requests = |pod: &Pod| entry.desired_of(pod)?.requests();
+        let mut waiting = Vec::from_iter(waiting.into_iter().map(|pod| (pod, requests(pod))));
         // Those that can use only one port choose before those that can use any.
         let is_particular =
             |(_, requests): &(_, Vec<PortRequest>)| requests.iter().any(PortRequest::is_particular);
-        waiting
-            .iter_mut()
-            .flat_map(|(_, all)| all)
-            .for_each(|all| all.sort_by_key(|each| !is_particular(each)));
+        for all in waiting.iter_mut().flat_map(|(_, all)| all) {
+            all.sort_by_key(|each| !is_particular(each));
+        }
         waiting.sort_by_key(|(pod, all)| (!all.iter().flatten().any(is_particular), pod.created));
 
         let mut needs = Vec::new();
@@ -91,14 +88,9 @@ impl<'a> Planner<'a> {
         let Input { entry, around, now, .. } = *self.input;
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.state == State::Kept) {
             let Some(keep) = port.keep.as_ref().filter(|keep| keep.moving_to.is_empty()) else { continue };
-            let Some(pod): Option<&Pod> =
-                entry.pods.get(&keep.pod()).map(AsRef::as_ref).filter(|pod| pod.life() == Life::Live)
-            else {
-                continue;
-            };
-            let Some(desired) = entry.desired_of(pod).filter(|desired| desired.is_complete()) else {
-                continue;
-            };
+            let pod = entry.pods.get(&keep.pod()).filter(|pod| pod.life() == Life::Live);
+            let Some(pod) = pod.map(|pod| &**pod) else { continue };
+            let Some(desired) = entry.desired_of(pod).filter(|it| it.is_complete()) else { continue };
             let usable = desired.interfaces.iter().flatten().take(1).all(|main| main.can_use(port));
             let has_other = !waiting.contains(&pod) && !entry.held_by(pod).is_empty();
             if (desired.keep == Some(None) || !usable || has_other) && !around.shared.contains(&port.id) {
@@ -143,7 +135,7 @@ impl<'a> Planner<'a> {
             let (at, _) = fitting.min_by_key(|(_, port)| (!port.active, port.since))?;
             Some(Search::Found(at, class.clone()))
         };
-        // Stock in a later network is no reason to pass over one that has room.
+        // A pool in a later network is no reason to pass over one that has room.
         let roomy = requests.iter().position(|request| self.has_room(request)).unwrap_or(requests.len());
         requests.iter().take(roomy + 1).find_map(best).unwrap_or(Search::Nothing)
     }
@@ -159,9 +151,7 @@ impl<'a> Planner<'a> {
             Some(at) => {
                 let right_driver = self.has_driver_of(request, &self.plan.ledger.ports[at]);
                 let port = &mut self.plan.ledger.ports[at];
-                let free = matches!(port.state, State::Idle | State::Changing | State::Cooling)
-                    && port.keep.is_none();
-                match (free && !self.reserved.contains_key(&port.id), port.state) {
+                match (is_free(port) && !self.reserved.contains_key(&port.id), port.state) {
                     (true, _) if right_driver && interface.can_use(port) && request.class.can_take(port) => {
                         return Search::Found(at, request.class.clone());
                     }
@@ -192,7 +182,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The addresses and the MAC that an order names.
+/// The addresses and the MAC that a request names.
 pub fn chosen(request: &PortRequest) -> String {
     let addresses = request.addresses.iter().map(|Address { ip, .. }| ip.to_string());
     addresses.chain(request.mac.clone()).collect::<Vec<_>>().join(" or ")

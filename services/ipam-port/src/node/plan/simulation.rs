@@ -39,7 +39,7 @@ fn a_warm_pod_waits_for_no_call_and_costs_none_or_with_port_debug_two() {
 }
 
 #[test]
-fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_stock_is_made_in_its_place() {
+fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_the_pool_gets_another() {
     let mut world = pooled(false, 1);
     (0..2).for_each(|_| drop(world.add_pod()));
     world.run_for(1);
@@ -355,12 +355,12 @@ proptest! {
     #[test]
     fn whatever_fails_no_pod_loses_its_port_nothing_leaks_and_calls_cease(
         steps in prop::collection::vec((0..26u8, 0..16usize), 0..150),
-        stocking in any::<bool>(),
+        pooling in any::<bool>(),
         name_ports in any::<bool>(),
         ledgers_get_lost in any::<bool>(),
         driver in prop::sample::select(&VifDriver::ALL[..3]),
     ) {
-        let mut world = World::new(PoolLimits { max: if stocking { LIMITS.max } else { 0 }, ..LIMITS }, name_ports, 2).with_driver(driver);
+        let mut world = World::new(PoolLimits { max: if pooling { LIMITS.max } else { 0 }, ..LIMITS }, name_ports, 2).with_driver(driver);
         world.scale(2);
         for (step, (action, pick)) in steps.into_iter().enumerate() {
             let (pods, node, name) = (world.pods(), NODES[pick % 2], format!("p{step}"));
@@ -412,7 +412,7 @@ proptest! {
         }
         prop_assert!(ports.iter().all(|port| in_order(port) || port.state == State::Kept), "{ports:?}");
         for (_, node) in world.index.nodes() {
-            let idle = if stocking { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
+            let idle = if pooling { LIMITS.min..=LIMITS.min + LIMITS.batch } else { 0..=0 };
             prop_assert!(idle.contains(&node.ledger().map_or(0, |ledger| ledger.counts().idle)));
         }
         prop_assert_eq!(world.run_for(100), []);

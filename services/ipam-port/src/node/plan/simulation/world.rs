@@ -1,4 +1,4 @@
-//! Two nodes, the real view, allotment and planner, and a model of Neutron.
+//! Two nodes, the real index, pool budget and planner, and a model of Neutron.
 
 use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
@@ -82,7 +82,7 @@ impl World {
 
     /// Before anything runs.
     pub fn with_driver(mut self, driver: VifDriver) -> Self {
-        self.settings.drivers.default = driver;
+        self.settings.default_driver = driver;
         let mut config = Config::clone(&self.index.config);
         config.kubernetes.pod_vif_driver = driver;
         self.index = Index::new(Arc::new(config));
@@ -142,7 +142,7 @@ impl World {
     }
 
     pub fn ports(&self) -> Vec<&Port> {
-        self.index.nodes().flat_map(|(_, node)| node.ports()).collect()
+        self.index.ports().collect()
     }
 
     pub fn port_of(&self, pod: &Pod) -> Option<&Port> {
@@ -297,7 +297,7 @@ impl World {
                 if let Some((host, port)) = self.neutron.get_mut(id) {
                     (*host, port.name, port.groups) = (node, name.clone(), class.groups.clone());
                 }
-                if self.neutron.contains_key(id) && self.settings.drivers.default == VifDriver::NestedVlan {
+                if self.neutron.contains_key(id) && self.settings.default_driver == VifDriver::NestedVlan {
                     self.hanging.insert(id.clone());
                 }
                 vec![self.look(node, id), Finding::Repaired(id.clone())]
@@ -351,7 +351,7 @@ impl World {
             groups: request.class.groups.clone(),
             qos_policy: String::new(),
             name: name.to_owned(),
-            driver: self.settings.drivers.default,
+            driver: self.settings.default_driver,
             binding: Ok(Binding { ovn: true, ..Default::default() }),
             active: None,
             enabled: true,

@@ -74,15 +74,11 @@ impl PoolBudget {
         if let Scope::Subnet(id) = scope
             && let Some(subnet) = index.listed_subnet(id).filter(|subnet| !subnet.namespace.is_empty())
         {
-            return Some(Room {
-                capacity: sizes::capacity(subnet.size, index.usage(id).foreign, 0),
-                fresh: true,
-            });
+            let capacity = sizes::capacity(subnet.size, index.usage(id).foreign, 0);
+            return Some(Room { capacity, fresh: true });
         }
-        self.readings
-            .lock()
-            .get(scope)
-            .map(|(capacity, at)| Room { capacity: *capacity, fresh: at.elapsed() < FRESH })
+        let (capacity, at) = *self.readings.lock().get(scope)?;
+        Some(Room { capacity, fresh: at.elapsed() < FRESH })
     }
 
     pub async fn run(self: Arc<Self>) -> Result<()> {
@@ -170,28 +166,20 @@ impl PoolBudget {
     }
 
     async fn read_quota(&self, project: &str) -> Result<u64, Error> {
-        let ours = {
-            let index = self.index.lock();
-            index.nodes().flat_map(|(_, node)| node.ports()).filter(|port| port.project == project).count()
-                as u64
-        };
-        let quotas = self.neutron.cloud.neutron(Priority::Background).quotas(project).await?;
+        let ours = self.index.lock().ports().filter(|port| port.project == project).count() as u64;
+        let quotas = self.neutron.background().quotas(project).await?;
         if self.config.neutron_defaults.project.as_deref() == Some(project) {
             self.metrics.record_quotas(&quotas);
         }
         let capacity = quotas.get("port").and_then(|quota| {
-            Some(sizes::capacity(
-                quota.limit.try_into().ok()?,
-                (quota.used + quota.reserved).try_into().ok()?,
-                ours,
-            ))
+            let used = (quota.used + quota.reserved).try_into().ok()?;
+            Some(sizes::capacity(quota.limit.try_into().ok()?, used, ours))
         });
         Ok(capacity.unwrap_or(u64::MAX))
     }
 
     async fn read_addresses(&self, id: &String) -> Result<u64, Error> {
-        let (neutron, listed) =
-            (self.neutron.cloud.neutron(Priority::Background), || self.index.lock().usage(id).listed);
+        let (neutron, listed) = (self.neutron.background(), || self.index.lock().usage(id).listed);
         let (subnet, before) = (self.neutron.subnet(id, Priority::Background).await?, listed());
         let foreign = match subnet.size <= SMALL_SUBNET {
             true => {
