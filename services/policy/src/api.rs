@@ -17,10 +17,8 @@ use crate::{
 };
 
 pub fn routes(sweep: Arc<Sweep>) -> Routes {
-    Routes::new(PolicyServer::new(Api(sweep)))
+    Routes::new(PolicyServer::from_arc(sweep))
 }
-
-struct Api(Arc<Sweep>);
 
 /// The verdict of the policies, and the IDs of the two ports.
 fn judge(index: &Index, request: &ExplainRequest) -> Result<(ExplainResponse, [String; 2]), Status> {
@@ -32,9 +30,8 @@ fn judge(index: &Index, request: &ExplainRequest) -> Result<(ExplainResponse, [S
     };
     let ((source, from), (destination, to)) = (find(&request.source)?, find(&request.destination)?);
     let mut pairs = from.addresses.iter().flat_map(|a| to.addresses.iter().map(move |b| (*a, *b)));
-    let (a, b) = pairs
-        .find(|(a, b)| a.is_ipv4() == b.is_ipv4())
-        .ok_or_else(|| Status::not_found("the pods share no IP family"))?;
+    let pair = pairs.find(|(a, b)| a.is_ipv4() == b.is_ipv4());
+    let (a, b) = pair.ok_or_else(|| Status::not_found("the pods share no IP family"))?;
     let connection = Connection {
         source: End { address: a, pod: Some(source) },
         destination: End { address: b, pod: Some(destination) },
@@ -50,16 +47,12 @@ fn judge(index: &Index, request: &ExplainRequest) -> Result<(ExplainResponse, [S
         Some(Side { allowed: verdict.is_allowed(), isolated_by, policy, policy_rule, ..Side::default() })
     };
     let (egress, ingress) = (side(Direction::Egress), side(Direction::Ingress));
-    let response = ExplainResponse {
-        source_address: a.to_string(),
-        destination_address: b.to_string(),
-        egress,
-        ingress,
-    };
+    let (source_address, destination_address) = (a.to_string(), b.to_string());
+    let response = ExplainResponse { source_address, destination_address, egress, ingress };
     Ok((response, [from.port_id.clone(), to.port_id.clone()]))
 }
 
-impl Api {
+impl Sweep {
     /// The IDs of the first group and rule of `own` that let the packet through.
     async fn admitting(
         &self,
@@ -68,27 +61,19 @@ impl Api {
         packet: Packet<'_>,
     ) -> Result<Option<(String, String)>, Error> {
         for id in &own.security_groups {
-            for group in
-                self.0.neutron.security_groups(&[("id", id)]).await?.iter().filter(|group| group.id == *id)
-            {
+            for group in self.neutron.security_groups(&[("id", id)]).await?.iter().filter(|it| it.id == *id) {
                 let mut holding =
                     BTreeSet::from_iter(other.security_groups.iter().cloned().map(Remote::Group));
-                for id in BTreeSet::from_iter(
-                    group.rules.iter().filter_map(|rule| rule.remote_address_group_id.as_ref()),
-                ) {
-                    let found = self.0.neutron.address_groups(&[("id", id)]).await?;
+                let named = group.rules.iter().filter_map(|rule| rule.remote_address_group_id.as_ref());
+                for id in BTreeSet::from_iter(named) {
+                    let found = self.neutron.address_groups(&[("id", id)]).await?;
                     let mut addresses = found.iter().filter(|it| it.id == *id).flat_map(|it| &it.addresses);
-                    holding.extend(
-                        addresses
-                            .any(|it| it.contains(&packet.remote))
-                            .then(|| Remote::AddressGroup(id.clone())),
-                    );
+                    if addresses.any(|it| it.contains(&packet.remote)) {
+                        holding.insert(Remote::AddressGroup(id.clone()));
+                    }
                 }
-                if let Some(rule) = group
-                    .rules
-                    .iter()
-                    .find(|rule| Rule::from(*rule).admits(packet, |it| holding.contains(it)))
-                {
+                let holds = |remote: &Remote| holding.contains(remote);
+                if let Some(rule) = group.rules.iter().find(|rule| Rule::from(*rule).admits(packet, holds)) {
                     return Ok(Some((group.id.clone(), rule.id.clone())));
                 }
             }
@@ -98,7 +83,7 @@ impl Api {
 }
 
 #[tonic::async_trait]
-impl kuryr_proto::policy_server::Policy for Api {
+impl kuryr_proto::policy_server::Policy for Sweep {
     async fn explain(&self, request: Request<ExplainRequest>) -> Result<Response<ExplainResponse>, Status> {
         let request = request.into_inner();
         if !["TCP", "UDP", "SCTP"].contains(&request.protocol.as_str())
@@ -106,10 +91,10 @@ impl kuryr_proto::policy_server::Policy for Api {
         {
             return Err(Status::invalid_argument("expected a port from 1 to 65535, and TCP, UDP or SCTP"));
         }
-        let (mut response, [from, to]) = judge(&self.0.index.lock(), &request)?;
+        let (mut response, [from, to]) = judge(&self.index.lock(), &request)?;
         let unavailable = |error: Error| Status::unavailable(error.to_string());
         let (from, to) =
-            tokio::try_join!(self.0.neutron.port(&from), self.0.neutron.port(&to)).map_err(unavailable)?;
+            tokio::try_join!(self.neutron.port(&from), self.neutron.port(&to)).map_err(unavailable)?;
         let (from, to) =
             from.zip(to).ok_or_else(|| Status::not_found("one of the pods' ports is gone from Neutron"))?;
         let sides = [
@@ -129,10 +114,7 @@ impl kuryr_proto::policy_server::Policy for Api {
         &self,
         request: Request<SweepGroupsRequest>,
     ) -> Result<Response<SweepGroupsResponse>, Status> {
-        self.0
-            .run(request.get_ref().max_orphans)
-            .await
-            .map(Response::new)
-            .map_err(|error| Status::unavailable(format!("{error:#}")))
+        let swept = self.run(request.get_ref().max_orphans).await;
+        swept.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 }

@@ -22,12 +22,11 @@ use kuryr_runtime::{
     k8s::events::Events,
     stream::store::RecordStore,
 };
-
 use tokio::time::Instant;
 
 use self::{neutron::Groups, record::Record};
 use crate::{
-    desired::{Claim, Desired, ROUTER_LABEL, Translator},
+    desired::{Claim, Desired, ROUTER_LABEL, resolve},
     diff::{Observed, diff, published},
     index::Shared,
     model::rule::Rule,
@@ -54,8 +53,7 @@ pub struct State {
     observed: Option<Observed>,
     /// IDs that the sweep has found, and the record may lack.
     strays: Vec<String>,
-    /// The generation and the group that the KuryrNetworkPolicy shows.
-    mirrored: Option<(i64, String)>,
+    mirrored: Option<record::Shown>,
     /// That of the record, as last seen.
     version: u64,
     /// Whether the cloud has borne each claim out.
@@ -97,16 +95,13 @@ impl Controller for GroupController {
     async fn reconcile(&self, state: &mut State, Context { key: owner, .. }: &Context<Self>) -> Outcome {
         let (desired, stored, subject) = {
             let (index, none) = (self.index.lock(), BTreeSet::new());
-            if self.started.elapsed() < takeover::PATIENCE
-                && takeover::is_awaited(&index, &self.config, owner)
-            {
+            let is_early = self.started.elapsed() < takeover::PATIENCE;
+            if is_early && takeover::is_awaited(&index, &self.config, owner) {
                 return Ok(Some(RETRY));
             }
-            let Some(defaults) = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none))
-            else {
-                return Ok(None);
-            };
-            let desired = Translator { index: &index, config: &self.config, defaults }.desired(owner);
+            let defaults = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none));
+            let Some(defaults) = defaults else { return Ok(None) };
+            let desired = resolve(&index, &self.config, defaults, owner);
             (desired, index.records.get(owner).cloned(), index.subject(owner))
         };
         let version = stored.as_ref().map_or(0, |stored| stored.resource_version);
@@ -154,17 +149,18 @@ impl GroupController {
             added =
                 record.write(Spec { subject: desired.subject.clone(), addresses, ..before.clone() }).await;
         }
-        let inherited = self.index.lock().policy(owner).filter(|policy| policy.has_finalizer).cloned();
+        let taken_over = self.index.lock().policy(owner).filter(|policy| policy.has_finalizer).cloned();
         let mut groups =
             Groups { neutron: &self.neutron, ownership: &self.ownership, observed: Observed::default() };
         match state.observed.take() {
             Some(observed) => groups.observed = observed,
             None => groups.read(&desired, record.stored.as_deref(), &state.strays).await?,
         }
-        if let Some(policy) = inherited.as_ref().filter(|_| added.is_ok()) {
-            added =
-                async { groups.adopt(record.original_group(policy).await?, policy, &desired.project).await }
-                    .await;
+        if let Some(policy) = taken_over.as_ref().filter(|_| added.is_ok()) {
+            added = match record.original_group(policy).await {
+                Ok(Some(id)) => groups.adopt(&id, policy, &desired.project).await.map_err(Into::into),
+                none => none.map(drop),
+            };
         }
         let is_settled = self.weigh_claims(&mut desired, &groups.observed, &mut state.verdicts).await;
         let changes = |groups: &Groups| diff(&desired, &groups.observed, &before.groups);
@@ -185,7 +181,7 @@ impl GroupController {
         }
         added?;
         record.write(published(&desired, &groups.observed, &due)).await?;
-        if let Some(policy) = &inherited {
+        if let Some(policy) = &taken_over {
             record.release(policy).await?;
         }
 
@@ -193,10 +189,8 @@ impl GroupController {
         let unhindered =
             groups.delete(&due.retired_groups, is_carried).await.context("cannot delete a group")?;
         if !(due.retired_groups.is_empty() && due.retired_address_groups.is_empty()) {
-            groups
-                .delete_address_groups(&changes(&groups))
-                .await
-                .context("cannot delete an address group")?;
+            let deleted = groups.delete_address_groups(&changes(&groups)).await;
+            deleted.context("cannot delete an address group")?;
             record.write(published(&desired, &groups.observed, &changes(&groups))).await?;
         }
         groups.tag().await?;

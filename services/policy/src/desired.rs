@@ -11,8 +11,8 @@ use std::{
 };
 
 use ipnet::IpNet;
-use kuryr_config::{Config, GroupsDriver};
-use kuryr_proto::{NetworkPolicy, Node, ObjectName, Pod, network_policy};
+use kuryr_config::{Config, GroupsDriver, ProjectDriver};
+use kuryr_proto::{NetworkPolicy, Node, ObjectName, network_policy};
 use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
 use kuryr_runtime::k8s::events::Subject;
 use serde_json::json;
@@ -122,215 +122,185 @@ impl Desired {
     }
 }
 
-pub struct Translator<'a> {
-    pub index: &'a Index,
-    pub config: &'a Config,
-    /// The rules of `pod_security_groups`.
-    pub defaults: &'a BTreeSet<Rule>,
+/// `None` if the owner is not in the index. An error names what keeps it from having groups. `defaults` are the
+/// rules of `pod_security_groups`.
+pub fn resolve(
+    index: &Index,
+    config: &Config,
+    defaults: &BTreeSet<Rule>,
+    owner: &Owner,
+) -> Result<Option<Desired>, String> {
+    let unnamed = ObjectName::new("", "");
+    let is_shared = matches!(owner, Owner::Defaults | Owner::Router);
+    let Some(name) = index.names.get(owner).or(is_shared.then_some(&unnamed)) else { return Ok(None) };
+    let desired = Desired::nothing(owner, name.to_string().trim_start_matches('/').to_owned());
+    let (mut translator, mut tenant) = (Translator { index, config, desired }, None);
+    match (owner, config.kubernetes.groups_driver) {
+        (Owner::Defaults, GroupsDriver::Policy) => translator.halves(defaults),
+        (Owner::Router, _) => translator.router(),
+        (Owner::Node(_), GroupsDriver::Policy) => {
+            // Quotas of groups are small, so a node gets one when it first needs it.
+            let mut pods = index.pods_on(&name.name);
+            if index.records.contains_key(owner) || pods.any(|pod| index.is_isolated(pod)) {
+                translator.node(&index.nodes[&name.name], index.host_addresses(&name.name));
+            }
+        }
+        (Owner::Policy(_), GroupsDriver::Policy) => {
+            translator.policy(&index.policies[name]);
+            tenant = Some((&name.namespace, config.kubernetes.network_policy_project_driver));
+        }
+        (Owner::Service(_), GroupsDriver::Policy) => translator.guard_listeners(&index.services[name]),
+        (Owner::Namespace(_), GroupsDriver::Namespace)
+            if index.records.contains_key(owner) || index.pods_in(&name.name).next().is_some() =>
+        {
+            translator.namespace(&name.name);
+            tenant = Some((&name.name, config.kubernetes.namespace_project_driver));
+        }
+        _ => {}
+    }
+    let project = match tenant.filter(|(_, driver)| *driver != ProjectDriver::Default) {
+        None => config.neutron_defaults.project_of(ProjectDriver::Default, None)?,
+        Some((namespace, driver)) => {
+            let namespace = index.namespaces.get(namespace).ok_or("its namespace has not been seen yet")?;
+            config.neutron_defaults.project_of(driver, namespace.project.as_deref())?
+        }
+    };
+    Ok(Some(Desired { project, ..translator.desired }))
+}
+
+/// Builds up one owner's groups.
+struct Translator<'a> {
+    index: &'a Index,
+    config: &'a Config,
+    desired: Desired,
 }
 
 impl Translator<'_> {
-    /// `None` if the owner is not in the index. An error names what keeps it from having groups.
-    pub fn desired(&self, owner: &Owner) -> Result<Option<Desired>, String> {
-        let (index, driver) = (self.index, self.config.kubernetes.groups_driver);
-        let unnamed = ObjectName::new("", "");
-        let is_shared = matches!(owner, Owner::Defaults | Owner::Router);
-        let Some(name) = index.names.get(owner).or(is_shared.then_some(&unnamed)) else {
-            return Ok(None);
-        };
-        let mut desired = Desired::nothing(owner, name.to_string().trim_start_matches('/').to_owned());
-        let mut tenant = None;
-        match (owner, driver) {
-            (Owner::Defaults, GroupsDriver::Policy) => self.halves(&mut desired),
-            (Owner::Router, _) => self.router(&mut desired),
-            (Owner::Node(_), GroupsDriver::Policy) => {
-                // Quotas of groups are small, so a node gets one when it first needs it.
-                let mut pods = index.pods_on(&name.name);
-                if index.records.contains_key(owner) || pods.any(|pod| index.is_isolated(pod)) {
-                    node(&index.nodes[&name.name], index.host_addresses(&name.name), &mut desired);
-                }
-            }
-            (Owner::Policy(_), GroupsDriver::Policy) => {
-                self.policy(&index.policies[name], &mut desired);
-                tenant = Some((&name.namespace, self.config.kubernetes.network_policy_project_driver));
-            }
-            (Owner::Service(_), GroupsDriver::Policy) => {
-                self.guard_listeners(&index.services[name], &mut desired)
-            }
-            (Owner::Namespace(_), GroupsDriver::Namespace)
-                if index.records.contains_key(owner) || index.pods_in(&name.name).next().is_some() =>
-            {
-                self.namespace(&name.name, &mut desired);
-                tenant = Some((&name.name, self.config.kubernetes.namespace_project_driver));
-            }
-            _ => {}
-        }
-        let (defaults, usual) = (&self.config.neutron_defaults, kuryr_config::ProjectDriver::Default);
-        desired.project = match tenant.filter(|(_, driver)| *driver != usual) {
-            None => defaults.project_of(usual, None)?,
-            Some((namespace, driver)) => {
-                let namespace =
-                    index.namespaces.get(namespace).ok_or("its namespace has not been seen yet")?;
-                defaults.project_of(driver, namespace.project.as_deref())?
-            }
-        };
-        Ok(Some(desired))
-    }
-
-    fn halves(&self, desired: &mut Desired) {
-        desired.title = "kuryr/pod_security_groups".into();
+    fn halves(&mut self, defaults: &BTreeSet<Rule>) {
+        self.desired.title = "kuryr/pod_security_groups".into();
         for (key, direction) in [(INGRESS, Direction::Ingress), (EGRESS, Direction::Egress)] {
-            desired.allow(key, self.defaults.iter().filter(|rule| rule.direction == direction).cloned());
+            self.desired.allow(key, defaults.iter().filter(|rule| rule.direction == direction).cloned());
         }
     }
 
-    fn namespace(&self, name: &str, desired: &mut Desired) {
-        desired.title = format!("ns/{name}-sg");
-        desired.allow(
-            SOLE,
-            Rule::in_both_families(Direction::Ingress, &Service::default(), &Remote::Group(SOLE.into())),
-        );
-        desired.allow(SOLE, Rule::in_both_families(Direction::Egress, &Service::default(), &Remote::Any));
-        self.admit_balancers(name, |_| true, SOLE, desired);
+    fn namespace(&mut self, name: &str) {
+        self.desired.title = format!("ns/{name}-sg");
+        let (any, own) = (&Service::default(), &Remote::Group(SOLE.into()));
+        self.desired.allow(SOLE, Rule::in_both_families(Direction::Ingress, any, own));
+        self.desired.allow(SOLE, Rule::in_both_families(Direction::Egress, any, &Remote::Any));
+        self.admit_balancers(name, |_| true, SOLE);
     }
 
-    fn policy(&self, policy: &NetworkPolicy, desired: &mut Desired) {
+    fn policy(&mut self, policy: &NetworkPolicy) {
         let main = policy_key(policy);
-        (desired.title, desired.generation) =
-            (format!("sg/{}-{}", policy.namespace, policy.name), policy.generation);
-        desired.allow(&main, []);
+        self.desired.title = format!("sg/{}-{}", policy.namespace, policy.name);
+        self.desired.generation = policy.generation;
+        self.desired.allow(&main, []);
         if has_too_many_entries(policy) {
-            desired.size = MOST_RULES + 1;
+            self.desired.size = MOST_RULES + 1;
         }
         let selected: Vec<_> =
             self.index.pods_in(&policy.namespace).filter(|pod| policy.selects(pod)).collect();
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);
-            self.open(&main, Direction::Ingress, &numbered(rule), &peers, desired);
+            self.open(&main, Direction::Ingress, &numbered(rule), &peers);
             for ports in &rule.ports {
                 for number in BTreeSet::from_iter(selected.iter().flat_map(|pod| pod.numbers_of(ports))) {
                     let service = Service::new(&ports.protocol, number, number);
-                    self.open(
-                        &named_port_key(&main, ports, number),
-                        Direction::Ingress,
-                        &[service],
-                        &peers,
-                        desired,
-                    );
+                    let key = named_port_key(&main, ports, number);
+                    self.open(&key, Direction::Ingress, &[service], &peers);
                 }
             }
         }
         for rule in policy.egress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);
-            self.open(&main, Direction::Egress, &numbered(rule), &peers, desired);
-            rule.ports.iter().for_each(|ports| self.open_named(&main, ports, &peers, desired));
+            self.open(&main, Direction::Egress, &numbered(rule), &peers);
+            rule.ports.iter().for_each(|ports| self.open_named(&main, ports, &peers));
         }
         if policy.ingress.is_some() {
-            self.admit_balancers(&policy.namespace, |pod| policy.selects(pod), &main, desired);
+            self.admit_balancers(&policy.namespace, |pod| policy.selects(pod), &main);
         }
-        self.open_services(policy, &main, desired);
-        if desired.is_too_large() {
-            desired.allow_nothing();
+        self.open_services(policy, &main);
+        if self.desired.is_too_large() {
+            self.desired.allow_nothing();
         }
     }
 
-    fn open(
-        &self,
-        group: &str,
-        direction: Direction,
-        services: &[Service],
-        peers: &Peers,
-        desired: &mut Desired,
-    ) {
-        if desired.is_too_large() {
-            return desired.allow(group, []);
+    fn open(&mut self, group: &str, direction: Direction, services: &[Service], peers: &Peers) {
+        if self.desired.is_too_large() {
+            return self.desired.allow(group, []);
         }
         let blocks = peers.prefixes();
         for service in services {
-            desired.allow(group, blocks.iter().map(|block| Rule::for_prefix(direction, service, *block)));
+            let rules = blocks.iter().map(|block| Rule::for_prefix(direction, service, *block));
+            self.desired.allow(group, rules);
         }
         if let Some(key) = peers.key().filter(|_| !services.is_empty()) {
             let addresses = peers.pods().into_iter().flat_map(|pod| self.index.addresses(pod));
-            self.open_to_pods(group, direction, services, key, addresses.copied().collect(), desired);
+            self.open_to_pods(group, direction, services, key, addresses.copied().collect());
         }
     }
 
     /// On egress, a name means a number of its own on each peer.
-    fn open_named(&self, group: &str, ports: &network_policy::Ports, peers: &Peers, desired: &mut Desired) {
-        let candidates: Vec<&Pod> =
-            match (ports.name.is_empty() || desired.is_too_large(), peers.have_blocks()) {
-                (true, _) => return,
-                (false, false) => peers.pods(),
-                (false, true) => self.index.pods().collect(),
-            };
+    fn open_named(&mut self, group: &str, ports: &network_policy::Ports, peers: &Peers) {
+        if ports.name.is_empty() || self.desired.is_too_large() {
+            return;
+        }
+        let candidates = if peers.have_blocks() { self.index.pods().collect() } else { peers.pods() };
         let mut by_number = BTreeMap::<_, BTreeSet<_>>::new();
-        for (pod, number) in
-            candidates.into_iter().flat_map(|pod| pod.numbers_of(ports).map(move |it| (pod, it)))
-        {
-            let named =
-                self.index.addresses(pod).iter().filter(|ip| peers.selects(pod) || peers.in_blocks(**ip));
-            for address in named {
-                by_number.entry(number).or_default().insert(*address);
+        for pod in candidates {
+            let is_peer = |ip: &&IpAddr| peers.selects(pod) || peers.in_blocks(**ip);
+            for number in pod.numbers_of(ports) {
+                for address in self.index.addresses(pod).iter().filter(is_peer) {
+                    by_number.entry(number).or_default().insert(*address);
+                }
             }
         }
         for (number, addresses) in by_number {
             let key = digest(&json!([peers.key(), peers.prefixes(), ports.name, ports.protocol, number]));
-            self.open_to_pods(
-                group,
-                Direction::Egress,
-                &[Service::new(&ports.protocol, number, number)],
-                key,
-                addresses,
-                desired,
-            );
+            let service = Service::new(&ports.protocol, number, number);
+            self.open_to_pods(group, Direction::Egress, &[service], key, addresses);
         }
     }
 
     fn open_to_pods(
-        &self,
+        &mut self,
         group: &str,
         direction: Direction,
         services: &[Service],
         key: String,
         addresses: BTreeSet<IpAddr>,
-        desired: &mut Desired,
     ) {
-        desired.addresses.extend(&addresses);
+        self.desired.addresses.extend(&addresses);
         for service in services {
-            match self.config.policy.address_groups {
-                true => desired.allow(
-                    group,
-                    Rule::in_both_families(direction, service, &Remote::AddressGroup(key.clone())),
-                ),
-                false => desired.allow(
-                    group,
-                    addresses.iter().map(|ip| Rule::for_prefix(direction, service, (*ip).into())),
-                ),
+            if self.config.policy.address_groups {
+                let remote = Remote::AddressGroup(key.clone());
+                self.desired.allow(group, Rule::in_both_families(direction, service, &remote));
+            } else {
+                let rules = addresses.iter().map(|ip| Rule::for_prefix(direction, service, (*ip).into()));
+                self.desired.allow(group, rules);
             }
         }
-        desired.address_groups.extend(self.config.policy.address_groups.then_some((key, addresses)));
+        self.desired.address_groups.extend(self.config.policy.address_groups.then_some((key, addresses)));
     }
-}
 
-fn node(node: &Node, host_addresses: &[IpAddr], desired: &mut Desired) {
-    desired.title = format!("node/{}", node.name);
-    let mut addresses = host_addresses.to_vec();
-    for text in node.addresses.iter().map(String::as_str).chain(node.more_addresses.split_terminator(',')) {
-        // A prefix would let a node open its pods to others.
-        match text.trim().parse() {
-            Ok(address) => addresses.push(address),
-            Err(_) => drop(
-                desired
-                    .notes
-                    .insert(("KuryrInvalidAnnotation", format!("{text:?} is not an address of a node"))),
-            ),
+    fn node(&mut self, node: &Node, host_addresses: &[IpAddr]) {
+        self.desired.title = format!("node/{}", node.name);
+        let mut addresses = host_addresses.to_vec();
+        for text in node.addresses.iter().map(String::as_str).chain(node.more_addresses.split_terminator(','))
+        {
+            // A prefix would let a node open its pods to others.
+            let Ok(address) = text.trim().parse() else {
+                let note = format!("{text:?} is not an address of a node");
+                self.desired.notes.insert(("KuryrInvalidAnnotation", note));
+                continue;
+            };
+            addresses.push(address);
         }
+        let ways = [Direction::Ingress, Direction::Egress];
+        let both_ways = |ip: IpAddr| ways.map(|way| Rule::for_prefix(way, &Service::default(), ip.into()));
+        self.desired.allow(SOLE, addresses.into_iter().flat_map(both_ways));
     }
-    let both_ways = |address: IpAddr| {
-        [Direction::Ingress, Direction::Egress]
-            .map(|way| Rule::for_prefix(way, &Service::default(), address.into()))
-    };
-    desired.allow(SOLE, addresses.into_iter().flat_map(both_ways));
 }
 
 fn has_too_many_entries(policy: &NetworkPolicy) -> bool {

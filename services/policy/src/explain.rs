@@ -56,10 +56,8 @@ impl<'a> Connection<'a> {
         let ((own, other), mut verdict) = (self.ends(direction), Verdict::default());
         let Some(pod) = own.pod else { return verdict };
         for policy in within(&index.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
-            let Some(all) = (if direction == Direction::Ingress { &policy.ingress } else { &policy.egress })
-            else {
-                continue;
-            };
+            let all = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
+            let Some(all) = all else { continue };
             verdict.isolated_by.push(policy);
             let allowing = all.rules.iter().position(|rule| {
                 (rule.peers.is_empty() || rule.peers.iter().any(|peer| is_peer(index, policy, peer, other)))

@@ -79,9 +79,8 @@ pub fn within<'a, T>(
     namespace: &str,
 ) -> impl Iterator<Item = &'a T> + use<'a, T> {
     let namespace = namespace.to_owned();
-    all.range(ObjectName::new(&namespace, "")..)
-        .take_while(move |(key, _)| key.namespace == namespace)
-        .map(|it| it.1)
+    let onwards = all.range(ObjectName::new(&namespace, "")..);
+    onwards.take_while(move |(key, _)| key.namespace == namespace).map(|it| it.1)
 }
 
 impl Index {

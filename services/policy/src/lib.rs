@@ -39,7 +39,6 @@ use kuryr_runtime::{
         subscription::{Source, Subscription},
     },
 };
-
 use tokio::time::Instant;
 
 pub use crate::takeover::preview;
@@ -65,14 +64,8 @@ pub async fn run(
     }
     let cloud = Cloud::open(cloud, &mut service.registry)?;
     let groups = Handle::<GroupController>::new(&mut service.registry);
-    let mut kinds = vec![
-        Kind::Namespace,
-        Kind::Node,
-        Kind::Pod,
-        Kind::KuryrNode,
-        Kind::NetworkPolicy,
-        Kind::KuryrGroupSet,
-    ];
+    let mut kinds = vec![Kind::Namespace, Kind::Node, Kind::Pod, Kind::KuryrNode];
+    kinds.extend([Kind::NetworkPolicy, Kind::KuryrGroupSet]);
     if config.kubernetes.services {
         kinds.extend([Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer]);
     }

@@ -35,10 +35,10 @@ fn lacks_amphorae(index: &Index, policy: &NetworkPolicy) -> bool {
 /// Whether an owner's first groups or sources must wait for the other services' takeover.
 pub fn is_awaited(index: &Index, config: &Config, owner: &Owner) -> bool {
     let Some(name) = index.names.get(owner) else { return false };
-    let mut inherited = within(&index.policies, &name.namespace).filter(|policy| policy.has_finalizer);
+    let mut taken_over = within(&index.policies, &name.namespace).filter(|policy| policy.has_finalizer);
     match owner {
-        Owner::Service(_) => inherited.any(|policy| lacks_peers(index, policy)),
-        Owner::Policy(uid) => inherited.find(|policy| policy.uid == *uid).is_some_and(|policy| {
+        Owner::Service(_) => taken_over.any(|policy| lacks_peers(index, policy)),
+        Owner::Policy(uid) => taken_over.find(|policy| policy.uid == *uid).is_some_and(|policy| {
             let guards = policy.ingress.is_some() && config.octavia_defaults.enforce_sg_rules;
             lacks_peers(index, policy) || (guards && lacks_amphorae(index, policy))
         }),

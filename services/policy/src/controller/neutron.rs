@@ -22,9 +22,7 @@ pub struct Groups<'a> {
 }
 
 fn filters<'a>(key: &'a str, values: &'a [String]) -> impl Iterator<Item = Vec<(&'a str, &'a str)>> {
-    values
-        .chunks(VALUES_PER_FILTER)
-        .map(move |values| values.iter().map(|value| (key, value.as_str())).collect())
+    values.chunks(VALUES_PER_FILTER).map(move |values| values.iter().map(|it| (key, it.as_str())).collect())
 }
 
 fn by_id<T: Marked>(own: Owned<T>) -> (String, Owned<T>) {
@@ -77,17 +75,10 @@ impl Groups<'_> {
     }
 
     /// The original's group, where its KuryrNetworkPolicy says to look.
-    pub async fn adopt(
-        &mut self,
-        id: Option<String>,
-        policy: &NetworkPolicy,
-        project: &str,
-    ) -> anyhow::Result<()> {
-        let Some(id) = id else { return Ok(()) };
-        let found = self.neutron.security_groups(&[("id", &id)]).await?.into_iter().filter(|it| it.id == id);
-        self.observed
-            .groups
-            .extend(found.filter_map(|it| self.ownership.adopt_group(it, policy, project)).map(by_id));
+    pub async fn adopt(&mut self, id: &str, policy: &NetworkPolicy, project: &str) -> Result<(), Error> {
+        let found = self.neutron.security_groups(&[("id", id)]).await?.into_iter().filter(|it| it.id == id);
+        let adopted = found.filter_map(|it| self.ownership.adopt_group(it, policy, project));
+        self.observed.groups.extend(adopted.map(by_id));
         Ok(())
     }
 
@@ -116,9 +107,8 @@ impl Groups<'_> {
         for (id, missing) in &changes.missing_rules {
             let Some(group) = self.observed.groups.get_mut(id) else { continue };
             for rules in missing.chunks(RULES_PER_CALL) {
-                self.neutron
-                    .create_rules(group, &Vec::from_iter(rules.iter().map(neutron::Rule::from)))
-                    .await?;
+                let rules = Vec::from_iter(rules.iter().map(neutron::Rule::from));
+                self.neutron.create_rules(group, &rules).await?;
             }
         }
         Ok(())
@@ -139,13 +129,9 @@ impl Groups<'_> {
     }
 
     /// False if Neutron knows of a port with one of them that no ledger shows.
-    pub async fn delete(
-        &mut self,
-        ids: &[String],
-        is_carried: impl Fn(&String) -> bool,
-    ) -> Result<bool, Error> {
+    pub async fn delete(&mut self, ids: &[String], in_use: impl Fn(&String) -> bool) -> Result<bool, Error> {
         let mut unhindered = true;
-        for id in Vec::from_iter(ids.iter().filter(|id| !is_carried(id))) {
+        for id in Vec::from_iter(ids.iter().filter(|id| !in_use(id))) {
             match self.neutron.delete(&self.observed.groups[id]).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => unhindered = false,
                 deleted => deleted.map(|()| drop(self.observed.groups.remove(id)))?,

@@ -26,6 +26,9 @@ use kuryr_runtime::{
 };
 use serde_json::json;
 
+/// The generation and the group that a KuryrNetworkPolicy shows.
+pub type Shown = (i64, String);
+
 pub struct Record<'a> {
     pub client: &'a Client,
     pub store: &'a RecordStore<proto::KuryrGroupSet>,
@@ -105,11 +108,7 @@ impl Record<'_> {
     }
 
     /// Kubernetes deletes the mirror with its policy.
-    pub async fn mirror(
-        &self,
-        policy: &proto::NetworkPolicy,
-        shown: &mut Option<(i64, String)>,
-    ) -> Result<()> {
+    pub async fn mirror(&self, policy: &proto::NetworkPolicy, shown: &mut Option<Shown>) -> Result<()> {
         let Some(id) = self.spec().groups.remove(&policy_key(policy)) else { return Ok(()) };
         if *shown == Some((policy.generation, id.clone())) {
             return Ok(());
@@ -128,23 +127,19 @@ impl Record<'_> {
             egress_sg_rules: Vec::new(),
         };
         let mut record = KuryrNetworkPolicy::new(&policy.name, spec);
-        let link = format!(
-            "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies/{}",
-            policy.namespace, policy.name
-        );
+        let proto::NetworkPolicy { namespace, name, .. } = policy;
+        let link = format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies/{name}");
         record.annotations_mut().insert(mirror::LINK.to_owned(), link);
         let owner = kuryr_records::owner("NetworkPolicy", &policy.name, &policy.uid);
-        record
-            .owner_references_mut()
-            .push(OwnerReference { api_version: "networking.k8s.io/v1".into(), ..owner });
+        let owner = OwnerReference { api_version: "networking.k8s.io/v1".into(), ..owner };
+        record.owner_references_mut().push(owner);
         record.status = Some(mirror::Status {
             security_group_id: id.clone(),
             security_group_rules: Vec::new(),
             pod_selector: selector,
         });
-        let api = self.mirrors(policy);
-        let applied =
-            api.patch(&policy.name, &PatchParams::apply("kuryr-policy").force(), &Patch::Apply(record)).await;
+        let params = PatchParams::apply("kuryr-policy").force();
+        let applied = self.mirrors(policy).patch(name, &params, &Patch::Apply(record)).await;
         applied.map_err(failed("write its KuryrNetworkPolicy"))?;
         *shown = Some((policy.generation, id));
         Ok(())

@@ -32,13 +32,10 @@ pub struct Sweep {
 }
 
 pub fn contents(Observed { groups, address_groups }: &Observed) -> Contents {
-    let groups = groups.iter().map(|(id, it)| {
-        (id.clone(), it.rules.iter().map(|rule| &rule.id).chain(&it.tags).cloned().collect())
-    });
-    let sets = address_groups
-        .iter()
-        .map(|(id, it)| (id.clone(), it.addresses.iter().map(ToString::to_string).collect()));
-    groups.chain(sets).collect()
+    let rules = |it: &SecurityGroup| it.rules.iter().map(|rule| &rule.id).chain(&it.tags).cloned().collect();
+    let addresses = |it: &AddressGroup| it.addresses.iter().map(ToString::to_string).collect();
+    let sets = address_groups.iter().map(|(id, it)| (id.clone(), addresses(it)));
+    groups.iter().map(|(id, it)| (id.clone(), rules(it))).chain(sets).collect()
 }
 
 impl Sweep {
@@ -77,10 +74,8 @@ impl Sweep {
         let mut groups =
             self.neutron.security_groups(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
         groups.retain(|group| ids.contains(&group.id));
-        ensure!(
-            ids.iter().all(|id| groups.iter().any(|group| group.id == *id)),
-            "Neutron does not have them all"
-        );
+        let is_found = |id: &String| groups.iter().any(|group| group.id == *id);
+        ensure!(ids.iter().all(is_found), "Neutron does not have them all");
         let rules = groups.iter().flat_map(|group| &group.rules).map(Rule::from);
         self.groups.leave(Owner::Defaults, Message::Defaults(rules.collect()));
         Ok(())

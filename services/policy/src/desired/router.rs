@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use kuryr_config::GroupsDriver;
 use kuryr_proto::Pod;
 
-use super::{Desired, Subject, Translator};
+use super::{Subject, Translator};
 use crate::{
     index::{peers::Peers, within},
     model::{
@@ -28,24 +28,22 @@ enum Access {
 }
 
 impl Translator<'_> {
-    pub(super) fn router(&self, desired: &mut Desired) {
+    pub(super) fn router(&mut self) {
         let (index, Some(router)) = (self.index, &self.index.router) else { return };
-        desired.title = "kuryr/router".into();
+        self.desired.title = "kuryr/router".into();
         let sources = Vec::from_iter(router.sources.iter().filter_map(|text| text.parse::<IpAddr>().ok()));
         for backend in &router.backends {
             let pod = backend.address.parse().ok().and_then(|ip| index.pod_at(&backend.namespace, ip));
             let Some(pod) = pod else { continue };
             match self.access(pod, backend.port, &sources) {
                 Access::Settled => {}
-                Access::Denied => desired.shut_out.push((Subject::pod(pod), backend.port)),
+                Access::Denied => self.desired.shut_out.push((Subject::pod(pod), backend.port)),
                 Access::NeedsGroup => {
-                    let (key, port) =
-                        (format!("TCP-{}", backend.port), Service::new("TCP", backend.port, backend.port));
-                    desired.allow(
-                        &key,
-                        sources.iter().map(|ip| Rule::for_prefix(Direction::Ingress, &port, (*ip).into())),
-                    );
-                    desired.carriers.entry(pod.carrier()).or_default().push(key);
+                    let key = format!("TCP-{}", backend.port);
+                    let port = Service::new("TCP", backend.port, backend.port);
+                    let admit = |ip: &IpAddr| Rule::for_prefix(Direction::Ingress, &port, (*ip).into());
+                    self.desired.allow(&key, sources.iter().map(admit));
+                    self.desired.carriers.entry(pod.carrier()).or_default().push(key);
                 }
             }
         }
@@ -64,9 +62,7 @@ impl Translator<'_> {
         let labels = LABELS.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         if peers.iter().any(|peers| peers.selects_stranger(&labels)) {
             Access::NeedsGroup
-        } else if policies.is_empty()
-            || sources.iter().all(|ip| peers.iter().any(|peers| peers.in_blocks(*ip)))
-        {
+        } else if policies.is_empty() || sources.iter().all(|ip| peers.iter().any(|it| it.in_blocks(*ip))) {
             Access::Settled
         } else {
             Access::Denied

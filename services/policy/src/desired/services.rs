@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use kuryr_proto::{NetworkPolicy, ObjectName, Pod, Service as KubeService};
 use kuryr_records::prefixes;
 
-use super::{Claim, Desired, Translator, has_too_many_entries};
+use super::{Claim, Translator, has_too_many_entries};
 use crate::{
     index::{Backend, peers::Peers, within},
     model::{
@@ -34,29 +34,25 @@ impl Translator<'_> {
         };
         let amphorae = record.guarded_addresses.iter().filter(|_| as_source);
         let named = parsed(record.floating_ip.iter().map(|ip| &ip.address).chain(amphorae));
-        parsed(&service.cluster_ips)
-            .map(|ip| (ip, None))
-            .chain(named.map(|ip| (ip, Some(claim(ip)))))
-            .collect()
+        let claimed = named.map(|ip| (ip, Some(claim(ip))));
+        parsed(&service.cluster_ips).map(|ip| (ip, None)).chain(claimed).collect()
     }
 
     /// The first packet to a load balancer meets the egress rules before it is sent on, and cannot be taken back.
     /// So a load balancer is open only if all of its backends are.
-    pub(super) fn open_services(&self, policy: &NetworkPolicy, group: &str, desired: &mut Desired) {
+    pub(super) fn open_services(&mut self, policy: &NetworkPolicy, group: &str) {
         let rules = policy.egress.iter().flat_map(|all| &all.rules);
         let rules: Vec<_> = rules.map(|rule| (rule, Peers::new(self.index, policy, rule))).collect();
         for service in self.index.services_of(policy).filter_map(|name| self.index.services.get(name)) {
-            if desired.is_too_large() {
+            if self.desired.is_too_large() {
                 return;
             }
             for port in &service.ports {
                 let is_allowed = |Backend { address, port: number, pod }: &Backend| {
-                    let is_peer = |peers: &Peers| {
-                        peers.in_blocks(*address) || pod.is_some_and(|pod| peers.selects(pod))
-                    };
-                    rules
-                        .iter()
-                        .any(|(rule, peers)| is_peer(peers) && covers(rule, &port.protocol, *number, *pod))
+                    let is_peer =
+                        |it: &Peers| it.in_blocks(*address) || pod.is_some_and(|pod| it.selects(pod));
+                    let mut naming = rules.iter().filter(|(_, peers)| is_peer(peers));
+                    naming.any(|(rule, _)| covers(rule, &port.protocol, *number, *pod))
                 };
                 let all = self.index.backends(service, port);
                 let (allowed, denied): (Vec<&Backend>, Vec<_>) = all.iter().partition(|it| is_allowed(it));
@@ -70,25 +66,18 @@ impl Translator<'_> {
                         "the policy allows only some backends of the Service {namespace}/{name} on port {number}: \
                          it admits no call that is sent to another"
                     );
-                    desired.notes.insert(("KuryrServicePartlyAllowed", note));
+                    self.desired.notes.insert(("KuryrServicePartlyAllowed", note));
                 }
                 for (address, claim) in self.addresses_of(service, false) {
-                    let packet = Packet {
-                        direction: Direction::Egress,
-                        remote: address,
-                        protocol: &port.protocol,
-                        port: port.port,
-                    };
+                    let (direction, protocol) = (Direction::Egress, &port.protocol);
+                    let packet = Packet { direction, remote: address, protocol, port: port.port };
                     if has_family(&allowed, address)
                         && !has_family(&denied, address)
-                        && !desired.groups[group].iter().any(|rule| rule.admits(packet, |_| false))
+                        && !self.desired.groups[group].iter().any(|rule| rule.admits(packet, |_| false))
                     {
-                        let open = Service::new(&port.protocol, port.port, port.port);
-                        desired.allow_if(
-                            claim,
-                            group,
-                            Rule::for_prefix(Direction::Egress, &open, address.into()),
-                        );
+                        let open = Service::new(protocol, port.port, port.port);
+                        let rule = Rule::for_prefix(direction, &open, address.into());
+                        self.desired.allow_if(claim, group, rule);
                     }
                 }
             }
@@ -97,26 +86,16 @@ impl Translator<'_> {
 
     /// Through OVN's load balancer, a pod's call to itself arrives from the Service's address, and no other packet
     /// does. An amphora calls from its own addresses, which lb records once its listeners do the filtering.
-    pub(super) fn admit_balancers(
-        &self,
-        namespace: &str,
-        is_member: impl Fn(&Pod) -> bool,
-        group: &str,
-        desired: &mut Desired,
-    ) {
+    pub(super) fn admit_balancers(&mut self, namespace: &str, is_member: impl Fn(&Pod) -> bool, group: &str) {
         for service in within(&self.index.services, namespace) {
             let sources = self.addresses_of(service, true);
             for port in &service.ports {
-                for backend in
-                    self.index.backends(service, port).iter().filter(|it| it.pod.is_some_and(&is_member))
-                {
+                let backends = self.index.backends(service, port);
+                for backend in backends.iter().filter(|it| it.pod.is_some_and(&is_member)) {
                     let target = Service::new(&port.protocol, backend.port, backend.port);
                     for (ip, claim) in sources.iter().cloned() {
-                        desired.allow_if(
-                            claim,
-                            group,
-                            Rule::for_prefix(Direction::Ingress, &target, ip.into()),
-                        );
+                        let rule = Rule::for_prefix(Direction::Ingress, &target, ip.into());
+                        self.desired.allow_if(claim, group, rule);
                     }
                 }
             }
@@ -124,38 +103,28 @@ impl Translator<'_> {
     }
 
     /// For a provider that hides the client: the sources that all backends of each port admit.
-    pub(super) fn guard_listeners(&self, service: &KubeService, desired: &mut Desired) {
+    pub(super) fn guard_listeners(&mut self, service: &KubeService) {
         let record = self.index.balancers.get(&ObjectName::new(&service.namespace, &service.name));
         let hides = record.is_some_and(|record| !["", "ovn"].contains(&record.provider.as_str()));
         let mut is_limited = false;
         for port in service.ports.iter().filter(|_| hides && self.config.octavia_defaults.enforce_sg_rules) {
+            let backends = self.index.backends(service, port);
             let admitted = |backend: &Backend| {
-                let sources =
-                    backend.pod.and_then(|pod| self.sources_of(pod, &port.protocol, backend.port, desired));
+                let sources = backend.pod.and_then(|pod| self.sources_of(pod, &port.protocol, backend.port));
                 is_limited |= sources.is_some();
                 sources.unwrap_or_else(prefixes::everyone)
             };
-            let sources = self
-                .index
-                .backends(service, port)
-                .iter()
-                .map(admitted)
-                .reduce(|a, b| prefixes::intersect(&a, &b));
-            desired.sources.insert(format!("{}/{}", port.protocol, port.port), sources.unwrap_or_default());
+            let sources = backends.iter().map(admitted).reduce(|a, b| prefixes::intersect(&a, &b));
+            let listener = format!("{}/{}", port.protocol, port.port);
+            self.desired.sources.insert(listener, sources.unwrap_or_default());
         }
         if !is_limited {
-            desired.sources.clear();
+            self.desired.sources.clear();
         }
     }
 
     /// `None` if no policy isolates the pod.
-    fn sources_of(
-        &self,
-        pod: &Pod,
-        protocol: &str,
-        port: u32,
-        desired: &mut Desired,
-    ) -> Option<BTreeSet<IpNet>> {
+    fn sources_of(&mut self, pod: &Pod, protocol: &str, port: u32) -> Option<BTreeSet<IpNet>> {
         let mut sources = None;
         for policy in within(&self.index.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
             let Some(ingress) = &policy.ingress else { continue };
@@ -165,7 +134,7 @@ impl Translator<'_> {
                 let peers = Peers::new(self.index, policy, rule);
                 let pods: Vec<_> =
                     peers.pods().into_iter().flat_map(|peer| self.index.addresses(peer)).collect();
-                desired.addresses.extend(pods.iter().copied());
+                self.desired.addresses.extend(pods.iter().copied());
                 sources.extend(pods.into_iter().map(|address| IpNet::from(*address)).chain(peers.prefixes()));
             }
         }

@@ -3,7 +3,7 @@
 mod export;
 
 use kuryr_proto::{
-    EndpointSlice, Namespace, Selector, Service as KubeService, ServicePort,
+    EndpointSlice, Namespace, Pod, Selector, Service as KubeService, ServicePort,
     endpoint_slice::Endpoint,
     network_policy::{Peer, Ports, Rules},
     object::Body,
@@ -160,11 +160,11 @@ fn desired_sets(index: &Index, address_groups: bool) -> BTreeMap<Owner, Desired>
     );
     let open = |direction| Rule::in_both_families(direction, &Service::default(), &Remote::Any);
     let defaults = &[Direction::Ingress, Direction::Egress].into_iter().flat_map(open).collect();
-    let translator = Translator { index, config: &Config::from_text(&text).unwrap(), defaults };
+    let config = &Config::from_text(&text).unwrap();
     index
         .owners()
         .into_iter()
-        .map(|owner| (owner.clone(), translator.desired(&owner).unwrap().unwrap()))
+        .map(|owner| (owner.clone(), resolve(index, config, defaults, &owner).unwrap().unwrap()))
         .map(|(owner, mut desired)| {
             desired.grant(|_, _| true);
             (owner, desired)

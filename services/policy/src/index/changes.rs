@@ -6,8 +6,7 @@ use kuryr_proto::{Key, Kind, KuryrGroupSet, KuryrNode, NetworkPolicy, ObjectName
 use kuryr_records::{Ledger, group_set::Owner, ledger::Holder, router};
 use kuryr_runtime::stream::{Change, store::Updates};
 
-use super::{Holding, Index, NodePorts, takes_part, within};
-use crate::index::peers::Peers;
+use super::{Holding, Index, NodePorts, peers::Peers, takes_part, within};
 
 type Touched = BTreeSet<Owner>;
 
@@ -62,11 +61,8 @@ impl Index {
             }
             (Kind::EndpointSlice, body) => {
                 if let Some(service) = self.slice_owners.remove(&key) {
-                    if self
-                        .slices
-                        .get_mut(&service)
-                        .is_some_and(|all| all.remove(&name).is_some() && all.is_empty())
-                    {
+                    let slices = self.slices.get_mut(&service);
+                    if slices.is_some_and(|all| all.remove(&name).is_some() && all.is_empty()) {
                         self.slices.remove(&service);
                     }
                     self.touch_users_of(&service, touched);
@@ -91,16 +87,14 @@ impl Index {
                 self.router = if let Some(Body::KuryrRouter(record)) = body { Some(record) } else { None };
                 touched.insert(Owner::Router);
             }
-
             _ => {}
         }
     }
 
     pub fn set_records(&mut self, updates: Updates<KuryrGroupSet>) -> Touched {
         let mut touched = Touched::new();
-        for (owner, record) in
-            updates.into_iter().filter_map(|(name, it)| Some((Owner::parse(&name.name)?, it)))
-        {
+        for (name, record) in updates {
+            let Some(owner) = Owner::parse(&name.name) else { continue };
             let before = self.records.remove(&owner);
             for (record, present) in [(&before, false), (&record, true)] {
                 record.iter().flat_map(|it| &it.others).for_each(|id| self.retiring.set(id, &owner, present));
@@ -209,10 +203,10 @@ fn ports_of(record: KuryrNode) -> NodePorts {
         Some(((holder.pod(), holder.uid.clone()), Holding { port_id: port.id.clone(), addresses }))
     });
     let mut holders = HashMap::<_, Vec<_>>::new();
-    for (port, address) in
-        ports.iter().flat_map(|port| port.addresses.iter().map(move |address| (port, address)))
-    {
-        holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
+    for port in &ports {
+        for address in &port.addresses {
+            holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
+        }
     }
     NodePorts {
         host_addresses: host.iter().flat_map(|host| &host.addresses).map(|it| it.address.addr()).collect(),

@@ -69,12 +69,9 @@ fn pods<'a>(index: &'a Index, groups: &HashMap<ObjectName, Vec<&SecurityGroup>>)
     let party = |pods: Vec<&'a Pod>| {
         let (pod, more) = (pods[0], pods.len() - 1);
         let rules = groups[&pod.object_name()].iter().flat_map(|group| &group.rules);
+        let others = if more > 0 { format!(" and {more} like it") } else { String::new() };
         Some(Party {
-            name: format!(
-                "{}{}",
-                pod.object_name(),
-                if more > 0 { format!(" and {more} like it") } else { "".into() }
-            ),
+            name: format!("{}{others}", pod.object_name()),
             end: End { address: pod.addresses.first()?.parse().ok()?, pod: Some(pod) },
             rules: rules.map(Rule::from).collect(),
             is_isolated: index.is_isolated(pod),
@@ -98,11 +95,9 @@ fn strangers<'a>(index: &Index, pods: &[Party]) -> Vec<Party<'a>> {
     let ranges = BTreeSet::from_iter(named.chain(excepted)).into_iter().filter_map(last);
     let elsewhere =
         ELSEWHERE.iter().filter_map(|text| Some(("any other address".to_owned(), text.parse().ok()?)));
-    let party = |(name, address)| Party {
-        name,
-        end: End { address, pod: None },
-        rules: Vec::new(),
-        is_isolated: false,
+    let party = |(name, address)| {
+        let end = End { address, pod: None };
+        Party { name, end, rules: Vec::new(), is_isolated: false }
     };
     ranges.chain(elsewhere).map(party).collect()
 }
