@@ -735,7 +735,7 @@ spec:
                         type: object
                       type: array
                     bespoke:
-                      description: Made for one pod, and never put into stock.
+                      description: Made for one pod, and never put into the pool.
                       type: boolean
                     binding:
                       properties:
@@ -915,7 +915,7 @@ spec:
                       type: string
                     project:
                       description: >-
-                        This and what follows let pods start from stock after a restart, with Neutron
+                        This and what follows let pods start from the pool after a restart, with Neutron
                         down.
                       type: string
                     routes:

@@ -40,7 +40,7 @@ impl Metrics {
         Self {
             latency,
             overdue: add(registry, "kuryr_port_readiness", "Pods' ports that stayed DOWN too long"),
-            starts: add(registry, "kuryr_port_assignments", "Ports given to pods, from stock or new"),
+            starts: add(registry, "kuryr_port_assignments", "Ports given to pods, from the pool or new"),
             ports: add(registry, "kuryr_ports", "Ports on this replica's nodes"),
             waiting: add(registry, "kuryr_waiting_pods", "Pods with no port on this replica's nodes"),
             quota: add(registry, "kuryr_quota_free_count", "What is left of a quota; -1 if unlimited"),

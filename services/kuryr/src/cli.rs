@@ -44,7 +44,7 @@ pub enum Command {
     Completion { shell: clap_complete::Shell },
     /// Watch Kubernetes and stream it to the other services
     Watcher(ConfigArgs),
-    /// Give pods their Neutron ports, and keep the stock
+    /// Give pods their Neutron ports, and keep the pools
     IpamPort(ConfigArgs),
     /// Give Services their load balancers and floating IPs
     Lb(ConfigArgs),
@@ -60,7 +60,7 @@ pub enum Command {
     Crds,
     /// Install the CNI plugin and its configuration on this node
     InstallCni(InstallArgs),
-    /// List, fill and drain the nodes' stocks of idle ports
+    /// List, fill and drain the nodes' pools of idle ports
     Pool(PoolArgs),
     /// Show where this node sends the connections to each Service; run it beside the agent
     Table(TableArgs),

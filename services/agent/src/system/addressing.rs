@@ -10,6 +10,7 @@ use nix::errno::Errno;
 use rtnetlink::{
     Handle, LinkUnspec, RouteMessageBuilder,
     packet_route::{
+        AddressFamily,
         address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo},
         route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope},
     },
@@ -128,8 +129,8 @@ pub async fn verify(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result<()
     for wanted in wiring.all_addresses() {
         ensure!(present.iter().any(|each| is(each, wanted)), "{ifname} has lost the address {wanted}");
     }
+    let present = routes(handle).await?;
     for &Route { destination, .. } in &wiring.routes {
-        let present = routes(handle).await?;
         ensure!(present.iter().any(|it| leads_to(it, destination)), "the route to {destination} is gone");
     }
     Ok(())
@@ -138,6 +139,18 @@ pub async fn verify(handle: &Handle, ifname: &str, wiring: &Wiring) -> Result<()
 /// By any way: a chained plugin may have changed the next hop, or the table.
 fn leads_to(route: &RouteMessage, destination: IpNet) -> bool {
     let attribute = RouteAttribute::Destination(RouteAddress::from(destination.network()));
-    route.header.destination_prefix_length == destination.prefix_len()
+    (route.header.address_family == AddressFamily::Inet) == destination.addr().is_ipv4()
+        && route.header.destination_prefix_length == destination.prefix_len()
         && (destination.prefix_len() == 0 || route.attributes.contains(&attribute))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_family_s_default_route_does_not_stand_in_for_the_other_s() {
+        let route = RouteMessageBuilder::<std::net::Ipv6Addr>::new().build();
+        assert_eq!(["::/0", "0.0.0.0/0"].map(|it| leads_to(&route, it.parse().unwrap())), [true, false]);
+    }
 }

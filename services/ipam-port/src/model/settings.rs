@@ -32,7 +32,7 @@ impl Settings {
             limits: PoolLimits::new(config),
             name_ports: config.kubernetes.port_debug,
             default_driver: config.kubernetes.pod_vif_driver,
-            pooled_drivers: config.kubernetes.stocked_drivers.clone(),
+            pooled_drivers: config.kubernetes.pooled_drivers.clone(),
             host_ports: !config.host_port.subnets.is_empty(),
             forwards: config.cni_daemon.node_ports
                 && config.kubernetes.groups_driver != GroupsDriver::Default,
@@ -67,7 +67,7 @@ impl PoolLimits {
         let max = pool.ports_pool_max.unwrap_or(LARGEST_POOL).min(LARGEST_POOL);
         Self {
             min: pool.ports_pool_min,
-            max: if config.kubernetes.stocked_drivers.is_empty() { 0 } else { max },
+            max: if config.kubernetes.pooled_drivers.is_empty() { 0 } else { max },
             batch: pool.ports_pool_batch,
             budget: pool.ports_pool_idle_budget,
             expiry: pool.ports_pool_idle_expiry,

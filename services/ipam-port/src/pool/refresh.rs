@@ -106,7 +106,7 @@ impl PoolBudget {
                 let reads =
                     join_all(wanted.iter().take(PARALLEL_READS).map(|scope| self.read_room(scope))).await;
                 if let Some(Err(error)) = reads.iter().find(|read| read.is_err()) {
-                    tracing::warn!("cannot learn the room for stock: {error}");
+                    tracing::warn!("cannot learn the room for pools: {error}");
                 }
                 if !reads.is_empty() {
                     next_read = Instant::now()

@@ -41,7 +41,7 @@ pub enum PoolAction {
         #[command(flatten)]
         wait: Wait,
     },
-    /// Let the nodes' stocks follow the configuration and demand again
+    /// Let the nodes' pools follow the configuration and demand again
     Reset {
         #[command(flatten)]
         nodes: Nodes,

@@ -27,7 +27,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Stock {
+struct Pool {
     node: String,
     #[serde(flatten)]
     counts: Counts,
@@ -48,9 +48,9 @@ pub async fn run(args: PoolArgs) -> Result<()> {
     let annotations = json!({POOL_SIZE_ANNOTATION: size.map(|size| size.to_string())});
     let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
     let api = Api::<Node>::all(client.clone());
-    for stock in read(&client, &names).await? {
-        let patched = api.patch_metadata(&stock.node, &PatchParams::default(), &patch).await;
-        patched.map_err(|error| anyhow!("cannot annotate the node {}: {}", stock.node, describe(&error)))?;
+    for pool in read(&client, &names).await? {
+        let patched = api.patch_metadata(&pool.node, &PatchParams::default(), &patch).await;
+        patched.map_err(|error| anyhow!("cannot annotate the node {}: {}", pool.node, describe(&error)))?;
     }
     if let Some(size) = size.filter(|_| patience > 0) {
         await_size(&client, &names, size, Duration::from_secs(patience)).await?;
@@ -62,23 +62,23 @@ async fn await_size(client: &Client, names: &[String], size: u32, patience: Dura
     let (mut last, mut moved) = (Vec::new(), Instant::now());
     let mut bar = None;
     loop {
-        let mut stocks = read(client, names).await?;
-        stocks.retain(|stock| stock.counts.idle != size || stock.counts.in_transit > 0);
+        let mut pools = read(client, names).await?;
+        pools.retain(|pool| pool.counts.idle != size || pool.counts.in_transit > 0);
         let to_go: u64 =
-            stocks.iter().map(|it| u64::from(it.counts.idle.abs_diff(size) + it.counts.in_transit)).sum();
+            pools.iter().map(|it| u64::from(it.counts.idle.abs_diff(size) + it.counts.in_transit)).sum();
         let bar = bar.get_or_insert_with(|| progress("Ports", to_go as usize));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(to_go));
-        let Some(first) = stocks.first() else { return Ok(()) };
-        let (node, idle, nodes) = (&first.node, first.counts.idle, stocks.len());
+        let Some(first) = pools.first() else { return Ok(()) };
+        let (node, idle, nodes) = (&first.node, first.counts.idle, pools.len());
         let state = format!("{node} has {idle} of {size} idle ports; {nodes} node(s) to go");
-        if stocks != last {
+        if pools != last {
             if bar.is_hidden() {
                 eprintln!("{state}");
             }
-            (last, moved) = (stocks, Instant::now());
+            (last, moved) = (pools, Instant::now());
         } else if moved.elapsed() > patience {
             bail!(
-                "no progress in {patience:?}: {state}. The size stays set. Stock needs a ready node, stocking turned on, \
+                "no progress in {patience:?}: {state}. The size stays set. A pool needs a ready node, pools turned on, \
                  and room in ports_pool_idle_budget, the quota and the subnet; see `kubectl describe node`"
             );
         }
@@ -86,7 +86,7 @@ async fn await_size(client: &Client, names: &[String], size: u32, patience: Dura
     }
 }
 
-async fn read(client: &Client, names: &[String]) -> Result<Vec<Stock>> {
+async fn read(client: &Client, names: &[String]) -> Result<Vec<Pool>> {
     let failed = |error: kube::Error| match status(&error) {
         Some(404) => anyhow!(
             "the CRD kuryrnodes.openstack.org is missing; install it with `kuryr crds | kubectl apply -f -`"
@@ -104,24 +104,24 @@ async fn read(client: &Client, names: &[String]) -> Result<Vec<Stock>> {
     let ledgers = ledgers.list(&all).await.map_err(failed)?;
     let mut ledgers: HashMap<_, _> =
         ledgers.into_iter().map(|record| (record.name_any(), Ledger::read(&record.data["spec"]))).collect();
-    let stock = |(name, node): (String, kube::core::PartialObjectMeta<Node>)| {
+    let pool = |(name, node): (String, kube::core::PartialObjectMeta<Node>)| {
         let ledger = ledgers.remove(&name).unwrap_or_else(|| Ok(Ledger::default()));
-        Stock {
+        Pool {
             counts: ledger.as_ref().map(Ledger::counts).unwrap_or_default(),
             pinned: node.annotations().get(POOL_SIZE_ANNOTATION).cloned(),
             problem: ledger.err().map(|problem| format!("its KuryrNode cannot be read: {problem}")),
             node: name,
         }
     };
-    Ok(nodes.into_iter().map(stock).collect())
+    Ok(nodes.into_iter().map(pool).collect())
 }
 
-fn show(stocks: &[Stock], output: Output) -> Result<()> {
-    let row = |Stock { node, counts, pinned, problem }: &Stock| {
+fn show(pools: &[Pool], output: Output) -> Result<()> {
+    let row = |Pool { node, counts, pinned, problem }: &Pool| {
         problem.iter().for_each(|problem| eprintln!("warning: {node}: {problem}"));
         let [held, idle, in_transit] =
             [counts.held, counts.idle, counts.in_transit].map(|count| count.to_string());
         [node.clone(), held, idle, in_transit, pinned.clone().unwrap_or("auto".into())]
     };
-    output.show(stocks, || table(["NODE", "HELD", "IDLE", "IN-TRANSIT", "SIZE"], stocks.iter().map(row)))
+    output.show(pools, || table(["NODE", "HELD", "IDLE", "IN-TRANSIT", "SIZE"], pools.iter().map(row)))
 }

@@ -98,7 +98,7 @@ impl Webhook {
 /// One call for each connection, so that an idle caller holds no turn.
 async fn serve(acceptor: TlsAcceptor, stream: TcpStream) -> Result<()> {
     stream.set_nodelay(true)?;
-    let call = service_fn(async |request: Request<Incoming>| {
+    let call = service_fn(|request: Request<Incoming>| async {
         let answer = answer(&to_bytes(Body::new(request.into_body()), MOST_BYTES).await?)?;
         anyhow::Ok(Response::builder().header("content-type", "application/json").body(answer.to_string())?)
     });

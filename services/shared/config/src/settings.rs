@@ -82,7 +82,7 @@ sections! { |s|
         /// Of a node without the label `pod_vif`.
         pub pod_vif_driver: VifDriver,
         /// The drivers whose ports are kept in a port pool.
-        pub stocked_drivers: Vec<VifDriver> = pooled_drivers(s),
+        pub pooled_drivers: Vec<VifDriver> = pooled_drivers(s),
         /// `nodes_subnets_driver` is `openshift`.
         pub openshift_machines: bool = s.is("nodes_subnets_driver", "openshift"),
         /// The `vif` handler is on.

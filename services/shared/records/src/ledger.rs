@@ -75,7 +75,7 @@ pub struct Subnet {
     pub dns: Vec<IpAddr>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<Route>,
-    /// This and what follows let pods start from stock after a restart, with Neutron down.
+    /// This and what follows let pods start from the pool after a restart, with Neutron down.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub project: String,
     /// The UID of the namespace for which it was taken from the pool.
@@ -125,7 +125,7 @@ pub struct Port {
     pub name: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub qos_policy: String,
-    /// Made for one pod, and never put into stock.
+    /// Made for one pod, and never put into the pool.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bespoke: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -84,7 +84,7 @@ pub const KUBERNETES: &[Opt] = &[
         "How a pod is attached, unless its node's label pod_vif says otherwise. neutron-vif binds a port to \
          the node, which runs Open vSwitch. The nested drivers are for nodes that are VMs."),
     opt("vif_pool_driver", POOL_DRIVER, "neutron",
-        "noop makes a port for each pod; any other keeps a stock of wired ports on each node. The \
+        "noop makes a port for each pod; any other keeps a pool of wired ports on each node. The \
          original's default is noop."),
     opt("pod_project_driver", PROJECT_DRIVER, "default",
         "Chooses a pod's project. default takes [neutron_defaults] project; annotation prefers the \
@@ -155,8 +155,8 @@ pub const VIF_POOL: &[Opt] = &[
         "Seconds after which a node's idle ports beyond ports_pool_min + ports_pool_batch are deleted.")
         .added(),
     opt("vif_pool_mapping", Dict(&VIF_DRIVER, &POOL_DRIVER), "",
-        "The pool driver of each VIF driver. neutron-vif:noop turns stocking off."),
+        "The pool driver of each VIF driver. neutron-vif:noop turns pools off."),
     opt("pools_vif_drivers", Dict(&POOL_DRIVER, &VIF_DRIVER), "",
         "Deprecated: vif_pool_mapping the other way round, read if that is not set."),
-    obsolete("ports_pool_update_frequency", ANY_INT, "Freed ports return to stock on events, not on a timer."),
+    obsolete("ports_pool_update_frequency", ANY_INT, "Freed ports return to the pool on events, not on a timer."),
 ];

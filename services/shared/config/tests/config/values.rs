@@ -7,12 +7,12 @@ use kuryr_config::VifDriver::{NestedMacvlan, NestedVlan, NeutronVif};
 use crate::{ID, assert_has, load, refusal};
 
 #[test]
-fn the_defaults_verify_tls_and_keep_stock() {
+fn the_defaults_verify_tls_and_keep_pools() {
     let config = load("");
     assert!(
         config.kubernetes.ssl_verify_server_crt
             && !config.neutron.insecure
-            && config.kubernetes.stocked_drivers == [NeutronVif, NestedVlan, NestedMacvlan]
+            && config.kubernetes.pooled_drivers == [NeutronVif, NestedVlan, NestedMacvlan]
     );
     assert_eq!(config.kubernetes.api_root, None);
     assert_eq!(config.kubernetes.watch_reconcile_period, Some(Duration::from_secs(120)));
@@ -70,19 +70,19 @@ fn what_is_not_built_is_refused_by_name() {
 }
 
 #[test]
-fn only_noop_turns_stocking_off() {
-    for (text, stocking) in [
+fn only_noop_turns_pools_off() {
+    for (text, is_pooled) in [
         ("[kubernetes]\nvif_pool_driver = noop", false),
         ("[kubernetes]\nvif_pool_driver = generic\npod_vif_driver = generic", true),
         ("[vif_pool]\nvif_pool_mapping = neutron-vif:noop", false),
         ("[vif_pool]\nvif_pool_mapping = neutron-vif:neutron", true),
         ("[vif_pool]\npools_vif_drivers = noop:generic", false),
     ] {
-        assert_eq!(load(text).kubernetes.stocked_drivers.contains(&NeutronVif), stocking, "{text}");
+        assert_eq!(load(text).kubernetes.pooled_drivers.contains(&NeutronVif), is_pooled, "{text}");
     }
     let mixed =
         load("[vif_pool]\nvif_pool_mapping = nested-vlan:nested,neutron-vif:noop,nested-macvlan:noop");
-    assert_eq!(mixed.kubernetes.stocked_drivers, [NestedVlan]);
+    assert_eq!(mixed.kubernetes.pooled_drivers, [NestedVlan]);
 }
 
 #[test]
