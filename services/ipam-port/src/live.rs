@@ -26,6 +26,7 @@ pub struct LivePod {
     pub runtime_uid: String,
     pub node: String,
     pub addresses: Vec<String>,
+    pub is_finished: bool,
 }
 
 pub async fn live_pod(client: &Client, namespace: &str, name: &str) -> Result<Option<LivePod>> {
@@ -33,8 +34,12 @@ pub async fn live_pod(client: &Client, namespace: &str, name: &str) -> Result<Op
     Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
         let uid = pod.uid().unwrap_or_default();
         let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
+        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+        let has_grace = pod.metadata.deletion_grace_period_seconds.unwrap_or_default() > 0;
+        let is_deleted = pod.metadata.deletion_timestamp.is_some() && !has_grace && runtime_uid == uid;
+        let is_finished = is_deleted || matches!(phase, Some("Succeeded" | "Failed"));
         let ips = pod.status.and_then(|status| status.pod_ips).into_iter().flatten();
         let node = pod.spec.and_then(|spec| spec.node_name).unwrap_or_default();
-        LivePod { uid, runtime_uid, node, addresses: ips.map(|it| it.ip).collect() }
+        LivePod { uid, runtime_uid, node, is_finished, addresses: ips.map(|it| it.ip).collect() }
     }))
 }

@@ -188,7 +188,8 @@ impl NodeController {
         }
         let reads = missing.into_iter().map(async |holder| {
             let live = live_pod(&self.client, &holder.namespace, &holder.name).await?;
-            let here = live.is_some_and(|pod| pod.node == name && pod.runtime_uid == holder.uid);
+            let here =
+                live.is_some_and(|pod| pod.node == name && pod.runtime_uid == holder.uid && !pod.is_finished);
             anyhow::Ok((!here).then_some(holder.uid))
         });
         let reads: Vec<_> = reads.collect();

@@ -118,10 +118,10 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     planner.plan
 }
 
-/// The holders whose pods the index lacks, and that a live read may now confirm as gone.
+/// The holders whose pods the index lacks or shows as finished, and that a live read may now confirm as gone.
 pub fn missing_holders(entry: &NodeEntry, state: &mut NodeState, now: Timestamp) -> Vec<Holder> {
     let holders = entry.ports().iter().filter_map(|port| port.holder.as_ref());
-    let mut missing: Vec<_> = holders.filter(|holder| entry.pod_of(holder).is_none()).cloned().collect();
+    let mut missing = Vec::from_iter(holders.clone().filter(|it| entry.pod_of(it).is_none()).cloned());
     // A kubelet that is down cannot replace a mirror, although its pod may well be running.
     let counting = entry.node.as_ref().is_none_or(|node| node.ready);
     let earlier = std::mem::take(&mut state.mirrorless);
@@ -132,6 +132,10 @@ pub fn missing_holders(entry: &NodeEntry, state: &mut NodeState, now: Timestamp)
         !holder.is_static
             || state.mirrorless.get(&holder.uid).is_some_and(|since| now >= *since + MIRROR_GRACE)
     });
+    // A restore of etcd brings a finished pod back to life, and can leave its node's ledger as it was.
+    missing.extend(
+        holders.filter(|it| entry.pod_of(it).is_some_and(|pod| pod.life() == Life::Finished)).cloned(),
+    );
     missing
 }
 
@@ -328,13 +332,9 @@ impl<'a> Planner<'a> {
     }
 
     fn release(&mut self) {
-        let Input { entry, confirmed, now, .. } = *self.input;
+        let Input { confirmed, now, .. } = *self.input;
         for port in &mut self.plan.ledger.ports {
-            let ended = port.holder.as_ref().is_some_and(|holder| match entry.pod_of(holder) {
-                Some(pod) => pod.life() == Life::Finished,
-                None => confirmed.pods_gone.contains(&holder.uid),
-            });
-            if ended {
+            if port.holder.as_ref().is_some_and(|holder| confirmed.pods_gone.contains(&holder.uid)) {
                 enter(port, State::Cooling, now);
             }
         }
