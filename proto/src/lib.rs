@@ -167,7 +167,6 @@ impl object::Body {
             Self::Ingress(each) => (Kind::Ingress, each.namespace.as_str(), &each.name),
             Self::IngressClass(class) => (Kind::IngressClass, "", &class.name),
             Self::OpenshiftRoute(each) => (Kind::OpenshiftRoute, each.namespace.as_str(), &each.name),
-            Self::Secret(each) => (Kind::Secret, each.namespace.as_str(), &each.name),
             Self::KuryrRouter(record) => (Kind::KuryrRouter, "", &record.name),
             Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),

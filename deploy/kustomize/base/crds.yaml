@@ -915,8 +915,8 @@ spec:
                       type: string
                     project:
                       description: >-
-                        This and what follows let pods start from the pool after a restart, with Neutron
-                        down.
+                        This and what follows let pods start from the pool after a restart, with
+                        Neutron down.
                       type: string
                     routes:
                       items:

@@ -11,8 +11,8 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, patch]
-  # For the finalizer, which a pod must be able to lose while a webhook on pods is down.
+    verbs: [get, list, watch]
+  # For the finalizer and annotations. No write through the status can change what a pod runs.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -6,6 +6,7 @@ resources:
   - namespace.yaml
   - guard.yaml
   - gate.yaml
+  - projects.yaml
   - watcher-rbac.yaml
   - watcher.yaml
   - ipam-port-rbac.yaml

@@ -11,7 +11,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [services/status]
     verbs: [patch]
@@ -29,6 +29,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # To know whose each address in an EndpointSlice is.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes]
+    verbs: [watch]
   # To check that Neutron assigns no address from the cluster IP range.
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]

@@ -12,10 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [get, list, watch]
-  # `patch` only takes off the original's finalizer.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]

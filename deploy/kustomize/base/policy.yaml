@@ -23,6 +23,13 @@ spec:
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
+      # A worker that a tenant's pod breaks out on should hold none of our tokens.
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       nodeSelector:
         kubernetes.io/os: linux
       # No node is ready before Kuryr runs.

@@ -2,6 +2,7 @@
 
 pub mod ownership;
 pub mod recovery;
+pub mod tenants;
 
 use std::time::Duration;
 

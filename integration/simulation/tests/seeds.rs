@@ -11,7 +11,7 @@ use std::{
     thread,
 };
 
-use kuryr_simulation::scenarios::{self, ownership, recovery};
+use kuryr_simulation::scenarios::{self, ownership, recovery, tenants};
 use parking_lot::Mutex;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -69,6 +69,9 @@ fn replay() {
             "orphans_of_two_replicas" => ownership::orphans_of_two_replicas(seed).await,
             "restored_etcd" => recovery::restored_etcd(seed).await,
             "broken_job" => recovery::broken_job(seed).await,
+            "hostile_tenant" => tenants::hostile_tenant(seed).await,
+            "full_quotas" => tenants::full_quotas(seed).await,
+            "meddling_administrator" => tenants::meddling_administrator(seed).await,
             other => panic!("there is no scenario {other}"),
         }
     });
@@ -180,4 +183,19 @@ fn changes_take_effect_within_a_minute_of_a_restore_of_etcd() {
 #[test]
 fn pods_get_ports_after_a_job_has_panicked_or_hung() {
     run_all("broken_job", 0..2);
+}
+
+#[test]
+fn beside_a_hostile_tenant_others_pods_start_and_their_namespaces_go() {
+    run_all("hostile_tenant", 0..2);
+}
+
+#[test]
+fn a_full_quota_pins_no_freed_port() {
+    run_all("full_quotas", 0..2);
+}
+
+#[test]
+fn a_changed_port_is_not_reused_and_an_opened_pod_is_closed_again() {
+    run_all("meddling_administrator", 0..2);
 }

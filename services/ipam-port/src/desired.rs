@@ -198,7 +198,10 @@ pub fn resolve(inputs: Inputs, pod: &Pod, node: Option<&Node>, main_port: Option
     let mut resolver = Resolver { tenant, pod, node, main_port, notes: Vec::new(), groups_to_come: false };
     let desired = DesiredPorts {
         project: resolver.part(|each| each.tenant.project(inputs.config.kubernetes.pod_project_driver)),
-        interfaces: resolver.part(Resolver::interfaces),
+        interfaces: resolver.part(|each| match &*pod.problem {
+            "" => each.interfaces(),
+            why => refuse(Reason::Invalid, why.into()),
+        }),
         groups: resolver.part(Resolver::groups),
         qos_policy: resolver.part(Resolver::qos_policy),
         floating_ip: resolver.part(Resolver::floating_ip),
@@ -266,12 +269,19 @@ impl<'a> Resolver<'a> {
                 format!("{FLOATING_IP}: auto needs [neutron_defaults] external_svc_net"),
             ),
             Some(None) => Ok(FloatingIp::Allocated),
-            Some(Some(address)) => match &self.tenant.floating_ip(address)?.port {
-                Some(port) if self.main_port.is_none_or(|own| own.id != *port) => {
-                    refuse(Reason::Address, format!("the floating IP {address} is in use on another port"))
+            Some(Some(address)) => {
+                let ip = self.tenant.floating_ip(address)?;
+                match &ip.port {
+                    Some(port) if self.main_port.is_some_and(|own| own.id == *port) => {
+                        Ok(FloatingIp::Named(address))
+                    }
+                    Some(_) => refuse(
+                        Reason::Address,
+                        format!("the floating IP {address} is in use on another port"),
+                    ),
+                    None => self.tenant.may_take(address, &ip.tags).map(|()| FloatingIp::Named(address)),
                 }
-                _ => Ok(FloatingIp::Named(address)),
-            },
+            }
         }
     }
 

@@ -45,8 +45,6 @@ pub struct Touched {
     pub lookups: BTreeSet<Lookup>,
     /// The nodes whose ledgers cannot be trusted.
     pub audits: Vec<String>,
-    /// Those whose ledgers have gone back in time, as after a restore of etcd.
-    pub restored: Vec<String>,
 }
 
 /// Whose choice hangs on an answer.
@@ -171,6 +169,11 @@ impl Index {
 
     pub fn namespace(&self, name: &str) -> &NamespaceEntry {
         NamespaceEntry::of(&self.namespaces, name)
+    }
+
+    /// That of the pod which holds a port.
+    pub fn holding_namespace(&self, node: &str, port: &str) -> Option<&kuryr_proto::Namespace> {
+        self.namespace(&self.node(node).ledger()?.port(port)?.holder.as_ref()?.namespace).object.as_ref()
     }
 
     pub fn networks(&self) -> impl Iterator<Item = &KuryrNetwork> {

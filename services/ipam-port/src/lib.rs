@@ -36,7 +36,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kuryr_cloud::{Cloud, Origin, Ownership};
-use kuryr_config::{Config, GroupsDriver};
+use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
     Service, Stop,
@@ -75,17 +75,15 @@ const WORKERS: usize = 8;
 fn kinds(config: &Config) -> Vec<Kind> {
     let settings = &config.kubernetes;
     let optional = [
-        settings.services.then_some(Kind::KuryrLoadBalancer),
         settings.services.then_some(Kind::EndpointSlice),
-        config.ingress.is_on().then_some(Kind::KuryrRouter),
-        settings.namespace_subnets.then_some(Kind::KuryrNetwork),
-        (settings.groups_driver != GroupsDriver::Default).then_some(Kind::KuryrGroupSet),
         settings.extra_interfaces.then_some(Kind::AttachmentDefinition),
         settings.openshift_machines.then_some(Kind::Machine),
     ];
     let of_nodes = [Kind::Node, Kind::KuryrNode, Kind::Pod, Kind::KuryrPort];
     let of_namespaces = [Kind::Namespace, Kind::StatefulSet, Kind::NetworkPolicy];
-    of_nodes.into_iter().chain(of_namespaces).chain(optional.into_iter().flatten()).collect()
+    // Also of features that are off, since what those have made still names addresses.
+    let records = [Kind::KuryrLoadBalancer, Kind::KuryrRouter, Kind::KuryrNetwork, Kind::KuryrGroupSet];
+    of_nodes.into_iter().chain(of_namespaces).chain(records).chain(optional.into_iter().flatten()).collect()
 }
 
 #[derive(Clone)]
@@ -100,13 +98,11 @@ struct Handles {
 
 impl Handles {
     fn wake(&self, touched: Touched, settings: &Settings) {
-        let lost = touched.audits.into_iter().map(|node| (node, Message::RequireAudit));
-        let restored = touched.restored.into_iter().map(|node| (node, Message::Restored));
-        for (node, message) in lost.chain(restored) {
+        for node in touched.audits {
             if settings.forwards {
                 self.nodes.leave(node.clone(), Message::DoubtForwarding);
             }
-            self.nodes.send(node, message);
+            self.nodes.send(node, Message::RequireAudit);
         }
         self.nodes.push_all(touched.nodes);
         self.pods.push_all(touched.pods);
@@ -184,6 +180,7 @@ pub async fn run(
         neutron: neutron.clone(),
         shards: shards.clone(),
         queue: Arc::clone(&lookups),
+        budgets: Default::default(),
     };
     let lookups = lookups.run(&mut service, &shards, WORKERS, controller);
     let jobs = Arc::new(Jobs {
@@ -193,6 +190,7 @@ pub async fn run(
         events: events.clone(),
         budget: budget.clone(),
         lookups: lookups.clone(),
+        inspector: Default::default(),
     });
     let controller = NodeController {
         settings: settings.clone(),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
-use kuryr_records::annotations::MIRROR;
+use kuryr_records::annotations::{LONGEST_MIRROR, MIRROR};
 use kuryr_runtime::{k8s::failed, process::clock};
 
 /// For a reconcile that calls only the API server.
@@ -33,7 +33,8 @@ pub async fn live_pod(client: &Client, namespace: &str, name: &str) -> Result<Op
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_opt(name).await;
     Ok(pod.map_err(failed("read a pod"))?.map(|pod| {
         let uid = pod.uid().unwrap_or_default();
-        let runtime_uid = pod.annotations().get(MIRROR).unwrap_or(&uid).clone();
+        let runtime_uid =
+            pod.annotations().get(MIRROR).filter(|it| it.len() <= LONGEST_MIRROR).unwrap_or(&uid).clone();
         let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
         let has_grace = pod.metadata.deletion_grace_period_seconds.unwrap_or_default() > 0;
         let is_deleted = pod.metadata.deletion_timestamp.is_some() && !has_grace && runtime_uid == uid;

@@ -1,14 +1,21 @@
 //! Gets from Neutron the answers that pods and KuryrNetworks wait for.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
 use futures::future::join_all;
 use kuryr_cloud::{ErrorKind, Mark, Ownership, Priority, neutron::QosPolicy};
 use kuryr_runtime::{
     controller::{Context, Controller, Outcome, queue::Queue},
+    process::budget::{Budget, Rate},
     sharding::shards::Shards,
 };
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     desired::Reason,
@@ -23,7 +30,18 @@ use crate::{
 };
 
 /// While somebody is refused, since its cause may be put right at any time.
+/// The pause doubles each time.
 const ASK_AGAIN: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Of one namespace's lookups, so that none can use up the calls that all share.
+const RATE: Rate = Rate { burst: 64, spacing: Duration::from_millis(250) };
+
+#[derive(Default, PartialEq)]
+pub struct State {
+    pause: Duration,
+    /// It has had to wait, and has been paid for.
+    turn: Option<Instant>,
+}
 
 fn is_refused(index: &Index, requester: &Requester) -> bool {
     match requester {
@@ -50,13 +68,15 @@ pub struct LookupController {
     pub neutron: Arc<Client>,
     pub shards: Shards,
     pub queue: Arc<Queue<Lookup>>,
+    /// By namespace.
+    pub budgets: Mutex<HashMap<String, Budget>>,
 }
 
 impl Controller for LookupController {
     const NAME: &str = "question";
     const DEADLINE: Duration = CLOUD_DEADLINE;
     type Key = Lookup;
-    type State = ();
+    type State = State;
     type Message = ();
 
     fn shard_key(&self, _: &Lookup) -> Option<String> {
@@ -68,7 +88,7 @@ impl Controller for LookupController {
         index.lookups().filter(|lookup| index.answer(lookup).is_none()).cloned().collect()
     }
 
-    async fn reconcile(&self, (): &mut (), Context { key: lookup, .. }: &Context<Self>) -> Outcome {
+    async fn reconcile(&self, state: &mut State, Context { key: lookup, .. }: &Context<Self>) -> Outcome {
         let for_us = |index: &Index| {
             let shard_key = |requester: &Requester| match requester {
                 Requester::Pod(key) => index.pod(key).map(|pod| pod.node.clone()),
@@ -79,15 +99,24 @@ impl Controller for LookupController {
             index.requesters(lookup).filter_map(shard_key).any(|key| !writes || self.shards.holds(&key))
         };
         if !for_us(&self.index.lock()) {
+            *state = State::default();
             return Ok(None);
         }
-        let answer = self.ask(lookup).await;
+        if let Some(wait) = self.take_turn(lookup, &mut state.turn) {
+            return Ok(Some(wait));
+        }
+        let is_repeat = self.index.lock().answer(lookup).is_some();
+        let answer = self.ask(lookup, if is_repeat { Priority::Background } else { Priority::Urgent }).await;
         let learnt = answer.as_ref().map_or_else(|error| Answer::Failed(format!("{error:#}")), Clone::clone);
         self.index.change(|it| it.change(|index, touched| index.learn(lookup, learnt, touched)));
-        let changeable =
-            matches!(answer?, Answer::Missing | Answer::Resource(Resource { port: Some(_), .. }));
+        let changeable = matches!(answer?, Answer::Missing | Answer::Resource(_));
         let index = self.index.lock();
-        Ok((changeable && index.requesters(lookup).any(|it| is_refused(&index, it))).then_some(ASK_AGAIN))
+        let repeats = changeable
+            && !matches!(lookup, Lookup::QosPolicy { .. })
+            && index.requesters(lookup).any(|it| is_refused(&index, it));
+        state.pause =
+            if repeats { (state.pause * 2).clamp(ASK_AGAIN, LONGEST_PAUSE) } else { Duration::ZERO };
+        Ok(repeats.then_some(state.pause))
     }
 }
 
@@ -102,13 +131,30 @@ impl LookupController {
         concerned.for_each(|lookup| self.queue.push(lookup.clone()));
     }
 
-    async fn ask(&self, lookup: &Lookup) -> Result<Answer> {
-        let neutron = self.neutron.urgent();
+    /// How long it must still wait. Of the namespaces that ask, the one that can soonest pays.
+    fn take_turn(&self, lookup: &Lookup, turn: &mut Option<Instant>) -> Option<Duration> {
+        let (index, mut budgets, now) = (self.index.lock(), self.budgets.lock(), Instant::now());
+        budgets.retain(|_, budget| !budget.is_whole(now));
+        let namespaces = BTreeSet::from_iter(
+            index.requesters(lookup).map(|(Requester::Pod(key) | Requester::Network(key))| &key.namespace),
+        );
+        let wait = |name: &String| budgets.get(name).map_or(Duration::ZERO, |it| it.wait(RATE, now));
+        let (soonest, payer) = namespaces.into_iter().map(|name| (now + wait(name), name)).min()?;
+        if turn.is_none_or(|turn| soonest < turn) {
+            budgets.entry(payer.clone()).or_default().spend(RATE, now);
+            *turn = Some(soonest);
+        }
+        turn.take_if(|turn| *turn <= now);
+        turn.map(|turn| turn - now)
+    }
+
+    async fn ask(&self, lookup: &Lookup, priority: Priority) -> Result<Answer> {
+        let neutron = self.neutron.cloud.neutron(priority);
         let resource = match lookup {
             // It becomes part of a URL.
             Lookup::Subnet(id) if !is_uuid(id) => None,
             Lookup::Subnet(id) => {
-                return match self.neutron.subnet(id, Priority::Urgent).await {
+                return match self.neutron.subnet(id, priority).await {
                     Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
                     subnet => Ok(Answer::Subnet(subnet?)),
                 };
@@ -125,24 +171,29 @@ impl LookupController {
                 if groups.len() > 1 {
                     bail!("the project has several of that name; give the ID of one");
                 }
-                groups.pop().map(|group| Resource {
+                let Some(group) = groups.pop() else { return Ok(Answer::Missing) };
+                Some(Resource {
                     managed: Ownership::is_managed(&group.description),
+                    is_trusted: neutron.is_named_as_remote(&group.id).await?,
                     id: group.id,
                     project: group.project_id,
                     port: None,
+                    tags: group.tags,
                 })
             }
             Lookup::FloatingIp(address) => {
-                self.neutron.find_floating_ip(*address).await?.map(|ip| Resource {
+                self.neutron.find_floating_ip(*address, priority).await?.map(|ip| Resource {
                     managed: Ownership::is_managed(&ip.description),
                     id: ip.id,
                     project: ip.project_id,
                     port: ip.port_id,
+                    tags: ip.tags,
+                    is_trusted: false,
                 })
             }
             Lookup::QosPolicy { project, limits } => {
                 let id = self.ensure_qos_policy(project, *limits).await?;
-                Some(Resource { id, project: project.clone(), managed: true, port: None })
+                Some(Resource { id, project: project.clone(), managed: true, ..Resource::default() })
             }
         };
         Ok(resource.map_or(Answer::Missing, Answer::Resource))

@@ -3,6 +3,7 @@
 mod floating;
 pub mod forwarding;
 mod host;
+pub mod inspection;
 mod nested;
 pub mod ports;
 mod subnets;

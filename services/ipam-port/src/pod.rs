@@ -230,7 +230,7 @@ impl PodController {
             }
             Step::Annotate { uid, values } => {
                 let patch = Patch::Merge(json!({"metadata": {"uid": uid, "annotations": values}}));
-                or_gone(pods.patch_metadata(&key.name, &params, &patch).await).map_err(failed("annotate it"))
+                or_gone(pods.patch_status(&key.name, &params, &patch).await).map_err(failed("annotate it"))
             }
             Step::Remove { uid, unless_alive } => {
                 if let Some(pod_uid) = unless_alive {

@@ -8,6 +8,7 @@ use anyhow::Result;
 use kuryr_cloud::{
     Cloud, Error, ErrorKind, Mark, Marked, Owned, Ownership, Priority,
     barbican::{Barbican, Secret},
+    identity::{ApplicationCredential, Identity},
     neutron::{
         AddressGroup, AddressPair, FloatingIp, Network, Neutron, Port, QosPolicy, Router, SecurityGroup,
         SubnetPool,
@@ -34,6 +35,7 @@ pub enum Resource {
     Group(Owned<SecurityGroup>),
     AddressGroup(Owned<AddressGroup>),
     Qos(Owned<QosPolicy>),
+    Credential(Owned<ApplicationCredential>),
 }
 
 #[derive(Serialize)]
@@ -57,6 +59,7 @@ impl Resource {
             Self::Group(it) => ("security group", &it.id, &it.name),
             Self::AddressGroup(it) => ("address group", &it.id, &it.name),
             Self::Qos(it) => ("QoS policy", &it.id, &it.name),
+            Self::Credential(it) => ("application credential", &it.id, &it.name),
         };
         Label { kind, id, name }
     }
@@ -81,7 +84,7 @@ pub struct Inventory {
     pub neutron: Neutron,
     pub octavia: Octavia,
     barbican: Barbican,
-    has_services: bool,
+    identity: Identity,
     /// The operator's own router, which is never deleted.
     lent_router: Option<String>,
     pub ownership: Ownership,
@@ -92,13 +95,11 @@ pub struct Inventory {
 impl Inventory {
     /// Logs in, so that bad credentials stop a command before it has changed anything.
     pub async fn new(config: &Config, cloud: &Cloud, cluster_id: &str) -> Result<Self> {
-        cloud.authenticate().await?;
-
         Ok(Self {
             neutron: cloud.neutron(Priority::Urgent),
             octavia: cloud.octavia(&config.octavia_defaults),
             barbican: cloud.barbican(),
-            has_services: config.kubernetes.services,
+            identity: cloud.identity().await?,
             lent_router: config.ingress.l7_router_uuid.clone(),
             ownership: Ownership::new(cluster_id, Vec::new(), false),
             with_init: false,
@@ -111,12 +112,10 @@ impl Inventory {
     }
 
     async fn balancers(&self) -> Result<Vec<Owned<LoadBalancer>>> {
-        let all = match self.has_services {
-            true => match self.octavia.load_balancers(&[]).await {
-                Err(error) if error.kind() == ErrorKind::Config => Vec::new(), // it is not in the catalog
-                listed => listed?,
-            },
-            false => Vec::new(),
+        let all = match self.octavia.load_balancers(&[]).await {
+            // It is not in the catalog, or this account was never meant to use it.
+            Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Forbidden) => Vec::new(),
+            listed => listed?,
         };
         Ok(self.ours(all).filter(|it| self.lent_router.as_ref() != Some(&it.id)).collect())
     }
@@ -166,6 +165,11 @@ impl Inventory {
         let address_groups = if_offered(neutron.address_groups(&marked).await)?;
         resources.extend(self.ours(address_groups).map(Resource::AddressGroup));
         resources.extend(self.ours(if_offered(neutron.qos_policies(&marked).await)?).map(Resource::Qos));
+        // An application credential cannot delete one.
+        if self.with_init && !self.identity.account.is_delegated {
+            resources
+                .extend(self.ours(if_offered(self.identity.credentials().await)?).map(Resource::Credential));
+        }
         Ok(resources)
     }
 }

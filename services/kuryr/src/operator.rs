@@ -26,6 +26,15 @@ use tonic::transport::{Channel, Endpoint};
 
 /// Where the manifests mount the Secret.
 pub const CREDENTIALS: &str = "/etc/kuryr-credentials";
+/// Neutron's, each with its flag of `openstack quota set`.
+pub const QUOTAS: [(&str, &str); 6] = [
+    ("port", "--ports"),
+    ("network", "--networks"),
+    ("subnet", "--subnets"),
+    ("security_group", "--secgroups"),
+    ("security_group_rule", "--secgroup-rules"),
+    ("floatingip", "--floating-ips"),
+];
 
 pub async fn kube_config(kubeconfig: Option<&Path>) -> Result<kube::Config> {
     let mut config = match kubeconfig {

@@ -1,10 +1,14 @@
 //! The cluster as the watcher shows it, and which keys a change bears on.
 
+mod holders;
 pub mod roster;
 pub mod routing;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -13,10 +17,17 @@ use kuryr_proto::{
     EndpointSlice, Key, Kind, KuryrGroupSet, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
 };
 use kuryr_records::{StoredRouter, router};
-use kuryr_runtime::stream::{Change, shared::SharedIndex, store::Updates};
+use kuryr_runtime::{
+    multimap::MultiMap,
+    stream::{Change, shared::SharedIndex, store::Updates},
+};
 
-use self::{roster::Roster, routing::Objects};
-use crate::model::is_exposed;
+use self::{
+    holders::{Holders, Verdict},
+    roster::Roster,
+    routing::Objects,
+};
+use crate::model::{MOST_MEMBERS, is_api_service, is_exposed, parse_ip};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceEntry {
@@ -26,6 +37,8 @@ pub struct ServiceEntry {
     pub record: Option<Arc<KuryrLoadBalancer>>,
     /// What policy lets reach its backends.
     pub filter: Option<KuryrGroupSet>,
+    /// Why endpoints are left out. Only `Index::vetted` fills it in.
+    pub refusals: Vec<String>,
 }
 
 /// What needs another look.
@@ -48,17 +61,73 @@ pub struct Index {
     services: BTreeMap<ObjectName, ServiceEntry>,
     slice_owners: HashMap<ObjectName, ObjectName>,
     filter_owners: HashMap<String, ObjectName>,
+    holders: Holders,
+    /// The slices that list each address.
+    listers: MultiMap<IpAddr, Arc<ObjectName>>,
     pub namespaces: HashMap<String, Namespace>,
 }
 
 impl Index {
     pub fn new(config: Arc<Config>) -> Self {
-        let (roster, routing, services, slice_owners, filter_owners, namespaces) = Default::default();
-        Self { config, roster, routing, services, slice_owners, filter_owners, namespaces }
+        let (roster, routing, services, slice_owners, filter_owners, holders, listers, namespaces) =
+            Default::default();
+        Self { config, roster, routing, services, slice_owners, filter_owners, holders, listers, namespaces }
     }
 
-    pub fn get(&self, name: &ObjectName) -> ServiceEntry {
-        self.services.get(name).cloned().unwrap_or_default()
+    /// With only the endpoints that may be members. `is_public` says whether outside reaches the Service.
+    pub fn vetted(&self, name: &ObjectName, is_public: impl Fn(&Service) -> bool) -> ServiceEntry {
+        let mut entry = self.services.get(name).cloned().unwrap_or_default();
+        let Some(service) = &entry.service else { return entry };
+        let is_public = is_public(service) && !is_api_service(name);
+        let (room, mut count, mut foreign) = (MOST_MEMBERS / service.ports.len().max(1), 0, BTreeMap::new());
+        for slice in entry.slices.values_mut() {
+            let mut endpoints = std::mem::take(&mut slice.endpoints);
+            endpoints.retain(|it| {
+                match parse_ip(&it.address).map(|ip| self.holders.judge(ip, slice, is_public)) {
+                    Some(Verdict::Serves) => {
+                        count += 1;
+                        count <= room
+                    }
+                    Some(Verdict::Foreign(what)) => {
+                        foreign.entry(what).or_insert_with(|| it.address.clone());
+                        false
+                    }
+                    Some(Verdict::Outdated) | None => false,
+                }
+            });
+            slice.endpoints = endpoints;
+        }
+        entry.refusals.extend(foreign.iter().map(|(what, address)| {
+            format!("the endpoint {address} of {name} is {what}, so outside may not reach it")
+        }));
+        entry.refusals.extend((count > room).then(|| format!("the ports of {name} times its endpoints pass {MOST_MEMBERS}, so only {room} endpoints are members")));
+        entry
+    }
+
+    pub fn has_records(&self) -> bool {
+        self.services.values().any(|it| it.record.is_some())
+    }
+
+    /// Why the namespace may not take a floating IP with these tags, if so.
+    pub fn refusal(&self, tags: &[String], namespace: &str) -> Option<String> {
+        let uid = self.namespaces.get(namespace).map_or("", |it| &it.uid);
+        kuryr_records::grants::refusal(tags, namespace, uid, |uid| {
+            self.namespaces.values().any(|it| it.uid == uid)
+        })
+    }
+
+    fn touch_namespace(&self, namespace: &str, touched: &mut BTreeSet<ObjectName>) {
+        let services = self.services.range(ObjectName::new(namespace, "")..).map(|(name, _)| name);
+        touched.extend(services.take_while(|name| name.namespace == namespace).cloned());
+    }
+
+    fn list(&mut self, name: &ObjectName, slice: &EndpointSlice, is_listed: bool) {
+        let name = Arc::new(name.clone());
+        slice
+            .endpoints
+            .iter()
+            .filter_map(|it| parse_ip(&it.address))
+            .for_each(|ip| self.listers.set(&ip, &name, is_listed));
     }
 
     pub fn names(&self) -> Vec<ObjectName> {
@@ -135,10 +204,17 @@ impl Index {
 
     fn set(&mut self, key: Key, body: Option<Body>, touched: &mut BTreeSet<ObjectName>) {
         let name = ObjectName::new(&key.namespace, &key.name);
+        for address in self.holders.set(&key, body.as_ref()) {
+            touched.extend(self.listers.get(&address).map(|slice| self.slice_owners[slice].clone()));
+        }
+        if key.kind == Kind::Pod && self.holders.set_pod(&name, body.as_ref()) {
+            self.touch_namespace(&key.namespace, touched);
+        }
         if key.kind == Kind::EndpointSlice
             && let Some(owner) = self.slice_owners.remove(&name)
+            && let Some(slice) = self.edit(owner, touched).slices.remove(&key.name)
         {
-            self.edit(owner, touched).slices.remove(&key.name);
+            self.list(&name, &slice, false);
         }
         if key.kind == Kind::KuryrGroupSet
             && let Some(owner) = self.filter_owners.remove(&key.name)
@@ -155,12 +231,12 @@ impl Index {
             (_, Some(Body::Service(service))) => self.edit(name, touched).service = Some(service),
             (_, Some(Body::EndpointSlice(slice))) if !slice.service.is_empty() => {
                 let owner = ObjectName::new(&key.namespace, &slice.service);
+                self.list(&name, &slice, true);
                 self.slice_owners.insert(name, owner.clone());
                 self.edit(owner, touched).slices.insert(key.name, slice);
             }
             (_, Some(Body::Namespace(namespace))) => {
-                let services = self.services.range(ObjectName::new(&key.name, "")..).map(|(name, _)| name);
-                touched.extend(services.take_while(|name| name.namespace == key.name).cloned());
+                self.touch_namespace(&key.name, touched);
                 self.namespaces.insert(key.name, namespace);
             }
             (Kind::Namespace, None) => drop(self.namespaces.remove(&key.name)),

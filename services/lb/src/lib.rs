@@ -58,16 +58,15 @@ const GATE_WORKERS: usize = 4;
 fn kinds(config: &Config) -> Vec<Kind> {
     let optional = [
         (Kind::KuryrGroupSet, config.kubernetes.groups_driver == GroupsDriver::Policy),
-        (Kind::Pod, config.lb.readiness_gate_timeout.is_some()),
         (Kind::Ingress, config.ingress.ingresses),
         (Kind::IngressClass, config.ingress.ingresses),
         (Kind::OpenshiftRoute, config.ingress.routes),
-        (Kind::Secret, config.ingress.is_on()),
-        (Kind::KuryrRouter, config.ingress.is_on()),
     ];
-    let always = [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
+    let always =
+        [Kind::Namespace, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer, Kind::KuryrRouter];
+    let holders = [Kind::Node, Kind::KuryrNode, Kind::Pod];
     let wanted = optional.into_iter().filter_map(|(kind, is_wanted)| is_wanted.then_some(kind));
-    always.into_iter().chain(wanted).collect()
+    always.into_iter().chain(holders).chain(wanted).collect()
 }
 
 pub async fn run(
@@ -80,8 +79,8 @@ pub async fn run(
     let mut service = Service::new("lb", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let ports = [config.lb.health_port, config.lb.metrics_port];
-    if !config.kubernetes.services {
-        return service.idle(dir, "enabled_handlers has no handler for Services", ports).await;
+    if !config.kubernetes.services && !config.kubernetes.pods {
+        return service.idle(dir, "enabled_handlers has no handler for pods or Services", ports).await;
     }
     let registry = &mut service.registry;
     let (cloud, metrics) = (Cloud::open(cloud, registry)?, Metrics::new(registry));
@@ -95,7 +94,7 @@ pub async fn run(
         return service.wait().await;
     };
 
-    let (client, events, routes) = (cluster.client, start.events, config.ingress.is_on());
+    let (client, events) = (cluster.client, start.events);
     let index = SharedIndex::new(Index::new(config.clone()));
     let records = RecordStore::start(&mut service, &client, &index, Index::set_records);
     let router = RecordStore::start(&mut service, &client, &index, Index::set_router);
@@ -109,7 +108,7 @@ pub async fn run(
         queues.0.push_all(touched.services);
         let dismissals = touched.gates.into_iter().map(Task::Dismiss);
         queues.1.push_all(dismissals.chain(touched.webhook.then_some(Task::Register)));
-        queues.2.push_all((touched.router && routes).then_some(KEY));
+        queues.2.push_all(touched.router.then_some(KEY));
     });
 
     let tags = config.neutron_defaults.tags(&start.cluster_id);

@@ -10,6 +10,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use kuryr_config::Config;
 use kuryr_proto::{EndpointSlice, ObjectName, Service, ServicePort, endpoint_slice::Endpoint};
 
+/// Of one load balancer, and of one namespace on the router.
+pub const MOST_MEMBERS: usize = 20_000;
+pub const MOST_PORTS: usize = 1000;
+
 /// Event reasons, each with its causes.
 pub type Notes = BTreeMap<&'static str, Vec<String>>;
 

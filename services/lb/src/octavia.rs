@@ -11,6 +11,7 @@ use kuryr_cloud::{
     octavia::{LoadBalancer, Managed, Octavia},
 };
 use kuryr_config::Config;
+use kuryr_runtime::k8s::events::{LONG_WAIT, WAITING};
 use prometheus_client::metrics::counter::Counter;
 use tokio::{sync::Mutex, time::Instant};
 
@@ -55,14 +56,16 @@ impl Clients {
         let mut tree = Tree { balancer, ..Tree::default() };
         if tree.pending().is_none() {
             let id = &tree.balancer.id;
-            (tree.listeners, tree.pools) = tokio::try_join!(self.octavia.listeners(id), async {
-                let mut pools = Vec::new();
-                for pool in self.octavia.pools(id).await? {
-                    let members = self.octavia.members(&pool.id).await?;
-                    pools.push((pool, members));
-                }
-                Ok(pools)
-            })?;
+            let (listeners, pools) = tokio::try_join!(self.octavia.listeners(id), self.octavia.pools(id))?;
+            (tree.listeners, tree.pools) =
+                (listeners, pools.into_iter().map(|pool| (pool, Vec::new())).collect());
+        }
+        // Nothing can be done with one that has a pending part, and there is a call for each pool.
+        for at in 0..tree.pools.len() {
+            if tree.pending().is_some() {
+                break;
+            }
+            tree.pools[at].1 = self.octavia.members(&tree.pools[at].0.id).await?;
         }
         Ok(tree)
     }
@@ -101,8 +104,13 @@ impl Clients {
         Ok(pacing.next_poll(now))
     }
 
-    /// When to look again at one that is pending, and a complaint if it has been so for too long.
-    pub fn outwait(&self, id: &str, state: &str, pacing: &mut Pacing) -> (Duration, Option<String>) {
+    /// When to look again at one that is pending, and an Event's reason and message if it has been so for long.
+    pub fn outwait(
+        &self,
+        id: &str,
+        state: &str,
+        pacing: &mut Pacing,
+    ) -> (Duration, Option<(&'static str, String)>) {
         let limit = self.config.neutron_defaults.lbaas_activation_timeout;
         let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
         let pause = pacing.next_poll(Instant::now());
@@ -111,7 +119,13 @@ impl Clients {
             self.timeouts.inc();
         }
         let outlook = "changes wait until Octavia ends that";
-        let complaint = || format!("the load balancer {id} has been {state} for over {limit:?}; {outlook}");
-        (pause, (waited >= limit).then(complaint))
+        let (reason, over) =
+            if waited >= limit { ("KuryrLoadBalancerStuck", limit) } else { (WAITING, LONG_WAIT) };
+        (
+            pause,
+            (waited >= over).then(|| {
+                (reason, format!("the load balancer {id} has been {state} for over {over:?}; {outlook}"))
+            }),
+        )
     }
 }

@@ -29,6 +29,12 @@ impl Sweep {
     pub async fn run(&self, thorough: bool, max_orphans: u32) -> Result<SweepServicesResponse> {
         let (services, ServiceController { cloud, index, .. }) = (&self.services.0, &*self.services.1);
         self.gates.0.push_behind(self.gates.1.keys());
+        if !cloud.config.kubernetes.services
+            && !index.lock().has_records()
+            && self.ingress.1.keys().is_empty()
+        {
+            return Ok(SweepServicesResponse::default());
+        }
         let capabilities = match cloud.discover().await {
             Err(error) if error.is::<NoBalancers>() => None,
             capabilities => Some(capabilities?),

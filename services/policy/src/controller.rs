@@ -19,7 +19,7 @@ use kuryr_proto::KuryrGroupSet;
 use kuryr_records::group_set::{Owner, Spec};
 use kuryr_runtime::{
     controller::{Context, Controller, Outcome},
-    k8s::events::Events,
+    k8s::events::{Events, WAITING},
     stream::store::RecordStore,
 };
 use tokio::time::Instant;
@@ -27,13 +27,15 @@ use tokio::time::Instant;
 use self::{neutron::Groups, record::Record};
 use crate::{
     desired::{Claim, Desired, ROUTER_LABEL, resolve},
-    diff::{Observed, diff, published},
+    diff::{Observed, diff, named, published},
     index::Shared,
     model::rule::Rule,
     takeover,
 };
 
 const RETRY: Duration = Duration::from_secs(5);
+/// After so long, pods get a group that still lacks rules, rather than none.
+const FILLING: Duration = Duration::from_secs(10);
 
 pub struct GroupController {
     pub config: Arc<Config>,
@@ -116,6 +118,7 @@ impl Controller for GroupController {
         let is_bare = record.stored.is_none() && state.strays.is_empty();
         let outcome = match desired {
             Ok(desired) if is_bare && desired.as_ref().is_none_or(Desired::is_empty) => {
+                desired.iter().flat_map(|it| &it.notes).for_each(|(reason, note)| warn(reason, note.clone()));
                 *state = State::default();
                 Ok(None)
             }
@@ -130,7 +133,21 @@ impl Controller for GroupController {
                     );
                     self.events.warning(pod.clone(), "KuryrRouterNotAdmitted", message);
                 }
-                self.converge(desired, &mut record, state).await
+                let outcome = self
+                    .events
+                    .awaiting(
+                        subject.clone(),
+                        "its security groups",
+                        self.converge(desired, &mut record, state),
+                    )
+                    .await;
+                if matches!(outcome, Ok(Some(Duration::ZERO))) {
+                    warn(
+                        WAITING,
+                        "Neutron is still making its rules; until then it allows less than it says".into(),
+                    );
+                }
+                outcome
             }
             Err(why) => Err(anyhow!(why)),
         };
@@ -139,8 +156,16 @@ impl Controller for GroupController {
 }
 
 impl GroupController {
+    /// Asks to run again at once if rules are still to be added.
     async fn converge(&self, mut desired: Desired, record: &mut Record<'_>, state: &mut State) -> Outcome {
         let (owner, before) = (record.owner, record.spec());
+        let taken_over = self.index.lock().policy(owner).filter(|policy| policy.has_finalizer).cloned();
+        let mut groups =
+            Groups { neutron: &self.neutron, ownership: &self.ownership, observed: Observed::default() };
+        match state.observed.take() {
+            Some(observed) => groups.observed = observed,
+            None => groups.read(&desired, record.stored.as_deref(), &state.strays).await?,
+        }
         let mut addresses = BTreeSet::from_iter(before.addresses.clone());
         addresses.extend(desired.addresses.iter().map(IpAddr::to_string));
         let mut added = Ok(());
@@ -148,13 +173,6 @@ impl GroupController {
             let addresses = addresses.into_iter().collect();
             added =
                 record.write(Spec { subject: desired.subject.clone(), addresses, ..before.clone() }).await;
-        }
-        let taken_over = self.index.lock().policy(owner).filter(|policy| policy.has_finalizer).cloned();
-        let mut groups =
-            Groups { neutron: &self.neutron, ownership: &self.ownership, observed: Observed::default() };
-        match state.observed.take() {
-            Some(observed) => groups.observed = observed,
-            None => groups.read(&desired, record.stored.as_deref(), &state.strays).await?,
         }
         if let Some(policy) = taken_over.as_ref().filter(|_| added.is_ok()) {
             added = match record.original_group(policy).await {
@@ -171,16 +189,28 @@ impl GroupController {
             due = changes(&groups);
         }
         if added.is_ok() && !(due.missing_rules.is_empty() && due.missing_addresses.is_empty()) {
-            added = groups.add(&due).await.context("cannot add a rule");
+            // The original's group serves meanwhile.
+            let until =
+                (matches!(owner, Owner::Policy(_)) && taken_over.is_none()).then(|| Instant::now() + FILLING);
+            added = groups.add(&desired, &due, until).await.context("cannot add a rule");
             due = changes(&groups);
         }
         // What is no longer allowed goes even if the new cannot be recorded or added.
         if !(due.surplus_rules.is_empty() && due.surplus_addresses.is_empty()) {
-            groups.remove(&due).await.context("cannot remove a rule")?;
+            added = groups.remove(&due).await.context("cannot remove a rule").and(added);
             due = changes(&groups);
         }
-        added?;
+        if let Err(error) = added {
+            // The failure may last, and a port is not reused while its address is listed.
+            let (mut spec, needed) = (record.spec(), &named(&groups.observed) | &desired.addresses);
+            spec.addresses.retain(|text| text.parse().is_ok_and(|address| needed.contains(&address)));
+            return record.write(spec).await.and(Err(error));
+        }
         record.write(published(&desired, &groups.observed, &due)).await?;
+        if !due.missing_rules.is_empty() && matches!(owner, Owner::Policy(_)) && taken_over.is_none() {
+            state.observed = Some(groups.observed);
+            return Ok(Some(Duration::ZERO));
+        }
         if let Some(policy) = &taken_over {
             record.release(policy).await?;
         }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use kuryr_config::{Config, GroupsDriver, ProjectDriver};
+use kuryr_config::{Config, GroupsDriver, ProjectDriver, VifDriver};
 use kuryr_proto::{NetworkPolicy, Node, ObjectName, network_policy};
 use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
 use kuryr_runtime::k8s::events::Subject;
@@ -137,7 +137,10 @@ pub fn resolve(
     let (mut translator, mut tenant) = (Translator { index, config, desired }, None);
     match (owner, config.kubernetes.groups_driver) {
         (Owner::Defaults, GroupsDriver::Policy) => translator.halves(defaults),
-        (Owner::Router, _) => translator.router(),
+        (Owner::Policy(_), GroupsDriver::Default | GroupsDriver::Namespace) => {
+            translator.not_enforced("[kubernetes] pod_security_groups_driver is not policy")
+        }
+        (Owner::Router, GroupsDriver::Policy | GroupsDriver::Namespace) => translator.router(),
         (Owner::Node(_), GroupsDriver::Policy) => {
             // Quotas of groups are small, so a node gets one when it first needs it.
             let mut pods = index.pods_on(&name.name);
@@ -158,6 +161,9 @@ pub fn resolve(
         }
         _ => {}
     }
+    if translator.desired.is_empty() {
+        return Ok(Some(translator.desired));
+    }
     let project = match tenant.filter(|(_, driver)| *driver != ProjectDriver::Default) {
         None => config.neutron_defaults.project_of(ProjectDriver::Default, None)?,
         Some((namespace, driver)) => {
@@ -176,6 +182,10 @@ struct Translator<'a> {
 }
 
 impl Translator<'_> {
+    fn not_enforced(&mut self, why: &str) {
+        self.desired.notes.insert(("KuryrPolicyNotEnforced", format!("it is not enforced: {why}")));
+    }
+
     fn halves(&mut self, defaults: &BTreeSet<Rule>) {
         self.desired.title = "kuryr/pod_security_groups".into();
         for (key, direction) in [(INGRESS, Direction::Ingress), (EGRESS, Direction::Egress)] {
@@ -201,6 +211,16 @@ impl Translator<'_> {
         }
         let selected: Vec<_> =
             self.index.pods_in(&policy.namespace).filter(|pod| policy.selects(pod)).collect();
+        let is_unfiltered =
+            |node: &&Node| VifDriver::parse(&node.vif_driver).is_ok_and(|it| !it.is_filtered());
+        if let Some(node) =
+            selected.iter().filter_map(|pod| self.index.nodes.get(&pod.node)).find(is_unfiltered)
+        {
+            self.not_enforced(&format!(
+                "no group filters the {} ports on the node {}",
+                node.vif_driver, node.name
+            ));
+        }
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);
             self.open(&main, Direction::Ingress, &numbered(rule), &peers);

@@ -3,7 +3,10 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use kuryr_cloud::{
@@ -102,7 +105,16 @@ fn note<T, All: FromIterator<T>>(changes: &mut Vec<(String, All)>, id: &str, ite
     changes.extend(items.peek().is_some().then(|| (id.to_owned(), items.collect())));
 }
 
-/// The record, once the rules are complete. A retired group's rules still hold for the ports that have it, so their
+/// The single addresses that any rule or address group names.
+pub fn named(observed: &Observed) -> BTreeSet<IpAddr> {
+    let in_rules =
+        observed.groups.values().flat_map(|group| &group.rules).filter_map(|rule| Rule::from(rule).host());
+    in_rules
+        .chain(observed.address_groups.values().flat_map(|group| &group.addresses).map(|it| it.addr()))
+        .collect()
+}
+
+/// The record, once no rule allows too much. A retired group's rules still hold for the ports that have it, so their
 /// addresses stay reserved.
 pub fn published(desired: &Desired, observed: &Observed, changes: &Changes) -> Spec {
     let retired = changes.retired_groups.iter().flat_map(|id| &observed.groups[id].rules);

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kuryr_cloud::{Cloud, Origin, Ownership, Priority};
-use kuryr_config::{Config, GroupsDriver};
+use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
     Service, Stop,
@@ -59,8 +59,8 @@ pub async fn run(
     let mut service = Service::new("policy", stop);
     let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
     let ports = [config.policy.health_port, config.policy.metrics_port];
-    if config.kubernetes.groups_driver == GroupsDriver::Default {
-        return service.idle(dir, "pod_security_groups_driver is default", ports).await;
+    if !config.kubernetes.pods {
+        return service.idle(dir, "enabled_handlers has no handler for pods", ports).await;
     }
     let cloud = Cloud::open(cloud, &mut service.registry)?;
     let groups = Handle::<GroupController>::new(&mut service.registry);

@@ -1,6 +1,6 @@
 //! Who may subscribe to what. The API server makes every decision.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec, UserInfo},
@@ -11,20 +11,19 @@ use kuryr_proto::Kind;
 use kuryr_runtime::k8s::describe;
 use tonic::{Status, metadata::MetadataMap};
 
-use crate::{hub::Filter, normalize::resource};
+use crate::{hub::Filter, normalize::resource, throttle::Throttle};
 
 /// A token for this audience is of no use at the API server, should a false watcher get hold of it.
 const AUDIENCE: &str = "kuryr-watcher";
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 
 #[derive(Clone)]
-pub struct Gate(Client);
+pub struct Gate {
+    pub client: Client,
+    pub throttle: Arc<Throttle>,
+}
 
 impl Gate {
-    pub fn new(client: Client) -> Self {
-        Self(client)
-    }
-
     pub async fn admit(&self, caller: &MetadataMap, filter: &Filter) -> Result<(), Status> {
         self.authorize(&self.identify(caller).await?, filter).await
     }
@@ -38,7 +37,7 @@ impl Gate {
         for audiences in [Some(vec![AUDIENCE.to_owned()]), None] {
             let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences };
             let review = TokenReview { spec, ..Default::default() };
-            let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
+            let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
             let status = review.map_err(unavailable)?.status.unwrap_or_default();
             if let Some(user) = status.user.filter(|_| status.authenticated == Some(true)) {
                 return Ok(user);
@@ -68,11 +67,9 @@ impl Gate {
         };
         let resources = BTreeSet::from_iter(filter.kinds.iter().filter_map(|kind| resource(needed(*kind))));
         for (group, plural) in resources {
-            // A stream has only their names, and the right to watch them would give every Secret whole.
-            let verb = if plural == "secrets" { "get" } else { "watch" };
-            if !self.may(user, attributes(verb, group, plural)).await? {
+            if !self.may(user, attributes("watch", group, plural)).await? {
                 return Err(Status::permission_denied(format!(
-                    "{:?} may not {verb} {plural}; without that right a caller needs `get` on kuryrnodes/stream, \
+                    "{:?} may not watch {plural}; without that right a caller needs `get` on kuryrnodes/stream, \
                      and must ask for the node that its token is bound to",
                     user.username.as_deref().unwrap_or_default()
                 )));
@@ -86,7 +83,7 @@ impl Gate {
         let caller = SubjectAccessReviewSpec { user, uid, groups, extra, ..Default::default() };
         let spec = SubjectAccessReviewSpec { resource_attributes: Some(attributes), ..caller };
         let review = SubjectAccessReview { spec, ..Default::default() };
-        let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
+        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         Ok(review.map_err(unavailable)?.status.is_some_and(|status| status.allowed))
     }
 }

@@ -5,10 +5,11 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
     sync::Arc,
 };
 
-use kuryr_proto::{Key, Kind, Version, encoded::SubscribeResponse};
+use kuryr_proto::{Key, Kind, Version, encoded::SubscribeResponse, object::Body};
 use kuryr_runtime::process::clock;
 use tokio::sync::Notify;
 
@@ -97,6 +98,12 @@ impl Subscriber {
 impl Hub {
     pub fn get(&self, key: &Key) -> Option<&Packed> {
         self.objects.get(key)
+    }
+
+    pub fn node_addresses(&self) -> HashSet<IpAddr> {
+        let nodes = self.objects.iter().filter(|(key, _)| key.kind == Kind::Node);
+        let addresses = |body| if let Some(Body::Node(node)) = body { node.addresses } else { Vec::new() };
+        nodes.flat_map(|(_, it)| addresses(it.unpack().body)).filter_map(|text| text.parse().ok()).collect()
     }
 
     pub fn version(&self, kind: Kind) -> u64 {

@@ -12,11 +12,12 @@ mod mirror;
 mod normalize;
 mod packed;
 mod server;
+mod throttle;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
-use kuryr_config::{Config, GroupsDriver};
+use kuryr_config::Config;
 use kuryr_runtime::{
     Service, Stop,
     k8s::{Cluster, events::Events},
@@ -26,7 +27,7 @@ use kuryr_runtime::{
 use tonic::{service::Routes, transport::Identity};
 
 pub use crate::listing::list_once;
-use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server};
+use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server, throttle::Throttle};
 
 /// Watches the whole cluster, for any subscriber that may read it.
 pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()> {
@@ -44,8 +45,11 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new(["kuryr-watcher".to_owned()])?.self_signed(&key)?;
     let identity = Identity::from_pem(certificate.pem(), key.serialize_pem());
-    let guarded = Server::routes(mirrors.clone(), Some(Gate::new(cluster.client.clone())), &service);
-    service.serve_tls(config.watcher.port, identity, guarded).await?;
+    let hub = mirrors.hub.clone();
+    let throttle = Throttle::new(move || hub.lock().node_addresses());
+    let gate = Gate { client: cluster.client.clone(), throttle: throttle.clone() };
+    let guarded = Server::routes(mirrors.clone(), Some(gate), &service);
+    service.serve_tls(config.watcher.port, identity, guarded, move |stream| throttle.accept(stream)).await?;
     service.serve_locally(dir, Server::routes(mirrors, None, &service))?;
     service.serve_http(config.watcher.health_port, config.watcher.metrics_port).await?;
 
@@ -81,22 +85,18 @@ fn mirror_cluster(service: &mut Service, config: &Config, cluster: &Cluster) -> 
     mirrors.add::<n::Namespace>(service, None);
     mirrors.add::<n::StatefulSet>(service, None);
     mirrors.add::<n::NetworkPolicy>(service, None);
-    if config.kubernetes.namespace_subnets {
-        mirrors.add::<n::KuryrNetwork>(service, None);
-    }
-    if config.kubernetes.groups_driver != GroupsDriver::Default {
-        mirrors.add::<n::KuryrGroupSet>(service, None);
-    }
+    // Also of features that are off, since what those have made must still be released.
+    mirrors.add::<n::KuryrNetwork>(service, None);
+    mirrors.add::<n::KuryrGroupSet>(service, None);
+    mirrors.add::<n::Service>(service, None);
+    mirrors.add::<n::EndpointSlice>(service, None);
+    mirrors.add::<n::KuryrLoadBalancer>(service, None);
+    mirrors.add::<n::KuryrRouter>(service, None);
     if config.kubernetes.extra_interfaces {
         mirrors.add::<n::AttachmentDefinition>(service, None);
     }
     if config.kubernetes.openshift_machines {
         mirrors.add::<n::Machine>(service, None);
-    }
-    if config.kubernetes.services {
-        mirrors.add::<n::Service>(service, None);
-        mirrors.add::<n::EndpointSlice>(service, None);
-        mirrors.add::<n::KuryrLoadBalancer>(service, None);
     }
     if config.ingress.ingresses {
         mirrors.add::<n::Ingress>(service, None);
@@ -104,10 +104,6 @@ fn mirror_cluster(service: &mut Service, config: &Config, cluster: &Cluster) -> 
     }
     if config.ingress.routes {
         mirrors.add::<n::OpenshiftRoute>(service, None);
-    }
-    if config.ingress.is_on() {
-        mirrors.add::<n::Secret>(service, Some("type=kubernetes.io/tls".into()));
-        mirrors.add::<n::KuryrRouter>(service, None);
     }
     Arc::new(mirrors)
 }

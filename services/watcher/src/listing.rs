@@ -39,8 +39,7 @@ pub async fn list<T: Watched>(client: &Client, fields: Option<String>, deadline:
     let mut listed = HashMap::new();
     let mut params = ListParams { field_selector: fields, ..ListParams::default().limit(PAGE) };
     loop {
-        let list = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
-        let page = timeout(deadline, client.request::<Page<T>>(list(&request::<T>(), &params)?)).await??;
+        let page = timeout(deadline, client.request::<Page<T>>(request::<T>().list(&params)?)).await??;
         listed
             .extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body.into())));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -68,6 +67,8 @@ pub async fn list_once(client: &Client, kind: Kind, field_selector: Option<Strin
         Kind::Service => list::<n::Service>(client, field_selector, deadline).await,
         Kind::EndpointSlice => list::<n::EndpointSlice>(client, field_selector, deadline).await,
         Kind::NetworkPolicy => list::<n::NetworkPolicy>(client, field_selector, deadline).await,
+        Kind::Ingress => list::<n::Ingress>(client, field_selector, deadline).await,
+        Kind::OpenshiftRoute => list::<n::OpenshiftRoute>(client, field_selector, deadline).await,
         Kind::KuryrNode => list::<n::KuryrNode>(client, field_selector, deadline).await,
         Kind::KuryrPort => list::<n::KuryrPort>(client, field_selector, deadline).await,
         Kind::KuryrNetwork => list::<n::KuryrNetwork>(client, field_selector, deadline).await,

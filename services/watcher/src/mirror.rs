@@ -52,6 +52,7 @@ pub struct Mirrors {
     pub hub: Arc<Mutex<Hub>>,
     pub subscribers: Gauge,
     kinds: HashMap<Kind, Arc<Progress>>,
+    failed_at: Arc<Mutex<Option<Instant>>>,
     client: Client,
     timeout: Duration,
     changes: ByKind,
@@ -81,12 +82,22 @@ impl Mirrors {
         registry.register("kuryr_watcher_changes", help, changes.clone());
         registry.register("kuryr_watcher_lists", "Full listings", lists.clone());
         let (client, timeout) = (cluster.client.clone(), config.kubernetes.watch_read_timeout);
-        Self { hub: Arc::default(), subscribers, kinds: HashMap::new(), client, timeout, changes, lists }
+        Self {
+            hub: Arc::default(),
+            subscribers,
+            kinds: HashMap::new(),
+            failed_at: Arc::default(),
+            client,
+            timeout,
+            changes,
+            lists,
+        }
     }
 
     pub fn add<T: Watched>(&mut self, service: &mut Service, field_selector: Option<String>) {
         let (group, plural) = resource(T::KIND).unwrap_or_default();
         let mirror = Mirror {
+            failed_at: self.failed_at.clone(),
             hub: self.hub.clone(),
             progress: self.kinds.entry(T::KIND).or_default().clone(),
             client: self.client.clone(),
@@ -144,6 +155,8 @@ impl Mirrors {
 }
 
 struct Mirror {
+    /// When any kind last failed.
+    failed_at: Arc<Mutex<Option<Instant>>>,
     hub: Arc<Mutex<Hub>>,
     progress: Arc<Progress>,
     client: Client,
@@ -165,10 +178,16 @@ enum Next {
 impl Mirror {
     async fn run<T: Watched>(self) -> Result<()> {
         let (mut next, mut backoff, mut failing_since) = (Next::List, RETRY, None);
-        let mut may_list = Instant::now();
+        let (mut may_list, mut is_repeat) = (Instant::now(), false);
         loop {
+            let began = Instant::now();
             let result = match next {
-                Next::List => self.list::<T>().await,
+                Next::List => self.list::<T>().await.map(|next| {
+                    // Its answer may have been on its way while etcd was restored.
+                    is_repeat =
+                        !is_repeat && began.elapsed() > LIST_SPACING && *self.failed_at.lock() > Some(began);
+                    if is_repeat { Next::List } else { next }
+                }),
                 Next::Watch => tokio::select! {
                     result = self.watch::<T>(&mut failing_since) => result,
                     () = async { sleep_until(may_list).await; self.progress.list_wanted.notified().await } => {
@@ -185,6 +204,7 @@ impl Mirror {
                     }
                 }
                 Err(error) => {
+                    *self.failed_at.lock() = Some(Instant::now());
                     let reason = self.explain(&error);
                     self.condition.fail(&reason);
 
@@ -252,8 +272,7 @@ impl Mirror {
         let seconds = self.timeout.as_secs().clamp(1, 290);
         let mut params = WatchParams::default().timeout(seconds as u32);
         params.field_selector = self.field_selector.clone();
-        let watch = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
-        let request = watch(&self.request, &params, &self.hub.lock().version(T::KIND).to_string())?;
+        let request = self.request.watch(&params, &self.hub.lock().version(T::KIND).to_string())?;
         let soonest_end = Instant::now() + Duration::from_millis(500);
         let watch = async {
             let mut events = std::pin::pin!(self.client.request_events::<T>(request).await?);

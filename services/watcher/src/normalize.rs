@@ -24,7 +24,7 @@ use serde_json::Value;
 pub use machines::Machine;
 pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
 pub use policies::{KuryrGroupSet, NetworkPolicy};
-pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute, Secret};
+pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
 pub trait OfKind {
@@ -61,7 +61,7 @@ kinds! {
     Ingress: "networking.k8s.io", "ingresses";
     IngressClass: "networking.k8s.io", "ingressclasses";
     OpenshiftRoute: "route.openshift.io", "routes";
-    Secret: "", "secrets";
+
     KuryrRouter: "openstack.org", "kuryrrouters";
     Service: "", "services";
     EndpointSlice: "discovery.k8s.io", "endpointslices";
@@ -77,8 +77,7 @@ kinds! {
 
 pub trait Watched: OfKind + DeserializeOwned + Clone + Send + 'static {
     const VERSION: &str = "v1";
-    /// The API server is asked to leave out all else.
-    const METADATA_ONLY: bool = false;
+
     /// Never fails: one bad record must not stop the stream of the others.
     fn normalize(self) -> Body;
 }
@@ -200,7 +199,11 @@ fn gate(gates: &[PodReadinessGate], conditions: &[Condition]) -> Gate {
 impl Watched for Pod {
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
-        let static_uid = annotation(&metadata, annotations::MIRROR);
+        let (mut static_uid, mut problem) = (annotation(&metadata, annotations::MIRROR), String::new());
+        if static_uid.len() > annotations::LONGEST_MIRROR {
+            problem = format!("{} has over {} bytes", annotations::MIRROR, annotations::LONGEST_MIRROR);
+            static_uid = String::new();
+        }
         // Deleting a mirror does not stop its static pod.
         let deleted = metadata.deletion_timestamp.is_some() && static_uid.is_empty();
         let life = match status.phase.as_str() {
@@ -244,6 +247,7 @@ impl Watched for Pod {
             node: spec.node_name,
             host_network: spec.host_network,
             static_uid,
+            problem,
             life: life.into(),
             addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
         })

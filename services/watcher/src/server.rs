@@ -99,6 +99,7 @@ impl Watcher for Server {
         &self,
         request: Request<SubscribeRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let peer = request.remote_addr();
         let (metadata, _, request) = request.into_parts();
         let mut kinds: Vec<_> =
             request.kinds.iter().map(|kind| Kind::try_from(*kind).unwrap_or_default()).collect();
@@ -107,7 +108,8 @@ impl Watcher for Server {
         let node = if request.for_proxy { PROXIES.into() } else { request.node };
         let filter = Filter { kinds, node };
         if let Some(gate) = &self.gate {
-            gate.admit(&metadata, &filter).await?;
+            let peer = peer.ok_or_else(|| Status::internal("the caller has no address"))?;
+            gate.throttle.check(peer, gate.admit(&metadata, &filter)).await?;
         }
         if filter.kinds.is_empty() || !filter.kinds.iter().all(|kind| self.mirrors.has(*kind)) {
             let advice = "name at least one kind, and only kinds that this watcher serves";

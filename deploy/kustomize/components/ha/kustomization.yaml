@@ -12,16 +12,15 @@ patches:
   - target: {kind: Deployment, labelSelector: app.kubernetes.io/name=kuryr}
     patch: |
       - op: add
-        path: /spec/template/spec/affinity
+        path: /spec/template/spec/affinity/podAntiAffinity
         value:
-          podAntiAffinity:
-            requiredDuringSchedulingIgnoredDuringExecution:
-              - topologyKey: kubernetes.io/hostname
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
+              matchLabelKeys: [app.kubernetes.io/component]
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
                 labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
                 matchLabelKeys: [app.kubernetes.io/component]
-            preferredDuringSchedulingIgnoredDuringExecution:
-              - weight: 100
-                podAffinityTerm:
-                  topologyKey: topology.kubernetes.io/zone
-                  labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
-                  matchLabelKeys: [app.kubernetes.io/component]

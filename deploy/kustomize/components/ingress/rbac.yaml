@@ -9,10 +9,6 @@ rules:
   - apiGroups: [route.openshift.io]
     resources: [routes]
     verbs: [get, list, watch]
-  # It asks only for the metadata of TLS Secrets, but RBAC cannot say so.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

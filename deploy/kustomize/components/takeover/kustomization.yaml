@@ -4,6 +4,12 @@ kind: Component
 resources:
   - original-controller.yaml
 patches:
+  # To take the original's finalizer off.
+  - target: {kind: ClusterRole, name: kuryr-policy}
+    patch: |
+      - op: add
+        path: /rules/-
+        value: {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [patch]}
   - patch: |
       apiVersion: apps/v1
       kind: DaemonSet

@@ -31,6 +31,7 @@ mod slow {
         home.enforce("db", admitting("old"));
         let web = home.service("web").with("selector", json!({"app": "old"})).create();
         web.converges(&["TCP:80 old:7001"]);
+        within(60, "db is isolated", || Client::inside(&new).is_shut_out(&ip, 7001));
         let connections = Client::inside(&db).keep_connecting(&new.ip(), 7001);
         cmd("/lab/etcd save").run();
 

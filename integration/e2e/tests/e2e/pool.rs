@@ -15,7 +15,7 @@ use kuryr_integration::{
 /// The tests that use these have names that sort together, so that they share a deployment.
 const UNNAMED_AND_CAPPED: &[&str] = &["kubernetes.port_debug=false", "vif_pool.ports_pool_max=4"];
 
-/// Starts and deletes a warm pod. Gives its port, and the calls other than a sweep's listings.
+/// Starts and deletes a warm pod. Gives its port, and the calls other than listings.
 fn life_of_a_warm_pod(lab: &Lab, while_it_runs: impl FnOnce(&str)) -> (String, Vec<Call>) {
     pool::one_batch(lab, NODE1);
     let calls = lab.neutron().record();
@@ -27,13 +27,14 @@ fn life_of_a_warm_pod(lab: &Lab, while_it_runs: impl FnOnce(&str)) -> (String, V
     pod.remove();
     pool::settle(lab);
     assert_eq!(pool::state_of(&id), Some(State::Idle));
-    let calls = calls().into_iter().filter(|call| call.is_write() || call.path.contains(&id)).collect();
+    let calls =
+        calls().into_iter().filter(|call| call.is_write() || call.path.contains(&format!("/{id}"))).collect();
     (id, calls)
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn plain_warm_pods_cost_no_call() {
+fn plain_warm_pods_cost_no_write() {
     let lab = Lab::with_settings(UNNAMED_AND_CAPPED);
     // Ports that still have a name from port_debug may cost a call to clear it.
     pool::drain(&lab, &[NODE1]);

@@ -204,7 +204,10 @@ mod slow {
         let outcomes = |flags| {
             let (_, steps) = init(flags).findings();
             Vec::from_iter(
-                steps.iter().filter(|it| it["kind"] != "file").map(|it| it["outcome"].text().to_owned()),
+                steps
+                    .iter()
+                    .filter(|it| it["kind"] != "file" && it["kind"] != "quota")
+                    .map(|it| it["outcome"].text().to_owned()),
             )
         };
         such_that(outcomes("--dry-run"), |all| {
@@ -219,9 +222,13 @@ mod slow {
         kubectl("wait pod first --for condition=Ready --timeout 4m").run();
 
         such_that(outcomes(""), |all| all.iter().all(|it| it == "found")).unwrap();
+        let login = fs::read_to_string(format!("{DIR}/secret/clouds.yaml")).unwrap();
         assert!(
-            !fs::read_to_string(format!("{DIR}/secret/clouds.yaml")).unwrap().contains("not-for-the-cluster")
+            !login.contains("not-for-the-cluster") && !login.contains("\"lab\""),
+            "a password was written"
         );
+        let quota = cmd("openstack quota show -f value").arg(env("LAB_TENANT_A")).run();
+        assert!(!quota.lines().any(|line| line.replace('-', "_") == "security_groups 10"), "{quota}");
         workload::await_all();
         let namespace = Namespace::lasting();
         let (server, web) =
@@ -243,8 +250,22 @@ mod slow {
         let purge = |flags: &str| kuryr("purge --cloud empty --kubeconfig /nowhere").words(flags);
         assert!(purge("").attempt().unwrap_err().contains(&id));
         assert!(purge("--cluster-id").arg(&id).run().contains(&server.port().id));
+        assert!(purge("--yes --cluster-id").arg(&id).attempt().unwrap_err().contains("--even-active"));
         assert_eq!(in_project(), before);
+
+        // A VM's subnet is on our router.
+        let project = env("LAB_TENANT_A");
+        cmd(&format!("openstack network create --project {project} vms")).run();
+        let subnet = cmd(&format!("openstack subnet create --project {project} --network vms --subnet-range 172.30.0.0/24 -f value -c id vms")).run();
+        let router = || neutron::list("router", &format!("project_id={project}")).remove(0);
+        let id_of_router = router()["id"].text().to_owned();
+        cmd(&format!("openstack router add subnet {id_of_router} vms")).run();
+        let left = purge("--yes --even-active --cluster-id").arg(&id).attempt().unwrap_err();
+        assert!(left.contains(subnet.trim()) && router()["external_gateway_info"].is_object(), "{left}");
+        cmd(&format!("openstack router remove subnet {id_of_router} vms")).run();
+        cmd("openstack network delete vms").run();
         purge("--yes --cluster-id").arg(&id).run();
+        assert_eq!(cmd("openstack application credential list --user kuryr -f value").run().trim(), "");
         assert_eq!(in_project(), [""; 0]);
         assert_eq!(neutron::get("subnet", &env("LAB_POD_SUBNET"))["name"], "pods");
     }

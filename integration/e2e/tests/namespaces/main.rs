@@ -15,5 +15,6 @@ mod monitoring;
 mod networks;
 mod policy;
 mod refusals;
+mod safe_defaults;
 mod tenants;
 mod with_settings;

@@ -72,6 +72,12 @@ impl Neutron {
 
     pub(super) fn update_port(&mut self, id: &str, change: &Value) -> Answer<()> {
         self.check_groups(change)?;
+        let is_filtered = change["port_security_enabled"]
+            .as_bool()
+            .or(self.get("port", id)?["port_security_enabled"].as_bool());
+        if is_filtered == Some(false) && !change["security_groups"].items().is_empty() {
+            return Err(fault(400, "PortSecurityAndIPRequiredForSecurityGroups", id));
+        }
         self.put("port", id, change);
         if let Some(host) = change["binding:host_id"].as_str() {
             self.put("port", id, &binding(host));

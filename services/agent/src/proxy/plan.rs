@@ -221,7 +221,10 @@ impl Plan {
         let mut outer = Vec::new();
         // Only the load balancer knows which address a caller has by the time that it checks source ranges.
         let is_open = service.r#type == "LoadBalancer" && service.source_ranges.is_empty();
-        for text in service.ingress.iter().filter(|text| is_open && !service.proxied_ingress.contains(text)) {
+        // An internal Service shows its cluster IP there.
+        let is_outer =
+            |text: &&String| !service.proxied_ingress.contains(text) && !service.cluster_ips.contains(text);
+        for text in service.ingress.iter().filter(|text| is_open && is_outer(text)) {
             outer.extend(self.parse(text, "load balancer's address").map(|ip| (ip, Right::LoadBalancer)));
         }
         for text in &service.external_ips {

@@ -21,7 +21,8 @@ impl Resolver<'_> {
             return Ok(());
         }
         let unseen = format!("the pod's own port never sees {driver} traffic");
-        if self.tenant.config.kubernetes.groups_driver != GroupsDriver::Default {
+        let settings = &self.tenant.config.kubernetes;
+        if settings.insists_on_groups && settings.groups_driver != GroupsDriver::Default {
             let why = format!("{unseen}, so no policy would hold; use another VIF driver");
             return refuse(Reason::NotAllowed, why);
         }

@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use kuryr_config::{Config, ProjectDriver};
 use kuryr_proto::Namespace;
-use kuryr_records::ledger::Subnet;
+use kuryr_records::{
+    grants::{self, GRANT},
+    ledger::Subnet,
+};
 
 use super::{Inputs, Reason, Resolved, Stall, refuse};
 use crate::model::{
@@ -141,11 +144,28 @@ impl<'a> Tenant<'a> {
             Some(group) if group.project == project && group.managed => {
                 refuse(Reason::NotAllowed, format!("{lookup} is one that Kuryr keeps for a NetworkPolicy"))
             }
-            Some(group) if group.project == project || open.iter().any(|ids| ids.contains(&group.id)) => {
+            Some(group) if open.iter().any(|ids| ids.contains(&group.id)) => Ok(group.id.clone()),
+            Some(group) if group.project == project => {
+                let name = &self.namespace.ok_or(Stall::Pending)?.name;
+                if group.is_trusted && !grants::is_granted(&group.tags, name) {
+                    let why = format!(
+                        "{lookup} is one that a rule names as its remote, so its members are trusted; the operator can give it the tag {GRANT}{name}"
+                    );
+                    return refuse(Reason::NotAllowed, why);
+                }
                 Ok(group.id.clone())
             }
             _ => not_owned(&lookup, &project),
         }
+    }
+
+    /// Whether a floating IP with these tags is free for this namespace.
+    pub fn may_take(&self, address: IpAddr, tags: &[String]) -> Resolved<()> {
+        let Namespace { name, uid, .. } = self.namespace.ok_or(Stall::Pending)?;
+        let exists =
+            |uid: &str| self.inputs.namespaces.values().flat_map(|it| &it.object).any(|it| it.uid == uid);
+        grants::refusal(tags, name, uid, exists)
+            .map_or(Ok(()), |why| refuse(Reason::NotAllowed, format!("the floating IP {address} {why}")))
     }
 
     pub fn floating_ip(&mut self, address: IpAddr) -> Resolved<&'a Resource> {

@@ -31,7 +31,12 @@ fn cloud(lookup: &Lookup) -> Answer {
     };
     let resource = |id: &str| {
         let project = if id.ends_with('9') { "other" } else { "tenant" }.into();
-        Answer::Resource(Resource { id: id.into(), project, managed: id.ends_with('8'), port: None })
+        Answer::Resource(Resource {
+            id: id.into(),
+            project,
+            managed: id.ends_with('8'),
+            ..Resource::default()
+        })
     };
     Answer::Subnet(match lookup {
         Lookup::Subnet(id) => match id.as_str() {

@@ -9,6 +9,7 @@ use kuryr_proto::{
 use kuryr_records::{Record, annotations::ATTACHMENTS, group_set::Owner};
 
 use super::{Index, Labels, NodeEntry, Placement, Requester, Touched, put, surroundings::cooling};
+use crate::model::lookup::Lookup;
 
 impl Index {
     /// With no `body`, the object is gone.
@@ -36,7 +37,20 @@ impl Index {
                 let backends = object!(KuryrRouter).into_iter().flat_map(|record| record.backends);
                 self.set_references(whole, &Vec::from_iter(backends.map(|it| it.address)), touched)
             }
-            Kind::Namespace => self.edit_namespace(name, touched, |it| it.object = object!(Namespace)),
+            Kind::Namespace => {
+                // Its floating IPs are free for others once it is gone.
+                let claims =
+                    self.requesters.keys().filter(|it| body.is_none() && matches!(it, Lookup::FloatingIp(_)));
+                let rivals = claims.flat_map(|it| self.requesters.get(it));
+                self.stale.extend(
+                    rivals.filter_map(
+                        |it| {
+                            if let Requester::Pod(pod) = it { Some(pod.clone()) } else { None }
+                        },
+                    ),
+                );
+                self.edit_namespace(name, touched, |it| it.object = object!(Namespace))
+            }
             Kind::AttachmentDefinition => {
                 self.set_attachment(key, object!(AttachmentDefinition).map(|it| it.config), touched)
             }
@@ -46,7 +60,7 @@ impl Index {
                 self.edit_namespace(namespace, touched, |it| drop(put(&mut it.policies, name, policy)))
             }
             Kind::EndpointSlice => self.set_slice(key, object!(EndpointSlice).as_ref(), touched),
-            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute | Kind::Secret => {}
+            Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute => {}
             Kind::Service | Kind::Unspecified => {}
         }
     }

@@ -63,13 +63,12 @@ impl Index {
     pub fn store(&mut self, name: &str, stored: Option<Arc<StoredLedger>>, touched: &mut Touched) {
         let node = self.edit(name, touched);
         let before = std::mem::replace(&mut node.stored, stored);
-        match (&before, &node.stored) {
-            (Some(_), None) => touched.audits.push(name.to_owned()),
-            (Some(old), Some(new)) if new.resource_version < old.resource_version => {
-                touched.restored.push(name.to_owned())
-            }
-            _ => {}
-        }
+        touched.audits.extend((before.is_some() && node.stored.is_none()).then(|| name.to_owned()));
+        let order = before
+            .as_ref()
+            .zip(node.stored.as_ref())
+            .map(|(old, new)| new.resource_version.cmp(&old.resource_version));
+        node.is_restored = order.is_some_and(|order| order.is_lt() || (order.is_eq() && node.is_restored));
         let before = before.as_ref().and_then(|stored| stored.ledger.as_ref().ok());
         if before.is_none() {
             touched.pods.extend(node.pods.keys().cloned());

@@ -20,6 +20,8 @@ const SHARERS: usize = 256;
 pub struct NodeEntry {
     pub node: Option<Node>,
     pub stored: Option<Arc<StoredLedger>>,
+    /// The ledger has gone back in time, as after a restore of etcd, and has not been written since.
+    pub is_restored: bool,
     /// Without those on the host's network, and without their labels.
     pub pods: BTreeMap<ObjectName, Arc<Pod>>,
     /// Of the pods that have not finished.

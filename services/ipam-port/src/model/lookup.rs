@@ -40,6 +40,9 @@ pub struct Resource {
     pub managed: bool,
     /// The port that a floating IP leads to.
     pub port: Option<String>,
+    pub tags: Vec<String>,
+    /// A rule names the group as its remote.
+    pub is_trusted: bool,
 }
 
 impl fmt::Display for Lookup {

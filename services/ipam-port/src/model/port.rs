@@ -21,7 +21,7 @@ pub struct ObservedPort {
     pub active: Option<bool>,
     /// Its administrative state is what its driver needs.
     pub enabled: bool,
-    /// It was made with a chosen address or MAC.
+    /// It was made with a chosen address or MAC, or somebody has added to it. No pool may have it.
     pub bespoke: bool,
     /// It is as the original made it.
     pub unmarked: bool,

@@ -112,6 +112,8 @@ impl Controller for NetworkController {
         let name = NetworkName { namespace_uid: namespace.uid.clone(), record: key.clone() };
         let outcome = if record.deleting {
             self.release_network(&name, &record).await
+        } else if !self.config.kubernetes.namespace_subnets {
+            return Ok(None);
         } else if !record.existing_subnets.is_empty() {
             self.check_existing(&mut record).await
         } else if is_doubted || !self.seems_built(&namespace, &record).await {

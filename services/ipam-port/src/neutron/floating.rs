@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use kuryr_cloud::{
-    Error, Mark,
+    Error, Mark, Priority,
     neutron::{FloatingIp, NewFloatingIp},
 };
 use kuryr_records::ledger::Floating;
@@ -16,8 +16,12 @@ fn address(ip: &FloatingIp) -> Option<IpAddr> {
 }
 
 impl Client {
-    pub async fn find_floating_ip(&self, wanted: IpAddr) -> Result<Option<FloatingIp>, Error> {
-        let neutron = self.urgent();
+    pub async fn find_floating_ip(
+        &self,
+        wanted: IpAddr,
+        priority: Priority,
+    ) -> Result<Option<FloatingIp>, Error> {
+        let neutron = self.cloud.neutron(priority);
         let found = neutron.floating_ips(&[("floating_ip_address", &wanted.to_string())]).await?;
         Ok(found.into_iter().find(|ip| address(ip) == Some(wanted)))
     }
@@ -32,17 +36,31 @@ impl Client {
         Ok(ips)
     }
 
-    pub async fn float(&self, port: &str, project: &str, floating: Floating) -> Result<Floating, Failure> {
+    /// `namespace` is a UID. `refusal` says why it may not have an address with certain tags.
+    pub async fn float(
+        &self,
+        port: &str,
+        project: &str,
+        floating: Floating,
+        namespace: &str,
+        refusal: impl Fn(IpAddr, &[String]) -> Option<String>,
+    ) -> Result<Floating, Failure> {
         let (neutron, defaults) = (self.urgent(), &self.config.neutron_defaults);
         let ip = match (self.attached(port, floating).await?.pop(), floating.named) {
             (Some(ip), _) => ip,
             (None, Some(named)) => {
                 // Neutron would take it from another port without a word.
-                let Some(ip) = self.find_floating_ip(named).await?.filter(|ip| ip.port_id.is_none()) else {
+                let Some(ip) =
+                    self.find_floating_ip(named, Priority::Urgent).await?.filter(|ip| ip.port_id.is_none())
+                else {
                     let message = format!("the floating IP {named} is gone, or in use on another port");
                     return Err(Failure { cause: Cause::AddressTaken, ..message.into() });
                 };
-                neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?
+                if let Some(why) = refusal(named, &ip.tags) {
+                    return Err(Failure { cause: Cause::AddressTaken, ..why.into() });
+                }
+                neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?;
+                ip
             }
             (None, None) => {
                 let new = NewFloatingIp {
@@ -56,8 +74,9 @@ impl Client {
             }
         };
         let attached = address(&ip);
-        if let Some(mut own) = self.ownership.claim(ip, Mark::Cluster) {
-            neutron.complete_tags(&self.ownership, &mut own).await?;
+        match self.ownership.claim(ip.clone(), Mark::Cluster) {
+            Some(mut own) => neutron.complete_tags(&self.ownership, &mut own).await?,
+            None => neutron.claim_floating_ip(&ip, namespace).await?,
         }
         Ok(Floating { attached, ..floating })
     }

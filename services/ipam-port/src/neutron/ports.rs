@@ -118,6 +118,14 @@ impl Client {
         (port.device_owner == DEVICE_OWNER && !is_another_s)
             || (port.device_owner == SUBPORT_OWNER && port.description.is_empty())
             || self.nested_mark(port).is_some()
+            || self.has_only_another_owner(port)
+    }
+
+    /// Neutron filters nothing for some owners, so the port must not drop out of our care with that change alone.
+    fn has_only_another_owner(&self, port: &Port) -> bool {
+        port.description == self.ownership.description
+            && node_named(port).is_some()
+            && !port.device_owner.starts_with(DEVICE_OWNER)
     }
 
     /// `None` if the port has all that it should.
@@ -206,6 +214,7 @@ impl Client {
                 .then(|| class.groups.clone()),
             qos_policy_id: unless_is(&port.qos_policy_id, &class.qos_policy)
                 .map(|id| Some(id).filter(|id| !id.is_empty())),
+            port_security_enabled: (port.is_unfiltered() && !class.groups.is_empty()).then_some(true),
             admin_state_up: Some(is_enabled(driver)).filter(|up| *up != port.admin_state_up),
             ..PortChange::default()
         };
@@ -283,7 +292,7 @@ impl Client {
             binding,
             active,
             enabled,
-            bespoke: port.tags.iter().any(|tag| tag == BESPOKE_TAG),
+            bespoke: port.has_additions() || port.tags.iter().any(|tag| tag == BESPOKE_TAG),
             unmarked: port.description.is_empty(),
             intact: enabled
                 && self.node_of(port) == Some(&target.node)
@@ -307,7 +316,7 @@ impl Client {
 }
 
 /// A MACVLAN port only reserves an address. If it were enabled, OVN would send it the pod's traffic.
-fn is_enabled(driver: VifDriver) -> bool {
+pub fn is_enabled(driver: VifDriver) -> bool {
     driver != VifDriver::NestedMacvlan
 }
 

@@ -87,6 +87,10 @@ impl Controller for NodeController {
         let confirmed = self.confirm(name, &entry, missing, &around.scaled_away).await?;
         // If the ledger that was just taken is a lost or a restored one, the plan must know.
         cx.receive(state);
+        state.note_restore(
+            entry.stored.as_ref().filter(|_| entry.is_restored).map(|it| it.resource_version),
+            self.settings.forwards,
+        );
 
         let (budget, subnets) = (self.jobs.budget.budget(), self.jobs.neutron.subnets());
         let input = Input {

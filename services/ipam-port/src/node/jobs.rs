@@ -11,6 +11,7 @@ use kuryr_runtime::k8s::events::{Events, Subject};
 
 use super::state::{Finding, Job, Report};
 use crate::{
+    desired::{Stall, tenant::Tenant},
     index::Shared,
     lookup::LookupController,
     model::{
@@ -19,7 +20,7 @@ use crate::{
         port::{Cause, Failure},
         settings::PoolLimits,
     },
-    neutron::{Client, ports::Repair, target::BindTarget},
+    neutron::{Client, inspection::Inspector, ports::Repair, target::BindTarget},
     pool::refresh::PoolBudget,
 };
 
@@ -35,6 +36,7 @@ pub struct Jobs {
     pub events: Events,
     pub budget: Arc<PoolBudget>,
     pub lookups: Arc<LookupController>,
+    pub inspector: Inspector,
 }
 
 fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
@@ -98,7 +100,17 @@ impl Jobs {
                 report.findings.push(Finding::Forwarding(neutron.tend_forwarding(target, *wanted).await?));
             }
             Job::Attach { id, project, floating } => {
-                let floating = Some(neutron.float(id, project, *floating).await?);
+                let namespace = self.index.lock().holding_namespace(node, id).cloned();
+                let namespace = namespace.ok_or("its namespace has not been seen yet".to_owned())?;
+                // The answer that the plan had may be older than another namespace's claim.
+                let refusal =
+                    |address, tags: &[String]| match Tenant::new(self.index.lock().inputs(), &namespace.name)
+                        .may_take(address, tags)
+                    {
+                        Err(Stall::Refused(_, why)) => Some(why),
+                        _ => None,
+                    };
+                let floating = Some(neutron.float(id, project, *floating, &namespace.uid, refusal).await?);
                 report.findings.push(Finding::Floated { id: id.clone(), floating });
             }
             Job::Detach { id, floating } => {
@@ -116,6 +128,15 @@ impl Jobs {
                     neutron.background().delete_port_or_subport(&Ownership::recorded_port(port)).await?;
                     tracing::info!("node {node}: deleted the port {id}");
                     report.findings.push(Finding::Gone(id.clone()));
+                }
+            }
+            Job::Inspect { .. } => {
+                let verdicts = self.inspector.inspect(neutron, &ports).await?;
+                for ledger::Port { id, since, .. } in ports {
+                    report.findings.push(match verdicts.get(&id) {
+                        Some(&is_clean) => Finding::Inspected { id, since, is_clean },
+                        None => Finding::Gone(id),
+                    });
                 }
             }
             Job::Poll { ids } => {

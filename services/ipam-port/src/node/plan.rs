@@ -112,6 +112,7 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     let pools = planner.size_pools();
     planner.list_subnets();
     planner.plan_calls(&needs, &pools);
+    planner.tell_long_waits(&needs);
     planner.tend_host();
     planner.tend_forwarding();
     planner.plan.ledger.format = planner.plan.ledger.least_format();
@@ -149,7 +150,9 @@ pub fn drifted(port: &Port, seen: &ObservedPort) -> bool {
 
 fn update(port: &mut Port, seen: &ObservedPort) {
     let ObservedPort { mac, addresses, project, groups, qos_policy, name, binding, .. } = seen.clone();
-    (port.qos_policy, port.bespoke) = (qos_policy, port.bespoke || seen.bespoke);
+    let is_readdressed =
+        !port.mac.is_empty() && (port.mac != mac || !port.addresses.iter().all(|it| addresses.contains(it)));
+    (port.qos_policy, port.bespoke) = (qos_policy, port.bespoke || seen.bespoke || is_readdressed);
     (port.mac, port.addresses, port.project, port.groups, port.name) =
         (mac, addresses, project, groups, name);
     port.active = seen.active.unwrap_or(port.active);
@@ -277,6 +280,7 @@ impl<'a> Planner<'a> {
                         |it: &&mut Port| it.state != State::Cooling || !it.binding.kind.is_on_switch();
                     with_id(ports, id).filter(plugged).for_each(|port| port.active = true);
                 }
+                Finding::Inspected { .. } => {}
                 Finding::Repaired(id) => {
                     let changed = with_id(ports, id).filter(|port| port.state == State::Changing);
                     changed.for_each(|port| enter(port, State::Cooling, now));

@@ -40,6 +40,12 @@ pub enum Finding {
     },
     /// The port has lost its floating IP behind our back.
     Unfloated(String),
+    /// Whether the port that has cooled since then is as we made it.
+    Inspected {
+        id: String,
+        since: Timestamp,
+        is_clean: bool,
+    },
     Active(String),
     Disconnected(String),
     Host(Option<Host>),
@@ -75,6 +81,8 @@ pub enum Job {
     Rename { id: String, name: String },
     /// Deletes the port, if the ledger says so.
     Delete { id: String },
+    /// Asks whether anybody has changed these freed ports, or led a floating IP to them.
+    Inspect { ids: Vec<String> },
     /// Asks which of these are ACTIVE.
     Poll { ids: Vec<String> },
     /// Lists the node's ports and looks up any of `ids` that it misses, for the sake of `pods` too.
@@ -92,7 +100,7 @@ impl Job {
             | Self::Rename { id, .. }
             | Self::Connect { id }
             | Self::Delete { id } => std::slice::from_ref(id),
-            Self::Disconnect { ids } => ids,
+            Self::Disconnect { ids } | Self::Inspect { ids } => ids,
             Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } => &[],
             Self::Host { .. } | Self::Forwarding { .. } => &[],
         }
@@ -130,8 +138,7 @@ pub enum Message {
     WantFirstAudit,
     /// An audit is wanted, which takes in even the strays that the node has no use for. They are then deleted.
     TakeOrphans,
-    /// The ledger has gone back in time.
-    Restored,
+
     DoubtHost,
     DoubtForwarding,
     /// This port has lost its floating IP.
@@ -256,6 +263,8 @@ pub struct NodeState {
     /// Until the first audit, a port may have groups that an earlier replica set and did not live to record.
     pub is_audited: bool,
     pub recovery: Recovery,
+    /// That of the restored ledger for which the recovery began.
+    restored_version: Option<u64>,
     /// The next audit takes in even the strays that the node has no use for, which are then deleted.
     pub takes_orphans: bool,
     /// Pods with signs of an earlier port, for which an audit found none.
@@ -284,14 +293,20 @@ impl NodeState {
                 self.takes_orphans = true;
                 self.want_audit();
             }
-            Message::Restored => {
-                (self.recovery, self.is_audited) = (Recovery::Due, false);
-                self.audited_pods.clear();
-                self.require_audit();
-            }
+
             Message::DoubtHost => self.host.doubted = true,
             Message::DoubtForwarding => self.forwarding.doubted = true,
             Message::Unfloated(id) => self.findings.push(Finding::Unfloated(id)),
+        }
+    }
+
+    /// The index keeps this news, since a message is lost if the node changes hands before it is read.
+    pub fn note_restore(&mut self, version: Option<u64>, forwards: bool) {
+        if std::mem::replace(&mut self.restored_version, version) != version && version.is_some() {
+            (self.recovery, self.is_audited) = (Recovery::Due, false);
+            self.forwarding.doubted |= forwards;
+            self.audited_pods.clear();
+            self.require_audit();
         }
     }
 

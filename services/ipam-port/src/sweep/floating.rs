@@ -50,7 +50,14 @@ pub async fn sweep(sweep: &Sweep, collector: &Collector<'_>) -> Result<()> {
         };
         let in_place = match floating.named {
             None => ours.iter().any(|ip| ip.port_id.as_ref() == Some(&id)),
-            Some(_) => !client.attached(&id, floating).await?.is_empty(),
+            Some(_) => {
+                let attached = client.attached(&id, floating).await?;
+                let namespace = index.lock().holding_namespace(&node, &id).map(|it| it.uid.clone());
+                for (ip, namespace) in attached.iter().zip(namespace) {
+                    neutron.claim_floating_ip(ip, &namespace).await?;
+                }
+                !attached.is_empty()
+            }
         };
         if !in_place {
             nodes.leave(node, Message::Unfloated(id));

@@ -54,6 +54,9 @@ pub struct PurgeArgs {
     /// Do not ask
     #[arg(long)]
     pub yes: bool,
+    /// Remove ACTIVE ports too, although pods may be running on them
+    #[arg(long)]
+    pub even_active: bool,
     #[command(flatten)]
     pub operator: OperatorArgs,
 }

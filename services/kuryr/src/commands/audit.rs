@@ -10,8 +10,13 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::Client;
 use kuryr_cloud::{Mark, Ownership, neutron::Port};
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_ipam_port::Reservation;
-use kuryr_records::ledger::{self, State};
+use kuryr_records::{
+    annotations::SECURITY_GROUPS,
+    group_set::memberships,
+    ledger::{self, State},
+};
 use kuryr_runtime::k8s::cluster_id;
 use serde::Serialize;
 
@@ -44,10 +49,10 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
     let installation = Installation::read(&client, &args.config.sources).await?;
     let id = cluster_id(&client, &installation.config.kubernetes).await?;
     let inventory = Inventory::new(&installation.config, &installation.cloud()?, &id).await?;
-    let mut found = compare(&client, &inventory).await?;
+    let mut found = compare(&client, &installation.config, &inventory).await?;
     if !found.is_empty() {
         tokio::time::sleep(SECOND_LOOK).await;
-        let again = compare(&client, &inventory).await?;
+        let again = compare(&client, &installation.config, &inventory).await?;
         found.retain(|difference| again.contains(difference));
     }
     let row =
@@ -59,10 +64,10 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!found.is_empty())))
 }
 
-async fn compare(client: &Client, inventory: &Inventory) -> Result<BTreeSet<Difference>> {
+async fn compare(client: &Client, config: &Config, inventory: &Inventory) -> Result<BTreeSet<Difference>> {
     let (resources, cluster) = (inventory.list().await?, Snapshot::read(client, None).await?);
     let mut found = BTreeSet::from_iter(orphans(&resources, &cluster, &inventory.ownership));
-    found.extend(drifted(&resources, &cluster));
+    found.extend(drifted(&resources, &cluster, config));
     let records = Vec::from_iter(cluster.balancers.iter().filter(|(_, it)| !it.load_balancer_id.is_empty()));
     let bar = progress("Reading load balancers", records.len());
     let reads = stream::iter(records).map(async |(service, record)| {
@@ -124,7 +129,7 @@ fn orphans<'a>(
     })
 }
 
-fn drifted(resources: &[Resource], cluster: &Snapshot) -> Vec<Difference> {
+fn drifted(resources: &[Resource], cluster: &Snapshot, config: &Config) -> Vec<Difference> {
     let present: HashMap<_, _> = resources.iter().map(|resource| (resource.label().id, resource)).collect();
     let lost = |kind, id: &String, owner: String| {
         (!id.is_empty() && !present.contains_key(&**id))
@@ -139,9 +144,9 @@ fn drifted(resources: &[Resource], cluster: &Snapshot) -> Vec<Difference> {
         for port in ledger.ports.iter().filter(|port| port.state != State::Deleting) {
             let owner = port.holder.as_ref().map_or(node.clone(), |holder| holder.pod().to_string());
             found.extend(match present.get(&*port.id) {
-                Some(Resource::Port(seen)) => {
-                    change(port, seen).map(|it| drift("port", &port.id, format!("of {owner}: {it}")))
-                }
+                Some(Resource::Port(seen)) => change(port, seen)
+                    .or_else(|| lacking_group(port, node, cluster, config))
+                    .map(|it| drift("port", &port.id, format!("of {owner}: {it}"))),
                 _ => lost("port", &port.id, owner),
             });
         }
@@ -168,9 +173,28 @@ fn drifted(resources: &[Resource], cluster: &Snapshot) -> Vec<Difference> {
     found
 }
 
+/// A ledger follows Neutron, so it can agree with a port that is wrong.
+fn lacking_group(port: &ledger::Port, node: &str, cluster: &Snapshot, config: &Config) -> Option<String> {
+    let pod = cluster.pods.get(&port.holder.as_ref()?.pod())?;
+    let policies = cluster.policies.values().filter(|it| {
+        it.namespace == pod.namespace && config.kubernetes.groups_driver == GroupsDriver::Policy
+    });
+    let wanted: Vec<_> = match memberships(pod, &cluster.nodes.get(node)?.uid, policies) {
+        Some(all) => all
+            .iter()
+            .filter_map(|it| cluster.group_sets.get(&it.owner.to_string())?.groups.get(&it.key))
+            .collect(),
+        None if pod.annotations.contains_key(SECURITY_GROUPS) => Vec::new(),
+        None => config.neutron_defaults.pod_security_groups.iter().collect(),
+    };
+    wanted.into_iter().find(|id| !port.groups.contains(id)).map(|id| format!("it lacks the group {id}"))
+}
+
 fn change(listed: &ledger::Port, seen: &Port) -> Option<String> {
     let addresses = BTreeSet::from_iter(seen.fixed_ips.iter().map(|ip| ip.ip_address));
-    if BTreeSet::from_iter(&seen.security_groups) != BTreeSet::from_iter(&listed.groups) {
+    if seen.is_unfiltered() {
+        Some("its port security is off".to_owned())
+    } else if BTreeSet::from_iter(&seen.security_groups) != BTreeSet::from_iter(&listed.groups) {
         Some(format!("its groups are {:?}, not {:?}", seen.security_groups, listed.groups))
     } else if addresses != listed.addresses.iter().map(|address| address.ip).collect() {
         Some(format!("its addresses have become {addresses:?}"))

@@ -1,6 +1,7 @@
 //! `kuryr doctor`. Each check gives its findings, and one that cannot run hides no other.
 
 mod account;
+pub mod changes;
 mod layout;
 mod nodes;
 
@@ -75,6 +76,7 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
             report.add("extensions", doctor.extensions().await);
             report.add("provider", doctor.provider().await);
             report.add("quota", doctor.quota().await);
+            report.add("changes", changes::list(&client, config, &cluster, &doctor.neutron).await);
             doctor.check_layout(&mut report).await;
             drop(busy);
             report.add("switches", doctor.switches().await);

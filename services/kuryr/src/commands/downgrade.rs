@@ -72,6 +72,7 @@ impl Handover<'_> {
         }
         self.inventory.remove_if(self.consent, &self.inventory.forwarding().await?).await?;
         self.hand_over_networks().await?;
+        self.inventory.disown(self.consent).await?;
         // The original leaves this load balancer to the installer.
         if let Some(record) = self.cluster.balancers.get(&ObjectName::new("default", "kubernetes"))
             && self.consent.to_remove("the record of default/kubernetes; its load balancer stays")?

@@ -1,5 +1,6 @@
 //! `kuryr init`. Each resource is looked for before it is made, so the command can run again after any failure.
 
+mod account;
 mod cloud;
 mod overlay;
 mod ranges;
@@ -43,9 +44,14 @@ pub async fn run(args: InitArgs) -> Result<()> {
 
     let mut builder = cloud::Builder::new(&Installation::of(config), &args, &id).await?;
     let built = builder.build(&ranges, &cluster).await;
-    let mut steps = builder.steps;
-    let written =
-        built.and_then(|built| overlay::write(&args, &image, &api_root, &built, &mut steps).map(|()| built));
+    let cloud::Builder { mut steps, identity, mark, .. } = builder;
+    let written = async {
+        let built = built?;
+        let login =
+            account::delegate(&identity, &mark, built.node_subnets.is_empty(), &args, &mut steps).await?;
+        overlay::write(&args, &image, &api_root, &built, login, &mut steps).map(|()| built)
+    };
+    let written = written.await;
     let row =
         |step: &Step| [step.kind.to_owned(), step.name.clone(), step.id.clone(), step.outcome.to_owned()];
     args.output.show(&steps, || table(["KIND", "NAME", "ID", "OUTCOME"], steps.iter().map(row)))?;

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use kuryr_cloud::{Cloud, Ownership, Priority};
 use kuryr_config::Config;
+use kuryr_proto::pod::Life;
 use kuryr_runtime::k8s::cluster_id;
 
 use crate::{
     cli::PurgeArgs,
     inventory::{Inventory, Resource},
     operator::{Installation, connect, require_stopped},
+    snapshot::Snapshot,
     terminal::{is_confirmed, table},
 };
 
-pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: PurgeArgs) -> Result<()> {
+pub async fn run(
+    PurgeArgs { cluster_id: named, cloud, yes, even_active, operator: args }: PurgeArgs,
+) -> Result<()> {
     let (sources, client) =
         (&args.config.sources, connect(args.kubeconfig.as_deref(), &args.config.sources).await);
     let installation = match (cloud, &client) {
@@ -50,8 +54,12 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
     if resources.is_empty() {
         return Ok(());
     }
-    let plugged =
-        resources.iter().filter(|it| matches!(it, Resource::Port(port) if port.status == "ACTIVE")).count();
+    let plugged = resources
+        .iter()
+        .filter(
+            |it| matches!(it, Resource::Port(port) if port.status == "ACTIVE" && !port.is_router_interface()),
+        )
+        .count();
     if plugged > 0 {
         eprintln!(
             "warning: {plugged} of these ports are ACTIVE, so the cluster may still have running nodes"
@@ -61,9 +69,16 @@ pub async fn run(PurgeArgs { cluster_id: named, cloud, yes, operator: args }: Pu
         eprintln!("Nothing has changed; add --yes to remove them.");
         return Ok(());
     }
+    let mut is_seen_stopped = false;
     if let Some((client, _)) = live.filter(|(_, live)| *live == id) {
         require_stopped(client).await?;
+        let pods = Snapshot::read(client, None).await?.pods;
+        is_seen_stopped = pods.values().all(|pod| pod.life() == Life::Finished || pod.addresses.is_empty());
     }
+    ensure!(
+        plugged == 0 || is_seen_stopped || even_active,
+        "nothing has changed, because pods may be running on the ACTIVE ports; stop the nodes, or add --even-active"
+    );
     inventory.remove(&resources).await?;
     eprintln!("Removed {} resources.", resources.len());
     Ok(())

@@ -24,6 +24,9 @@ pub async fn check(args: OperatorArgs) -> Result<ExitCode> {
     findings.extend(problems.into_iter().map(|finding| Finding { check: "Configuration", ..finding }));
     if installation.config.require_controller().is_ok() {
         findings.extend(preview::read(&installation, &cluster).await?);
+        let neutron = installation.cloud()?.neutron(kuryr_cloud::Priority::Urgent);
+        let changes = super::doctor::changes::list(&client, &installation.config, &cluster, &neutron).await?;
+        findings.extend(changes.into_iter().map(|finding| Finding { check: "Safe defaults", ..finding }));
     }
     args.output.show(&findings, || as_the_original_s(&findings))?;
     Ok(exit_code(&findings))

@@ -6,9 +6,10 @@ use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use kuryr_cloud::{
-    Owned,
-    neutron::{Network, Port, PortChange},
+    Mark, Owned,
+    neutron::{Network, Port, PortChange, Router},
 };
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{Inventory, Resource};
@@ -21,7 +22,7 @@ const PARALLEL: usize = 4;
 impl Inventory {
     /// Without its certificates, a listener there would fail, and the operator's own hosts with it.
     pub async fn require_lent_router_unused(&self) -> Result<()> {
-        if let Some(id) = self.lent_router.as_ref().filter(|_| self.has_services) {
+        if let Some(id) = &self.lent_router {
             let pools = self.octavia.pools(id).await?;
             ensure!(
                 pools.iter().all(|pool| self.ownership.mark(&pool.description).is_none()),
@@ -75,10 +76,11 @@ impl Inventory {
             Resource::Port(it) => self.remove_port(it).await?,
             Resource::Network(it) => self.remove_network(it).await?,
             Resource::SubnetPool(it) => neutron.delete(it).await?,
-            Resource::Router(it) => neutron.delete(it).await?,
+            Resource::Router(it) => self.remove_router(it).await?,
             Resource::Group(it) => neutron.delete(it).await?,
             Resource::AddressGroup(it) => neutron.delete(it).await?,
             Resource::Qos(it) => neutron.delete(it).await?,
+            Resource::Credential(it) => self.identity.revoke(it).await?,
         }
         Ok(())
     }
@@ -110,6 +112,51 @@ impl Inventory {
             return Ok(self.neutron.remove_interface(port).await?);
         }
         Ok(self.neutron.delete_port_or_subport(port).await?)
+    }
+
+    /// Neutron takes a router's gateway away before it finds that the router is in use.
+    async fn remove_router(&self, router: &Owned<Router>) -> Result<()> {
+        let ports = self.neutron.ports(&[("device_id", &router.id)]).await?;
+        let subnets = Vec::from_iter(
+            ports
+                .iter()
+                .filter(|it| it.is_router_interface())
+                .flat_map(|it| &it.fixed_ips)
+                .map(|it| &it.subnet_id),
+        );
+        ensure!(subnets.is_empty(), "it still routes the subnets {subnets:?}");
+        Ok(self.neutron.delete(router).await?)
+    }
+
+    /// Takes the mark off what the original goes on using, so that no `purge` deletes it. The nodes' own ports, the HTTP
+    /// router and the groups stay ours.
+    pub async fn disown(&self, consent: Consent) -> Result<()> {
+        let is_the_router_s = |description: &str| {
+            matches!(self.ownership.mark(description), Some(Mark::Router | Mark::RouterIp))
+        };
+        for mut resource in self.list().await? {
+            let is_handed_over = match &resource {
+                Resource::FloatingIp(it) => !is_the_router_s(&it.description),
+                Resource::Balancer(it) => !is_the_router_s(&it.description),
+                Resource::Port(it) => {
+                    !it.device_owner.starts_with("compute:kuryr:") && !it.is_router_interface()
+                }
+                Resource::Network(_) => true,
+                _ => false,
+            };
+            if is_handed_over && consent.to_remove(format!("the mark of {resource}"))? {
+                match &mut resource {
+                    Resource::FloatingIp(it) => self.neutron.relabel(it, "", None).await?,
+                    Resource::Port(it) => self.neutron.relabel(it, "", None).await?,
+                    Resource::Network(it) => self.neutron.relabel(it, "", None).await?,
+                    Resource::Balancer(it) => {
+                        self.octavia.update_balancer(it, json!({"description": ""})).await?
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn remove_network(&self, network: &Owned<Network>) -> Result<()> {

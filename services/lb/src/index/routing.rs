@@ -1,7 +1,7 @@
-//! Ingresses, Routes and the versions of their Secrets, as the watcher shows them.
+//! Ingresses and Routes, as the watcher shows them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
@@ -30,7 +30,7 @@ impl Object {
 pub struct Objects {
     all: BTreeMap<(bool, ObjectName), Arc<Object>>,
     pub class: Option<IngressClass>,
-    pub secrets: HashMap<ObjectName, u64>,
+
     pub record: Option<Arc<StoredRouter>>,
 }
 
@@ -42,7 +42,7 @@ impl Objects {
     /// Returns whether any of the changes is about routing.
     pub fn apply(&mut self, changes: &[Change]) -> bool {
         let mut touched = false;
-        let kinds = [Kind::Ingress, Kind::IngressClass, Kind::OpenshiftRoute, Kind::Secret];
+        let kinds = [Kind::Ingress, Kind::IngressClass, Kind::OpenshiftRoute];
         for change in changes.iter().filter(|change| kinds.contains(&change.kind())) {
             let (Key { kind, namespace, name }, body) = match change {
                 Change::Upsert(body) => (body.key(), Some(body)),
@@ -58,8 +58,7 @@ impl Objects {
                     self.class = Some(class.clone())
                 }
                 (Kind::IngressClass, None) if name.name == NAME => self.class = None,
-                (_, Some(Body::Secret(secret))) => drop(self.secrets.insert(name, secret.resource_version)),
-                (Kind::Secret, None) => drop(self.secrets.remove(&name)),
+
                 _ => continue,
             }
             touched = true;

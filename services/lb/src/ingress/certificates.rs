@@ -8,7 +8,7 @@ use super::pattern::Host;
 use crate::index::routing::Object;
 
 /// A Secret, or a Route that holds its own certificate.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Origin {
     pub namespace: String,
     pub name: String,

@@ -47,6 +47,7 @@ use crate::{
         routing::{Objects, is_ours},
     },
     model::{
+        MOST_MEMBERS,
         capabilities::Capabilities,
         pacing::{Pacing, Turn},
         tree,
@@ -60,6 +61,8 @@ pub const KEY: &str = "router";
 /// The reason of Events about a call that failed.
 const ERROR: &str = "KuryrRouterError";
 const SOON: Duration = Duration::from_secs(1);
+/// With routing off, nothing watches for the last Ingress to go.
+const WHILE_OFF: Duration = Duration::from_secs(15);
 
 pub struct IngressController {
     pub index: Shared,
@@ -139,7 +142,9 @@ impl Controller for IngressController {
     type Message = bool;
 
     fn keys(&self) -> Vec<&'static str> {
-        Vec::from_iter(self.cloud.config.ingress.is_on().then_some(KEY))
+        Vec::from_iter(
+            (self.cloud.config.ingress.is_on() || self.index.lock().routing.record.is_some()).then_some(KEY),
+        )
     }
 
     fn receive(state: &mut State, thorough: bool) {
@@ -147,6 +152,9 @@ impl Controller for IngressController {
     }
 
     async fn reconcile(&self, state: &mut State, _: &Context<Self>) -> Outcome {
+        if self.keys().is_empty() {
+            return Ok(None);
+        }
         let objects = self.index.lock().routing.clone();
         let outcome = self.route(&objects, state).await;
         if let Err(error) = &outcome {
@@ -197,7 +205,7 @@ impl IngressController {
             Observed::Settled if self.is_abandoned().await? => {
                 self.delete_router(&state.layout.balancer.clone(), "nothing uses it", state).await
             }
-            Observed::Settled => Ok(Some(SOON)),
+            Observed::Settled => Ok(Some(if self.cloud.config.ingress.is_on() { SOON } else { WHILE_OFF })),
         }?;
         Ok(wait.into_iter().chain((!told).then_some(SOON)).min())
     }
@@ -259,7 +267,7 @@ impl IngressController {
             Observed::Unsettled(balancer) => balancer.provisioning_status != "PENDING_CREATE",
             Observed::Settled => true,
         };
-        let choice = self.certify(&hosts.uses, objects, &mut record.certificates, one_at_a_time, vault).await;
+        let choice = self.certify(&hosts.uses, &mut record.certificates, one_at_a_time, vault).await;
         for (object, note) in choice.notes {
             hosts.note(object, "KuryrCertificateProblem", note);
         }
@@ -270,13 +278,24 @@ impl IngressController {
             Observed::Settled => !layout.balancer.vip_address.contains(':'),
         };
         let (mut pools, mut problems, mut unserved) = (BTreeMap::new(), Vec::new(), Vec::new());
+        let mut sizes = BTreeMap::new();
         let entries = hosts.entries.iter().flat_map(|(host, paths)| paths.values().map(move |it| (host, it)));
         for (host, entry) in entries {
             let Some(target) = &entry.target else { continue };
             if entry.clear != Clear::Plain && !choice.hosts.contains(host) {
                 unserved.push((entry.owner, host.clone()));
             }
-            let make = || target.pool(ipv4, |name| self.index.lock().get(name));
+            let make = || {
+                let size: &mut usize = sizes.entry(&entry.owner.spec.namespace).or_default();
+                let look_up = |name: &_| self.index.lock().vetted(name, |_| true);
+                let (mut pool, mut problems) = target.pool(ipv4, look_up);
+                if *size + pool.members.len() > MOST_MEMBERS {
+                    pool.members.clear();
+                    problems.push(format!("with it, its namespace would have over {MOST_MEMBERS} members"));
+                }
+                *size += pool.members.len();
+                (pool, problems)
+            };
             let (_, own) = pools.entry(target.key.clone()).or_insert_with(make);
             problems.extend(own.iter().map(|problem| (entry.owner, problem.clone())));
         }
@@ -339,7 +358,7 @@ impl IngressController {
             return self.delete_router(balancer, "it is in ERROR", state).await;
         }
         let (pause, stall) = self.cloud.outwait(id, status, &mut state.pacing);
-        stall.inspect(|message| self.warn_unsettled(objects, state, "KuryrLoadBalancerStuck", message));
+        stall.inspect(|(reason, message)| self.warn_unsettled(objects, state, reason, message));
         Ok(Some(pause))
     }
 
@@ -356,24 +375,40 @@ impl IngressController {
     }
 
     /// Whether the API server agrees that no class, Ingress or Route asks for a router.
+    /// With routing off, the router stays for the objects that are left.
     async fn is_abandoned(&self) -> Result<bool> {
-        if self.cloud.config.ingress.ingresses {
-            let class = Api::<IngressClass>::all(self.cloud.kube.clone()).get_opt(NAME).await;
-            let ingresses = Api::<Ingress>::all(self.cloud.kube.clone()).list(&ListParams::default()).await;
+        let (settings, kube) = (&self.cloud.config.ingress, &self.cloud.kube);
+        let is_off = !settings.is_on();
+        // The right to read them, or their kind, may have gone with the feature.
+        let any = |found: kube::Result<bool>, what| match found {
+            Err(error) if is_off && matches!(kuryr_runtime::k8s::status(&error), Some(403 | 404)) => {
+                Ok(false)
+            }
+            found => found.map_err(failed(what)),
+        };
+        if settings.ingresses
+            && Api::<IngressClass>::all(kube.clone())
+                .get_opt(NAME)
+                .await
+                .map_err(failed("read the IngressClass"))?
+                .is_some()
+        {
+            return Ok(false);
+        }
+        if settings.ingresses || is_off {
             let is_served = |ingress: &Ingress| {
                 let class = ingress.spec.as_ref().and_then(|spec| spec.ingress_class_name.as_ref());
                 let class = class.or(ingress.annotations().get("kubernetes.io/ingress.class"));
                 class.is_some_and(|it| is_ours(it, None))
             };
-            if class.map_err(failed("read the IngressClass"))?.is_some()
-                || ingresses.map_err(failed("list the Ingresses"))?.iter().any(is_served)
-            {
+            let all = Api::<Ingress>::all(kube.clone()).list(&ListParams::default()).await;
+            if any(all.map(|all| all.iter().any(is_served)), "list the Ingresses")? {
                 return Ok(false);
             }
         }
-        if self.cloud.config.ingress.routes {
-            let found = routes(&self.cloud.kube, None).list_metadata(&ListParams::default().limit(1)).await;
-            return Ok(found.map_err(failed("list the Routes"))?.items.is_empty());
+        if settings.routes || is_off {
+            let first = routes(kube, None).list_metadata(&ListParams::default().limit(1)).await;
+            return Ok(!any(first.map(|it| !it.items.is_empty()), "list the Routes")?);
         }
         Ok(true)
     }

@@ -11,6 +11,9 @@ use super::{
 };
 use crate::index::routing::Object;
 
+/// Of one namespace.
+const MOST_PATHS: usize = 2000;
+
 pub const INVALID: &str = "KuryrInvalidRule";
 pub const UNSUPPORTED: &str = "KuryrUnsupported";
 /// OpenShift's own word for it.
@@ -63,7 +66,25 @@ impl<'a> Hosts<'a> {
     /// an edit to an old object could take any host.
     pub fn new(objects: &[&'a Object], held: &BTreeMap<String, String>) -> Self {
         let mut hosts = Self::default();
-        let claims: Vec<_> = objects.iter().map(|object| (*object, hosts.claims_of(object))).collect();
+        let (mut claims, mut sizes) = (Vec::new(), BTreeMap::<_, usize>::new());
+        for object in objects {
+            let (spec, size) = (&object.spec, sizes.entry(&object.spec.namespace).or_default());
+            // A host that only `tls` names repeats the rules that match it.
+            let named = BTreeSet::from_iter(spec.rules.iter().map(|rule| &rule.host));
+            let more_hosts =
+                spec.tls.iter().flat_map(|tls| &tls.hosts).filter(|host| !named.contains(host)).count();
+            let own = spec.rules.len().max(1) * (1 + more_hosts);
+            if *size + own > MOST_PATHS {
+                hosts.note(
+                    object,
+                    UNSUPPORTED,
+                    format!("with it, its namespace would have over {MOST_PATHS} paths"),
+                );
+            } else {
+                *size += own;
+                claims.push((*object, hosts.claims_of(object)));
+            }
+        }
         for (object, claims) in &claims {
             let kept =
                 claims.keys().filter(|host| held.get(&host.to_string()) == Some(&object.spec.namespace));
@@ -100,6 +121,9 @@ impl<'a> Hosts<'a> {
     fn claims_of(&mut self, object: &'a Object) -> Claims<'a> {
         let (spec, mut claims) = (&object.spec, Claims::new());
         self.report(object);
+        if !spec.problem.is_empty() {
+            self.note(object, UNSUPPORTED, format!("it leads nowhere, because {}", spec.problem));
+        }
         for rule in &spec.rules {
             match host_of(object, rule) {
                 Ok(host) => {
@@ -184,8 +208,10 @@ impl<'a> Hosts<'a> {
         if backends.iter().any(|backend| backend.service.is_empty()) {
             self.note(owner, UNSUPPORTED, format!("a backend of {path} on {host} is not a Service"));
         }
-        self.report(owner).hosts.insert(host.clone());
-        let entry = Entry { owner, target: Target::new(owner, backends), clear };
+        // Its paths are still taken, or their requests would fall to a rule that restricts nothing.
+        let is_open = owner.spec.problem.is_empty();
+        self.report(owner).hosts.extend(is_open.then(|| host.clone()));
+        let entry = Entry { owner, target: Target::new(owner, backends).filter(|_| is_open), clear };
         self.entries.entry(host.clone()).or_default().insert(path, entry);
     }
 

@@ -60,6 +60,7 @@ impl Target {
         let (mut shares, mut problems) = (BTreeMap::<_, (String, f64)>::new(), Vec::new());
         for backend in &self.backends {
             let entry = look_up(&ObjectName::new(&self.namespace, &backend.service));
+            problems.extend(entry.refusals.iter().cloned());
             let found = sockets(backend, &entry, ipv4).unwrap_or_else(|why| {
                 problems.push(why);
                 BTreeMap::new()

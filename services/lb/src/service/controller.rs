@@ -30,7 +30,7 @@ use crate::{
     model::{
         Notes,
         capabilities::{Capabilities, NoBalancers, Vip, provider_name},
-        is_api_service, parse_ip,
+        is_api_service, is_exposed, parse_ip,
         tree::Tree,
     },
     octavia::Clients,
@@ -67,8 +67,14 @@ impl Controller for ServiceController {
     }
 
     async fn reconcile(&self, state: &mut State, Context { key: name, .. }: &Context<Self>) -> Outcome {
-        let entry = self.index.lock().get(name);
-        let mut need = entry.service.as_ref().map(|it| Need::of(it, &self.cloud.config)).unwrap_or_default();
+        let config = &self.cloud.config;
+        let entry = self.index.lock().vetted(name, |it| is_exposed(it, config));
+        // With Services off, those that have load balancers keep them.
+        let served = entry.service.as_ref().filter(|_| config.kubernetes.services || entry.record.is_some());
+        let mut need = served.map(|it| Need::of(it, config)).unwrap_or_default();
+        if need.balancer.is_some() && !entry.refusals.is_empty() {
+            need.notes.insert("KuryrEndpointRefused", entry.refusals.clone());
+        }
         // These concern every load balancer, and this is the Service that every cluster has.
         if is_api_service(name)
             && let Some(known) =
@@ -104,10 +110,13 @@ impl Controller for ServiceController {
             published: service.map(|service| service.ingress.clone()).unwrap_or_default(),
         };
         let mut run = Run { controller: self, cloud: &self.cloud, service, record, state };
-        let outcome = match service {
-            Some(service) => run.serve(service, &mut need, &entry).await,
-            None => run.release().await,
+        let work = async {
+            match service {
+                Some(service) => run.serve(service, &mut need, &entry).await,
+                None => run.release().await,
+            }
         };
+        let outcome = self.events.awaiting(service.map(Subject::service), "its load balancer", work).await;
         if let Err(error) = &outcome {
             let reason = if need.balancer.is_some() { "KuryrEnsureLBError" } else { "KuryrReleaseLBError" };
             run.warn(reason, format!("{error:#}"));
@@ -321,7 +330,14 @@ impl<'a> Run<'a> {
 
     fn floating_ips<'b>(&'b mut self, balancer: Option<&'b Managed>) -> FloatingIps<'a, 'b> {
         let (events, subject) = (&self.controller.events, self.service.map(Subject::service));
-        FloatingIps { cloud: self.cloud, record: &mut self.record, balancer, events, subject }
+        FloatingIps {
+            cloud: self.cloud,
+            index: &self.controller.index,
+            record: &mut self.record,
+            balancer,
+            events,
+            subject,
+        }
     }
 
     async fn carry_out(
@@ -356,7 +372,15 @@ impl<'a> Run<'a> {
                         self.state.pace.vouched(pod);
                     }
                 }
-                Step::Reserve => self.record.reserve(spec(goal()?), goal()?.desired).await?,
+                Step::Reserve => {
+                    // While something fails, `Describe` never comes to free the addresses.
+                    let (goal, none, is_failing) = (goal()?, Tree::default(), !self.state.problem.is_empty());
+                    let actual =
+                        goal.tree.or(Some(&none)).filter(|tree| is_failing && tree.pending().is_none());
+                    self.record.reserve(spec(goal), goal.desired, actual).await?
+                }
+                Step::ShowVip(true) => self.record.publish(&own()?.vip_address).await?,
+                Step::ShowVip(false) => self.record.unpublish(&own()?.vip_address).await?,
                 Step::Describe => {
                     let tree = goal()?.tree.context("it has no load balancer")?;
                     self.record.describe(spec(goal()?), goal()?.desired, tree).await?
@@ -391,7 +415,7 @@ impl<'a> Run<'a> {
                 }
                 Step::Outwait(status) => {
                     let (pause, complaint) = cloud.outwait(&own()?.id, &status, &mut self.state.pacing);
-                    complaint.into_iter().for_each(|message| self.warn("KuryrLoadBalancerStuck", message));
+                    complaint.into_iter().for_each(|(reason, message)| self.warn(reason, message));
                     outcome = Ok(Some(pause));
                 }
                 Step::Wait(wait) => outcome = Ok(Some(wait)),

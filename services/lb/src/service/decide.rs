@@ -55,6 +55,8 @@ pub enum Step {
     MarkFloatingIp,
     /// Leaves the Service with this floating IP. A failure holds up nothing.
     Expose(Exposure),
+    /// Puts the VIP in the Service's status, or takes it out.
+    ShowVip(bool),
     /// Tells the Service that it has a load balancer.
     Announce,
     Create,
@@ -105,7 +107,10 @@ pub fn serve(
         let members = state.pace.step(gated, &entry.slices, desired, tree, now);
         steps.push(Step::OpenGates(members.into_iter().cloned().collect()));
     }
-    steps.push(Step::Reserve);
+    // No member is added meanwhile, and a load balancer can stay pending for good.
+    steps.extend(
+        (record.is_none() || tree.is_none_or(|tree| tree.pending().is_none())).then_some(Step::Reserve),
+    );
     // Closing does not wait for the load balancer.
     let has_floating_ip = record.is_some_and(|it| it.floating_ip.is_some()) || state.has_stray_floating_ip;
     steps.extend((desired.exposure == Exposure::None && has_floating_ip).then_some(Step::Withdraw));
@@ -123,7 +128,7 @@ pub fn serve(
         }
         Some((tree, None)) => {
             let writes = if is_lent { plan::writes_to_lent } else { plan::writes }(desired, tree, bodies);
-            steps.extend(converge(desired.exposure, observed, tree, &writes, is_filtered, state, now));
+            steps.extend(converge(desired, observed, tree, &writes, is_filtered, state, now));
         }
     }
     steps
@@ -131,7 +136,7 @@ pub fn serve(
 
 /// With nothing pending.
 fn converge(
-    exposure: Exposure,
+    desired: &Desired,
     observed: &Observed,
     tree: &Tree,
     writes: &[Write],
@@ -155,7 +160,9 @@ fn converge(
         steps.extend((is_filtered && !is_too_open && !is_trusted).then_some(Step::Trust));
         // A listener whose sources could not be limited must not be reachable from outside.
         let must_close = is_too_open && !observed.service.source_ranges.is_empty();
-        steps.push(Step::Expose(if must_close { Exposure::None } else { exposure }));
+        steps.push(Step::Expose(if must_close { Exposure::None } else { desired.exposure }));
+        let is_shown = observed.service.ingress.contains(&balancer.vip_address);
+        steps.extend((is_shown != desired.is_internal).then_some(Step::ShowVip(desired.is_internal)));
         steps.extend(record.is_none_or(|it| it.load_balancer_id != balancer.id).then_some(Step::Announce));
     }
     match turn {

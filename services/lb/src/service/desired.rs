@@ -11,6 +11,7 @@ use std::{
 use ipnet::IpNet;
 use kuryr_config::{Config, MemberMode};
 use kuryr_proto::{EndpointSlice, Service, ServicePort};
+use kuryr_records::annotations::{FLOATING_CHOICES, FLOATING_NETWORK, FLOATING_SUBNET, INTERNAL};
 
 use crate::model::{
     Notes,
@@ -34,6 +35,8 @@ pub struct Desired {
     /// The addresses of the pods that policy has its listeners admit.
     pub admitted_pods: Vec<String>,
     pub exposure: Exposure,
+    /// Its status shows the VIP, for want of a floating IP.
+    pub is_internal: bool,
     pub notes: Notes,
 }
 
@@ -96,7 +99,9 @@ pub fn desire<'a>(
     let mut builder =
         Builder { service, vip, second_vip, unplaced, config, capabilities, provider, ovn, notes };
     builder.second_vip = builder.second_vip();
-    let (exposure, allowed) = builder.exposure().unwrap_or_else(|cause| {
+    let exposure = builder.exposure();
+    let is_internal = matches!(exposure, Ok((Exposure::None, _))) && is_exposed(service, config);
+    let (exposure, allowed) = exposure.unwrap_or_else(|cause| {
         builder.note("KuryrFloatingIPWithheld", format!("no floating IP, because {cause}"));
         (Exposure::None, BTreeSet::new())
     });
@@ -138,7 +143,17 @@ pub fn desire<'a>(
         builder.lacks("externalTrafficPolicy Local: this provider hides the client's address".into());
     }
     let Builder { vip, second_vip, unplaced, notes, .. } = builder;
-    Desired { name, vip, second_vip, unplaced, listeners, admitted_pods: Vec::new(), exposure, notes }
+    Desired {
+        name,
+        vip,
+        second_vip,
+        unplaced,
+        listeners,
+        admitted_pods: Vec::new(),
+        exposure,
+        is_internal,
+        notes,
+    }
 }
 
 struct Builder<'a> {
@@ -265,22 +280,46 @@ impl Builder<'_> {
         found.into_iter().map(member).collect()
     }
 
+    fn floating_ip(&self) -> Result<Exposure, String> {
+        let (service, defaults) = (self.service, &self.config.neutron_defaults);
+        let annotation = |key: &str| service.annotations.get(key).map(|text| text.trim().to_lowercase());
+        match annotation(INTERNAL).as_deref() {
+            None | Some("false") => {}
+            Some("true") => return Ok(Exposure::None),
+            Some(text) => return Err(format!("{INTERNAL} is {text:?}; expected true or false")),
+        }
+        if defaults.external_svc_net.is_none() {
+            return Err("[neutron_defaults] external_svc_net is not set".into());
+        }
+        let ours = [
+            (FLOATING_NETWORK, &defaults.external_svc_net),
+            (FLOATING_SUBNET, &defaults.external_svc_subnet),
+        ];
+        for (key, own) in ours.into_iter().chain(FLOATING_CHOICES.map(|key| (key, &None))) {
+            if annotation(key).is_some_and(|asked| !asked.is_empty() && own.as_ref() != Some(&asked)) {
+                return Err(format!(
+                    "{key} chooses where it comes from, and Kuryr has only the external network of its settings"
+                ));
+            }
+        }
+        if self.vip.address.is_ipv6() {
+            return Err("the Service has no IPv4 cluster IP".into());
+        }
+        match service.load_balancer_ip.as_str() {
+            "" => Ok(Exposure::Allocated),
+            text => {
+                parse_ip(text).map(Exposure::At).ok_or(format!("loadBalancerIP {text:?} is not an address"))
+            }
+        }
+    }
+
     /// With the sources that listeners admit. Nothing is exposed that would be more open than the Service says.
     fn exposure(&self) -> Result<(Exposure, BTreeSet<IpNet>), String> {
         let Self { service, capabilities, provider, .. } = self;
         if !is_exposed(service, self.config) {
             return Ok((Exposure::None, BTreeSet::new()));
         }
-        if self.config.neutron_defaults.external_svc_net.is_none() {
-            return Err("[neutron_defaults] external_svc_net is not set".into());
-        }
-        if self.vip.address.is_ipv6() {
-            return Err("the Service has no IPv4 cluster IP".into());
-        }
-        let exposure = match service.load_balancer_ip.as_str() {
-            "" => Exposure::Allocated,
-            text => Exposure::At(parse_ip(text).ok_or(format!("loadBalancerIP {text:?} is not an address"))?),
-        };
+        let exposure = self.floating_ip()?;
         let texts = &service.source_ranges;
         let ranges: Option<Vec<_>> = texts.iter().map(|text| parse_range(text)).collect();
         let ranges = ranges.ok_or_else(|| format!("loadBalancerSourceRanges {texts:?} are not all CIDRs"))?;

@@ -12,7 +12,7 @@ use kuryr_records::load_balancer::{self as klb, Allocation};
 use kuryr_runtime::k8s::events::{Events, Subject};
 
 use super::{desired::Exposure, record::Record};
-use crate::{model::parse_ip, octavia::Clients};
+use crate::{index::Shared, model::parse_ip, octavia::Clients};
 
 /// OVN's provider learns of a floating IP from a database event, after Neutron has answered.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -23,6 +23,7 @@ fn is_free_for(ip: &FloatingIp, port: &str) -> bool {
 
 pub struct FloatingIps<'a, 'b> {
     pub cloud: &'a Clients,
+    pub index: &'a Shared,
     pub record: &'b mut Record<'a>,
     pub balancer: Option<&'b Managed>,
     pub events: &'a Events,
@@ -112,6 +113,14 @@ impl FloatingIps<'_, '_> {
         let is_another_s = !is_own && Ownership::is_marked(&ip.description);
         ensure!(!is_another_s, "loadBalancerIP {address} was allocated for another Service or a pod");
         ensure!(is_free_for(&ip, port), "loadBalancerIP {address} is in use on another port");
+        let refusal = self.index.lock().refusal(&ip.tags, &self.record.name.namespace);
+        if let Some(why) = refusal.filter(|_| ip.port_id.is_none()) {
+            let message = format!("loadBalancerIP {address} {why}");
+            self.subject
+                .iter()
+                .for_each(|it| self.events.warning(it.clone(), "KuryrNotAllowed", message.clone()));
+            bail!(message);
+        }
         Ok(ip)
     }
 
@@ -152,8 +161,15 @@ impl FloatingIps<'_, '_> {
         if ip.port_id.is_none() {
             neutron.attach_floating_ip(&ip.id, Some(port), Some(ip.revision_number)).await?;
         }
-        if let Some(mut own) = own {
-            neutron.complete_tags(ownership, &mut own).await?;
+        let namespace =
+            self.index.lock().namespaces.get(&self.record.name.namespace).map(|it| it.uid.clone());
+        match own {
+            Some(mut own) => neutron.complete_tags(ownership, &mut own).await?,
+            None => {
+                neutron
+                    .claim_floating_ip(&ip, &namespace.context("its namespace has not been seen yet")?)
+                    .await?
+            }
         }
         if !self.record.is_published(address) {
             tokio::time::sleep(SETTLING).await;

@@ -9,7 +9,7 @@ use kuryr_config::{Config, VifDriver};
 use kuryr_proto::Service;
 
 use crate::model::{
-    Notes,
+    MOST_PORTS, Notes,
     capabilities::{Capabilities, Vip},
     is_exposed, parse_ip,
 };
@@ -67,6 +67,9 @@ impl Need {
             }
         };
         need.balancer = required.or(chosen).map(|reason| (reason, address));
+        if service.ports.len() > MOST_PORTS {
+            need.refuse(&format!("the Service has over {MOST_PORTS} ports"));
+        }
         need
     }
 

@@ -65,9 +65,11 @@ impl Record<'_> {
     }
 
     /// Before any address becomes a member, the record lists it, so that ipam-port does not reuse it.
-    pub async fn reserve(&mut self, spec: klb::Spec, desired: &Desired) -> Result<()> {
+    /// With `actual`, which is all that Octavia has, the others are dropped.
+    pub async fn reserve(&mut self, spec: klb::Spec, desired: &Desired, actual: Option<&Tree>) -> Result<()> {
         let listed = self.stored.iter().flat_map(|stored| stored.member_addresses.clone());
-        let addresses: BTreeSet<_> = listed.chain(addresses(desired)).collect();
+        let addresses =
+            actual.map_or_else(|| listed.chain(addresses(desired)).collect(), |tree| in_use(desired, tree));
         let Some(stored) = &self.stored else {
             let mut record = KuryrLoadBalancer::new(&self.name.name, spec);
             record.status = Some(klb::Status::default());
@@ -78,7 +80,7 @@ impl Record<'_> {
             self.stored = self.store.write(self.name, None, Edit::Put(record)).await?;
             return Ok(());
         };
-        if addresses.len() > stored.member_addresses.len() {
+        if !addresses.iter().eq(&stored.member_addresses) {
             self.patch(json!({"metadata": {"annotations": {klb::MEMBER_ADDRESSES: join(&addresses)}}}))
                 .await?;
         }
@@ -87,14 +89,7 @@ impl Record<'_> {
 
     /// Records the load balancer as it is, with nothing pending. Addresses that left it are free from now on.
     pub async fn describe(&mut self, spec: klb::Spec, desired: &Desired, tree: &Tree) -> Result<()> {
-        let members = tree.pools.iter().flat_map(|(_, members)| members).map(|member| member.address.clone());
-        let admitted =
-            tree.listeners.iter().flat_map(|it| &it.allowed_cidrs).filter_map(|text| prefixes::parse(text));
-        let is_leaving =
-            |prefix: &_| desired.listeners.iter().all(|listener| !listener.allowed.contains(prefix));
-        let leaving =
-            admitted.filter(prefixes::is_host).filter(is_leaving).map(|prefix| prefix.addr().to_string());
-        let addresses: BTreeSet<_> = members.chain(leaving).chain(addresses(desired)).collect();
+        let addresses = in_use(desired, tree);
         let status = klb::Status { service_pub_ip_info: self.floating_ip(), ..status(desired, tree) };
         let (spec, status) = (json!(spec), json!(status));
         let same = |stored: &proto::KuryrLoadBalancer| {
@@ -180,6 +175,17 @@ fn join(addresses: &BTreeSet<String>) -> String {
 fn addresses(desired: &Desired) -> impl Iterator<Item = String> {
     let members = desired.listeners.iter().flat_map(|listener| listener.members.keys());
     members.map(|(address, _)| address.to_string()).chain(desired.admitted_pods.iter().cloned())
+}
+
+/// Those that the load balancer names, or is about to.
+fn in_use(desired: &Desired, tree: &Tree) -> BTreeSet<String> {
+    let members = tree.pools.iter().flat_map(|(_, members)| members).map(|member| member.address.clone());
+    let admitted =
+        tree.listeners.iter().flat_map(|it| &it.allowed_cidrs).filter_map(|text| prefixes::parse(text));
+    let is_leaving = |prefix: &_| desired.listeners.iter().all(|listener| !listener.allowed.contains(prefix));
+    let leaving =
+        admitted.filter(prefixes::is_host).filter(is_leaving).map(|prefix| prefix.addr().to_string());
+    members.chain(leaving).chain(addresses(desired)).collect()
 }
 
 fn is_small(desired: &Desired) -> bool {

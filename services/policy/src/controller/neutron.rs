@@ -1,19 +1,26 @@
 //! One owner's groups in Neutron: reading them, and making the changes of a diff.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use kuryr_cloud::{
     Error, ErrorKind, Mark, Marked, Owned, Ownership,
     neutron::{self, Neutron, VALUES_PER_FILTER},
 };
 use kuryr_proto::{KuryrGroupSet, NetworkPolicy};
+use tokio::time::Instant;
 
 use crate::{
     desired::{Desired, owner_of},
     diff::{Changes, Observed},
+    model::rule::{Remote, Rule},
 };
 
 /// Keeps one call well within its deadline, and lets other owners' calls in between.
 const RULES_PER_CALL: usize = 50;
+/// Neutron can take a second for each rule, so calls stay this small until one has been `QUICK`.
+const FIRST_CALL: usize = 10;
+const QUICK: Duration = Duration::from_secs(1);
 
 pub struct Groups<'a> {
     pub neutron: &'a Neutron,
@@ -97,18 +104,34 @@ impl Groups<'_> {
         Ok(())
     }
 
-    pub async fn add(&mut self, changes: &Changes) -> Result<(), Error> {
+    /// Pods' rules first. It starts no call after `until`.
+    pub async fn add(
+        &mut self,
+        desired: &Desired,
+        changes: &Changes,
+        until: Option<Instant>,
+    ) -> Result<(), Error> {
         for (id, missing) in &changes.missing_addresses {
             let Some(group) = self.observed.address_groups.get_mut(id) else { continue };
             for addresses in missing.chunks(10 * RULES_PER_CALL) {
                 self.neutron.set_addresses(group, addresses, true).await?;
             }
         }
+        let is_for_pods = |rule: &Rule| {
+            matches!(rule.remote, Remote::AddressGroup(_) | Remote::Group(_))
+                || rule.host().is_some_and(|it| desired.addresses.contains(&it))
+        };
+        let mut size = FIRST_CALL;
         for (id, missing) in &changes.missing_rules {
             let Some(group) = self.observed.groups.get_mut(id) else { continue };
-            for rules in missing.chunks(RULES_PER_CALL) {
-                let rules = Vec::from_iter(rules.iter().map(neutron::Rule::from));
+            let mut missing = Vec::from_iter(missing);
+            missing.sort_by_key(|rule| !is_for_pods(rule));
+            let mut rules =
+                Vec::from_iter(missing.into_iter().map(neutron::Rule::from)).into_iter().peekable();
+            while rules.peek().is_some() && until.is_none_or(|until| Instant::now() < until) {
+                let (begun, rules) = (Instant::now(), Vec::from_iter(rules.by_ref().take(size)));
                 self.neutron.create_rules(group, &rules).await?;
+                size = if begun.elapsed() < QUICK { RULES_PER_CALL } else { FIRST_CALL };
             }
         }
         Ok(())

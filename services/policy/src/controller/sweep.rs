@@ -1,13 +1,16 @@
 //! Lists the cluster's groups, on a timer. A difference only makes an owner read its groups again.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use kuryr_cloud::{
     Mark, Ownership,
     neutron::{AddressGroup, Neutron, SecurityGroup},
 };
-use kuryr_config::Config;
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::SweepGroupsResponse;
 use kuryr_records::group_set::Owner;
 use kuryr_runtime::{
@@ -70,6 +73,10 @@ impl Sweep {
     }
 
     async fn read_defaults(&self) -> Result<()> {
+        if self.config.kubernetes.groups_driver != GroupsDriver::Policy {
+            self.groups.leave(Owner::Defaults, Message::Defaults(BTreeSet::new()));
+            return Ok(());
+        }
         let ids = &self.config.neutron_defaults.pod_security_groups;
         let mut groups =
             self.neutron.security_groups(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;

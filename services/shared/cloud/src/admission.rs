@@ -17,6 +17,8 @@ use crate::Priority;
 use crate::call::Call;
 
 const BACKGROUND_SLOTS: u32 = 2;
+/// After so many urgent calls have passed it, a background call goes first.
+const URGENT_STREAK: u32 = 4;
 
 #[derive(Clone)]
 pub(crate) struct Admission<S> {
@@ -63,6 +65,8 @@ struct Load {
     running: u32,
     background: u32,
     urgent_waiting: u32,
+    background_waiting: u32,
+    streak: u32,
     next_start: Option<Instant>,
 }
 
@@ -97,9 +101,12 @@ impl Gate {
         let (_waiting, queue) = match priority {
             Priority::Urgent => {
                 self.load.lock().urgent_waiting += 1;
-                (Some(Share { gate: self, give_back: |load| load.urgent_waiting -= 1 }), &self.urgent_queue)
+                (Share { gate: self, give_back: |load| load.urgent_waiting -= 1 }, &self.urgent_queue)
             }
-            Priority::Background => (None, &self.background_queue),
+            Priority::Background => {
+                self.load.lock().background_waiting += 1;
+                (Share { gate: self, give_back: |load| load.background_waiting -= 1 }, &self.background_queue)
+            }
         };
         let _first = queue.lock().await;
         loop {
@@ -116,7 +123,9 @@ impl Gate {
     fn start(&self, priority: Priority) -> Result<Share<'_>, Option<Instant>> {
         let mut load = self.load.lock();
         let background = priority == Priority::Background;
-        let yields = background && (load.urgent_waiting > 0 || load.background >= self.background_slots);
+        let is_waiting = load.background_waiting > 0 && load.background < self.background_slots;
+        let is_background_s_turn = is_waiting && (load.urgent_waiting == 0 || load.streak >= URGENT_STREAK);
+        let yields = background != is_background_s_turn;
         if yields || load.running >= self.slots {
             return Err(None);
         }
@@ -125,6 +134,7 @@ impl Gate {
             return Err(load.next_start);
         }
         load.next_start = Some(now + self.spacing);
+        load.streak = if background { 0 } else { load.streak + u32::from(is_waiting) };
         load.running += 1;
         load.background += u32::from(background);
         let give_back: fn(&mut Load) = match priority {
@@ -180,6 +190,16 @@ mod tests {
         assert_eq!(join_all(starts).await, [0, 200, 300, 100]);
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_urgent_calls_leaves_background_ones_a_share() {
+        let (gate, begun) = (&Gate::new(8, Some(10)), Instant::now());
+        let starts = (0..103).map(|at| async move {
+            let _slot = gate.admit(if at < 100 { Urgent } else { Background }).await;
+            begun.elapsed().as_millis()
+        });
+        assert_eq!(join_all(starts).await[100..], [500, 1000, 1500]);
+    }
+
     proptest! {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
@@ -197,7 +217,6 @@ mod tests {
                     {
                         let load = gate.load.lock();
                         assert!(load.running <= slots && load.background <= 2 && load.background < slots);
-                        assert!(urgent || load.urgent_waiting == 0);
                     }
                     tokio::time::sleep(Duration::from_millis(length)).await;
                 };

@@ -7,7 +7,8 @@ use std::{env, fs};
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::options::Options;
+use crate::identity::Delegation;
+use crate::options::{Auth, Options};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -42,9 +43,29 @@ pub(crate) fn load(name: &str, clouds_file: Option<&Path>) -> Result<Options> {
 /// Contents by name.
 type Files = Vec<(&'static str, Vec<u8>)>;
 
-/// The files that hold just this cloud's login, for a process that has them in `folder`.
-pub fn export(name: &str, clouds_file: Option<&Path>, folder: &Path) -> Result<Files> {
+/// The application credential in a file that `export` has made.
+pub fn exported(name: &str, path: &Path) -> Option<Delegation> {
+    let auth = read(path).ok()?.clouds.remove(name)?.auth;
+    Some(Delegation { id: auth.application_credential_id?, secret: auth.application_credential_secret? })
+}
+
+/// The files that hold just this cloud's login, or `instead`, for a process that has them in `folder`.
+pub fn export(
+    name: &str,
+    clouds_file: Option<&Path>,
+    folder: &Path,
+    instead: Option<Delegation>,
+) -> Result<Files> {
     let (mut options, mut files) = (load(name, clouds_file)?, Vec::new());
+    if let Some(Delegation { id, secret }) = instead {
+        options.auth_type = Some("v3applicationcredential".into());
+        options.auth = Auth {
+            auth_url: options.auth.auth_url,
+            application_credential_id: Some(id),
+            application_credential_secret: Some(secret),
+            ..Auth::default()
+        };
+    }
     for (file, path) in
         [("ca.crt", &mut options.cacert), ("tls.crt", &mut options.cert), ("tls.key", &mut options.key)]
     {

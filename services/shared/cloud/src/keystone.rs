@@ -22,7 +22,7 @@ use crate::profile::{Profile, web_url};
 use crate::wire::Wire;
 use crate::{Error, ErrorKind, Priority, error::Result};
 
-const KEYSTONE: Service =
+pub(crate) const KEYSTONE: Service =
     Service { name: "keystone", catalog_type: "identity", version: "v3", links_keep_filters: true, fault };
 
 /// How long before its end a token is renewed, unless that is over half its life.
@@ -36,10 +36,14 @@ pub struct Account {
     /// Empty if the token has another scope.
     pub project: String,
     pub roles: Vec<String>,
+    pub user: String,
+    /// The login is an application credential.
+    pub is_delegated: bool,
 }
 
 pub(crate) struct Login {
     pub session: Session,
+    pub auth_url: String,
     pub account: Account,
     /// The deadline of one try.
     pub timeout: Duration,
@@ -81,10 +85,19 @@ pub(crate) async fn log_in(
     let expires_at = Instant::now() + life;
     let renew_at = expires_at - RENEWAL_MARGIN.min(life / 2);
     let account = Account {
+        user: issued.user["id"].as_str().unwrap_or_default().to_owned(),
+        is_delegated: !issued.application_credential.is_null(),
         project: issued.project["id"].as_str().unwrap_or_default().to_owned(),
         roles: issued.roles.iter().filter_map(|role| role["name"].as_str()).map(str::to_owned).collect(),
     };
-    Ok(Login { session, account, timeout: profile.timeout, renew_at, expires_at })
+    Ok(Login {
+        session,
+        auth_url: profile.auth_url.to_string(),
+        account,
+        timeout: profile.timeout,
+        renew_at,
+        expires_at,
+    })
 }
 
 fn secret_header(text: &str) -> Option<HeaderValue> {
@@ -111,6 +124,10 @@ struct Issued {
     catalog: Option<Vec<CatalogEntry>>,
     #[serde(default)]
     project: serde_json::Value,
+    #[serde(default)]
+    user: serde_json::Value,
+    #[serde(default)]
+    application_credential: serde_json::Value,
     #[serde(default)]
     roles: Vec<serde_json::Value>,
 }

@@ -17,6 +17,7 @@ mod clouds_yaml;
 mod credentials;
 mod error;
 mod exchange;
+pub mod identity;
 mod keystone;
 mod metrics;
 pub mod neutron;
@@ -36,7 +37,7 @@ use prometheus_client::registry::Registry;
 use crate::access::Access;
 use crate::admission::Gate;
 use crate::client::Client;
-pub use crate::clouds_yaml::export;
+pub use crate::clouds_yaml::{export, exported};
 pub use crate::error::{Error, ErrorKind};
 pub use crate::keystone::Account;
 use crate::metrics::Metrics;
@@ -120,6 +121,12 @@ impl Cloud {
     /// One call at a time, apart from the other services' limits.
     pub fn barbican(&self) -> barbican::Barbican {
         barbican::Barbican(Client::new(self.access.clone(), Gate::new(1, None), self.metrics.clone()))
+    }
+
+    pub async fn identity(&self) -> Result<identity::Identity, Error> {
+        let client = Client::new(self.access.clone(), Gate::new(1, None), self.metrics.clone());
+        let login = self.access.login().await?;
+        Ok(identity::Identity { client, auth_url: login.auth_url.clone(), account: login.account.clone() })
     }
 
     /// Has or gets a valid token. Nothing is sent while a fresh one is cached.

@@ -159,6 +159,14 @@ impl Neutron {
         self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project, "details"]), "quota").await
     }
 
+    pub async fn set_quotas(&self, project: &str, limits: &BTreeMap<&str, i64>) -> Result<()> {
+        let call = Call {
+            body: Some(json!({"quota": limits})),
+            ..self.call(Method::PUT, "quota", &["quotas", project])
+        };
+        self.client.send(&call).await.map(drop)
+    }
+
     /// How full the subnet is, or `None` if Neutron does not tell this account.
     pub async fn address_use(&self, network: &str, subnet: &str) -> Result<Option<AddressUse>> {
         let call = self.call(Method::GET, "ip_availability", &["network-ip-availabilities", network]);

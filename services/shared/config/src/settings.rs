@@ -102,7 +102,9 @@ sections! { |s|
         pub service_project_driver: ProjectDriver,
         pub network_policy_project_driver: ProjectDriver,
         /// `pod_security_groups_driver`.
-        pub groups_driver: GroupsDriver = s.get("pod_security_groups_driver"),
+        pub groups_driver: GroupsDriver = groups_driver(s),
+        /// It is written out, and no pod may then start where it does not hold.
+        pub insists_on_groups: bool = s.text("pod_security_groups_driver").is_some(),
     }
 
     [policy] pub struct Policy {
@@ -391,6 +393,13 @@ fn pooled_drivers(s: Section) -> Vec<VifDriver> {
     let on = !s.is("vif_pool_driver", "noop");
     let drivers = [VifDriver::NeutronVif, VifDriver::NestedVlan, VifDriver::NestedMacvlan].into_iter();
     drivers.filter(|driver| on && mapping.get(driver.name()).is_none_or(|pool| pool != "noop")).collect()
+}
+
+/// Unless it is written, `policy` wherever the pods' ports are filtered.
+fn groups_driver(s: Section) -> GroupsDriver {
+    let can_hold = s.has_handler("vif") && s.get::<VifDriver>("pod_vif_driver").is_filtered();
+    let unset = if can_hold { GroupsDriver::Policy } else { GroupsDriver::Default };
+    s.get::<Option<_>>("pod_security_groups_driver").unwrap_or(unset)
 }
 
 fn host_groups(s: Section) -> Vec<String> {

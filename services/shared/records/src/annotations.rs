@@ -30,3 +30,25 @@ pub const OF_PODS: [&str; 10] = [
     ATTACHMENTS,
     ATTACHMENT_STATUS,
 ];
+
+/// kubelet's is a hash of 32 characters. The value goes into the ledger that all of a node's pods share.
+pub const LONGEST_MIRROR: usize = 128;
+
+/// On a Service, as cloud-provider-openstack reads it.
+pub const INTERNAL: &str = "service.beta.kubernetes.io/openstack-internal-load-balancer";
+pub const FLOATING_NETWORK: &str = "loadbalancer.openstack.org/floating-network-id";
+pub const FLOATING_SUBNET: &str = "loadbalancer.openstack.org/floating-subnet-id";
+/// These choose a floating IP's network in ways that Kuryr does not follow.
+pub const FLOATING_CHOICES: [&str; 3] = [
+    "loadbalancer.openstack.org/class",
+    "loadbalancer.openstack.org/floating-subnet",
+    "loadbalancer.openstack.org/floating-subnet-tags",
+];
+
+pub fn is_of_services(key: &str) -> bool {
+    let own =
+        ["load-balancer", "lb-algorithm", "health-monitor", "timeout-client-data", "timeout-member-data"];
+    key.strip_prefix("openstack.org/kuryr-").is_some_and(|name| own.contains(&name))
+        || [INTERNAL, FLOATING_NETWORK, FLOATING_SUBNET].contains(&key)
+        || FLOATING_CHOICES.contains(&key)
+}

@@ -10,6 +10,7 @@
 
 pub mod annotations;
 pub mod binding;
+pub mod grants;
 pub mod group_set;
 pub mod kuryr_port;
 pub mod ledger;

@@ -9,23 +9,16 @@ use serde::{
 };
 use serde_json::{Map, Value};
 
-/// Readers of metadata that keep only the listed fields.
-macro_rules! readers {
-    ($($(#[$doc:meta])* fn $name:ident { $($field:ident: $type:ty,)* })*) => {$(
-        $(#[$doc])*
-        pub fn $name<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
+/// Without `managedFields`, which is often half of a pod.
+pub fn metadata<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
+    macro_rules! only { ($($field:ident: $type:ty,)*) => {{
             #[derive(Deserialize)]
             #[serde(rename_all = "camelCase")]
             struct Used { $($field: Option<$type>,)* }
             let Used { $($field,)* } = Used::deserialize(from)?;
             Ok(ObjectMeta { $($field,)* ..ObjectMeta::default() })
-        }
-    )*};
-}
-
-readers! {
-    /// Without `managedFields`, which is often half of a pod.
-    fn metadata {
+        }}; }
+    only! {
         namespace: String,
         name: String,
         uid: String,
@@ -39,9 +32,6 @@ readers! {
         deletion_timestamp: Time,
         deletion_grace_period_seconds: i64,
     }
-
-    /// `kubectl apply` copies a Secret's content into an annotation.
-    fn names_only { namespace: String, name: String, resource_version: String, }
 }
 
 /// Any JSON, down to so many levels of objects. Arrays, numbers and deeper objects read as null.

@@ -1,4 +1,4 @@
-//! Ingresses, Routes, and what tells that a certificate has changed. No key is ever parsed.
+//! Ingresses, Routes. No key is ever parsed.
 
 pub use k8s_openapi::api::networking::v1::{Ingress, IngressClass};
 use k8s_openapi::{
@@ -20,8 +20,41 @@ use super::{Object, Watched, annotation, text};
 
 const DEFAULT_WEIGHT: u32 = 100;
 
+/// Checked before anything is copied for each path or backend.
+const MOST_PATHS: usize = 1000;
+const MOST_BACKENDS: usize = 16;
+const LONGEST_NAME: usize = 253;
+/// The ends of the annotations by which other controllers limit who may call.
+const RESTRICTIONS: [&str; 14] = [
+    "whitelist-source-range",
+    "allowlist-source-range",
+    "denylist-source-range",
+    "ip_whitelist",
+    "ip_allowlist",
+    "/whitelist",
+    "/allow-list",
+    "/deny-list",
+    "inbound-cidrs",
+    "auth-type",
+    "auth-url",
+    "auth-secret",
+    "auth-tls-secret",
+    "octavia.ingress.kubernetes.io/internal",
+];
+
+fn restriction(metadata: &ObjectMeta) -> Option<String> {
+    let mut annotations = metadata.annotations.iter().flatten();
+    let (key, _) = annotations.find(|(key, value)| {
+        let admits_all =
+            ["", "false"].contains(&value.trim()) || (value.trim() == "0.0.0.0/0" && !key.contains("deny"));
+        !admits_all && RESTRICTIONS.iter().any(|end| key.ends_with(end))
+    })?;
+    Some(format!("Kuryr cannot enforce {key}"))
+}
+
 fn identity(metadata: ObjectMeta) -> Routing {
     Routing {
+        problem: restriction(&metadata).unwrap_or_default(),
         resource_version: version(&metadata),
         created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
         deleting: metadata.deletion_timestamp.is_some(),
@@ -47,6 +80,23 @@ fn backend(backend: IngressBackend) -> Backend {
 impl Watched for Ingress {
     fn normalize(self) -> Body {
         let (spec, mut rules) = (self.spec.unwrap_or_default(), Vec::new());
+        let class = spec
+            .ingress_class_name
+            .unwrap_or_else(|| annotation(&self.metadata, "kubernetes.io/ingress.class"));
+        let status = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        let bare = Routing {
+            class,
+            addresses: status.into_iter().filter_map(|entry| entry.ip).collect(),
+            ..identity(self.metadata)
+        };
+        let paths =
+            spec.rules.iter().flatten().map(|rule| rule.http.as_ref().map_or(1, |http| http.paths.len()));
+        let has_long_host =
+            spec.rules.iter().flatten().flat_map(|it| &it.host).any(|it| it.len() > LONGEST_NAME);
+        if paths.sum::<usize>() > MOST_PATHS || has_long_host {
+            let problem = format!("it has over {MOST_PATHS} paths, or a host of over {LONGEST_NAME} bytes");
+            return Body::Ingress(Routing { problem, ..bare });
+        }
         for rule in spec.rules.into_iter().flatten() {
             let host = rule.host.unwrap_or_default();
             let Some(http) = rule.http else {
@@ -65,15 +115,11 @@ impl Watched for Ingress {
             secret: tls.secret_name.unwrap_or_default(),
             inline: false,
         });
-        let status = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
-        let older_class = || annotation(&self.metadata, "kubernetes.io/ingress.class");
         Body::Ingress(Routing {
-            class: spec.ingress_class_name.unwrap_or_else(older_class),
             rules,
             default_backend: spec.default_backend.map(backend),
             tls: tls.collect(),
-            addresses: status.into_iter().filter_map(|entry| entry.ip).collect(),
-            ..identity(self.metadata)
+            ..bare
         })
     }
 }
@@ -121,6 +167,13 @@ impl Watched for OpenshiftRoute {
             Ok(IntOrString::Int(number)) => (String::new(), number.unsigned_abs()),
             Err(_) => Default::default(),
         };
+        let is_too_large = port_name.len() > LONGEST_NAME
+            || spec.alternate_backends.as_array().is_some_and(|all| all.len() >= MOST_BACKENDS);
+        let mut bare = identity(metadata);
+        if is_too_large {
+            bare.problem =
+                format!("it has over {MOST_BACKENDS} backends, or a targetPort of over {LONGEST_NAME} bytes");
+        }
         let is_service = |to: &Value| ["", "Service"].contains(&&*text(&to["kind"]));
         let backend = |to: Value| Backend {
             service: if is_service(&to) { text(&to["name"]) } else { String::new() },
@@ -129,7 +182,8 @@ impl Watched for OpenshiftRoute {
             service_port: 0,
             target_port,
         };
-        let backends = [spec.to].into_iter().chain(items(&spec.alternate_backends)).map(backend).collect();
+        let all = || [spec.to].into_iter().chain(items(&spec.alternate_backends)).map(backend).collect();
+        let backends = if is_too_large { Vec::new() } else { all() };
         let own = items(&status["ingress"]).into_iter().find(|entry| entry["routerName"] == router::NAME);
         let admission = own.map(|entry| {
             let condition = &entry["conditions"][0];
@@ -153,25 +207,7 @@ impl Watched for OpenshiftRoute {
             insecure: text(&settings.insecure_edge_termination_policy),
             wildcard_policy: text(&spec.wildcard_policy),
             admission,
-            ..identity(metadata)
-        })
-    }
-}
-
-#[derive(Clone, Deserialize)]
-pub struct Secret {
-    #[serde(deserialize_with = "super::pruning::names_only")]
-    pub(super) metadata: ObjectMeta,
-}
-
-impl Watched for Secret {
-    const METADATA_ONLY: bool = true;
-
-    fn normalize(self) -> Body {
-        Body::Secret(proto::SecretVersion {
-            resource_version: version(&self.metadata),
-            namespace: self.metadata.namespace.unwrap_or_default(),
-            name: self.metadata.name.unwrap_or_default(),
+            ..bare
         })
     }
 }
@@ -189,18 +225,65 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neither_a_route_nor_a_secret_passes_its_key_on() {
+    fn a_route_does_not_pass_its_key_on() {
         let metadata = json!({"name": "a", "annotations": {"last-applied": "PRIVATE"}});
         let spec = json!({
             "host": "a.test", "to": {"name": "a"}, "alternateBackends": [{"name": "b", "weight": 0}],
             "port": {"targetPort": 8080}, "tls": {"termination": "edge", "key": "PRIVATE", "certificate": "PRIVATE"},
         });
-        let object = json!({"metadata": metadata, "spec": spec, "data": {"tls.key": "PRIVATE"}});
+        let object = json!({"metadata": metadata, "spec": spec});
         let route = OpenshiftRoute::deserialize(&object).unwrap().normalize();
-        let secret = Secret::deserialize(&object).unwrap();
-        assert!(!format!("{route:?} {:?}", secret.metadata).contains("PRIVATE"));
+        assert!(!format!("{route:?}").contains("PRIVATE"));
         let Body::OpenshiftRoute(route) = route else { panic!("not a Route") };
         let backends = Vec::from_iter(route.rules[0].backends.iter().map(|it| (it.weight, it.target_port)));
         assert!(route.tls[0].inline && backends == [(100, 8080), (0, 8080)]);
+    }
+
+    fn routing<T: Watched>(object: Value) -> Routing {
+        let (Body::Ingress(routing) | Body::OpenshiftRoute(routing)) =
+            T::deserialize(object).unwrap().normalize()
+        else {
+            unreachable!()
+        };
+        routing
+    }
+
+    #[test]
+    fn an_object_past_a_limit_is_refused_before_it_is_expanded() {
+        let path = serde_json::json!({"pathType": "Prefix", "backend": {}});
+        let ingress = |paths| {
+            routing::<Ingress>(
+                serde_json::json!({"spec": {"rules": [{"host": "h".repeat(253), "http": {"paths": vec![&path; paths]}}]}}),
+            )
+        };
+        assert_eq!((ingress(1000).rules.len(), &*ingress(1000).problem), (1000, ""));
+        let spec = serde_json::json!({"port": {"targetPort": "p".repeat(500_000)}, "alternateBackends": vec![Value::Null; 100_000]});
+        for refused in
+            [ingress(17_000), routing::<OpenshiftRoute>(serde_json::json!({"metadata": {}, "spec": spec}))]
+        {
+            assert!(
+                refused.problem.contains("over") && prost::Message::encoded_len(&refused) < 200,
+                "{refused:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_restriction_that_another_controller_would_enforce_is_a_problem() {
+        let problem = |key: &str, value: &str| {
+            let object = serde_json::json!({"metadata": {"annotations": {key: value}}});
+            assert_eq!(
+                routing::<Ingress>(object.clone()).problem,
+                routing::<OpenshiftRoute>(object.clone()).problem
+            );
+            routing::<Ingress>(object).problem
+        };
+        for key in
+            ["haproxy.router.openshift.io/ip_whitelist", "nginx.ingress.kubernetes.io/whitelist-source-range"]
+        {
+            assert_eq!(problem(key, "10.0.0.0/8"), format!("Kuryr cannot enforce {key}"));
+            assert_eq!(problem(key, " 0.0.0.0/0"), "");
+        }
+        assert_eq!(problem("nginx.ingress.kubernetes.io/proxy-body-size", "1m"), "");
     }
 }

@@ -3,12 +3,14 @@
 pub use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kuryr_proto::{self as proto, ServicePort, endpoint_slice::Endpoint, object::Body};
-use kuryr_records::{SERVICE_FINALIZER, load_balancer::summarize};
+use kuryr_records::{SERVICE_FINALIZER, annotations::is_of_services, load_balancer::summarize};
 use serde_json::{Value, json};
 
 use super::{Watched, annotation, protocol};
 
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
+/// Every node gets a Service's annotations, and no valid value comes near this.
+const LONGEST_VALUE: usize = 128;
 const HEADLESS: &str = "service.kubernetes.io/headless";
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
@@ -40,7 +42,7 @@ impl Watched for Service {
         let sticky = spec.session_affinity.as_deref() == Some("ClientIP");
         let ingress = self.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let proxied = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref() == Some("Proxy"));
-        let annotations = metadata.annotations.into_iter().flatten();
+        let annotations = metadata.annotations.into_iter().flatten().filter(|(key, _)| is_of_services(key));
         Body::Service(proto::Service {
             proxied_ingress: proxied.filter_map(|ingress| ingress.ip.clone()).collect(),
             other_proxy: metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_NAME)),
@@ -49,7 +51,9 @@ impl Watched for Service {
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             deleting: metadata.deletion_timestamp.is_some(),
             has_finalizer: metadata.finalizers.iter().flatten().any(|name| name == SERVICE_FINALIZER),
-            annotations: annotations.filter(|(key, _)| key.starts_with("openstack.org/kuryr-")).collect(),
+            annotations: annotations
+                .map(|(key, value)| (key, value.chars().take(LONGEST_VALUE).collect()))
+                .collect(),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
@@ -99,7 +103,10 @@ impl Watched for EndpointSlice {
             });
         let owner = metadata.owner_references.into_iter().flatten().find(|owner| owner.kind == "Service");
         let mut labels = metadata.labels.unwrap_or_default();
+        let writes = metadata.managed_fields.into_iter().flatten().map(|it| it.time);
+        let written = writes.chain([metadata.creation_timestamp]).max().flatten().filter(|_| owner.is_none());
         Body::EndpointSlice(proto::EndpointSlice {
+            written: written.map_or(0, |time| time.0.as_second()),
             headless: labels.contains_key(HEADLESS),
             service: labels.remove("kubernetes.io/service-name").unwrap_or_default(),
             service_uid: owner.map(|owner| owner.uid).unwrap_or_default(),

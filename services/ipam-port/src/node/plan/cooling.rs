@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use kuryr_records::ledger::{Port, State};
 
 use super::{COOLING, Input, Planner, enter, is_paired};
+use crate::node::state::{Finding, Job};
 
 /// How long an EndpointSlice can keep a port, in case its controller is stuck or the slice is forged.
 const DELISTING: Duration = Duration::from_secs(30);
@@ -14,7 +15,7 @@ impl Planner<'_> {
     pub(super) fn end_cooling(&mut self) {
         self.note_delistings();
         let Input { around, now, .. } = *self.input;
-        let mut ports = std::mem::take(&mut self.plan.ledger.ports);
+        let (mut ports, mut uninspected) = (std::mem::take(&mut self.plan.ledger.ports), Vec::new());
         for port in ports.iter_mut().filter(|port| port.state == State::Cooling) {
             let forgotten =
                 !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
@@ -29,13 +30,39 @@ impl Planner<'_> {
                     None if port.binding.kind.is_nested() && port.binding.carrier.is_empty() => {
                         State::Deleting
                     }
-                    None if self.state.damaged.contains(&port.id) => State::Changing,
-                    None => State::Idle,
+                    None => match self.verdict(port) {
+                        None => {
+                            uninspected.push(port.id.clone());
+                            continue;
+                        }
+                        Some(false) => State::Deleting,
+                        Some(true) if self.state.damaged.contains(&port.id) => State::Changing,
+                        Some(true) => State::Idle,
+                    },
                 };
                 enter(port, next, now);
             }
         }
         self.plan.ledger.ports = ports;
+        let pause = uninspected
+            .iter()
+            .filter_map(|id| self.state.failed_jobs.get(id))
+            .map(|it| it.pause.until())
+            .max();
+        let is_inspecting = self.state.updates.iter().any(|job| matches!(job, Job::Inspect { .. }));
+        if !uninspected.is_empty() && !is_inspecting && pause.is_none_or(|until| self.due(until)) {
+            self.plan.jobs.push(Job::Inspect { ids: uninspected });
+        }
+    }
+
+    /// Whether it is as we made it. Only an answer that has just come counts.
+    fn verdict(&self, port: &Port) -> Option<bool> {
+        self.state.findings.iter().find_map(|finding| match finding {
+            Finding::Inspected { id, since, is_clean } if *id == port.id && *since == port.since => {
+                Some(*is_clean)
+            }
+            _ => None,
+        })
     }
 
     fn note_delistings(&mut self) {

@@ -3,7 +3,7 @@
 use kuryr_records::ledger::{Port, State};
 
 use super::{Input, Planner, hold};
-use crate::desired::Interface;
+use crate::{desired::Interface, node::state::Finding};
 
 impl Planner<'_> {
     /// Gives running pods back their own ports, after a takeover or the loss of the ledger. This is part of
@@ -40,11 +40,15 @@ impl Planner<'_> {
                 let anothers = port.keep.as_ref().is_some_and(|keep| keep.pod() != pod.object_name());
                 port.state != State::Held && its_own && !anothers && !passing
             };
+            // An audit has shown that its port is gone, so another with that address is just that.
+            let is_bereft = self.state.audited_pods.contains(&pod.uid)
+                && !self.state.findings.contains(&Finding::Audited);
             let own = |port: &&mut Port| {
                 // Two tenants' networks can have the same address.
                 let is_at_it = has_address(port) && wanted.first().is_none_or(|main| main.can_use(port));
                 let is_named = is_unclaimed(port) && (id == Some(&port.id) || is_at_it);
                 available(port)
+                    && (!is_bereft || port.recovered)
                     && (is_named || takes_over(port) || (is_at_it && port.state != State::Cooling))
             };
             let ports = &mut self.plan.ledger.ports;

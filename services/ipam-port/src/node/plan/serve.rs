@@ -2,6 +2,7 @@
 
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::ledger::{Address, Port, State};
+use kuryr_runtime::k8s::events::{LONG_WAIT, WAITING};
 
 use super::{Input, Planner, Served, enter, hold, is_free};
 use crate::{
@@ -81,6 +82,23 @@ impl<'a> Planner<'a> {
             self.plan.served.push(Served { pod: pod.clone(), warm, since: since.unwrap_or(now) });
         }
         needs
+    }
+
+    /// For those that have been told no other cause.
+    pub(super) fn tell_long_waits(&mut self, needs: &[Need]) {
+        for Need { pod, .. } in needs {
+            let is_told = self.plan.troubles.iter().any(|(other, ..)| other.uid == pod.uid);
+            if let Some(since) = self.state.kept_waiting.get(&pod.uid).copied()
+                && !is_told
+                && self.due(since + LONG_WAIT)
+            {
+                self.plan.troubles.push((
+                    (*pod).clone(),
+                    WAITING,
+                    format!("the cloud has taken over {LONG_WAIT:?} for its port"),
+                ));
+            }
+        }
     }
 
     /// A kept port whose pod is here and has no use for it.

@@ -25,8 +25,8 @@ fn pooled(name_ports: bool, nodes: usize) -> World {
 }
 
 #[test]
-fn a_warm_pod_waits_for_no_call_and_costs_none_or_with_port_debug_two() {
-    for (name_ports, calls) in [(false, 0), (true, 2)] {
+fn a_warm_pod_waits_for_no_call_and_costs_one_look_and_with_port_debug_two_renames() {
+    for (name_ports, calls) in [(false, 1), (true, 3)] {
         let mut world = pooled(name_ports, 1);
         world.add_pod();
         assert_eq!(world.run_for(1), []);
@@ -60,7 +60,7 @@ fn a_freed_port_is_not_reused_while_a_load_balancer_has_it_and_the_pool_gets_ano
     assert_eq!(states(&world), [State::Cooling; 2]);
     assert!(world.index.node("a").ledger().unwrap().counts().idle >= LIMITS.min);
     world.remove(Kind::KuryrLoadBalancer, "web");
-    world.run_for(1);
+    world.run_for(2);
     assert_eq!(states(&world), [State::Idle; 2]);
 }
 
@@ -99,7 +99,7 @@ fn a_backend_s_port_starts_its_rest_when_the_last_slice_has_dropped_it() {
     let touched = world.index.apply([kuryr_runtime::stream::Change::Upsert(Body::EndpointSlice(emptied))]);
     assert_eq!(Vec::from_iter(touched.nodes), ["a"]);
     assert_eq!(state_after(&mut world, 2, &id), State::Cooling);
-    assert_eq!(state_after(&mut world, 2, &id), State::Idle);
+    assert_eq!(state_after(&mut world, 3, &id), State::Idle);
 }
 
 #[test]
@@ -122,6 +122,7 @@ fn a_hand_written_slice_keeps_no_port() {
 fn a_vm_has_a_forwarding_address_for_as_long_as_it_needs_one_and_starts_pods_without() {
     let mut world = World::new(LIMITS, false, 1).with_driver(VifDriver::NestedVlan);
     let forwarding = |world: &World| world.index.node("a").ledger().map(|ledger| ledger.forwarding.clone());
+    world.settings.forwards = false;
     world.run_for(10);
     world.settings.forwards = true;
     let pod = world.add_pod();

@@ -5,16 +5,7 @@ use kuryr_cloud::{Account, Error, ErrorKind};
 use kuryr_config::{GroupsDriver, ProjectDriver, VifDriver};
 
 use super::Doctor;
-use crate::terminal::Finding;
-
-const QUOTAS: [(&str, &str); 6] = [
-    ("port", "--ports"),
-    ("network", "--networks"),
-    ("subnet", "--subnets"),
-    ("security_group", "--secgroups"),
-    ("security_group_rule", "--secgroup-rules"),
-    ("floatingip", "--floating-ips"),
-];
+use crate::{operator::QUOTAS, terminal::Finding};
 
 /// Less than a tenth is left, which is where port pools stop growing.
 fn shortage(what: &str, used: u64, limit: u64, fix: String) -> Option<Finding> {

@@ -6,13 +6,14 @@ use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use kuryr_cloud::{
     Error, Mark, Ownership, Priority,
+    identity::Identity,
     neutron::{
         AllocationPool, Gateway, Interface, Label, Neutron, Rule, SecurityGroup, Subnet, VALUES_PER_FILTER,
     },
     octavia::Octavia,
 };
 
-use super::{Step, ranges::Ranges};
+use super::{Step, account, ranges::Ranges};
 use crate::{
     cli::InitArgs,
     operator::{Installation, ports_at},
@@ -44,20 +45,22 @@ pub struct Builder<'a> {
     octavia: Octavia,
     project: String,
     ownership: Ownership,
-    mark: String,
+    pub mark: String,
+    pub identity: Identity,
     pub steps: Vec<Step>,
 }
 
 impl<'a> Builder<'a> {
     pub async fn new(installation: &Installation, args: &'a InitArgs, cluster_id: &str) -> Result<Self> {
         let cloud = installation.cloud()?;
-        let project = cloud.authenticate().await?.project;
+        let identity = cloud.identity().await?;
+        let project = identity.account.project.clone();
         ensure!(!project.is_empty(), "the cloud {:?} must name a project", args.cloud);
         let (neutron, octavia) =
             (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
         let ownership = Ownership::new(cluster_id, Vec::new(), false);
         let mark = ownership.describe(Mark::Init);
-        Ok(Self { args, neutron, octavia, project, mark, ownership, steps: Vec::new() })
+        Ok(Self { args, neutron, octavia, project, mark, identity, ownership, steps: Vec::new() })
     }
 
     /// All that can refuse comes before the first create.
@@ -72,6 +75,8 @@ impl<'a> Builder<'a> {
         let provider = self.provider().await?;
         let own_ports = of_vms.is_empty().then(|| ("--host-range".to_owned(), hosts));
         ranges.check(nodes.chain(subnets).chain(own_ports), provider.is_some())?;
+        self.steps =
+            account::raise_quotas(&self.neutron, &self.project, cluster.nodes.len(), self.args).await?;
         let (router, external_network) = self.router(of_vms.first()).await?;
         let mut built = Built { project: self.project.clone(), router, external_network, ..Built::default() };
         built.node_subnets = of_vms.into_iter().map(|subnet| subnet.id).collect();

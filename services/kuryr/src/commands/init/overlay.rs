@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
+use kuryr_cloud::identity::Delegation;
 use serde_json::json;
 
 use super::{Step, cloud::Built};
@@ -101,12 +102,13 @@ pub fn write(
     image: &Image,
     api_root: &str,
     built: &Built,
+    login: Option<Delegation>,
     steps: &mut Vec<Step>,
 ) -> Result<()> {
     let has_control = [api_root, &args.cloud].iter().any(|name| name.contains(char::is_control));
     ensure!(!has_control, "a name has a control character");
     let cloud = args.cloud.replace('$', "$$");
-    let mut secrets = kuryr_cloud::export(&args.cloud, None, Path::new(CREDENTIALS))?;
+    let mut secrets = kuryr_cloud::export(&args.cloud, None, Path::new(CREDENTIALS), login)?;
     let login = format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n");
     secrets.push(("credentials.conf", login.into()));
     let secrets =

@@ -1,22 +1,21 @@
 //! Certificates on their way from Kubernetes to Barbican, and out of it again.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
+use kube::{Api, ResourceExt};
 use kuryr_cloud::{Error, ErrorKind, Mark, Ownership};
-use kuryr_proto::ObjectName;
+
 use kuryr_records::router::Certificate;
 use kuryr_runtime::k8s::failed;
 use tokio::time::Instant;
 
 use super::{IngressController, status::routes};
 use crate::{
-    index::routing::Objects,
     ingress::{
         certificates::{Choice, Chooser, Offer, Origin, Use},
         key_pair::KeyPair,
@@ -27,6 +26,9 @@ use crate::{
 
 /// While Barbican is down, changes of members should not wait for it each time.
 const PAUSE: Duration = Duration::from_secs(15);
+/// Only the right to list every Secret would allow a watch. Each Secret lengthens the period by `POLL_EACH`.
+const POLL: Duration = Duration::from_secs(3);
+const POLL_EACH: Duration = Duration::from_millis(100);
 
 #[derive(Default, PartialEq)]
 pub struct Vault {
@@ -39,6 +41,9 @@ pub struct Vault {
     /// Why Barbican cannot be used, and when it is tried again, if before the next sweep.
     outage: Option<(String, Option<Instant>)>,
     has_unread: bool,
+    /// The Secrets that did not exist when they were last read, and when all are read again.
+    absent: BTreeSet<Origin>,
+    poll_at: Option<Instant>,
 }
 
 impl Vault {
@@ -48,7 +53,12 @@ impl Vault {
 
     /// How soon something that failed is due again.
     pub fn retry(&self) -> Option<Duration> {
-        (self.has_unread || self.outage.as_ref().is_some_and(|(_, until)| until.is_some())).then_some(PAUSE)
+        let has_failed = self.has_unread || self.outage.as_ref().is_some_and(|(_, until)| until.is_some());
+        self.poll_at
+            .map(|at| at.saturating_duration_since(Instant::now()))
+            .into_iter()
+            .chain(has_failed.then_some(PAUSE))
+            .min()
     }
 
     /// Learns from what became of the listener. `refusal` gives Octavia's answer to a call that named a URL.
@@ -87,14 +97,13 @@ impl IngressController {
     pub(super) async fn certify<'a>(
         &self,
         uses: &[Use<'a>],
-        objects: &Objects,
         stored: &mut Vec<Certificate>,
         one_at_a_time: bool,
         vault: &mut Vault,
     ) -> Choice<'a> {
         let default = self.cloud.config.ingress.default_tls_secret.clone();
         let default = default.map(|(namespace, name)| Origin { namespace, name, inline: false });
-        let unread = self.read_pairs(uses, default.as_ref(), objects, vault).await;
+        let unread = self.read_pairs(uses, default.as_ref(), vault).await;
         vault.outage.take_if(|(_, until)| until.is_some_and(|until| until <= Instant::now()));
         if !vault.is_listed && vault.outage.is_none() {
             match self.list_certificates(stored).await {
@@ -139,41 +148,68 @@ impl IngressController {
         &self,
         uses: &[Use<'_>],
         default: Option<&Origin>,
-        objects: &Objects,
         vault: &mut Vault,
     ) -> HashMap<Origin, String> {
         let (mut known, mut unread) = (std::mem::take(&mut vault.pairs), HashMap::new());
-        for each in uses {
-            let Some(origin) = each.origin.as_ref().or(default) else { continue };
-            let secret = || objects.secrets.get(&ObjectName::new(&origin.namespace, &origin.name)).copied();
-            let version = origin.inline.then_some(each.owner.spec.resource_version).or_else(secret);
-            let is_new = !vault.pairs.contains_key(origin) && !unread.contains_key(origin);
-            let Some(version) = version.filter(|_| is_new) else { continue };
-            let pair = match known.remove(origin).filter(|(read_for, _)| *read_for == version) {
-                Some((_, pair)) => Ok(pair),
-                None => self.read_pem(origin).await.map(|[chain, key]| KeyPair::from_pem(&chain, &key)),
+        let (absent, is_due) =
+            (std::mem::take(&mut vault.absent), vault.poll_at.is_none_or(|at| at <= Instant::now()));
+        let versions = uses
+            .iter()
+            .filter_map(|it| Some((it.origin.as_ref().or(default)?, it.owner.spec.resource_version)));
+        let versions = BTreeMap::from_iter(versions);
+        for (&origin, &version) in &versions {
+            let known = known.remove(origin);
+            let is_current = match &known {
+                Some((read_for, _)) if origin.inline => *read_for == version,
+                Some(_) => !is_due,
+                None => !is_due && absent.contains(origin),
+            };
+            let read = if is_current { Ok(None) } else { self.read_pem(origin).await.map(Some) };
+            let pair = match (read, known) {
+                (Ok(Some(Some((version, _)))), Some(known)) if known.0 == version => Some(known),
+                (Ok(Some(pem)), _) => {
+                    pem.map(|(version, [chain, key])| (version, KeyPair::from_pem(&chain, &key)))
+                }
+                (Err(error), None) => {
+                    unread.insert(origin.clone(), format!("{error:#}"));
+                    continue;
+                }
+                (Ok(None) | Err(_), known) => known,
             };
             match pair {
-                Ok(pair) => drop(vault.pairs.insert(origin.clone(), (version, pair))),
-                Err(error) => drop(unread.insert(origin.clone(), format!("{error:#}"))),
+                Some(pair) => drop(vault.pairs.insert(origin.clone(), pair)),
+                None => drop(vault.absent.insert(origin.clone())),
             }
         }
+        let secrets = versions.keys().filter(|it| !it.inline).count() as u32;
+        vault.poll_at = vault
+            .poll_at
+            .filter(|_| !is_due)
+            .or((secrets > 0).then(|| Instant::now() + POLL + POLL_EACH * secrets));
         vault.has_unread = !unread.is_empty();
         unread
     }
 
-    /// Keys come straight from the API server, and never through the watcher.
-    async fn read_pem(&self, Origin { namespace, name, inline }: &Origin) -> Result<[Vec<u8>; 2]> {
+    /// With its resource version. Keys come straight from the API server, and never through the watcher.
+    async fn read_pem(
+        &self,
+        Origin { namespace, name, inline }: &Origin,
+    ) -> Result<Option<(u64, [Vec<u8>; 2])>> {
+        let version = |text: Option<String>| text.and_then(|it| it.parse().ok()).unwrap_or_default();
         if *inline {
             let route =
                 routes(&self.cloud.kube, Some(namespace)).get(name).await.map_err(failed("read it"))?;
             let field = |name: &str| route.data["spec"]["tls"][name].as_str().unwrap_or_default();
             let chain = format!("{}\n{}", field("certificate"), field("caCertificate"));
-            return Ok([chain.into(), field("key").into()]);
+            return Ok(Some((version(route.resource_version()), [chain.into(), field("key").into()])));
         }
-        let secret = Api::<Secret>::namespaced(self.cloud.kube.clone(), namespace).get(name).await;
-        let mut data = secret.map_err(failed("read it"))?.data.unwrap_or_default();
-        Ok(["tls.crt", "tls.key"].map(|name| data.remove(name).unwrap_or_default().0))
+        let secret = Api::<Secret>::namespaced(self.cloud.kube.clone(), namespace).get_opt(name).await;
+        let secret =
+            secret.map_err(failed("read it"))?.filter(|it| it.type_.as_deref() == Some("kubernetes.io/tls"));
+        Ok(secret.map(|secret| {
+            let (version, mut data) = (version(secret.resource_version()), secret.data.unwrap_or_default());
+            (version, ["tls.crt", "tls.key"].map(|name| data.remove(name).unwrap_or_default().0))
+        }))
     }
 
     /// Takes in what a crash or a lost reply has left, and disowns what somebody has deleted.

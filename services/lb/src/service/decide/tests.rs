@@ -94,6 +94,7 @@ impl Case {
         };
         let entry = ServiceEntry {
             service: None,
+            refusals: Vec::new(),
             slices: slices.iter().map(|slice| (String::new(), slice.clone())).collect(),
             record: self.is_recorded.then(|| Arc::new(record)),
             filter: self.is_filtered.then(|| KuryrGroupSet {
@@ -134,10 +135,7 @@ fn each_situation_has_its_steps() {
         (Case { status: "PENDING_CREATE", ..SERVING }, "Reserve Outwait"),
         (SERVING, "Reserve Describe Expose Announce"),
         (Case { has_member: false, ..SERVING }, "Reserve Describe Expose Announce Write"),
-        (
-            Case { status: "PENDING_UPDATE", is_recorded: true, ..SERVING },
-            "Distrust Reserve Withdraw Outwait",
-        ),
+        (Case { status: "PENDING_UPDATE", is_recorded: true, ..SERVING }, "Distrust Withdraw Outwait"),
         (Case { status: "ERROR", is_exposed: true, ..SERVING }, "Reserve Warn MarkFloatingIp Write"),
         (Case { status: "ERROR", is_lent: true, ..SERVING }, "Reserve Fail"),
         (Case { is_filtered: true, ..SERVING }, "Reserve Describe Expose Announce Write"),

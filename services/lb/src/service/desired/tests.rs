@@ -133,3 +133,30 @@ fn a_bad_annotation_is_named_and_the_service_still_works() {
             .starts_with("openstack.org/kuryr-timeout-client-data is \"soon\"")
     );
 }
+
+#[test]
+fn a_restriction_on_the_floating_ip_is_obeyed_or_the_service_stays_closed() {
+    let ours = "11111111-1111-4111-8111-111111111111";
+    for (key, value, exposure, is_internal, is_told) in [
+        (INTERNAL, "true", Exposure::None, true, false),
+        (INTERNAL, " True", Exposure::None, true, false),
+        (INTERNAL, "false", Exposure::Allocated, false, false),
+        (INTERNAL, "yes", Exposure::None, false, true),
+        (FLOATING_NETWORK, ours, Exposure::Allocated, false, false),
+        (FLOATING_NETWORK, "another", Exposure::None, false, true),
+        (FLOATING_SUBNET, ours, Exposure::None, false, true),
+        (FLOATING_CHOICES[0], "office", Exposure::None, false, true),
+    ] {
+        let service = Service {
+            r#type: "LoadBalancer".into(),
+            annotations: [(key.into(), value.into())].into(),
+            ..service()
+        };
+        let got = desired(&service, &[], "ovn");
+        assert_eq!(
+            (got.exposure, got.is_internal, got.notes.contains_key("KuryrFloatingIPWithheld")),
+            (exposure, is_internal, is_told),
+            "{key}={value}"
+        );
+    }
+}

@@ -44,6 +44,7 @@ fn desired(listeners: Vec<Listener>) -> Desired {
         admitted_pods: Vec::new(),
         listeners,
         exposure: Exposure::None,
+        is_internal: false,
         notes: BTreeMap::new(),
     }
 }

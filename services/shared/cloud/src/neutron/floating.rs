@@ -1,9 +1,9 @@
 //! Floating IPs.
 
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Neutron;
+use super::{Kind, Neutron, Port};
 use crate::call::resources;
 use crate::error::Result;
 
@@ -18,6 +18,7 @@ resources! {
         pub port_id: Option<String>,
         pub tags: Vec<String>,
         pub revision_number: u64,
+        pub port_forwardings: Vec<Value>,
     }
 }
 
@@ -35,7 +36,25 @@ pub struct NewFloatingIp {
     pub subnet_id: Option<String>,
 }
 
+impl FloatingIp {
+    /// As a whole, or by one of its forwarded ports.
+    pub fn leads_to(&self, port: &Port) -> bool {
+        let has = |address: &Value| port.fixed_ips.iter().any(|ip| *address == ip.ip_address.to_string());
+        self.port_id.as_ref() == Some(&port.id)
+            || self.port_forwardings.iter().any(|it| has(&it["internal_ip_address"]))
+    }
+}
+
 impl Neutron {
+    /// Notes on a user's floating IP that the namespace with this UID has used it.
+    pub async fn claim_floating_ip(&self, ip: &FloatingIp, namespace: &str) -> Result<()> {
+        let Some(tags) = kuryr_records::grants::claimed(&ip.tags, namespace) else { return Ok(()) };
+        match self.set_tags(FloatingIp::RESOURCE, &ip.id, &tags).await {
+            // The address is then the operator's to reserve.
+            Err(error) if error.is_unknown_or_forbidden() => Ok(()),
+            tagged => tagged,
+        }
+    }
     /// A missing network, port or router is `Invalid`.
     pub async fn create_floating_ip(&self, new: &NewFloatingIp) -> Result<FloatingIp> {
         self.create(json!(new)).await

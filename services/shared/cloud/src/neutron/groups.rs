@@ -61,6 +61,13 @@ pub struct Rule {
 }
 
 impl Neutron {
+    /// Whether a rule that this account can see names the group as its remote.
+    pub async fn is_named_as_remote(&self, group: &str) -> Result<bool> {
+        let mut call = self.call(Method::GET, RULE.one, &RULE.path(&[]));
+        call.query = vec![("remote_group_id".into(), group.into())];
+        let rules: Vec<Rule> = self.client.list(call, &RULE.plural()).await?;
+        Ok(rules.iter().any(|rule| rule.remote_group_id.as_deref() == Some(group)))
+    }
     /// It comes with rules that allow all egress.
     pub async fn create_security_group(&self, label: Label<'_>) -> Result<Owned<SecurityGroup>> {
         self.create(json!(label)).await.map(Owned)

@@ -39,6 +39,9 @@ resources! {
         pub created_at: String,
         pub qos_policy_id: String,
         pub allowed_address_pairs: Vec<AddressPair>,
+        pub port_security_enabled: Option<bool>,
+        pub extra_dhcp_opts: Vec<Value>,
+        pub dns_name: String,
         #[serde(rename = "binding:vnic_type")]
         pub vnic_type: String,
         /// The trunk whose parent it is.
@@ -67,6 +70,19 @@ impl Port {
         Self::ROUTER_OWNERS.contains(&self.device_owner.as_str())
     }
 
+    /// Whether it has something that Kuryr never gives a pod's port, and that the next pod must not get.
+    pub fn has_additions(&self) -> bool {
+        !(self.allowed_address_pairs.is_empty()
+            && self.extra_dhcp_opts.is_empty()
+            && self.dns_name.is_empty())
+            || self.trunk.is_some()
+    }
+
+    /// Then no group filters it, and Neutron refuses to give it one.
+    pub fn is_unfiltered(&self) -> bool {
+        self.port_security_enabled == Some(false)
+    }
+
     pub fn address_on(&self, subnet: &str) -> Option<IpAddr> {
         self.fixed_ips.iter().find(|ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
     }
@@ -77,7 +93,7 @@ impl Port {
     }
 
     /// What a listing asks for: every field above.
-    pub(super) const FIELDS: [&str; 22] = [
+    pub(super) const FIELDS: [&str; 25] = [
         "id",
         "name",
         "description",
@@ -98,6 +114,9 @@ impl Port {
         "created_at",
         "qos_policy_id",
         "allowed_address_pairs",
+        "port_security_enabled",
+        "extra_dhcp_opts",
+        "dns_name",
         "binding:vnic_type",
         "trunk_details",
     ];
@@ -204,6 +223,8 @@ pub struct PortChange {
     pub security_groups: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admin_state_up: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port_security_enabled: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub qos_policy_id: Option<Option<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]

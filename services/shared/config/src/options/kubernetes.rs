@@ -92,9 +92,10 @@ pub const KUBERNETES: &[Opt] = &[
     opt("pod_subnets_driver", SUBNETS_DRIVER, "default",
         "Chooses a pod's subnet. default takes [neutron_defaults] pod_subnet; namespace gives each \
          namespace its own, whatever the handlers."),
-    opt("pod_security_groups_driver", GROUPS_DRIVER, "default",
+    opt("pod_security_groups_driver", GROUPS_DRIVER, "",
         "Chooses a pod's security groups. default takes [neutron_defaults] pod_security_groups; policy \
-         enforces NetworkPolicies, whatever the handlers; namespace isolates namespaces without them."),
+         enforces NetworkPolicies, whatever the handlers; namespace isolates namespaces without them. Unset \
+         means policy, or default if pod_vif_driver is nested-macvlan or sriov."),
     opt("port_debug", Bool, "false", "Name each port after its pod, at the cost of more calls to Neutron."),
     opt("use_events", Bool, "true", "Report progress and failures as Kubernetes Events."),
     opt("watch_connection_timeout", SECONDS, "30", "Seconds to wait for a connection to the API server."),
@@ -109,7 +110,7 @@ pub const KUBERNETES: &[Opt] = &[
     opt("cluster_id", ClusterId, "",
         "Marks this cluster's resources in OpenStack, so no two clusters may share one. If not set: the \
          UID of the namespace kube-system.").added(),
-    opt("lease_namespace", Namespace, "kube-system",
+    opt("lease_namespace", Namespace, "kuryr-system",
         "Where the Leases are, through which services find the watchers and share out work.").added(),
 
     opt("service_project_driver", PROJECT_DRIVER, "default", "Chooses a Service's project.").of(Services),

@@ -96,7 +96,7 @@ fn dollar_names_insert_other_options() {
          cafile = $state_dir/${kubernetes.lease_namespace}.pem\ntoken = t\npassword = ${token}2",
     );
     assert_eq!(config.neutron.project_name.as_deref(), Some("kuryr-x"));
-    assert_eq!(config.neutron.cafile, Some("/var/lib/kuryr/kube-system.pem".into()));
+    assert_eq!(config.neutron.cafile, Some("/var/lib/kuryr/kuryr-system.pem".into()));
     assert_eq!(password(&config), "t2");
 }
 

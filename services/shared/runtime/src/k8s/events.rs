@@ -14,6 +14,9 @@ use crate::{Service, k8s::describe};
 
 /// An object gets one Event for a cause in this time, however often it recurs.
 const REPEAT: Duration = Duration::from_secs(120);
+/// A wait for the cloud that passes this gets the Event [`WAITING`].
+pub const LONG_WAIT: Duration = Duration::from_secs(30);
+pub const WAITING: &str = "KuryrWaitingForCloud";
 const BACKLOG: usize = 1024;
 const MESSAGE_CHARS: usize = 1000;
 
@@ -91,6 +94,22 @@ impl Events {
     #[cfg(test)]
     pub fn none() -> Self {
         Self(mpsc::channel(1).0)
+    }
+
+    /// Does work that calls the cloud, and tells the subject if that takes long.
+    pub async fn awaiting<T>(
+        &self,
+        subject: Option<Subject>,
+        what: &str,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let mut work = Box::pin(work);
+        if let Ok(done) = tokio::time::timeout(LONG_WAIT, &mut work).await {
+            return done;
+        }
+        let message = format!("the cloud has taken over {LONG_WAIT:?} for {what}, and Kuryr goes on waiting");
+        subject.into_iter().for_each(|it| self.warning(it, WAITING, message.clone()));
+        work.await
     }
 
     pub fn normal(&self, subject: Subject, reason: &'static str, message: String) {

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::net::{TcpStream, UnixListener};
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
     service::Routes,
     transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
@@ -23,6 +23,9 @@ use crate::{
 
 /// How often each end of a stream checks that the other is there, and how long it waits for the answer.
 pub(crate) const KEEPALIVE: Duration = Duration::from_secs(5);
+
+/// On one connection.
+const MOST_STREAMS: u32 = 8;
 
 pub fn socket_path(runtime_dir: &Path, service: &str) -> PathBuf {
     runtime_dir.join(service).join("grpc.sock")
@@ -70,10 +73,18 @@ impl Service {
         Ok(())
     }
 
-    /// Serves over TLS. The routes must check their callers.
-    pub async fn serve_tls(&mut self, port: u16, identity: Identity, routes: Routes) -> Result<()> {
+    /// Serves over TLS, on the connections that `admit` takes. The routes must check their callers.
+    pub async fn serve_tls(
+        &mut self,
+        port: u16,
+        identity: Identity,
+        routes: Routes,
+        admit: impl Fn(&TcpStream) -> bool + Send + 'static,
+    ) -> Result<()> {
         let incoming = TcpIncoming::from(listen(port).await?).with_nodelay(Some(true));
+        let incoming = incoming.filter(move |stream| stream.as_ref().map_or(true, &admit));
         let server = Server::builder()
+            .max_concurrent_streams(MOST_STREAMS)
             .tls_config(ServerTlsConfig::new().identity(identity).timeout(KEEPALIVE))?
             .http2_keepalive_interval(Some(KEEPALIVE * 3))
             .http2_keepalive_timeout(Some(KEEPALIVE * 3))

@@ -22,6 +22,8 @@ use crate::{
     stream::directory::Directory,
 };
 
+/// No object may break a stream. The API server takes 3 MiB at most, and the watcher no more than doubles that.
+const LARGEST_MESSAGE: usize = 16 << 20;
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 /// Each agent's try costs the API server a list of Leases and two reviews, so all together try at most this often.
 const TURN: Duration = Duration::from_millis(2);
@@ -159,7 +161,12 @@ async fn open(source: &Source, request: SubscribeRequest) -> Result<Messages> {
             return subscribe(endpoint, Request::new(request)).await;
         }
         #[cfg(feature = "simulation")]
-        Source::Direct(find) => return ask(WatcherClient::new(find()?).subscribe(request)).await,
+        Source::Direct(find) => {
+            return ask(WatcherClient::new(find()?)
+                .max_decoding_message_size(LARGEST_MESSAGE)
+                .subscribe(request))
+            .await;
+        }
         Source::Shared { directory, token_file } => (directory, token_file),
     };
     let mut failures = Vec::new();
@@ -188,7 +195,7 @@ async fn subscribe(endpoint: Endpoint, request: Request<SubscribeRequest>) -> Re
     let endpoint = endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
     let endpoint = endpoint.connect_timeout(KEEPALIVE);
     let channel = timeout(KEEPALIVE, endpoint.connect()).await?.map_err(|error| anyhow!(describe(&error)))?;
-    ask(WatcherClient::new(channel).subscribe(request)).await
+    ask(WatcherClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE).subscribe(request)).await
 }
 
 async fn ask<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {

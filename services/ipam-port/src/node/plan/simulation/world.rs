@@ -208,7 +208,7 @@ impl World {
         plan.jobs.iter().for_each(|job| state.begin(job));
         assert!(state.creates() <= PARALLEL_CREATES);
         self.check(node, &plan);
-        if index.stored.is_some() || !plan.ledger.ports.is_empty() {
+        if index.stored.is_some() || !plan.ledger.is_empty() {
             let stored = Some(Arc::new(StoredLedger { resource_version: 0, ledger: Ok(plan.ledger) }));
             self.index.change(|index, touched| index.store(node, stored, touched));
         }
@@ -329,7 +329,18 @@ impl World {
             }
             Job::Delete { id } => {
                 self.neutron.remove(id);
+                self.floating.remove(id);
                 vec![Finding::Gone(id.clone())]
+            }
+            Job::Inspect { ids } => {
+                let ports = self.index.node(node).ports().iter().filter(|it| ids.contains(&it.id));
+                ports
+                    .map(|it| Finding::Inspected {
+                        id: it.id.clone(),
+                        since: it.since,
+                        is_clean: !self.floating.contains(&it.id),
+                    })
+                    .collect()
             }
             Job::Poll { ids } => ids.iter().cloned().map(Finding::Active).collect(),
             Job::Audit { ids, .. } => {

@@ -1,0 +1,136 @@
+//! Whose each address in the cluster is. A namespace can write any address into its EndpointSlices.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
+
+use kuryr_proto::{EndpointSlice, Key, Kind, KuryrNode, ObjectName, object::Body, pod::Life, port::State};
+use kuryr_runtime::multimap::MultiMap;
+
+use crate::model::parse_ip;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Holder {
+    /// `since` is in Unix seconds, and 0 for an address that outlasts its pods.
+    Pod {
+        namespace: String,
+        since: i64,
+    },
+    /// A port in a pool, or on its way there.
+    Nobody,
+    Node(String),
+    Service {
+        namespace: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Serves,
+    /// The pod that the slice meant is gone.
+    Outdated,
+    /// It is this, which the namespace may not publish.
+    Foreign(&'static str),
+}
+
+#[derive(Default)]
+pub struct Holders {
+    /// Two tenants' networks can have the same address.
+    of: HashMap<IpAddr, Vec<Holder>>,
+    sources: HashMap<Key, BTreeSet<(IpAddr, Holder)>>,
+    /// The nodes of the pods on the host's network, and the other way round by namespace.
+    hosts: HashMap<ObjectName, String>,
+    guests: MultiMap<(String, String), String>,
+}
+
+fn in_ledger(ledger: &KuryrNode) -> BTreeSet<(IpAddr, Holder)> {
+    let mut all = Vec::new();
+    // A pod may be running on a recovered port, for all that the ledger knows.
+    for port in ledger.ports.iter().filter(|port| !port.recovered) {
+        let since = if port.bespoke || port.keep.is_some() { 0 } else { port.since_ms / 1000 };
+        let holder = match port.holder.as_ref().filter(|_| port.state() == State::Held) {
+            Some(pod) => Holder::Pod { namespace: pod.namespace.clone(), since },
+            None => Holder::Nobody,
+        };
+        all.extend(port.addresses.iter().map(|it| (it.ip.as_str(), holder.clone())));
+    }
+    let of_host = ledger
+        .host
+        .iter()
+        .flat_map(|host| host.addresses.iter().map(|it| &it.address).chain(&host.forwarding));
+    let bare = of_host.chain(&ledger.forwarding).filter_map(|text| text.split('/').next());
+    all.extend(bare.map(|text| (text, Holder::Node(ledger.name.clone()))));
+    all.into_iter().filter_map(|(text, holder)| Some((parse_ip(text)?, holder))).collect()
+}
+
+impl Holders {
+    /// Returns the addresses whose holders have changed.
+    pub fn set(&mut self, key: &Key, body: Option<&Body>) -> Vec<IpAddr> {
+        let each = |texts: &[String], holder: Holder| {
+            texts.iter().filter_map(|text| Some((parse_ip(text)?, holder.clone()))).collect()
+        };
+        let after = match (key.kind, body) {
+            (_, Some(Body::KuryrNode(ledger))) => in_ledger(ledger),
+            (_, Some(Body::Node(node))) => each(&node.addresses, Holder::Node(node.name.clone())),
+            (_, Some(Body::Service(it))) => {
+                each(&it.cluster_ips, Holder::Service { namespace: it.namespace.clone() })
+            }
+            (Kind::KuryrNode | Kind::Node | Kind::Service, _) => BTreeSet::new(),
+            _ => return Vec::new(),
+        };
+        let before = self.sources.remove(key).unwrap_or_default();
+        let changed = before.symmetric_difference(&after).map(|(address, _)| *address).collect();
+        for (address, holder) in before.difference(&after) {
+            let all = self.of.entry(*address).or_default();
+            all.iter().position(|it| it == holder).map(|at| all.swap_remove(at));
+            if all.is_empty() {
+                self.of.remove(address);
+            }
+        }
+        for (address, holder) in after.difference(&before) {
+            self.of.entry(*address).or_insert_with(|| Vec::with_capacity(1)).push(holder.clone());
+        }
+        self.sources.extend((!after.is_empty()).then(|| (key.clone(), after)));
+        changed
+    }
+
+    /// Returns whether the pod has come to a host's network, or left it.
+    pub fn set_pod(&mut self, name: &ObjectName, body: Option<&Body>) -> bool {
+        let after = match body {
+            Some(Body::Pod(pod)) if pod.host_network && pod.life() != Life::Finished => {
+                Some(pod.node.clone())
+            }
+            _ => None,
+        };
+        let before = self.hosts.remove(name);
+        for (node, is_there) in [(&before, false), (&after, true)] {
+            node.iter().for_each(|node| {
+                self.guests.set(&(name.namespace.clone(), node.clone()), &name.name, is_there)
+            });
+        }
+        self.hosts.extend(after.clone().map(|node| (name.clone(), node)));
+        before != after
+    }
+
+    /// An address that nothing in the cluster has is a VM's, or outside.
+    pub fn judge(&self, address: IpAddr, slice: &EndpointSlice, is_public: bool) -> Verdict {
+        let verdict = |holder: &Holder| match holder {
+            Holder::Nobody => Verdict::Outdated,
+            Holder::Pod { namespace, .. } | Holder::Service { namespace }
+                if *namespace == slice.namespace =>
+            {
+                Verdict::Serves
+            }
+            Holder::Pod { .. } if is_public => Verdict::Foreign("another namespace's pod"),
+            Holder::Pod { since, .. } if *since > slice.written => Verdict::Outdated,
+            Holder::Service { .. } if is_public => Verdict::Foreign("another namespace's Service"),
+            Holder::Node(node) if is_public && !self.guests.has(&(slice.namespace.clone(), node.clone())) => {
+                Verdict::Foreign("a node on whose network this namespace has no pod")
+            }
+            _ => Verdict::Serves,
+        };
+        let verdicts = self.of.get(&address).into_iter().flatten().map(verdict);
+        verdicts.min_by_key(|it| *it != Verdict::Serves).unwrap_or(Verdict::Serves)
+    }
+}
