@@ -7,8 +7,8 @@ use std::{env, fs};
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::identity::Delegation;
-use crate::options::{Auth, Options};
+
+use crate::options::{Auth, Delegation, Options};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

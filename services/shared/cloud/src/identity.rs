@@ -1,7 +1,7 @@
 //! Application credentials, which let a cluster do without its operator's password.
 
 use reqwest::Method;
-use serde::Deserialize;
+
 use serde_json::json;
 
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
     client::Client,
     error::Result,
     keystone::KEYSTONE,
+    options::Delegation,
 };
 
 resources! { pub struct ApplicationCredential {
@@ -28,13 +29,6 @@ impl Marked for ApplicationCredential {
     fn description(&self) -> &str {
         &self.description
     }
-}
-
-/// What logs in with one. It has no `Debug`, because it holds a secret.
-#[derive(Default, Deserialize)]
-pub struct Delegation {
-    pub id: String,
-    pub(crate) secret: String,
 }
 
 pub struct Identity {

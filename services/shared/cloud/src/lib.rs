@@ -50,6 +50,7 @@ pub use crate::wire::Server;
 use crate::wire::Wire;
 pub use crate::wire::{Reply, Silence};
 pub use crate::{access::Settings, call::Priority};
+pub use options::Delegation;
 
 /// Which cloud a service calls.
 #[derive(Clone)]

@@ -23,6 +23,13 @@ pub(crate) struct Options {
     pub api_timeout: Option<f64>,
 }
 
+/// What logs in with an application credential.
+#[derive(Default, Deserialize)]
+pub struct Delegation {
+    pub id: String,
+    pub(crate) secret: String,
+}
+
 /// Each has the same name in `[neutron]`, where the secrets have a type of their own.
 macro_rules! auth {
     ($($plain:ident),+; secrets: $($secret:ident),+) => {

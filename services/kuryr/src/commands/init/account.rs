@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use kuryr_cloud::{
-    identity::{Delegation, Identity},
-    neutron::Neutron,
-};
+use kuryr_cloud::{Delegation, identity::Identity, neutron::Neutron};
 
 use super::Step;
 use crate::{cli::InitArgs, operator::QUOTAS};

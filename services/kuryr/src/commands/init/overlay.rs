@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
-use kuryr_cloud::identity::Delegation;
+use kuryr_cloud::Delegation;
 use serde_json::json;
 
 use super::{Step, cloud::Built};
