@@ -71,7 +71,10 @@ impl Index {
             let addresses = node.iter().flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok());
             addresses.for_each(|address| self.node_addresses.set(&address, name, present));
         }
-        let Some(node) = &self.nodes[name].node else { return };
+        let Some(node) = &self.nodes[name].node else {
+            self.edit(name, touched).lost_version = None;
+            return;
+        };
         if before.is_none_or(|old| old.uid != node.uid || old.vif_driver != node.vif_driver) {
             self.stale.extend(self.nodes[name].pods.keys().cloned());
             // Another machine may have taken the name, and the ports hang on the old one.

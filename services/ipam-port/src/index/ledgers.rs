@@ -64,11 +64,11 @@ impl Index {
         let node = self.edit(name, touched);
         let before = std::mem::replace(&mut node.stored, stored);
         touched.audits.extend((before.is_some() && node.stored.is_none()).then(|| name.to_owned()));
-        let order = before
-            .as_ref()
-            .zip(node.stored.as_ref())
-            .map(|(old, new)| new.resource_version.cmp(&old.resource_version));
-        node.is_restored = order.is_some_and(|order| order.is_lt() || (order.is_eq() && node.is_restored));
+        let last = before.as_ref().map(|it| it.resource_version).or(node.lost_version);
+        node.lost_version = last.filter(|_| node.stored.is_none() && node.node.is_some());
+        let order = last.zip(node.stored.as_ref()).map(|(old, new)| new.resource_version.cmp(&old));
+        node.is_restored = order
+            .is_some_and(|order| order.is_lt() || (order.is_eq() && (node.is_restored || before.is_none())));
         let before = before.as_ref().and_then(|stored| stored.ledger.as_ref().ok());
         if before.is_none() {
             touched.pods.extend(node.pods.keys().cloned());

@@ -22,6 +22,8 @@ pub struct NodeEntry {
     pub stored: Option<Arc<StoredLedger>>,
     /// The ledger has gone back in time, as after a restore of etcd, and has not been written since.
     pub is_restored: bool,
+    /// That of a ledger that has been deleted, which a restore can bring back.
+    pub lost_version: Option<u64>,
     /// Without those on the host's network, and without their labels.
     pub pods: BTreeMap<ObjectName, Arc<Pod>>,
     /// Of the pods that have not finished.
