@@ -195,6 +195,10 @@ impl Neutron {
                 }
                 match (kind, rest) {
                     ("port", []) => self.update_port(id, &body[kind])?,
+                    ("floatingip", []) if let Some(port) = body[kind]["port_id"].as_str() => {
+                        self.get("port", port)?;
+                        self.put(kind, id, &body[kind])
+                    }
                     (_, []) => self.put(kind, id, &body[kind]),
                     (_, ["tags"]) => self.put(kind, id, body),
                     ("trunk", [action]) => self.change_subports(id, action, body["sub_ports"].items())?,

@@ -123,6 +123,8 @@ impl Client {
             for own in ports.iter().filter(|port| port.id == stale.port.id) {
                 self.background().delete(own).await?;
             }
+            // At a change of shards, another replica may have been adding them meanwhile.
+            self.change_pairs(node, stale.parent, |parent| stale.pairs(parent, false)).await?;
             tracing::info!("node {node}: gave up the forwarding addresses {:?}", stale.addresses());
         }
         let Some(parent) = parent else { return Ok(Vec::new()) };
@@ -133,6 +135,10 @@ impl Client {
         let reservation = Reservation { port: &port, node, parent: &parent.port.id };
         if !self.change_pairs(node, reservation.parent, |parent| reservation.pairs(parent, true)).await? {
             return Err(format!("the port {} of the node {node} is gone", reservation.parent).into());
+        }
+        if self.background().port(&port.id).await?.is_none() {
+            self.change_pairs(node, reservation.parent, |parent| reservation.pairs(parent, false)).await?;
+            return Err("its reservation has been deleted meanwhile".to_owned().into());
         }
         Ok(reservation.addresses())
     }
