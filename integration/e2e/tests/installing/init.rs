@@ -227,7 +227,7 @@ mod slow {
             !login.contains("not-for-the-cluster") && !login.contains("\"lab\""),
             "a password was written"
         );
-        let quota = cmd("openstack quota show -f value").arg(env("LAB_TENANT_A")).run();
+        let quota = cmd("openstack quota show --network -f value").arg(env("LAB_TENANT_A")).run();
         assert!(!quota.lines().any(|line| line.replace('-', "_") == "security_groups 10"), "{quota}");
         workload::await_all();
         let namespace = Namespace::lasting();
