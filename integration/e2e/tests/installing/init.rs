@@ -249,7 +249,8 @@ mod slow {
         let (id, before) = (kube::cluster_id(), in_project());
         let purge = |flags: &str| kuryr("purge --cloud empty --kubeconfig /nowhere").words(flags);
         assert!(purge("").attempt().unwrap_err().contains(&id));
-        assert!(purge("--cluster-id").arg(&id).run().contains(&server.port().id));
+        let listed = purge("--cluster-id").arg(&id).run();
+        assert!(listed.contains(&server.port().id) && listed.contains("application credential"), "{listed}");
         assert!(purge("--yes --cluster-id").arg(&id).attempt().unwrap_err().contains("--even-active"));
         assert_eq!(in_project(), before);
 
@@ -265,7 +266,7 @@ mod slow {
         cmd(&format!("openstack router remove subnet {id_of_router} vms")).run();
         cmd("openstack network delete vms").run();
         purge("--yes --cluster-id").arg(&id).run();
-        assert_eq!(cmd("openstack application credential list --user kuryr -f value").run().trim(), "");
+        assert!(purge("--cluster-id").arg(&id).run().contains("Nothing bears the mark"));
         assert_eq!(in_project(), [""; 0]);
         assert_eq!(neutron::get("subnet", &env("LAB_POD_SUBNET"))["name"], "pods");
     }
