@@ -47,7 +47,7 @@ mod slow {
         shows("status", &[&format!("pod {name}/stuck"), "192.0.2.1"]);
         stuck.remove();
         let (lb, ipam_port) = (LB.stop(&lab), IPAM_PORT.stop(&lab));
-        lab.service("late").create();
+        lab.service("late").public().create();
         lab.neutron().inject(Faults { down: true, ..Faults::default() });
         shows(&format!("describe service late -n {name}"), &["a load balancer: lb is not running"]);
         shows(&format!("describe pod a -n {name}"), &["Cloud error", "503"]);
