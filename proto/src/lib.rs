@@ -35,9 +35,11 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const AGENT_SOCKET: &str = "/run/kuryr/agent/grpc.sock";
 
 impl Pod {
-    /// For a view of all pods: decoding leaves room for four in each list.
+    /// For a view of all pods: decoding leaves room for four in each list. `numbers_of` needs the order.
     pub fn trimmed(mut self) -> Self {
         (self.addresses, self.named_ports) = (self.addresses.to_vec(), self.named_ports.to_vec());
+        self.named_ports.sort_by(|a, b| (&a.name, &a.protocol, a.port).cmp(&(&b.name, &b.protocol, b.port)));
+        self.named_ports.dedup();
         self
     }
 
@@ -52,8 +54,12 @@ impl Pod {
 
     /// The numbers that a policy's named port has on this pod.
     pub fn numbers_of(&self, ports: &network_policy::Ports) -> impl Iterator<Item = u32> {
-        let named =
-            self.named_ports.iter().filter(|own| own.name == ports.name && own.protocol == ports.protocol);
+        let first = self
+            .named_ports
+            .partition_point(|own| (&own.name, &own.protocol) < (&ports.name, &ports.protocol));
+        let named = self.named_ports[first..].iter().take_while(|own| {
+            !own.name.is_empty() && own.name == ports.name && own.protocol == ports.protocol
+        });
         named.map(|own| own.port)
     }
 

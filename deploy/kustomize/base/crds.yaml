@@ -45,7 +45,9 @@ spec:
                   items:
                     type: string
                   type: array
-                description: "For the router: the keys of the groups that each of its backends carries, by NAMESPACE/NAME/UID."
+                description: |-
+                  The keys of the groups that a pod carries where no selector says so, by NAMESPACE/NAME/UID; and of those that
+                  stand in for a group of pod_security_groups, by its ID.
                 type: object
               generation:
                 default: 0
@@ -856,9 +858,9 @@ spec:
                     qosPolicy:
                       type: string
                     recovered:
-                      description: >-
-                        It cools because the ledger was lost or restored, so a running pod may yet turn
-                        out to have it.
+                      description: |-
+                        The ledger was lost or restored. If the port cools, a running pod may yet turn out to have it. If it is held, it
+                        has a group that is not its pod's, and enters no new sandbox.
                       type: boolean
                     since:
                       description: When the state began.

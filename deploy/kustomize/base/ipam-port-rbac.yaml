@@ -42,6 +42,10 @@ rules:
   - apiGroups: [k8s.cni.cncf.io]
     resources: [network-attachment-definitions]
     verbs: [list, watch]
+  # Pods' floating IPs count against services.loadbalancers.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -7,6 +7,7 @@ resources:
   - guard.yaml
   - gate.yaml
   - projects.yaml
+  - service-status.yaml
   - watcher-rbac.yaml
   - watcher.yaml
   - ipam-port-rbac.yaml

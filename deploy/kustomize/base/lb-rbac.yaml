@@ -49,6 +49,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get, list, watch]
+  # Pods' floating IPs count against services.loadbalancers.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -67,6 +67,11 @@ impl PodSpec {
         self.script(&script)
     }
 
+    /// Its TCP `containerPorts`.
+    pub fn declaring(self, ports: &[u16]) -> Self {
+        self.with_container("ports", ports.iter().map(|port| json!({"containerPort": port})).collect())
+    }
+
     pub fn on(self, node: Node) -> Self {
         self.with("nodeName", json!(node.name))
     }

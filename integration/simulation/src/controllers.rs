@@ -56,7 +56,9 @@ impl World {
                 let ledger = self.api.get("kuryrnodes", &node).unwrap_or_default();
                 let held =
                     ledger["spec"]["ports"].items().iter().find(|port| port["holder"]["uid"] == uid(pod));
-                held.into_iter().for_each(|entry| self.start(pod, entry));
+                held.into_iter()
+                    .filter(|entry| entry["recovered"] != true)
+                    .for_each(|entry| self.start(pod, entry));
             } else {
                 self.report(pod);
             }

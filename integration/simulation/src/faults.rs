@@ -24,6 +24,10 @@ pub struct Weather {
     pub outage: Option<Instant>,
     /// It refuses every write to this collection.
     pub read_only: Option<&'static str>,
+    /// How long Neutron takes for each new rule.
+    pub time_per_rule: Duration,
+    /// Watches of this collection are three seconds late.
+    pub lagging: Option<&'static str>,
     /// The cloud's client panics at its next create of ports, or never returns from it.
     pub mishap: Option<Mishap>,
 }
@@ -51,6 +55,8 @@ impl World {
         let usual = if target == Target::Cloud && request.is_write() { 20..300 } else { 1..20 };
         let delays = [(); 2].map(|()| Duration::from_millis(self.dice.u64(usual.clone())));
         let mut fate = Fate { delays, is_carried_out: true, ..Fate::default() };
+        fate.delays[0] +=
+            self.weather.time_per_rule * request.body["security_group_rules"].items().len() as u32;
         // Leases are renewed so often that they would draw most faults, and hide the others.
         let share = if request.path.iter().any(|it| it == "leases") { 0.2 } else { 1.0 };
         if self.dice.f64() >= self.weather.failures * share {

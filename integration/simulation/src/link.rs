@@ -164,6 +164,9 @@ impl Link {
                     world.dice.u64(1..30),
                 )
             };
+            if link.world.lock().weather.lagging == Some(&address.plural) {
+                sleep(Duration::from_secs(3)).await;
+            }
             match fault {
                 Some(0) => std::future::pending().await,
                 Some(1 | 2) => return Some((Err("the connection broke"), None)),

@@ -144,7 +144,7 @@ impl World {
         }
     }
 
-    fn note_policies(&mut self) {
+    pub fn note_policies(&mut self) {
         let policies = self.api.all("networkpolicies");
         for pod in
             self.api.all("pods").iter().filter(|it| !is_deleting(it) && !self.running.contains_key(uid(it)))

@@ -68,6 +68,13 @@ fn replay() {
             "beside_the_original" => ownership::beside_the_original(seed).await,
             "orphans_of_two_replicas" => ownership::orphans_of_two_replicas(seed).await,
             "restored_etcd" => recovery::restored_etcd(seed).await,
+            "late_policy" => recovery::late_policy(seed).await,
+            "greedy_tenant" => tenants::greedy_tenant(seed).await,
+            "shared_addresses" => tenants::shared_addresses(seed).await,
+            "large_service" => tenants::large_service(seed).await,
+            "large_policy" => tenants::large_policy(seed).await,
+            "mirror_of_another" => tenants::mirror_of_another(seed).await,
+            "restored_unseen" => recovery::restored_unseen(seed).await,
             "broken_job" => recovery::broken_job(seed).await,
             "hostile_tenant" => tenants::hostile_tenant(seed).await,
             "full_quotas" => tenants::full_quotas(seed).await,
@@ -198,4 +205,39 @@ fn a_full_quota_pins_no_freed_port() {
 #[test]
 fn a_changed_port_is_not_reused_and_an_opened_pod_is_closed_again() {
     run_all("meddling_administrator", 0..2);
+}
+
+#[test]
+fn a_pod_that_overtakes_its_policy_starts_isolated() {
+    run_all("late_policy", 0..2);
+}
+
+#[test]
+fn no_namespace_takes_the_last_of_a_quota() {
+    run_all("greedy_tenant", 0..2);
+}
+
+#[test]
+fn a_fixed_address_stays_with_its_first_namespace() {
+    run_all("shared_addresses", 0..2);
+}
+
+#[test]
+fn a_large_service_whose_pools_are_pending_is_told_so_and_can_be_deleted() {
+    run_all("large_service", 0..1);
+}
+
+#[test]
+fn a_large_policy_never_shuts_its_allowed_pod_out() {
+    run_all("large_policy", 0..2);
+}
+
+#[test]
+fn a_mirror_pod_with_another_pod_s_uid_frees_only_its_own_port() {
+    run_all("mirror_of_another", 0..1);
+}
+
+#[test]
+fn a_replica_that_starts_after_a_restore_gives_out_no_port_with_other_groups() {
+    run_all("restored_unseen", 0..2);
 }

@@ -20,6 +20,7 @@ mod plan;
 mod pods;
 mod routes;
 mod services;
+mod shares;
 mod table;
 mod uplink;
 

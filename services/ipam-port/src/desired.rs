@@ -155,6 +155,11 @@ impl DesiredPorts {
         main.filter(|request| !request.is_particular()).map(|request| request.class).collect()
     }
 
+    /// Whether a port with its groups may get its floating IP. Until then, it may still have open ones.
+    pub fn may_float(&self) -> bool {
+        self.floating_ip.is_some() && self.groups.is_some() && !self.groups_to_come
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = &Address> {
         self.interfaces.iter().flatten().flat_map(|interface| &interface.addresses)
     }

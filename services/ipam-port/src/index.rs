@@ -16,7 +16,8 @@ use kuryr_config::Config;
 use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life};
 use kuryr_records::{
     StoredLedger,
-    group_set::Owner,
+    annotations::FLOATING_IP,
+    group_set::{HOSTS, Owner, stand_ins},
     ledger::{Address, Port, Subnet},
 };
 use kuryr_runtime::{
@@ -45,6 +46,8 @@ pub struct Touched {
     pub lookups: BTreeSet<Lookup>,
     /// The nodes whose ledgers cannot be trusted.
     pub audits: Vec<String>,
+    /// Those whose own ports are to have other groups.
+    pub hosts: Vec<String>,
 }
 
 /// Whose choice hangs on an answer.
@@ -86,6 +89,8 @@ pub struct Index {
     requesters: MultiMap<Lookup, Requester>,
     asked: BTreeMap<Requester, BTreeSet<Lookup>>,
     pub group_sets: HashMap<Owner, KuryrGroupSet>,
+    /// Those of the nodes' own ports, once policy has made them.
+    pub host_groups: Option<Vec<String>>,
     pub machines: Arc<BTreeMap<ObjectName, Machine>>,
     node_addresses: MultiMap<IpAddr, String>,
     /// The groups in `group_sets` that pods can carry.
@@ -113,6 +118,7 @@ impl Index {
         let flat = !config.kubernetes.namespace_subnets;
         Self {
             open: Arc::new(config.neutron_defaults.pod_subnets().into_iter().filter(|_| flat).collect()),
+            host_groups: host_groups(&config, None),
             config,
             nodes: BTreeMap::new(),
             namespaces: BTreeMap::new(),
@@ -192,6 +198,25 @@ impl Index {
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
         let pods = self.placements.range(ObjectName::new(namespace, "")..);
         pods.take_while(move |(key, _)| key.namespace == namespace).filter_map(|(key, _)| self.pod(key))
+    }
+
+    /// How many of the namespace's other pods have a floating IP, or have been waiting longer for one than this port's.
+    pub fn floating_ips_before(&self, namespace: &str, node: &str, port: &str) -> usize {
+        let own = self.node(node).ledger().and_then(|ledger| ledger.port(port)).map(|it| (it.since, &it.id));
+        let exposed = self.pods_in(namespace).filter(|pod| pod.annotations.contains_key(FLOATING_IP));
+        let ports = exposed.flat_map(|pod| self.node(&pod.node).held_by(pod)).filter(|it| it.id != port);
+        ports
+            .filter(|it| {
+                it.floating.is_some_and(|ip| ip.attached.is_some() || Some((it.since, &it.id)) < own)
+            })
+            .count()
+    }
+
+    /// The namespace whose pod holds or keeps the address.
+    pub fn user_of(&self, address: &Address) -> Option<&String> {
+        let mut ports = self.homes.get(&address.ip).flat_map(|node| self.node(node).ports());
+        let port = ports.find(|port| port.addresses.contains(address))?;
+        port.holder.as_ref().map(|it| &it.namespace).or(port.keep.as_ref().map(|it| &it.namespace))
     }
 
     pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
@@ -342,6 +367,15 @@ impl Index {
         self.stale.extend(pods);
         touched.namespaces.insert(name.to_owned());
     }
+}
+
+fn host_groups(config: &Config, exposed: Option<&KuryrGroupSet>) -> Option<Vec<String>> {
+    let mut groups = BTreeSet::from_iter(config.host_port.security_groups.clone());
+    if groups.is_empty() {
+        groups = stand_ins(exposed, &config.neutron_defaults.pod_security_groups)?;
+        groups.extend(exposed.and_then(|it| it.groups.get(HOSTS)).cloned());
+    }
+    Some(Vec::from_iter(groups))
 }
 
 /// Inserts or removes, and returns what was there.

@@ -10,6 +10,7 @@
 //! | `live` | the time, and live reads of pods |
 //! | `metrics` | what Prometheus is told |
 //! | `neutron` | the calls to the cloud: ports, trunks, floating IPs, the takeover |
+//! | `claims` | which namespace has each fixed address |
 //! | `lookup` | controller: the subnets and groups that pods name |
 //! | `pool` | the sizes of the port pools, and the cluster's budget for them |
 //! | `node` | controller: a node's ledger, in which a pod gets its port |
@@ -19,6 +20,7 @@
 //! | `api` | the gRPC service |
 
 mod api;
+mod claims;
 mod desired;
 mod index;
 mod live;
@@ -35,7 +37,7 @@ mod sweep;
 use std::sync::Arc;
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Origin, Ownership};
+use kuryr_cloud::{Cloud, Origin, Ownership, shares::Shares};
 use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
@@ -57,6 +59,7 @@ pub use crate::neutron::{
     target::{BindTarget, choose_parent},
 };
 use crate::{
+    claims::AddressClaims,
     index::{Index, Touched},
     lookup::LookupController,
     metrics::Metrics,
@@ -104,6 +107,7 @@ impl Handles {
             }
             self.nodes.send(node, Message::RequireAudit);
         }
+        touched.hosts.into_iter().for_each(|node| self.nodes.send(node, Message::DoubtHost));
         self.nodes.push_all(touched.nodes);
         self.pods.push_all(touched.pods);
         self.lookups.push_all(touched.lookups);
@@ -181,6 +185,7 @@ pub async fn run(
         shards: shards.clone(),
         queue: Arc::clone(&lookups),
         budgets: Default::default(),
+        claims: AddressClaims::new(client.clone(), &config.kubernetes.lease_namespace),
     };
     let lookups = lookups.run(&mut service, &shards, WORKERS, controller);
     let jobs = Arc::new(Jobs {
@@ -191,6 +196,8 @@ pub async fn run(
         budget: budget.clone(),
         lookups: lookups.clone(),
         inspector: Default::default(),
+        client: client.clone(),
+        shares: Shares::new(neutron.urgent(), None, config.neutron_defaults.project.clone()),
     });
     let controller = NodeController {
         settings: settings.clone(),

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
+    claims::AddressClaims,
     desired::Reason,
     index::{Index, Requester, Shared},
     live::{CLOUD_DEADLINE, PATIENCE},
@@ -35,6 +36,8 @@ const ASK_AGAIN: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Of one namespace's lookups, so that none can use up the calls that all share.
 const RATE: Rate = Rate { burst: 64, spacing: Duration::from_millis(250) };
+
+const MOST_QOS_POLICIES: usize = 100;
 
 #[derive(Default, PartialEq)]
 pub struct State {
@@ -63,6 +66,24 @@ fn is_in_use(index: &Index, policy: &QosPolicy) -> bool {
     index.lookups().any(answers) || index.ports().any(|port| port.qos_policy == policy.id)
 }
 
+/// Whether any of the namespaces that ask for this QoS policy may have one more.
+fn has_room_for_policy(index: &Index, wanted: &Lookup) -> bool {
+    let namespaces = |lookup| {
+        BTreeSet::from_iter(
+            index.requesters(lookup).map(|(Requester::Pod(key) | Requester::Network(key))| &key.namespace),
+        )
+    };
+    let counts = |it: &&Lookup| {
+        matches!(it, Lookup::QosPolicy { .. })
+            && *it != wanted
+            && matches!(index.answer(it), Some(Answer::Resource(_)))
+    };
+    let others = Vec::from_iter(index.lookups().filter(counts).map(namespaces));
+    namespaces(wanted)
+        .iter()
+        .any(|name| others.iter().filter(|users| users.contains(name)).count() < MOST_QOS_POLICIES)
+}
+
 pub struct LookupController {
     pub index: Shared,
     pub neutron: Arc<Client>,
@@ -70,6 +91,7 @@ pub struct LookupController {
     pub queue: Arc<Queue<Lookup>>,
     /// By namespace.
     pub budgets: Mutex<HashMap<String, Budget>>,
+    pub claims: AddressClaims,
 }
 
 impl Controller for LookupController {
@@ -109,7 +131,7 @@ impl Controller for LookupController {
         let answer = self.ask(lookup, if is_repeat { Priority::Background } else { Priority::Urgent }).await;
         let learnt = answer.as_ref().map_or_else(|error| Answer::Failed(format!("{error:#}")), Clone::clone);
         self.index.change(|it| it.change(|index, touched| index.learn(lookup, learnt, touched)));
-        let changeable = matches!(answer?, Answer::Missing | Answer::Resource(_));
+        let changeable = matches!(answer?, Answer::Missing | Answer::Resource(_) | Answer::Claim(Err(_)));
         let index = self.index.lock();
         let repeats = changeable
             && !matches!(lookup, Lookup::QosPolicy { .. })
@@ -158,6 +180,10 @@ impl LookupController {
                     Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
                     subnet => Ok(Answer::Subnet(subnet?)),
                 };
+            }
+            Lookup::Claim { address, namespace, uid } => {
+                let is_in_use = self.index.lock().user_of(address).is_some_and(|user| user != namespace);
+                return self.claims.claim(address, namespace, uid, is_in_use).await.map(Answer::Claim);
             }
             Lookup::Group { project, name } => {
                 let by_id = is_uuid(name);
@@ -211,6 +237,13 @@ impl LookupController {
         // Two replicas may each have made one. All then agree on the same, and the other falls out of use.
         let policy = match found.min_by_key(|policy| (policy.created_at.clone(), policy.id.clone())) {
             Some(policy) => policy.into_inner(),
+            None if !has_room_for_policy(
+                &self.index.lock(),
+                &Lookup::QosPolicy { project: project.to_owned(), limits },
+            ) =>
+            {
+                bail!("a namespace's pods may have {MOST_QOS_POLICIES} different pairs of limits")
+            }
             None => neutron.create_qos_policy(self.neutron.ownership.label(project, &name)).await?,
         };
         for (direction, kbps) in directions {

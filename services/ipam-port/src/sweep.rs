@@ -60,12 +60,13 @@ impl Sweep {
             forwarding
                 .extend((!ledger.forwarding.is_empty()).then(|| (name.clone(), ledger.forwarding.clone())));
         }
+        let groups = self.index.lock().host_groups.clone();
         // None of these may keep the ports from being looked after.
         let (networks, ips, lookups, hosts, forwarding) = tokio::join!(
             self.networks.1.sweep(&self.networks.0, &collector, &self.shards),
             floating::sweep(self, &collector),
             self.lookups.sweep(),
-            self.neutron.sweep_hosts(&hosts),
+            self.neutron.sweep_hosts(&hosts, groups),
             self.neutron.sweep_forwarding(forwarding),
         );
         let mut nodes = self.index.lock().node_names();
@@ -113,6 +114,8 @@ impl Sweep {
             let mut kept = listed.into_iter().filter(|(port, _)| port.state != State::Deleting);
             if kept.any(|(_, has_drifted)| has_drifted != Some(false)) {
                 news.push((name.clone(), Message::WantAudit));
+            } else if seen.is_empty() && !node.ports().is_empty() && self.shards.holds(&name) {
+                self.nodes.leave(name.clone(), Message::InOrder);
             }
             // The others were deleted during the listing, or have lost their ledger since and count next time.
             let strays = seen.keys().filter(|id| !listed_before.contains(*id)).count();

@@ -1,6 +1,5 @@
 //! The cluster as the watcher shows it, and which keys a change bears on.
 
-mod holders;
 pub mod roster;
 pub mod routing;
 #[cfg(test)]
@@ -15,19 +14,21 @@ use std::{
 use kuryr_config::{Config, ProjectDriver};
 use kuryr_proto::{
     EndpointSlice, Key, Kind, KuryrGroupSet, KuryrLoadBalancer, Namespace, ObjectName, Service, object::Body,
+    pod::Gate,
 };
 use kuryr_records::{StoredRouter, router};
 use kuryr_runtime::{
     multimap::MultiMap,
-    stream::{Change, shared::SharedIndex, store::Updates},
+    stream::{
+        Change,
+        holders::{Holders, Verdict},
+        shared::SharedIndex,
+        store::Updates,
+    },
 };
 
-use self::{
-    holders::{Holders, Verdict},
-    roster::Roster,
-    routing::Objects,
-};
-use crate::model::{MOST_MEMBERS, is_api_service, is_exposed, parse_ip};
+use self::{roster::Roster, routing::Objects};
+use crate::model::{MOST_ENDPOINTS, MOST_MEMBERS, is_api_service, is_exposed, parse_ip};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceEntry {
@@ -54,6 +55,18 @@ pub struct Touched {
 
 pub type Shared = Arc<SharedIndex<Index, Touched>>;
 
+/// Few pods concern lb, and little of a ledger.
+pub fn thin(mut body: Body) -> Option<Body> {
+    if let Body::KuryrNode(ledger) = &mut body {
+        for port in &mut ledger.ports {
+            (port.id, port.mac, port.project, port.groups, port.name, port.binding) = Default::default();
+        }
+        ledger.ports.shrink_to_fit();
+        ledger.subnets = Vec::new();
+    }
+    (!matches!(&body, Body::Pod(pod) if !pod.host_network && pod.gate() == Gate::None)).then_some(body)
+}
+
 pub struct Index {
     config: Arc<Config>,
     pub roster: Roster,
@@ -79,11 +92,14 @@ impl Index {
         let mut entry = self.services.get(name).cloned().unwrap_or_default();
         let Some(service) = &entry.service else { return entry };
         let is_public = is_public(service) && !is_api_service(name);
-        let (room, mut count, mut foreign) = (MOST_MEMBERS / service.ports.len().max(1), 0, BTreeMap::new());
+        let (room, mut count, mut foreign) =
+            ((MOST_MEMBERS / service.ports.len().max(1)).min(MOST_ENDPOINTS), 0, BTreeMap::new());
         for slice in entry.slices.values_mut() {
             let mut endpoints = std::mem::take(&mut slice.endpoints);
             endpoints.retain(|it| {
-                match parse_ip(&it.address).map(|ip| self.holders.judge(ip, slice, is_public)) {
+                match parse_ip(&it.address)
+                    .map(|ip| self.holders.judge(ip, &slice.namespace, slice.written, is_public))
+                {
                     Some(Verdict::Serves) => {
                         count += 1;
                         count <= room
@@ -100,8 +116,31 @@ impl Index {
         entry.refusals.extend(foreign.iter().map(|(what, address)| {
             format!("the endpoint {address} of {name} is {what}, so outside may not reach it")
         }));
-        entry.refusals.extend((count > room).then(|| format!("the ports of {name} times its endpoints pass {MOST_MEMBERS}, so only {room} endpoints are members")));
+        entry.refusals.extend((count > room).then(|| format!("{name} has over {MOST_ENDPOINTS} endpoints, or over {MOST_MEMBERS} with each of its ports, so only {room} are members")));
         entry
+    }
+
+    /// How many of the namespace's other Services have something, or want it and come first. Those that arrive
+    /// together must not all take the last place.
+    pub fn rank(
+        &self,
+        name: &ObjectName,
+        wants: impl Fn(&ServiceEntry) -> bool,
+        has: impl Fn(&KuryrLoadBalancer) -> bool,
+    ) -> usize {
+        let all = self
+            .services
+            .range(ObjectName::new(&name.namespace, "")..)
+            .take_while(|it| it.0.namespace == name.namespace);
+        let counts = |(other, entry): &(&ObjectName, &ServiceEntry)| {
+            *other != name
+                && entry.record.as_deref().is_some_and(|it| has(it) || (*other < name && wants(entry)))
+        };
+        all.filter(counts).count()
+    }
+
+    pub fn pods_floating_ips(&self, namespace: &String) -> usize {
+        self.holders.floating_ips_of(namespace)
     }
 
     pub fn has_records(&self) -> bool {

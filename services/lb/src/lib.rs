@@ -27,7 +27,7 @@ mod sweep;
 use std::sync::Arc;
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Origin, Ownership, Priority};
+use kuryr_cloud::{Cloud, Origin, Ownership, Priority, shares::Shares};
 use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::Kind;
 use kuryr_runtime::{
@@ -89,6 +89,7 @@ pub async fn run(
         (Handle::<GateController>::new(registry), Handle::<IngressController>::new(registry));
     let webhook = Webhook::start(&mut service, config.clone(), cluster.clone()).await?;
     let mut subscription = Subscription::new(&service, source, &kinds(&config), "");
+    subscription.thin = Some(index::thin);
     let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
     else {
         return service.wait().await;
@@ -112,12 +113,14 @@ pub async fn run(
     });
 
     let tags = config.neutron_defaults.tags(&start.cluster_id);
+    // No pod waits for these calls, but none of them is housekeeping either.
+    let (neutron, octavia) = (cloud.neutron(Priority::Urgent), cloud.octavia(&config.octavia_defaults));
     let clients = Arc::new(Clients {
         config: config.clone(),
         kube: client.clone(),
-        // No pod waits for these calls, but none of them is housekeeping either.
-        neutron: cloud.neutron(Priority::Urgent),
-        octavia: cloud.octavia(&config.octavia_defaults),
+        shares: Shares::new(neutron.clone(), Some(octavia.clone()), config.neutron_defaults.project.clone()),
+        neutron,
+        octavia,
         ownership: Ownership::new(&start.cluster_id, tags, start.follows_original),
         timeouts: metrics.timeouts.clone(),
         capabilities: Default::default(),

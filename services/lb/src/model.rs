@@ -9,21 +9,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use kuryr_config::Config;
 use kuryr_proto::{EndpointSlice, ObjectName, Service, ServicePort, endpoint_slice::Endpoint};
+pub use kuryr_records::prefixes::parse_ip;
 
+/// Their addresses must fit into an annotation of the record.
+pub const MOST_ENDPOINTS: usize = 5000;
 /// Of one load balancer, and of one namespace on the router.
 pub const MOST_MEMBERS: usize = 20_000;
 pub const MOST_PORTS: usize = 1000;
 
 /// Event reasons, each with its causes.
 pub type Notes = BTreeMap<&'static str, Vec<String>>;
-
-/// Kubernetes has accepted leading zeros, and reads them as decimal.
-pub fn parse_ip(text: &str) -> Option<IpAddr> {
-    text.parse().ok().or_else(|| {
-        let octets: Vec<u8> = text.split('.').map(|octet| octet.parse().ok()).collect::<Option<_>>()?;
-        Some(<[u8; 4]>::try_from(octets).ok()?.into())
-    })
-}
 
 /// Whether it is ours to give the Service a floating IP.
 pub fn is_exposed(service: &Service, config: &Config) -> bool {

@@ -9,6 +9,7 @@ use kuryr_cloud::{
     Error, ErrorKind, Ownership,
     neutron::Neutron,
     octavia::{LoadBalancer, Managed, Octavia},
+    shares::Shares,
 };
 use kuryr_config::Config;
 use kuryr_runtime::k8s::events::{LONG_WAIT, WAITING};
@@ -27,6 +28,7 @@ pub struct Clients {
     pub neutron: Neutron,
     pub octavia: Octavia,
     pub ownership: Ownership,
+    pub shares: Shares,
     /// Load balancers that have stayed pending too long.
     pub timeouts: Counter,
     pub capabilities: Mutex<Option<Arc<Capabilities>>>,

@@ -3,6 +3,8 @@
 mod claims;
 mod neutron;
 mod record;
+mod shares;
+mod site;
 pub mod sweep;
 
 use std::{
@@ -13,7 +15,12 @@ use std::{
 };
 
 use anyhow::{Context as _, anyhow};
-use kuryr_cloud::{Ownership, neutron::Neutron, octavia::Octavia};
+use kuryr_cloud::{
+    Ownership,
+    neutron::Neutron,
+    octavia::Octavia,
+    shares::{Scarce, Shares},
+};
 use kuryr_config::Config;
 use kuryr_proto::KuryrGroupSet;
 use kuryr_records::group_set::{Owner, Spec};
@@ -24,9 +31,13 @@ use kuryr_runtime::{
 };
 use tokio::time::Instant;
 
-use self::{neutron::Groups, record::Record};
+use self::{neutron::Groups, record::Record, shares::Holdings};
 use crate::{
-    desired::{Claim, Desired, ROUTER_LABEL, resolve},
+    desired::{
+        Claim, Desired, ROUTER_LABEL,
+        exposed::{self, Site},
+        resolve,
+    },
     diff::{Observed, diff, named, published},
     index::Shared,
     model::rule::Rule,
@@ -47,6 +58,8 @@ pub struct GroupController {
     pub octavia: Octavia,
     pub events: Events,
     pub started: Instant,
+    pub shares: Shares,
+    pub holdings: Holdings,
 }
 
 #[derive(Default, PartialEq)]
@@ -62,6 +75,8 @@ pub struct State {
     verdicts: BTreeMap<Claim, bool>,
     /// For `Owner::Defaults`: the rules of `pod_security_groups`, once the sweep has read them.
     defaults: Option<BTreeSet<Rule>>,
+    /// For `Owner::Exposed`. It is read again after each sweep.
+    site: Option<Site>,
 }
 
 /// Each resource's ID, with what it holds.
@@ -85,7 +100,14 @@ impl Controller for GroupController {
         Vec::from_iter(self.index.lock().owners())
     }
 
+    fn abandon(&self, owner: &Owner) {
+        self.holdings.lock().values_mut().for_each(|all| {
+            all.remove(owner);
+        });
+    }
+
     fn receive(state: &mut State, message: Message) {
+        state.site = None;
         match message {
             Message::Listed(found)
                 if state.observed.as_ref().map(sweep::contents).as_ref() == Some(&found) => {}
@@ -95,6 +117,14 @@ impl Controller for GroupController {
     }
 
     async fn reconcile(&self, state: &mut State, Context { key: owner, .. }: &Context<Self>) -> Outcome {
+        let is_exposed = *owner == Owner::Exposed && exposed::is_needed(&self.index.lock(), &self.config);
+        if is_exposed && state.site.is_none() {
+            state.site = Some(
+                site::read(&self.neutron, &self.config)
+                    .await
+                    .context("cannot read the cluster's ranges and groups")?,
+            );
+        }
         let (desired, stored, subject) = {
             let (index, none) = (self.index.lock(), BTreeSet::new());
             let is_early = self.started.elapsed() < takeover::PATIENCE;
@@ -103,7 +133,10 @@ impl Controller for GroupController {
             }
             let defaults = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none));
             let Some(defaults) = defaults else { return Ok(None) };
-            let desired = resolve(&index, &self.config, defaults, owner);
+            let desired = match state.site.as_ref().filter(|_| is_exposed) {
+                Some(site) => exposed::resolve(&index, &self.config, site).map(Some),
+                None => resolve(&index, &self.config, defaults, owner),
+            };
             (desired, index.records.get(owner).cloned(), index.subject(owner))
         };
         let version = stored.as_ref().map_or(0, |stored| stored.resource_version);
@@ -185,14 +218,29 @@ impl GroupController {
 
         let mut due = changes(&groups);
         if added.is_ok() && !(due.new_groups.is_empty() && due.new_address_groups.is_empty()) {
-            added = groups.create(&desired, &due).await.context("cannot make a group");
+            let create = async {
+                let granted = self
+                    .admit(owner, Scarce::Groups, &desired, &groups.observed, due.new_groups.len())
+                    .await?;
+                due.new_groups.truncate(granted);
+                groups.create(&desired, &due).await
+            };
+            added = create.await.context("cannot make a group");
             due = changes(&groups);
+        }
+        if added.is_ok() && !due.new_groups.is_empty() {
+            added = Err(anyhow!("cannot make a group: the namespace has had its share"));
         }
         if added.is_ok() && !(due.missing_rules.is_empty() && due.missing_addresses.is_empty()) {
             // The original's group serves meanwhile.
             let until =
                 (matches!(owner, Owner::Policy(_)) && taken_over.is_none()).then(|| Instant::now() + FILLING);
-            added = groups.add(&desired, &due, until).await.context("cannot add a rule");
+            let add = async {
+                let wanted = due.missing_rules.iter().map(|(_, rules)| rules.len()).sum();
+                let granted = self.admit(owner, Scarce::Rules, &desired, &groups.observed, wanted).await?;
+                groups.add(&desired, &due, granted, until).await
+            };
+            added = add.await.context("cannot add a rule");
             due = changes(&groups);
         }
         // What is no longer allowed goes even if the new cannot be recorded or added.
@@ -200,6 +248,7 @@ impl GroupController {
             added = groups.remove(&due).await.context("cannot remove a rule").and(added);
             due = changes(&groups);
         }
+        self.tally(owner, &desired, &groups.observed);
         if let Err(error) = added {
             // The failure may last, and a port is not reused while its address is listed.
             let (mut spec, needed) = (record.spec(), &named(&groups.observed) | &desired.addresses);
@@ -223,6 +272,7 @@ impl GroupController {
             deleted.context("cannot delete an address group")?;
             record.write(published(&desired, &groups.observed, &changes(&groups))).await?;
         }
+        self.tally(owner, &desired, &groups.observed);
         groups.tag().await?;
         (state.observed, state.strays) =
             (Some(groups.observed).filter(|it| *it != Observed::default()), Vec::new());

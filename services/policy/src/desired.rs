@@ -1,5 +1,6 @@
 //! The groups that each owner is to have.
 
+pub mod exposed;
 mod router;
 mod services;
 #[cfg(test)]
@@ -88,7 +89,7 @@ impl Desired {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.sources.is_empty()
+        self.groups.is_empty() && self.sources.is_empty() && self.carriers.is_empty()
     }
 
     fn allow(&mut self, group: &str, rules: impl IntoIterator<Item = Rule>) {
@@ -131,7 +132,7 @@ pub fn resolve(
     owner: &Owner,
 ) -> Result<Option<Desired>, String> {
     let unnamed = ObjectName::new("", "");
-    let is_shared = matches!(owner, Owner::Defaults | Owner::Router);
+    let is_shared = matches!(owner, Owner::Defaults | Owner::Exposed | Owner::Router);
     let Some(name) = index.names.get(owner).or(is_shared.then_some(&unnamed)) else { return Ok(None) };
     let desired = Desired::nothing(owner, name.to_string().trim_start_matches('/').to_owned());
     let (mut translator, mut tenant) = (Translator { index, config, desired }, None);
@@ -141,10 +142,12 @@ pub fn resolve(
             translator.not_enforced("[kubernetes] pod_security_groups_driver is not policy")
         }
         (Owner::Router, GroupsDriver::Policy | GroupsDriver::Namespace) => translator.router(),
-        (Owner::Node(_), GroupsDriver::Policy) => {
+        (Owner::Node(_), driver) => {
             // Quotas of groups are small, so a node gets one when it first needs it.
             let mut pods = index.pods_on(&name.name);
-            if index.records.contains_key(owner) || pods.any(|pod| index.is_isolated(pod)) {
+            let needs_it =
+                |pod| index.is_exposed(pod) || (driver == GroupsDriver::Policy && index.is_isolated(pod));
+            if index.records.contains_key(owner) || pods.any(needs_it) {
                 translator.node(&index.nodes[&name.name], index.host_addresses(&name.name));
             }
         }
@@ -221,11 +224,18 @@ impl Translator<'_> {
                 node.vif_driver, node.name
             ));
         }
+        let mut seen = BTreeSet::new();
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);
             self.open(&main, Direction::Ingress, &numbered(rule), &peers);
-            for ports in &rule.ports {
+            let names = BTreeMap::from_iter(rule.ports.iter().map(|it| ((&it.name, &it.protocol), it)));
+            for (name, ports) in names {
+                // Past the limit, each name is gone through once more, for the groups that pods wait for.
+                if !seen.insert(name) && self.desired.is_too_large() {
+                    continue;
+                }
                 for number in BTreeSet::from_iter(selected.iter().flat_map(|pod| pod.numbers_of(ports))) {
+                    self.desired.size = (self.desired.size + 1).min(MOST_RULES + 1);
                     let service = Service::new(&ports.protocol, number, number);
                     let key = named_port_key(&main, ports, number);
                     self.open(&key, Direction::Ingress, &[service], &peers);

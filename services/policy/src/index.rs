@@ -14,7 +14,7 @@ use kuryr_proto::{
     EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, KuryrRouter, Namespace, NetworkPolicy, Node, ObjectName,
     Pod, Service, ServicePort, pod::Life,
 };
-use kuryr_records::group_set::Owner;
+use kuryr_records::{annotations::FLOATING_IP, group_set::Owner};
 use kuryr_runtime::{k8s::events::Subject, multimap::MultiMap, stream::shared::SharedIndex};
 
 use self::reach::Reach;
@@ -26,6 +26,8 @@ pub type Shared = Arc<SharedIndex<Index, BTreeSet<Owner>>>;
 pub struct Holding {
     pub port_id: String,
     pub addresses: Vec<IpAddr>,
+    /// A floating IP leads to it.
+    pub is_floating: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,6 +68,10 @@ pub struct Index {
     /// The name of each object that can own groups.
     pub names: HashMap<Owner, ObjectName>,
     reach: Reach,
+    /// The pods that ask for a floating IP, or still have one.
+    exposed: BTreeSet<ObjectName>,
+    /// By namespace, the pods on the hosts' network.
+    guests: MultiMap<String, String>,
     /// The pods of each node.
     residents: MultiMap<String, ObjectName>,
     /// The nodes whose ledgers have an address.
@@ -107,6 +113,19 @@ impl Index {
 
     pub fn addresses(&self, pod: &Pod) -> &[IpAddr] {
         self.holding(pod).map_or(&[], |holding| &holding.addresses)
+    }
+
+    pub fn is_exposed(&self, pod: &Pod) -> bool {
+        pod.annotations.contains_key(FLOATING_IP) || self.holding(pod).is_some_and(|it| it.is_floating)
+    }
+
+    pub fn exposed_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.exposed.iter().filter_map(|name| self.pod(name))
+    }
+
+    /// Those with pods on the hosts' network.
+    pub fn host_namespaces(&self) -> impl Iterator<Item = &String> {
+        self.guests.keys()
     }
 
     pub fn host_addresses(&self, node: &str) -> &[IpAddr] {
@@ -172,7 +191,7 @@ impl Index {
             (Owner::Service(_), Some(name)) => self.services.get(name).map(Subject::service),
             (Owner::Namespace(uid), Some(name)) => Some(Subject::namespace(&name.name, uid)),
             // These groups belong to no object, and every isolated pod waits for them.
-            (Owner::Defaults, _) => {
+            (Owner::Defaults | Owner::Exposed, _) => {
                 self.namespaces.get("kube-system").map(|it| Subject::namespace(&it.name, &it.uid))
             }
             _ => self.policy(owner).map(Subject::policy),
@@ -180,7 +199,7 @@ impl Index {
     }
 
     pub fn owners(&self) -> BTreeSet<Owner> {
-        let shared = self.router.iter().map(|_| Owner::Router).chain([Owner::Defaults]);
+        let shared = self.router.iter().map(|_| Owner::Router).chain([Owner::Defaults, Owner::Exposed]);
         self.names.keys().chain(self.records.keys()).cloned().chain(shared).collect()
     }
 }

@@ -25,7 +25,7 @@ mod takeover;
 use std::sync::Arc;
 
 use anyhow::Result;
-use kuryr_cloud::{Cloud, Origin, Ownership, Priority};
+use kuryr_cloud::{Cloud, Origin, Ownership, Priority, shares::Shares};
 use kuryr_config::Config;
 use kuryr_proto::Kind;
 use kuryr_runtime::{
@@ -98,6 +98,8 @@ pub async fn run(
         octavia: cloud.octavia(&config.octavia_defaults),
         events: start.events,
         started: Instant::now(),
+        shares: Shares::new(neutron.clone(), None, config.neutron_defaults.project.clone()),
+        holdings: Default::default(),
     };
     groups.run(&mut service, &shards, WORKERS, controller);
     let period = config.kubernetes.watch_reconcile_period;

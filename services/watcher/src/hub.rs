@@ -9,11 +9,14 @@ use std::{
     sync::Arc,
 };
 
-use kuryr_proto::{Key, Kind, Version, encoded::SubscribeResponse, object::Body};
+use kuryr_proto::{Key, Kind, ObjectName, Version, encoded::SubscribeResponse, object::Body};
 use kuryr_runtime::process::clock;
 use tokio::sync::Notify;
 
-use crate::packed::Packed;
+use crate::{
+    packed::Packed,
+    vetting::{self, Vetting},
+};
 
 /// Far below gRPC's limit of 4 MiB, which leaves room for the largest single object.
 const MESSAGE_BYTES: usize = 128 * 1024;
@@ -45,6 +48,8 @@ impl Filter {
 
 #[derive(Default)]
 pub struct Hub {
+    /// `None` in a watcher for one node, which knows too little.
+    pub vetting: Option<Vetting>,
     objects: HashMap<Arc<Key>, Packed>,
     by_node: HashMap<String, HashSet<Arc<Key>>>,
     versions: BTreeMap<Kind, u64>,
@@ -116,6 +121,20 @@ impl Hub {
 
     /// Stores an object, or with `None` removes it. Says whether that changed anything.
     pub fn set(&mut self, key: Key, new: Option<Packed>) -> bool {
+        let is_news = key.kind == Kind::EndpointSlice || self.objects.get(&key) != new.as_ref();
+        let Some(vetting) = self.vetting.as_mut().filter(|_| is_news && vetting::KINDS.contains(&key.kind))
+        else {
+            return self.store(key, new);
+        };
+        let mut body = new.as_ref().and_then(|it| it.unpack().body);
+        for ObjectName { namespace, name } in vetting.apply(&key, body.as_mut()) {
+            let slice = Key { kind: Kind::EndpointSlice, namespace, name };
+            self.set(slice.clone(), self.objects.get(&slice).cloned());
+        }
+        self.store(key, body.filter(|it| it.kind() == Kind::EndpointSlice).map(Packed::from).or(new))
+    }
+
+    fn store(&mut self, key: Key, new: Option<Packed>) -> bool {
         if self.objects.get(&key) == new.as_ref() {
             return false;
         }

@@ -13,6 +13,7 @@ mod normalize;
 mod packed;
 mod server;
 mod throttle;
+mod vetting;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
@@ -78,6 +79,7 @@ pub fn start_direct(config: &Config, cluster: &Cluster, stop: Stop) -> (Service,
 
 fn mirror_cluster(service: &mut Service, config: &Config, cluster: &Cluster) -> Arc<Mirrors> {
     let mut mirrors = Mirrors::new(service, config, cluster);
+    mirrors.hub.lock().vetting = Some(Default::default());
     mirrors.add::<n::Pod>(service, None);
     mirrors.add::<n::Node>(service, None);
     mirrors.add::<n::KuryrNode>(service, None);

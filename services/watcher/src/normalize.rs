@@ -27,6 +27,9 @@ pub use policies::{KuryrGroupSet, NetworkPolicy};
 pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
+/// Each can cost a security group.
+const MOST_NAMED_PORTS: usize = 1000;
+
 pub trait OfKind {
     const KIND: Kind;
     fn metadata(&self) -> &ObjectMeta;
@@ -227,30 +230,43 @@ impl Watched for Pod {
                 host_ip: port.host_ip.clone().unwrap_or_default(),
             })
         }));
+        let is_exposed = annotations.contains_key(annotations::FLOATING_IP);
         let named_ports = ports.into_iter().filter_map(|port| {
-            let name = port.name.filter(|name| !name.is_empty())?;
+            let name = Some(port.name.unwrap_or_default()).filter(|name| is_exposed || !name.is_empty())?;
             let (protocol, port) = (protocol(port.protocol), port.container_port.unsigned_abs());
             Some(proto::ServicePort { name, protocol, port, target: String::new() })
         });
-        Body::Pod(proto::Pod {
-            named_ports: named_ports.collect(),
-            host_ports,
-            gate: gate(&spec.readiness_gates, &status.conditions).into(),
-            annotations,
-            labels: metadata.labels.unwrap_or_default(),
-            stateful_set: set.map(|owner| owner.name).unwrap_or_default(),
-            has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == POD_FINALIZER),
-            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
-            namespace: metadata.namespace.unwrap_or_default(),
-            name: metadata.name.unwrap_or_default(),
-            uid: metadata.uid.unwrap_or_default(),
-            node: spec.node_name,
-            host_network: spec.host_network,
-            static_uid,
-            problem,
-            life: life.into(),
-            addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
-        })
+        let mut named_ports = Vec::from_iter(named_ports);
+        if named_ports.len() > MOST_NAMED_PORTS {
+            (problem, named_ports) =
+                (format!("it has over {MOST_NAMED_PORTS} named or public ports"), Vec::new());
+        }
+        Body::Pod(
+            proto::Pod {
+                named_ports,
+                host_ports,
+                gate: gate(&spec.readiness_gates, &status.conditions).into(),
+                annotations,
+                labels: metadata.labels.unwrap_or_default(),
+                stateful_set: set.map(|owner| owner.name).unwrap_or_default(),
+                has_finalizer: metadata
+                    .finalizers
+                    .iter()
+                    .flatten()
+                    .any(|finalizer| finalizer == POD_FINALIZER),
+                created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+                namespace: metadata.namespace.unwrap_or_default(),
+                name: metadata.name.unwrap_or_default(),
+                uid: metadata.uid.unwrap_or_default(),
+                node: spec.node_name,
+                host_network: spec.host_network,
+                static_uid,
+                problem,
+                life: life.into(),
+                addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
+            }
+            .trimmed(),
+        )
     }
 }
 
@@ -358,5 +374,19 @@ mod tests {
         let object = json!({"metadata": {"name": "n"}, "spec": {"format": 1, "ports": [{"id": 7}]}});
         let Body::KuryrNode(node) = normalized::<KuryrNode>(object) else { panic!("not a ledger") };
         assert!(Ledger::from_wire(node).unwrap_err().0.contains("expected a string"));
+    }
+
+    #[test]
+    fn a_pod_at_a_limit_is_served_and_one_past_it_has_a_problem() {
+        let problem = |mirror: usize, ports: usize| {
+            let metadata = json!({"annotations": {annotations::MIRROR: "m".repeat(mirror)}});
+            let containers = vec![json!({"ports": [{"name": "a", "containerPort": 80}]}); ports];
+            let pod = Pod::deserialize(json!({"metadata": metadata, "spec": {"containers": containers}}));
+            let Body::Pod(pod) = pod.unwrap().normalize() else { unreachable!() };
+            assert!(pod.named_ports.len() <= 1 && pod.static_uid.len() <= 128);
+            pod.problem
+        };
+        assert_eq!(problem(128, 1000), "");
+        assert!(problem(129, 1).contains("128 bytes") && problem(0, 1001).contains("1000 named"));
     }
 }

@@ -115,9 +115,9 @@ impl Watcher for Server {
             let advice = "name at least one kind, and only kinds that this watcher serves";
             return Err(Status::invalid_argument(advice));
         }
-        let caught_up = try_join_all(
-            filter.kinds.iter().map(|kind| self.mirrors.catch_up(*kind, &request.not_older_than)),
-        );
+        // Without the ledgers, no endpoint would be marked as foreign.
+        let kinds = filter.kinds.iter().chain(filter.is_for_proxy().then_some(&Kind::KuryrNode));
+        let caught_up = try_join_all(kinds.map(|kind| self.mirrors.catch_up(*kind, &request.not_older_than)));
         match self.stop.run_until_cancelled(timeout(CATCH_UP, caught_up)).await {
             Some(Ok(result)) => result.map_err(Status::unavailable)?,
             _ => return Err(Status::unavailable("this watcher has not caught up with the API server")),

@@ -40,3 +40,32 @@ fn probes_and_host_network_pods_get_through_and_policy_admits_only_the_own_node(
     NODE1.reaches(&server.ip(), "a");
     client.is_shut_out(&probed("isolated").ip(), HTTP_PORT).unwrap();
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn outside_reaches_a_host_s_port_only_where_a_service_leads() {
+    let lab = Lab::shared();
+    let servers = "for port in 7001 7002; do mkdir /www/$port; echo host >/www/$port/index.html; httpd -p $port -h /www/$port; done";
+    lab.pod("host").on(NODE2).host_network().beginning_with(servers).create().ip();
+    let (host, outside) = (host_port(NODE2), Client::outside());
+    // The replies must go back by the cloud.
+    NODE2
+        .script(&format!(
+            "ip route add default via 10.250.0.1 table 99; ip rule add from {} lookup 99",
+            host.address
+        ))
+        .run();
+    lab.defer(|| drop(NODE2.script("ip rule delete lookup 99; ip route flush table 99").run()));
+    let ip = neutron::floating_ip(&lab, "");
+    neutron::update(
+        "floatingip",
+        ip["id"].text(),
+        json!({"port_id": host.id, "fixed_ip_address": host.address}),
+    );
+    let web = lab.service("web").public().with("selector", json!(null)).create();
+    web.set_endpoints(std::slice::from_ref(&host.address), 7001);
+    outside.reaches(&web.await_published(), 80, &["host"]);
+    outside.reaches(ip["floating_ip_address"].text(), 7001, &["host"]);
+    outside.is_shut_out(ip["floating_ip_address"].text(), 7002).unwrap();
+    Client::inside(&lab.start("client", NODE1)).reaches(&host.address, 7002, &["host"]);
+}

@@ -147,3 +147,13 @@ fn a_reused_port_carries_nothing_over_though_its_old_sandbox_lives() {
     sandbox.call("DEL").unwrap();
     assert_eq!(NODE2.fetch(port.ip(), HTTP_PORT).unwrap(), heir.name);
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_network_policy_holds_with_no_setting_for_it() {
+    let lab = Lab::shared();
+    let (server, client) = (lab.start("server", NODE1), lab.start("client", NODE2));
+    client.reaches(&server);
+    lab.home().set_policy("deny", serde_json::json!({"podSelector": {}}));
+    kuryr_integration::client::Client::inside(&client).await_shut_out(&server.ip(), 8080);
+}

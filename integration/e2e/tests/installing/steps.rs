@@ -4,7 +4,9 @@ use kuryr_integration::{
     Json,
     command::{cmd, kubectl, kuryr},
     kube::{self, KURYR},
+    neutron,
     node::{NODE1, NODE2, Node},
+    octavia,
     pod::Pod,
     wait::{check, such_that, within},
     web,
@@ -97,6 +99,16 @@ pub fn roll_back(nodes: &[Node]) {
             node.cmd("/data/bin/kuryr downgrade node --yes --config-file /data/kuryr.conf").run();
         }
     }
+    let handed_over = neutron::ports("status=ACTIVE").into_iter().chain(octavia::balancers(""));
+    let is_marked = |it: &Value| {
+        it["description"].text().starts_with("kuryr cluster=")
+            && !it["device_owner"].text().starts_with("compute:kuryr:")
+    };
+    assert_eq!(
+        Vec::from_iter(handed_over.filter(is_marked)),
+        [Value::Null; 0],
+        "purge would take these from the original"
+    );
     kubectl("apply -f /data/original.yaml").run();
     kubectl("rollout status --timeout 4m -f /data/original.yaml").run();
 }

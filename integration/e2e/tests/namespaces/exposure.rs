@@ -43,12 +43,23 @@ fn await_released(floating_ip: &Value) {
 fn groups_filter_and_floating_ips_lead_in_and_both_follow_a_live_change() {
     let lab = Lab::shared();
     let (namespace, owner) = (lab.home(), lab.operator());
-    let auto = namespace.pod("auto").on(NODE2).annotated(FLOATING_IP, "auto").create();
+    let auto =
+        namespace.pod("auto").on(NODE2).declaring(&[HTTP_PORT]).annotated(FLOATING_IP, "auto").create();
     let (first, second, users) = (owner.group(7001), owner.group(7002), owner.floating_ip());
     let users_address = users["floating_ip_address"].text();
-    let named = namespace.pod("named").on(NODE1).annotated(FLOATING_IP, users_address).create();
-    let live =
-        namespace.pod("live").on(NODE1).backend().annotated(SECURITY_GROUPS, first["name"].text()).create();
+    let named = namespace
+        .pod("named")
+        .on(NODE1)
+        .declaring(&[HTTP_PORT])
+        .annotated(FLOATING_IP, users_address)
+        .create();
+    let live = namespace
+        .pod("live")
+        .on(NODE1)
+        .declaring(&[HTTP_PORT])
+        .backend()
+        .annotated(SECURITY_GROUPS, first["name"].text())
+        .create();
 
     // Once, with no second try: the pod must never run with the default groups.
     NODE2.fetch(&live.ip(), 7002).expect_err("the group does not admit this port");

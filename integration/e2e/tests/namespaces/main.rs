@@ -8,6 +8,7 @@ mod bandwidth;
 mod commands;
 mod doctor;
 mod exposure;
+mod hostile;
 mod interfaces;
 mod interruptions;
 mod life_cycle;

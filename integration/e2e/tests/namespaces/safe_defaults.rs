@@ -2,14 +2,21 @@
 
 use kuryr_integration::{
     Json, Lab,
-    annotation::{FLOATING_IP, FLOATING_IP_ADDRESS, SECURITY_GROUPS},
+    annotation::{FIXED_IP, FLOATING_IP, FLOATING_IP_ADDRESS, SECURITY_GROUPS},
     client::Client,
-    command::kubectl,
+    command::{kubectl, kuryr},
+    kube::{self, KURYR},
     neutron,
     node::{NODE1, NODE2},
     wait::{eventually, such_that, within},
 };
 use serde_json::{Value, json};
+
+/// How many of `kuryr doctor`'s notices of what changes name the object.
+fn changes_about(name: &str) -> usize {
+    let (_, findings) = kuryr("doctor").findings();
+    findings.iter().filter(|it| it["check"] == "changes" && it.to_string().contains(name)).count()
+}
 
 #[test]
 #[ignore = "needs the lab"]
@@ -24,6 +31,8 @@ fn outside_reaches_neither_an_internal_service_nor_another_namespace_s_pod() {
     let address = web.await_published();
     Client::outside().reaches(&address, 80, &["own:7001"]);
     assert_eq!(web.member_addresses(), [own.ip()]);
+    Client::inside(&own).reaches(NODE2.address, web.node_port(0), &["own:7001"]);
+    assert_eq!(changes_about(&web.key()), 1);
 
     let ip = neutron::list("floatingip", &format!("floating_ip_address={address}")).remove(0);
     web.change_metadata(
@@ -76,7 +85,8 @@ fn a_port_to_which_somebody_led_a_floating_ip_is_deleted_with_its_pod() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project() {
+fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project_or_a_load_balancer_s_address()
+ {
     let lab = Lab::shared();
     for account in ["watcher", "ipam-port", "lb", "policy", "agent"] {
         for right in [
@@ -84,6 +94,10 @@ fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project
             "patch services",
             "patch networkpolicies",
             "list secrets",
+            "list secrets --all-namespaces",
+            "get secrets -n kube-system",
+            "create mutatingwebhookconfigurations",
+            "update mutatingwebhookconfigurations/other",
             "create leases -n kube-system",
         ] {
             let asked = kubectl(&format!(
@@ -98,6 +112,11 @@ fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project
             .success
     );
 
+    let agent = kube::get("/apis/apps/v1/namespaces/kube-system/daemonsets/kuryr-cni-ds");
+    assert!(
+        agent["spec"]["template"]["spec"]["volumes"].items().iter().all(|it| it["secret"].is_null()),
+        "{agent}"
+    );
     let name = lab.home().name;
     kubectl(&format!("create role all -n {name} --verb * --resource *")).run();
     kubectl(&format!("create rolebinding all -n {name} --role all --user tenant")).run();
@@ -111,4 +130,115 @@ fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project
         let refusal = annotate("openstack.org/kuryr-project", way).unwrap_err();
         assert!(refusal.contains("kuryr-assign-projects"), "{refusal}");
     }
+    lab.home().service("web").public().with("loadBalancerClass", json!("lab.test/other")).create();
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}});
+    let capture =
+        kubectl(&format!("patch service web -n {name} --subresource status --type merge -p")).arg(status);
+    let refusal = capture.clone().words("--as tenant").attempt().unwrap_err();
+    assert!(refusal.contains("cluster-wide right"), "{refusal}");
+    capture.run();
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn outside_reaches_only_a_pod_s_declared_ports_and_its_floating_ip_counts_against_the_quota() {
+    let lab = Lab::shared();
+    let home = lab.home();
+    kubectl(&format!("create quota public -n {} --hard services.loadbalancers=1", home.name)).run();
+    let exposed =
+        |name| home.pod(name).on(NODE1).backend().declaring(&[7001]).annotated(FLOATING_IP, "auto").create();
+    let (pod, peer, outside) = (exposed("first"), home.start("peer", NODE2), Client::outside());
+    let address = pod.annotation(FLOATING_IP_ADDRESS);
+    outside.is_shut_out(&address, 7002).unwrap();
+    outside.reaches(&address, 7001, &["first:7001"]);
+    outside.is_shut_out(&address, 7002).unwrap();
+    Client::inside(&peer).reaches(&pod.ip(), 7002, &["first:7002"]);
+    Client::on(NODE1).reaches(&pod.ip(), 7002, &["first:7002"]);
+
+    home.enforce("out", json!({"podSelector": {}, "policyTypes": ["Egress"]}));
+    Client::inside(&pod).await_shut_out(&peer.ip(), 8080);
+    outside.reaches(&address, 7001, &["first:7001"]);
+    outside.is_shut_out(&address, 7002).unwrap();
+
+    let second = exposed("second");
+    second.await_event(&["KuryrPortUpdateFailed"], "services.loadbalancers");
+    let web = home.service("web").public().create();
+    web.warns("KuryrFloatingIPError", &["services.loadbalancers"]);
+    web.remove();
+    pod.remove();
+    second.annotation(FLOATING_IP_ADDRESS);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_named_address_stays_with_its_first_namespace_until_that_has_gone() {
+    let lab = Lab::shared();
+    let [first, second] = [lab.add_namespace(&[]), lab.home()];
+    let (owner, free) = (lab.operator(), lab.operator().floating_ip());
+    let (subnet, address) = (owner.subnet("10.77.9"), free["floating_ip_address"].text());
+
+    let [early, late] = [&first, &second].map(|namespace| {
+        namespace.add_network("shared", json!({"existingSubnets": [subnet["id"]]}));
+        let pod = namespace.pod("db").on(NODE1).annotated("openstack.org/kuryr-network", "shared");
+        (
+            pod.annotated(FIXED_IP, "10.77.9.5"),
+            namespace.service("web").public().with("loadBalancerIP", json!(address)),
+        )
+    });
+    let (pod, web) = (early.0.create(), early.1.create());
+    assert_eq!((pod.ip(), web.await_published()), ("10.77.9.5".to_owned(), address.to_owned()));
+    pod.remove();
+    web.remove();
+    let (pod, web) = (late.0.create(), late.1.create());
+    pod.is_held_back(&["KuryrNotAllowed"], "belongs to another namespace");
+    web.warns("KuryrNotAllowed", &["belongs to another namespace"]);
+    first.delete();
+    first.await_gone();
+    within(120, "the second namespace has both", || {
+        such_that((pod.held_ports().len(), web.published()), |it| *it == (1, Some(address.to_owned())))
+    });
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn an_object_too_deep_to_parse_stops_nobody_and_a_forged_record_pins_no_port() {
+    let lab = Lab::shared();
+    let (home, other) = (lab.home(), lab.add_namespace(&[]));
+    let victim = other.start("victim", NODE1);
+    let deep = format!("{}{{}}{}", r#"{"a":"#.repeat(200), "}".repeat(200));
+    let metadata = json!({
+        "name": "forged", "finalizers": ["lab.test/hold"],
+        "annotations": {"openstack.org/kuryr-member-addresses": victim.ip()},
+    });
+    let spec =
+        format!(r#"{{"endpointSlices": [{{"endpoints": [{{"addresses": [], "conditions": {deep}}}]}}]}}"#);
+    let record = format!(
+        r#"{{"apiVersion": "openstack.org/v1", "kind": "KuryrLoadBalancer", "metadata": {metadata}, "spec": {spec}}}"#
+    );
+    kubectl("create --validate=false -f - -n").arg(&home.name).input(record).run();
+    let path = format!("{KURYR}/namespaces/{}/kuryrloadbalancers/forged", home.name);
+    assert!(kubectl("get --raw").arg(&path).run().contains(&deep));
+    lab.defer(move || kube::patch(&path, &json!({"metadata": {"finalizers": null}})));
+    other.start("later", NODE2).serves();
+    other.delete();
+    other.await_removed_whole();
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_audit_reports_a_port_whose_security_is_off() {
+    let lab = Lab::exclusive();
+    let pod = lab.start("opened", NODE1);
+    let id = pod.port().id;
+    pod.serves();
+    neutron::update("port", &id, json!({"security_groups": [], "port_security_enabled": false}));
+    let (_, findings) = kuryr("audit").findings();
+    let is_reported =
+        findings.iter().any(|it| it.to_string().contains(&id) && it.to_string().contains("security"));
+    let port = neutron::get("port", &id);
+    // A sweep may have come first.
+    assert!(is_reported || port["port_security_enabled"] == true, "{findings:?}");
+    within(120, "it is closed again", || {
+        such_that(neutron::get("port", &id), |it| it["port_security_enabled"] == true)
+    });
 }

@@ -21,7 +21,7 @@ mod slow {
         let sides = [(a, "a", NODE1), (b, "b", NODE2)].map(|(tenant, name, node)| {
             let namespace = tenant.namespace();
             let service = lab.service("web").within(&namespace).public().create();
-            let pod = namespace.pod(name).on(node).backend();
+            let pod = namespace.pod(name).on(node).backend().declaring(&[HTTP_PORT]);
             let pod = pod.annotated(FLOATING_IP, "auto").annotated(EGRESS_BANDWIDTH, "1G").create();
             (tenant, namespace, service, pod)
         });

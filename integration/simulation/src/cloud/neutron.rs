@@ -216,8 +216,11 @@ impl Neutron {
         let body = match path {
             ["extensions"] => json!({"extensions": [{"alias": "tag-creation"}]}),
             ["quotas", _, "details"] => {
-                let limit = self.quotas.get("port").map_or(-1, |limit| *limit as i64);
-                json!({"quota": {"port": {"limit": limit, "used": self.resources["port"].count()}}})
+                let quota = |(_, kind, _): (_, &str, _)| {
+                    let limit = self.quotas.get(kind).map_or(-1, |limit| *limit as i64);
+                    (kind.to_owned(), json!({"limit": limit, "used": self.resources[kind].count()}))
+                };
+                json!({"quota": Value::from_iter(KINDS.map(quota))})
             }
             _ => return Err(fault(404, "HTTPNotFound", "The resource could not be found.")),
         };

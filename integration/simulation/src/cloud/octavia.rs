@@ -18,6 +18,7 @@ pub struct Octavia {
     /// When each pending load balancer is done.
     busy: BTreeMap<String, Instant>,
     pub quotas: BTreeMap<&'static str, usize>,
+    pub member_lists: usize,
 }
 
 pub fn fault(status: u16, message: &str) -> Response {
@@ -26,7 +27,13 @@ pub fn fault(status: u16, message: &str) -> Response {
 
 impl Octavia {
     pub fn new(dice: fastrand::Rng) -> Self {
-        Self { dice, parts: Table::default(), busy: BTreeMap::new(), quotas: BTreeMap::new() }
+        Self {
+            dice,
+            parts: Table::default(),
+            busy: BTreeMap::new(),
+            quotas: BTreeMap::new(),
+            member_lists: 0,
+        }
     }
 
     pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -133,11 +140,16 @@ impl Octavia {
         match (request.is_write(), segments.get(2..).unwrap_or_default()) {
             (false, []) => Ok(Response::new(200, &json!({"versions": [{"id": "v2.27"}]}))),
             (false, ["providers"]) => Ok(Response::new(200, &json!({"providers": [{"name": "ovn"}]}))),
+            (false, ["quotas", _]) => {
+                let limit = self.quotas.get(BALANCER).map_or(-1, |limit| *limit as i64);
+                Ok(Response::new(200, &json!({"quota": {"load_balancer": limit}})))
+            }
             (false, [many]) => Ok(self.list(many, &request.query)),
             (false, [many, id]) => {
                 Ok(Response::new(200, &json!({many.trim_end_matches('s'): self.get(id)?})))
             }
             (false, path) => {
+                self.member_lists += 1;
                 self.get(path[1]).map(|_| self.list("members", &[("parent".into(), path[1].into())]))
             }
             (true, path) => {

@@ -1,4 +1,4 @@
-//! Faults that once needed a restart.
+//! Faults that each need a particular order of events.
 
 use anyhow::{Context, Result, ensure};
 use kuryr_integration::kube::uid;
@@ -93,5 +93,48 @@ pub async fn broken_job(seed: u64) -> Result<u64> {
     (0..8).for_each(|number| run.world.lock().add_pod("a", &format!("p{number}"), NODES[0]));
     run.within(limit, World::is_as_desired).await?;
     ensure!(run.world.lock().weather.mishap.is_none(), "no job has met the mishap");
+    Ok(run.digest())
+}
+
+/// A pod follows its policy at once, and overtakes it on the way to ipam-port.
+pub async fn late_policy(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    run.world.lock().add_app("old", NODES[0]);
+    run.settle(REST, World::is_as_desired).await?;
+    {
+        let mut world = run.world.lock();
+        world.weather.lagging = Some("networkpolicies");
+        world.add("networkpolicies", "a", "db", admitting("old"));
+        world.add_app("db", NODES[0]);
+        world.note_policies();
+    }
+    run.within(REST, World::is_as_desired).await?;
+    Ok(run.digest())
+}
+
+/// The restored ledger shows a port as idle that has had an isolated pod since, and ipam-port has not seen it go back.
+pub async fn restored_unseen(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    run.world.lock().add_app("old", NODES[0]);
+    run.settle(REST, World::is_as_desired).await?;
+    let backup = run.world.lock().api.back_up();
+    let add_pods = |run: &Run, prefix| {
+        (0..3).for_each(|at| run.world.lock().add_pod("a", &format!("{prefix}{at}"), NODES[0]))
+    };
+    add_pods(&run, "early");
+    run.settle(REST, World::is_as_desired).await?;
+    run.world.lock().add(
+        "networkpolicies",
+        "a",
+        "all",
+        json!({"spec": {"podSelector": {}, "policyTypes": ["Ingress"]}}),
+    );
+    run.settle(REST, World::is_as_desired).await?;
+    run.stop("ipam-port").await?;
+    run.restore_etcd(backup).await?;
+    add_pods(&run, "late");
+    run.world.lock().note_policies();
+    run.restarts = true;
+    run.settle(REST, World::is_as_desired).await?;
     Ok(run.digest())
 }

@@ -1,7 +1,10 @@
 //! What one namespace, or an administrator, can do to the others.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use kuryr_integration::{Json, kube::uid};
+use kuryr_runtime::k8s::events::WAITING;
 use serde_json::{Value, json};
 
 use crate::{
@@ -184,4 +187,165 @@ pub async fn meddling_administrator(seed: u64) -> Result<u64> {
         world.cloud.neutron.get("port", &world.sandbox("b", "isolated")?.port).ok().context("no port")?;
     ensure!(closed["port_security_enabled"] == true && closed["device_owner"] == "compute:kuryr", "{closed}");
     Ok(world.digest())
+}
+
+/// `a` asks for more of each kind than the quotas have. `b` comes afterwards, and gets what it asks for.
+pub async fn greedy_tenant(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    let ask = |world: &mut World, namespace: &str, number: usize| {
+        let (name, ip) = (format!("x{number}"), format!("10.96.0.{}", 2 + number));
+        let blocks = (0..12).map(|at| json!({"ipBlock": {"cidr": format!("192.0.{number}.{}/32", 2 * at)}}));
+        let spec = json!({"podSelector": {"matchLabels": {"app": name}}, "policyTypes": ["Ingress"], "ingress": [{"from": Value::from_iter(blocks)}]});
+        world.add("networkpolicies", namespace, &name, json!({"spec": spec}));
+        let spec =
+            json!({"type": "LoadBalancer", "clusterIP": ip, "clusterIPs": [ip], "ports": [{"port": 80}]});
+        world.add("services", namespace, &name, json!({"spec": spec}));
+    };
+    run.settle(REST, World::is_as_desired).await?;
+    {
+        let world = &mut *run.world.lock();
+        // An even seed runs out of the first of each pair, and an odd one out of the second.
+        let (groups, rules, balancers, ips) = [(30, 5000, 30, 100), (100, 300, 100, 30)][seed as usize % 2];
+        world.cloud.neutron.quotas.extend([
+            ("security_group", groups),
+            ("security_group_rule", rules),
+            ("floatingip", ips),
+        ]);
+        world.cloud.octavia.quotas.insert("loadbalancer", balancers);
+    }
+    // Until the readings from before the quotas have expired.
+    run.pass(3 * REST).await?;
+    (0..40).for_each(|number| ask(&mut run.world.lock(), "a", number));
+    run.pass(4 * REST).await?;
+    ask(&mut run.world.lock(), "b", 40);
+    run.within(REST, |world| {
+        let key = ("b".into(), "x40".into());
+        let service = world.api.get("services", &key).unwrap_or_default();
+        ensure!(service["status"]["loadBalancer"]["ingress"].is_array(), "b's Service has no floating IP");
+        let rules = world.cloud.neutron.all("security_group_rule");
+        let count = rules.filter(|it| it["remote_ip_prefix"].text().starts_with("192.0.40.")).count();
+        ensure!(count == 12, "b's policy has {count} rules");
+        let events = world.api.all("events");
+        let refusals =
+            events.iter().filter(|it| it["message"].text().contains("kept for namespaces with fewer"));
+        let kinds = BTreeSet::from_iter(refusals.map(|it| it["involvedObject"]["kind"].text()));
+        ensure!(kinds.len() == 2, "only these were told: {kinds:?}");
+        Ok(())
+    })
+    .await?;
+    Ok(run.digest())
+}
+
+/// `b` waits for the moment in which the pod of `a` restarts.
+pub async fn shared_addresses(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { two_replicas: seed % 2 == 1, ..Profile::default() })?;
+    let add = |run: &Run, namespace, node| {
+        let metadata = json!({"annotations": {"openstack.org/kuryr-fixed-ip": "10.0.0.200"}});
+        run.world.lock().add(
+            "pods",
+            namespace,
+            "db",
+            json!({"metadata": metadata, "spec": {"nodeName": node}}),
+        );
+    };
+    add(&run, "a", "n0");
+    run.within(REST, |world| world.sandbox("a", "db").map(drop)).await?;
+    add(&run, "b", "n1");
+    run.world.lock().delete("pods", "a", "db");
+    run.pass(3 * REST).await?;
+    ensure!(run.world.lock().sandbox("b", "db").is_err(), "b has taken the address");
+    ensure!(run.world.lock().has_event("KuryrNotAllowed"), "b has not been told");
+    add(&run, "a", "n2");
+    run.within(REST, |world| world.sandbox("a", "db").map(drop)).await?;
+    Ok(run.digest())
+}
+
+pub async fn mirror_of_another(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile::default())?;
+    run.world.lock().add_pod("b", "victim", "n0");
+    run.settle(REST, World::is_as_desired).await?;
+    let victim = run.world.lock().api.get("pods", &("b".into(), "victim".into())).unwrap_or_default();
+    let metadata = json!({"annotations": {"kubernetes.io/config.mirror": uid(&victim)}});
+    run.world.lock().add("pods", "a", "mirror", json!({"metadata": metadata, "spec": {"nodeName": "n0"}}));
+    let holders = |world: &World| {
+        let ledger = world.api.get("kuryrnodes", &(String::new(), "n0".into())).unwrap_or_default();
+        BTreeSet::from_iter(
+            ledger["spec"]["ports"]
+                .items()
+                .iter()
+                .filter_map(|it| Some(it["holder"]["name"].as_str()?.to_owned())),
+        )
+    };
+    run.within(REST, |world| {
+        holders(world).contains("mirror").then_some(()).context("the mirror has no port")
+    })
+    .await?;
+    run.world.lock().delete("pods", "a", "mirror");
+    while holders(&run.world.lock()).contains("mirror") {
+        run.tick().await?;
+    }
+    ensure!(holders(&run.world.lock()).contains("victim"), "the victim has lost its port");
+    Ok(run.digest())
+}
+
+/// Octavia's provider is still at work on the pools of a Service with a hundred ports.
+pub async fn large_service(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile::default())?;
+    let ports = Value::from_iter((1..=100).map(|port| json!({"name": format!("p{port}"), "port": port})));
+    run.world.lock().add(
+        "services",
+        "a",
+        "wide",
+        json!({"spec": {"clusterIP": "10.96.0.2", "clusterIPs": ["10.96.0.2"], "ports": ports}}),
+    );
+    run.settle(REST, World::is_as_desired).await?;
+    {
+        let octavia = &mut run.world.lock().cloud.octavia;
+        for pool in
+            Vec::from_iter(octavia.all("pool").filter(|it| it["name"].text().starts_with("a/wide")).cloned())
+        {
+            octavia.put(pool["id"].text(), &json!({"provisioning_status": "PENDING_CREATE"}));
+            octavia.put(pool["balancer"].text(), &json!({"updated_at": "2031-01-01T00:00:00"}));
+        }
+        octavia.member_lists = 0;
+    }
+    run.within(REST + 35 * SECOND, |world| world.has_event(WAITING).then_some(()).context("it has no Event"))
+        .await?;
+    ensure!(run.world.lock().cloud.octavia.member_lists == 0, "pending pools were read");
+    run.world.lock().delete("services", "a", "wide");
+    run.within(10 * SECOND, World::is_as_desired).await?;
+    Ok(run.digest())
+}
+
+/// A running pod gets a policy that admits 200 blocks and one pod, and Neutron takes a second for each rule.
+pub async fn large_policy(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    for (app, node) in [("db", "n0"), ("web", "n1")] {
+        run.world.lock().add(
+            "pods",
+            "a",
+            app,
+            json!({"metadata": {"labels": {"app": app}}, "spec": {"nodeName": node}}),
+        );
+    }
+    run.settle(REST, World::is_as_desired).await?;
+    let blocks = (0..200).map(|at| json!({"ipBlock": {"cidr": format!("1.0.{at}.0/25")}}));
+    let from = Value::from_iter(blocks.chain([json!({"podSelector": {"matchLabels": {"app": "web"}}})]));
+    let spec = json!({"podSelector": {"matchLabels": {"app": "db"}}, "policyTypes": ["Ingress"], "ingress": [{"from": from}]});
+    run.world.lock().weather.time_per_rule = SECOND;
+    run.world.lock().add("networkpolicies", "a", "db", json!({"spec": spec}));
+    for second in 0..240 {
+        run.pass(SECOND).await?;
+        let world = run.world.lock();
+        let port =
+            world.cloud.neutron.get("port", &world.sandbox("a", "db")?.port).ok().context("no port")?;
+        let admits = |address: &str| world.cloud.neutron.admits(port, "ingress", address);
+        ensure!(admits(&world.sandbox("a", "web")?.address), "the peer is shut out after {second} s");
+        ensure!(
+            second < 30 || (!admits("203.0.113.1") && world.has_event(WAITING)),
+            "it is open or untold after {second} s"
+        );
+        ensure!(second < 239 || admits("1.0.199.1"), "the last block is not admitted");
+    }
+    Ok(run.digest())
 }

@@ -246,14 +246,15 @@ impl Cni {
         network: &str,
     ) -> Result<Vec<Attachment>> {
         let (limit, mut indexes) = (self.system.config.cni_daemon.vif_annotation_timeout, self.index.clone());
-        let is_decided = |index: &Index| index.has_ended(caller) || !index.ports_of(caller).is_empty();
+        let are_ready = |ports: &[&Port]| !ports.is_empty() && ports.iter().all(|port| !port.recovered);
+        let is_decided = |index: &Index| index.has_ended(caller) || are_ready(&index.ports_of(caller));
         let _ = timeout(limit, indexes.wait_for(is_decided)).await;
         let index = indexes.borrow();
         if index.has_ended(caller) {
             return Err(ended(caller));
         }
         let ports = index.ports_of(caller);
-        let Some(ledger) = index.ledger().filter(|_| !ports.is_empty()) else {
+        let Some(ledger) = index.ledger().filter(|_| are_ready(&ports)) else {
             let advice = "see the pod's Events, and that ipam-port is running";
             let message =
                 format!("no port after {limit:?}: {}", index.problem().as_deref().unwrap_or(advice));

@@ -7,7 +7,7 @@ use std::{
 
 use kuryr_bpf::id_of;
 use kuryr_proto::{EndpointSlice, Key, Kind, Node, Pod, Service, ServicePort, object::Body};
-use kuryr_runtime::stream::Change;
+use kuryr_runtime::{multimap::MultiMap, stream::Change};
 
 #[derive(Default)]
 pub struct Cluster {
@@ -18,6 +18,8 @@ pub struct Cluster {
     /// By their Service, which need not exist, and then by name.
     slices: HashMap<Key, HashMap<String, Slice>>,
     service_of_slice: HashMap<Key, String>,
+    /// By number and protocol.
+    pub node_ports: MultiMap<(u32, String), Key>,
 }
 
 pub struct Slice {
@@ -33,6 +35,8 @@ pub struct Endpoint {
     pub ready: bool,
     /// It terminates, and still serves.
     pub draining: bool,
+    /// No node port may lead to it.
+    pub is_foreign: bool,
     pub node: Option<u64>,
     pub hints: Option<Box<Hints>>,
 }
@@ -52,6 +56,7 @@ impl From<EndpointSlice> for Slice {
                 address: it.address.parse::<IpAddr>().ok()?.to_canonical(),
                 ready: it.ready,
                 draining: it.serving && it.terminating,
+                is_foreign: it.foreign,
                 node: (!it.node.is_empty()).then(|| id_of(&it.node)),
                 hints: is_hinted
                     .then(|| Box::new(Hints { nodes: ids(&it.for_nodes), zones: ids(&it.for_zones) })),
@@ -89,6 +94,9 @@ impl Cluster {
             Change::Upsert(body) => (body.key(), Some(body)),
             Change::Remove(key) => (key, None),
         };
+        if key.kind == Kind::Service {
+            self.set_node_ports(&key, body.as_ref(), outdated);
+        }
         match (key.kind, body) {
             (_, Some(Body::Service(service))) => drop(self.services.insert(key.clone(), Box::new(service))),
             (_, Some(Body::Pod(pod))) => drop(self.pods.insert(key.clone(), Box::new(pod))),
@@ -110,6 +118,23 @@ impl Cluster {
             _ => return,
         }
         outdated.owners.insert(key);
+    }
+
+    fn set_node_ports(&mut self, key: &Key, body: Option<&Body>, outdated: &mut Outdated) {
+        let after = if let Some(Body::Service(service)) = body { Some(service) } else { None };
+        let [before, after] = [self.services.get(key).map(|it| &**it), after].map(|service| {
+            BTreeSet::from_iter(
+                service.iter().flat_map(|it| &it.node_ports).map(|it| (it.node_port, it.protocol.clone())),
+            )
+        });
+        let changed = &before ^ &after;
+        changed.iter().for_each(|port| self.node_ports.set(port, key, after.contains(port)));
+        let clashes = |pod: &Pod| {
+            pod.host_ports.iter().any(|it| changed.iter().any(|(number, _)| *number == it.host_port))
+        };
+        if !changed.is_empty() {
+            outdated.owners.extend(self.pods.iter().filter(|it| clashes(it.1)).map(|it| it.0.clone()));
+        }
     }
 
     fn set_slice(&mut self, key: Key, body: Option<Body>, outdated: &mut Outdated) {

@@ -194,7 +194,7 @@ impl Plan {
                     node_port: node_ports.get(&(*port, protocol)).and_then(|number| port_number(*number)),
                     candidates: candidates.filter(|(it, _)| it.address.is_ipv4() == ip.is_ipv4()).collect(),
                 };
-                plan.add_entrance(&entrance, &outer, place);
+                plan.add_entrance(entrance, &outer, place);
             }
         }
         if let Some(port) = port_number(service.health_check_node_port).filter(|_| place.node_ports) {
@@ -205,6 +205,11 @@ impl Plan {
             let ipv4 = own.iter().filter(|address| address.is_ipv4()).count();
             plan.on_node.health_check = Some((port, ipv4.max(own.len() - ipv4)));
         }
+        // The EndpointSlice controller's own are foreign only while they lag.
+        let by_hand = slices.iter().filter(|it| it.service_uid.is_empty()).flat_map(|it| &it.endpoints);
+        plan.problems.extend(by_hand.filter(|it| it.is_foreign).take(1).map(|it| {
+            format!("its node ports do not lead to {}, which is not this namespace's", it.address)
+        }));
         plan.problems.dedup();
         plan
     }
@@ -241,7 +246,33 @@ impl Plan {
         outer
     }
 
-    fn add_entrance(&mut self, entrance: &Entrance, outer: &[(IpAddr, Right)], place: &Place) {
+    fn add_entrance(&mut self, mut entrance: Entrance, outer: &[(IpAddr, Right)], place: &Place) {
+        let uid = &entrance.service.uid;
+        if entrance.candidates.iter().all(|it| !it.0.is_foreign) {
+            return self.add_frontends(&entrance, id_of(uid), Some(outer), place);
+        }
+        let node_port = entrance.node_port.take();
+        self.add_frontends(&entrance, id_of(uid), Some(outer), place);
+        entrance.candidates.retain(|it| !it.0.is_foreign);
+        // Untranslated, a node port would lead to the cluster IP, and so to all of them.
+        if entrance.protocol != SCTP && place.translates {
+            self.add_frontends(
+                &Entrance { node_port, ..entrance },
+                id_of(&format!("{uid}/own")),
+                None,
+                place,
+            );
+        }
+    }
+
+    /// With no `outer`, only those of the node port.
+    fn add_frontends(
+        &mut self,
+        entrance: &Entrance,
+        owner: u64,
+        outer: Option<&[(IpAddr, Right)]>,
+        place: &Place,
+    ) {
         let &Entrance { service, at, protocol, .. } = entrance;
         let node_port = entrance.node_port.map(|port| SocketAddr::new(anywhere(at.ip()), port));
         if protocol == SCTP || !place.translates {
@@ -254,7 +285,7 @@ impl Plan {
         for candidate in entrance.candidates.iter().filter(|_| is_local) {
             by_node.entry(candidate.0.node.unwrap_or_default()).or_default().push(*candidate);
         }
-        let owner = id_of(&service.uid);
+
         // Its node is 0 for the whole cluster's backends, and `ANY_NODE`, which no endpoint has, for none.
         let mut serve = |frontend: Frontend, right, node| {
             let pool = PoolId { owner, node, port: at.port(), protocol, ipv6: at.is_ipv6().into(), slot: 0 };
@@ -267,8 +298,10 @@ impl Plan {
             !self.pools.entry(pool).or_insert_with(fill).backends.is_empty()
         };
         let for_inside = if service.internal_local { place.node } else { 0 };
-        serve(Frontend::new(0, at, protocol), Right::Allocated, for_inside);
-        for (ip, right) in outer.iter().filter(|(ip, _)| ip.is_ipv4() == at.is_ipv4()) {
+        if outer.is_some() {
+            serve(Frontend::new(0, at, protocol), Right::Allocated, for_inside);
+        }
+        for (ip, right) in outer.into_iter().flatten().filter(|(ip, _)| ip.is_ipv4() == at.is_ipv4()) {
             serve(Frontend::new(0, SocketAddr::new(*ip, at.port()), protocol), *right, 0);
         }
         let Some(node_port) = node_port else { return };
@@ -284,13 +317,21 @@ impl Plan {
         }
     }
 
-    pub fn of_pod(pod: &Pod, place: &Place) -> Self {
+    /// `is_node_port` says whether a Service has this number and protocol, which Kubernetes has allocated to it.
+    pub fn of_pod(pod: &Pod, place: &Place, is_node_port: impl Fn(u32, &str) -> bool) -> Self {
         let (mut plan, node) = (Self::default(), id_of(&pod.node));
         if pod.host_ports.len() > MOST_FRONTENDS {
             plan.problems.push(format!("its hostPorts are not served: the limit is {MOST_FRONTENDS}"));
             return plan;
         }
         for port in pod.host_ports.iter().filter(|_| place.node_ports) {
+            if is_node_port(port.host_port, &port.protocol) {
+                plan.problems.push(format!(
+                    "the hostPort {} is not served: it is a Service's node port",
+                    port.host_port
+                ));
+                continue;
+            }
             let bound =
                 if port.host_ip.is_empty() { Ok(None) } else { port.host_ip.parse::<IpAddr>().map(Some) };
             let numbers = port_number(port.host_port).zip(port_number(port.port));

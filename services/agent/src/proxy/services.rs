@@ -15,6 +15,7 @@ use super::{
     cluster::{Cluster, Outdated},
     ebpf::ServiceMaps,
     plan::{OnNode, Place, Plan, protocol_name},
+    shares::Shares,
     table::Table,
 };
 
@@ -26,6 +27,7 @@ pub struct Services {
     /// `None` if the node does not translate.
     maps: Option<ServiceMaps>,
     table: Table,
+    shares: Shares,
     problems: HashMap<Key, Vec<String>>,
     /// Those that the maps have had no room for.
     unfinished: BTreeSet<Key>,
@@ -84,16 +86,19 @@ impl Services {
             let slices = Vec::from_iter(self.cluster.slices_of(key, &service.uid));
             (Plan::of_service(service, &slices, &self.place), Some(Subject::service(service)))
         } else if let Some(pod) = self.cluster.pods.get(key) {
-            (Plan::of_pod(pod, &self.place), Some(Subject::pod(pod)))
+            let is_node_port =
+                |number, protocol: &str| self.cluster.node_ports.has(&(number, protocol.to_owned()));
+            (Plan::of_pod(pod, &self.place, is_node_port), Some(Subject::pod(pod)))
         } else {
             Default::default()
         }
     }
 
     fn replan(&mut self, owners: BTreeSet<Key>) -> Effects {
-        let (mut effects, mut planned) = (Effects::default(), Vec::new());
+        let (mut effects, mut planned, mut hopeful) = (Effects::default(), Vec::new(), BTreeSet::new());
         for key in owners {
-            let (plan, subject) = self.plan(&key);
+            let (mut plan, subject) = self.plan(&key);
+            hopeful.append(&mut self.shares.fit(&key, &mut plan));
             let written = self.maps.as_mut().map_or(Ok(()), |maps| self.table.set(maps, &key, &plan));
             effects.on_node.push((key.clone(), plan.on_node));
             planned.push((key, subject, plan.problems, written.err()));
@@ -116,6 +121,7 @@ impl Services {
                 effects.warnings.extend(self.problems_of(&key).take(3).map(|it| (subject.clone(), it)));
             }
         }
+        self.unfinished.append(&mut hopeful);
         effects
     }
 

@@ -92,7 +92,7 @@ impl State {
         }
     }
 
-    fn update(&mut self, tables: &Value, node: &str) {
+    pub fn update(&mut self, tables: &Value, node: &str) {
         let rows = |table: &str| {
             tables[table].as_object().into_iter().flatten().map(|(uuid, row)| (uuid, &row["new"]))
         };

@@ -145,6 +145,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_list_has_sixteen_names() {
+        let list = |count| vec!["a"; count].join(",");
+        assert!(names(&list(16)).is_ok() && attachments(&list(16), "ns", "eth").is_ok());
+        assert!(names(&list(17)).is_err() && attachments(&list(17), "ns", "eth").is_err());
+    }
+
+    #[test]
     fn each_ordinal_takes_its_own_address_of_each_family() {
         let picked = |text, ordinal| fixed_ips(text, ordinal).map(|ips| format!("{ips:?}"));
         assert_eq!(picked("10.0.0.5, fd00::5,10.0.0.6,fd00::6", Some(1)).unwrap(), "[10.0.0.6, fd00::6]");

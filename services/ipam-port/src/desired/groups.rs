@@ -2,8 +2,8 @@
 
 use kuryr_config::GroupsDriver;
 use kuryr_records::{
-    annotations::SECURITY_GROUPS,
-    group_set::{Membership, Owner, SOLE, memberships},
+    annotations::{FLOATING_IP, SECURITY_GROUPS},
+    group_set::{INGRESS, Membership, Owner, SOLE, memberships, stand_ins},
 };
 
 use super::{Reason, Resolved, Resolver, Stall, annotations, refuse};
@@ -23,7 +23,7 @@ impl Resolver<'_> {
         };
         let Some(bound_by) = bound_by else {
             let Some(names) = self.annotation(SECURITY_GROUPS, annotations::names)? else {
-                return Ok(sorted(groups));
+                return Ok(sorted(self.in_place_of(groups)));
             };
             let chosen: Vec<_> = names.into_iter().map(|name| self.tenant.group(name)).collect();
             return chosen.into_iter().collect::<Resolved<_>>().map(sorted);
@@ -37,7 +37,10 @@ impl Resolver<'_> {
             self.notes.push((Reason::NotAllowed, why));
         }
         let wanted = match driver {
-            GroupsDriver::Default => Vec::new(),
+            GroupsDriver::Default => {
+                groups = self.in_place_of(groups);
+                Vec::new()
+            }
             GroupsDriver::Policy => {
                 groups.clear();
                 let node = self.node.map_or("", |node| &node.uid);
@@ -45,6 +48,7 @@ impl Resolver<'_> {
             }
             GroupsDriver::Namespace => {
                 let legacy = &config.namespace_sg;
+                groups = self.in_place_of(groups);
                 groups.extend(match pod.namespace.as_str() {
                     "default" => legacy.sg_allow_from_namespaces.clone(),
                     _ => legacy.sg_allow_from_default.clone(),
@@ -54,7 +58,16 @@ impl Resolver<'_> {
             }
         };
         let carried = self.main_port.map_or(&[][..], |port| &port.groups);
-        for Membership { owner, key, generation } in wanted {
+        for Membership { mut owner, key, generation } in wanted {
+            if owner == Owner::Defaults && key == INGRESS && self.is_exposed() {
+                let (exposed, defaults) =
+                    (sets.get(&Owner::Exposed), &config.neutron_defaults.pod_security_groups);
+                if stand_ins(exposed, defaults).is_none_or(|all| defaults.iter().any(|id| !all.contains(id)))
+                {
+                    owner = Owner::Exposed;
+                    groups.extend(self.carried(&Owner::Exposed));
+                }
+            }
             let id = sets.get(&owner).and_then(|set| {
                 // A group that is being edited may still allow what the new version denies. Those who have it keep
                 // it, or the edit would break what both versions allow; nobody else gets it yet.
@@ -63,10 +76,39 @@ impl Resolver<'_> {
             self.groups_to_come |= id.is_none();
             groups.extend(id.cloned());
         }
-        if let Some(router) = sets.get(&Owner::Router) {
-            let keys = router.carriers.get(&pod.carrier()).into_iter().flat_map(|carried| &carried.keys);
-            groups.extend(keys.filter_map(|key| router.groups.get(key)).cloned());
-        }
+        groups.extend(self.carried(&Owner::Router));
         Ok(sorted(groups))
+    }
+
+    /// The owner's groups that name this very pod.
+    fn carried(&self, owner: &Owner) -> Vec<String> {
+        let Some(set) = self.tenant.inputs.group_sets.get(owner) else { return Vec::new() };
+        let keys = set.carriers.get(&self.pod.carrier()).into_iter().flat_map(|carried| &carried.keys);
+        keys.filter_map(|key| set.groups.get(key)).cloned().collect()
+    }
+
+    /// Also after the annotation has gone, until its floating IP has.
+    fn is_exposed(&self) -> bool {
+        self.pod.annotations.contains_key(FLOATING_IP)
+            || self.main_port.is_some_and(|port| port.floating.is_some())
+    }
+
+    /// `defaults` as they are, unless outside can reach the pod and they admit everything.
+    fn in_place_of(&mut self, defaults: Vec<String>) -> Vec<String> {
+        if !self.is_exposed() {
+            return defaults;
+        }
+        let sets = self.tenant.inputs.group_sets;
+        let Some(mut groups) = stand_ins(sets.get(&Owner::Exposed), &defaults) else {
+            self.groups_to_come = true;
+            return Vec::new();
+        };
+        if defaults.iter().any(|id| !groups.contains(id)) {
+            // kubelet's probes need not come from the cluster's ranges.
+            let of_node =
+                self.node.and_then(|node| sets.get(&Owner::Node(node.uid.clone()))?.groups.get(SOLE));
+            groups.extend(of_node.cloned().into_iter().chain(self.carried(&Owner::Exposed)));
+        }
+        Vec::from_iter(groups)
     }
 }

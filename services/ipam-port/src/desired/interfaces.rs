@@ -177,6 +177,13 @@ impl Resolver<'_> {
                 addresses.push(Address { subnet: id.clone(), ip });
             }
             if addresses.len() == ips.len() {
+                // A pod that cannot run must not take addresses from those that can.
+                if self.node.is_some() {
+                    let claims = Vec::from_iter(
+                        addresses.iter().map(|it| self.tenant.claim(it, self.main_port.is_some())),
+                    );
+                    claims.into_iter().collect::<Resolved<()>>()?;
+                }
                 let networks = vec![network.clone()];
                 return Ok(Interface { networks, addresses, may_grow: false, ..interface });
             }

@@ -6,7 +6,7 @@ use kuryr_config::{Config, ProjectDriver};
 use kuryr_proto::Namespace;
 use kuryr_records::{
     grants::{self, GRANT},
-    ledger::Subnet,
+    ledger::{Address, Subnet},
 };
 
 use super::{Inputs, Reason, Resolved, Stall, refuse};
@@ -156,6 +156,20 @@ impl<'a> Tenant<'a> {
                 Ok(group.id.clone())
             }
             _ => not_owned(&lookup, &project),
+        }
+    }
+
+    /// `is_held` by the pod that names it, it is only claimed, and never refused.
+    pub fn claim(&mut self, address: &Address, is_held: bool) -> Resolved<()> {
+        let Namespace { name, uid, .. } = self.namespace.ok_or(Stall::Pending)?;
+        if self.find_subnet(&address.subnet)?.is_some_and(|subnet| subnet.namespace == *uid) {
+            return Ok(());
+        }
+        let lookup = Lookup::Claim { address: address.clone(), namespace: name.clone(), uid: uid.clone() };
+        match self.ask(&lookup) {
+            _ if is_held => Ok(()),
+            Ok(Answer::Claim(Err(why))) => refuse(Reason::NotAllowed, format!("{lookup} {why}")),
+            answer => answer.map(drop),
         }
     }
 

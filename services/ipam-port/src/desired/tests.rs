@@ -54,6 +54,7 @@ fn cloud(lookup: &Lookup) -> Answer {
         },
         Lookup::Group { name, .. } => return resource(name),
         Lookup::FloatingIp(address) => return resource(&address.to_string()),
+        Lookup::Claim { .. } => return Answer::Claim(Ok(())),
         Lookup::QosPolicy { .. } => return resource("qos"),
     })
 }

@@ -6,9 +6,15 @@ use kuryr_proto::{
     EndpointSlice, Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet,
     object::Body,
 };
-use kuryr_records::{Record, annotations::ATTACHMENTS, group_set::Owner};
+use kuryr_records::{
+    Record,
+    annotations::{ATTACHMENTS, FLOATING_IP},
+    group_set::Owner,
+};
 
-use super::{Index, Labels, NodeEntry, Placement, Requester, Touched, put, surroundings::cooling};
+use super::{
+    Index, Labels, NodeEntry, Placement, Requester, Touched, host_groups, put, surroundings::cooling,
+};
 use crate::model::lookup::Lookup;
 
 impl Index {
@@ -195,6 +201,19 @@ impl Index {
         let regrouped = regrouped.filter_map(|pod| pod.rsplit_once('/')?.0.split_once('/'));
         let regrouped = regrouped.map(|(namespace, name)| ObjectName::new(namespace, name));
         self.stale.extend(regrouped.filter(|pod| self.placements.contains_key(pod)));
+        if owner == Owner::Exposed {
+            let exposed = self
+                .nodes
+                .values()
+                .flat_map(|node| node.pods.iter().filter(|it| it.1.annotations.contains_key(FLOATING_IP)));
+            self.stale.extend(exposed.map(|it| it.0.clone()));
+            let groups = host_groups(&self.config, self.group_sets.get(&owner));
+            if std::mem::replace(&mut self.host_groups, groups) != self.host_groups
+                && !self.config.host_port.subnets.is_empty()
+            {
+                touched.hosts = self.nodes_where(|_| true);
+            }
+        }
         if (before.generation, &before.groups) == (after.generation, &after.groups) {
             return;
         }

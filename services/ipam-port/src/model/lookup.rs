@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use kuryr_records::ledger::Subnet;
+use kuryr_records::ledger::{Address, Subnet};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Lookup {
@@ -12,6 +12,8 @@ pub enum Lookup {
     Group { project: String, name: String },
     /// In any project.
     FloatingIp(IpAddr),
+    /// Asking claims the address for the namespace, if no other has it.
+    Claim { address: Address, namespace: String, uid: String },
     /// Asking makes the policy if there is none.
     QosPolicy { project: String, limits: Bandwidth },
 }
@@ -27,6 +29,8 @@ pub struct Bandwidth {
 pub enum Answer {
     Subnet(Subnet),
     Resource(Resource),
+    /// The fixed address is the asker's. If not, why.
+    Claim(Result<(), String>),
     Missing,
     Failed(String),
 }
@@ -50,6 +54,7 @@ impl fmt::Display for Lookup {
         match self {
             Self::Subnet(id) => write!(f, "the subnet {id:?}"),
             Self::Group { name, .. } => write!(f, "the security group {name:?}"),
+            Self::Claim { address, .. } => write!(f, "the address {}", address.ip),
             Self::FloatingIp(address) => write!(f, "the floating IP {address}"),
             Self::QosPolicy { project, .. } => write!(f, "a QoS policy of the project {project}"),
         }

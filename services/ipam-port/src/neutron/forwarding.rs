@@ -133,12 +133,15 @@ impl Client {
             None => self.reserve(node, &parent).await?,
         };
         let reservation = Reservation { port: &port, node, parent: &parent.port.id };
-        if !self.change_pairs(node, reservation.parent, |parent| reservation.pairs(parent, true)).await? {
-            return Err(format!("the port {} of the node {node} is gone", reservation.parent).into());
-        }
+        let paired =
+            self.change_pairs(node, reservation.parent, |parent| reservation.pairs(parent, true)).await;
+        // Also after a failure, since the pairs may have been added all the same.
         if self.background().port(&port.id).await?.is_none() {
             self.change_pairs(node, reservation.parent, |parent| reservation.pairs(parent, false)).await?;
             return Err("its reservation has been deleted meanwhile".to_owned().into());
+        }
+        if !paired? {
+            return Err(format!("the port {} of the node {node} is gone", reservation.parent).into());
         }
         Ok(reservation.addresses())
     }

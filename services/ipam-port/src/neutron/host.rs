@@ -37,7 +37,8 @@ type Tended = (Option<Host>, Option<Failure>);
 struct Layout {
     subnets: Vec<Subnet>,
     routes: Vec<IpNet>,
-    groups: Vec<String>,
+    /// `None` while they are being made. A port then keeps those that it has, and a new one is closed.
+    groups: Option<Vec<String>>,
     /// Two if one is for forwarding.
     per_subnet: usize,
     /// A subnet is full, so a port gets no second address that it lacks.
@@ -79,8 +80,7 @@ impl Layout {
         };
         PortChange {
             host: switch_binding(port, node).is_err().then(|| node.to_owned()),
-            security_groups: (sorted(port.security_groups.clone()) != self.groups)
-                .then(|| self.groups.clone()),
+            security_groups: self.groups.clone().filter(|it| sorted(port.security_groups.clone()) != *it),
             admin_state_up: (!port.admin_state_up).then_some(true),
             fixed_ips: (!self.subnets.iter().all(is_complete)).then(|| self.wanted_ips(port, known)),
             ..PortChange::default()
@@ -114,8 +114,13 @@ impl Layout {
 
 impl Client {
     /// Leaves the node with one port, or with none of ours.
-    pub async fn tend_host(&self, target: &BindTarget, wanted: bool) -> Result<Tended, Failure> {
-        let layout = if wanted { Some(self.host_layout(Priority::Urgent).await?) } else { None };
+    pub async fn tend_host(
+        &self,
+        target: &BindTarget,
+        wanted: bool,
+        groups: Option<Vec<String>>,
+    ) -> Result<Tended, Failure> {
+        let layout = if wanted { Some(self.host_layout(groups, Priority::Urgent).await?) } else { None };
         match (self.lay_out(target, layout.as_ref()).await, layout) {
             // Only node ports need the second address. Probes need the port.
             (Err(failure), Some(layout)) if failure.cause == Cause::SubnetFull && layout.per_subnet > 1 => {
@@ -193,7 +198,7 @@ impl Client {
             device_owner: DEVICE_OWNER.to_owned(),
             device_id: device_id(node),
             host: node.to_owned(),
-            security_groups: layout.groups.clone(),
+            security_groups: layout.groups.clone().unwrap_or_default(),
             tags: ownership.tags.clone(),
             ..NewPort::default()
         };
@@ -203,11 +208,16 @@ impl Client {
     }
 
     /// The nodes whose ports are not what their ledgers and the settings say.
-    pub async fn sweep_hosts(&self, known: &[(String, Host)]) -> Result<Vec<String>, Error> {
+    pub async fn sweep_hosts(
+        &self,
+        known: &[(String, Host)],
+        groups: Option<Vec<String>>,
+    ) -> Result<Vec<String>, Error> {
         if self.config.host_port.subnets.is_empty() {
             return Ok(Vec::new());
         }
-        let (priority, layout) = (Priority::Background, self.host_layout(Priority::Background).await?);
+        let (priority, layout) =
+            (Priority::Background, self.host_layout(groups, Priority::Background).await?);
         let mut ports =
             Vec::from_iter(self.host_ports(None, priority).await?.into_iter().map(Owned::into_inner));
         let adopted = known.iter().filter(|(_, host)| host.adopted).map(|(_, host)| ("id", &*host.port_id));
@@ -231,7 +241,7 @@ impl Client {
         self.list_marked(DEVICE_OWNER, node, priority, |port| self.ownership.claim(port, Mark::Cluster)).await
     }
 
-    async fn host_layout(&self, priority: Priority) -> Result<Layout, Error> {
+    async fn host_layout(&self, groups: Option<Vec<String>>, priority: Priority) -> Result<Layout, Error> {
         let (config, mut subnets) = (&self.config, Vec::new());
         for id in &config.host_port.subnets {
             subnets.push(self.subnet(id, priority).await?);
@@ -249,7 +259,7 @@ impl Client {
         }
         routes.sort();
         routes.dedup();
-        let groups = sorted(config.host_port.security_groups.clone());
+
         let per_subnet = 1 + usize::from(config.cni_daemon.node_ports);
         Ok(Layout { subnets, routes, groups, per_subnet, is_cramped: false })
     }
@@ -271,8 +281,13 @@ mod tests {
             ..Subnet::default()
         };
         let routes = ["10.0.0.0/24", "10.96.0.0/16", "fd00::/64"].map(net).into();
-        let layout =
-            Layout { subnets: vec![subnet], routes, groups: Vec::new(), per_subnet: 2, is_cramped: false };
+        let layout = Layout {
+            subnets: vec![subnet],
+            routes,
+            groups: Some(Vec::new()),
+            per_subnet: 2,
+            is_cramped: false,
+        };
         let ip = |last| FixedIp { subnet_id: "s".into(), ip_address: [10, 0, 0, last].into() };
         let (host, vif_type, device_owner) = ("n".into(), "ovs".into(), DEVICE_OWNER.into());
         let mut port = Port {

@@ -194,7 +194,7 @@ impl NodeController {
             let live = live_pod(&self.client, &holder.namespace, &holder.name).await?;
             let here =
                 live.is_some_and(|pod| pod.node == name && pod.runtime_uid == holder.uid && !pod.is_finished);
-            anyhow::Ok((!here).then_some(holder.uid))
+            anyhow::Ok((!here).then(|| (holder.pod(), holder.uid)))
         });
         let reads: Vec<_> = reads.collect();
         let gone: Vec<_> = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_collect().await?;

@@ -5,9 +5,13 @@ use std::{slice, sync::Arc};
 use kuryr_cloud::{
     Error, Ownership, Priority,
     neutron::{Port, VALUES_PER_FILTER},
+    shares::{Scarce, Shares},
 };
 use kuryr_records::{binding::Kind, ledger};
-use kuryr_runtime::k8s::events::{Events, Subject};
+use kuryr_runtime::k8s::{
+    events::{Events, Subject},
+    quota,
+};
 
 use super::state::{Finding, Job, Report};
 use crate::{
@@ -37,6 +41,8 @@ pub struct Jobs {
     pub budget: Arc<PoolBudget>,
     pub lookups: Arc<LookupController>,
     pub inspector: Inspector,
+    pub client: kube::Client,
+    pub shares: Shares,
 }
 
 fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
@@ -93,7 +99,8 @@ impl Jobs {
                 report.findings.extend(ids.iter().cloned().map(Finding::Disconnected));
             }
             Job::Host { wanted } => {
-                let (host, failure) = neutron.tend_host(&target, *wanted).await?;
+                let groups = self.index.lock().host_groups.clone();
+                let (host, failure) = neutron.tend_host(&target, *wanted, groups).await?;
                 *report = Report { findings: vec![Finding::Host(host)], failure };
             }
             Job::Forwarding { wanted } => {
@@ -102,6 +109,11 @@ impl Jobs {
             Job::Attach { id, project, floating } => {
                 let namespace = self.index.lock().holding_namespace(node, id).cloned();
                 let namespace = namespace.ok_or("its namespace has not been seen yet".to_owned())?;
+                if neutron.attached(id, *floating).await?.is_empty() {
+                    self.admit_floating_ip(node, id, &namespace.name, project, floating.named.is_none())
+                        .await
+                        .map_err(|error| format!("{error:#}"))?;
+                }
                 // The answer that the plan had may be older than another namespace's claim.
                 let refusal =
                     |address, tags: &[String]| match Tenant::new(self.index.lock().inputs(), &namespace.name)
@@ -150,6 +162,22 @@ impl Jobs {
             Job::Audit { ids, takes_orphans, .. } => {
                 report.findings = self.audit(target, ids, *takes_orphans).await?
             }
+        }
+        Ok(())
+    }
+
+    async fn admit_floating_ip(
+        &self,
+        node: &str,
+        port: &str,
+        namespace: &str,
+        project: &str,
+        is_new: bool,
+    ) -> anyhow::Result<()> {
+        let held = self.index.lock().floating_ips_before(namespace, node, port);
+        quota::admit_floating_ip(&self.client, namespace, |services| services + held + 1).await?;
+        if is_new {
+            self.shares.take(Scarce::FloatingIps, project, held, 1).await?;
         }
         Ok(())
     }

@@ -51,8 +51,8 @@ const RECOVERY: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub struct Confirmed {
     pub node_gone: bool,
-    /// Holders' UIDs.
-    pub pods_gone: BTreeSet<String>,
+    /// A static pod's UID is its own word, so only with its name does that tell holders apart.
+    pub pods_gone: BTreeSet<(ObjectName, String)>,
     /// Pods that their StatefulSets no longer have.
     pub scaled_away: BTreeSet<ObjectName>,
 }
@@ -338,7 +338,11 @@ impl<'a> Planner<'a> {
     fn release(&mut self) {
         let Input { confirmed, now, .. } = *self.input;
         for port in &mut self.plan.ledger.ports {
-            if port.holder.as_ref().is_some_and(|holder| confirmed.pods_gone.contains(&holder.uid)) {
+            if port
+                .holder
+                .as_ref()
+                .is_some_and(|holder| confirmed.pods_gone.contains(&(holder.pod(), holder.uid.clone())))
+            {
                 enter(port, State::Cooling, now);
             }
         }

@@ -136,6 +136,8 @@ pub enum Message {
     RequireAudit,
     WantAudit,
     WantFirstAudit,
+    /// The sweep has found its ports as the ledger shows them.
+    InOrder,
     /// An audit is wanted, which takes in even the strays that the node has no use for. They are then deleted.
     TakeOrphans,
 
@@ -262,6 +264,10 @@ pub struct NodeState {
     pub audit: Audit,
     /// Until the first audit, a port may have groups that an earlier replica set and did not live to record.
     pub is_audited: bool,
+    /// Neutron has borne the ledger out, which may have been restored before this replica knew the node.
+    pub is_confirmed: bool,
+    /// Since when pods have been waiting for that.
+    pub unconfirmed_since: Option<Timestamp>,
     pub recovery: Recovery,
     /// That of the restored ledger for which the recovery began.
     restored_version: Option<u64>,
@@ -289,6 +295,7 @@ impl NodeState {
             Message::RequireAudit => self.require_audit(),
             Message::WantAudit => self.want_audit(),
             Message::WantFirstAudit => self.want_first_audit(),
+            Message::InOrder => self.is_confirmed = true,
             Message::TakeOrphans => {
                 self.takes_orphans = true;
                 self.want_audit();
@@ -398,7 +405,7 @@ impl NodeState {
                 self.audit = if self.takes_orphans { Audit::Wanted } else { Audit::Done };
                 (self.audit_pause, self.audit_problem) = (Pause::default(), None);
                 self.audited_pods.extend(pods);
-                self.is_audited = true;
+                (self.is_audited, self.is_confirmed) = (true, true);
             }
             Job::Host { .. } => self.host.finish(failure, now),
             Job::Forwarding { .. } => self.forwarding.finish(failure, now),

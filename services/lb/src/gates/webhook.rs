@@ -1,7 +1,11 @@
 //! The admission webhook. It puts the gate on any pod that it is shown, so it knows nothing that a caller could
 //! learn: the registration chooses the pods.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use axum::body::{Body, to_bytes};
@@ -16,7 +20,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{
     net::TcpStream,
-    sync::{OnceCell, Semaphore},
+    sync::OnceCell,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -25,7 +29,8 @@ use tokio_rustls::TlsAcceptor;
 pub const TIMEOUT: Duration = Duration::from_secs(2);
 /// The API server's own limit on a request.
 const MOST_BYTES: usize = 3 << 20;
-const MOST_CALLS: usize = 32;
+/// From one address, and from all.
+const MOST_CALLS: [usize; 2] = [32, 128];
 
 pub struct Webhook {
     config: Arc<Config>,
@@ -52,14 +57,14 @@ impl Webhook {
         let port = listener.as_ref().map(|it| it.local_addr()).transpose()?.map_or(0, |own| own.port());
         let webhook = Arc::new(Self { config, cluster, port, identity: OnceCell::new() });
         let Some(listener) = listener else { return Ok(webhook) };
-        let (own, calls) = (webhook.clone(), Arc::new(Semaphore::new(MOST_CALLS)));
+        let (own, mut turns) = (webhook.clone(), Turns::default());
         service.spawn(async move {
             loop {
-                let turn = calls.clone().acquire_owned().await?;
                 let Ok((stream, peer)) = listener.accept().await else {
                     sleep(TIMEOUT / 10).await;
                     continue;
                 };
+                let Some(turn) = turns.take(peer.ip()) else { continue };
                 // Before it has one, it is not registered either.
                 let Some(acceptor) = own.identity.get().map(|it| it.acceptor.clone()) else { continue };
                 tokio::spawn(async move {
@@ -92,6 +97,20 @@ impl Webhook {
             Ok(Identity { url, certificate: certificate.pem(), acceptor: Arc::new(tls).into() })
         };
         self.identity.get_or_try_init(make).await
+    }
+}
+
+/// The callers under way. No pod that floods the port may keep the API server out.
+#[derive(Default)]
+struct Turns(Vec<Arc<IpAddr>>);
+
+impl Turns {
+    /// The turn ends when this is dropped.
+    fn take(&mut self, peer: IpAddr) -> Option<Arc<IpAddr>> {
+        self.0.retain(|turn| Arc::strong_count(turn) > 1);
+        let own = self.0.iter().filter(|turn| ***turn == peer).count();
+        (own < MOST_CALLS[0] && own < MOST_CALLS[1] - self.0.len())
+            .then(|| self.0.push_mut(peer.into()).clone())
     }
 }
 
@@ -167,5 +186,15 @@ mod tests {
         assert_eq!(paths(json!([{"conditionType": "other"}])), ["/spec/readinessGates/-"]);
         assert!(paths(json!([{"conditionType": READINESS_GATE}])).is_empty());
         assert!(answer(b"{\"request\": {}}").is_err());
+    }
+
+    #[test]
+    fn callers_that_hold_all_they_can_leave_room_for_another() {
+        let mut turns = Turns::default();
+        let mut flood = |last: u8| Vec::from_iter(std::iter::from_fn(|| turns.take([10, 0, 0, last].into())));
+        let held = [1, 2, 3, 4, 5].map(&mut flood);
+        assert_eq!(held.each_ref().map(Vec::len), [32, 32, 32, 16, 8]);
+        drop(held);
+        assert_eq!(flood(1).len(), 32);
     }
 }

@@ -92,3 +92,14 @@ fn ports_times_endpoints_stop_at_the_limit() {
     };
     assert_eq!([served(80), served(1000)], [(250, 0), (20, 1)]);
 }
+
+#[test]
+fn a_service_has_at_most_five_thousand_endpoints_and_publishes_no_other_namespace_s_cluster_ip() {
+    let addresses = Vec::from_iter((0..5001).map(|at| format!("172.16.{}.{}", at / 250, at % 250)));
+    let mut index = index(1, 0, &Vec::from_iter(addresses.iter().map(String::as_str)));
+    assert!(matches!(members(&index, true), (all, 1) if all.len() == 5000));
+    let other =
+        Service { namespace: "b".into(), cluster_ips: vec![addresses[0].clone()], ..Default::default() };
+    index.apply(vec![Change::Upsert(Body::Service(other))]);
+    assert_eq!(members(&index, true), (addresses[1..].to_vec(), 1));
+}

@@ -13,6 +13,8 @@ use crate::index::routing::Object;
 
 /// Of one namespace.
 const MOST_PATHS: usize = 2000;
+/// Of one namespace, and of all. The record lists each host with its namespace, and must fit into etcd.
+const MOST_HOST_BYTES: [usize; 2] = [128 << 10, 512 << 10];
 
 pub const INVALID: &str = "KuryrInvalidRule";
 pub const UNSUPPORTED: &str = "KuryrUnsupported";
@@ -66,22 +68,27 @@ impl<'a> Hosts<'a> {
     /// an edit to an old object could take any host.
     pub fn new(objects: &[&'a Object], held: &BTreeMap<String, String>) -> Self {
         let mut hosts = Self::default();
-        let (mut claims, mut sizes) = (Vec::new(), BTreeMap::<_, usize>::new());
+        let (mut claims, mut sizes) = (Vec::new(), BTreeMap::<_, (usize, usize)>::new());
+        let mut all_bytes = 0;
         for object in objects {
-            let (spec, size) = (&object.spec, sizes.entry(&object.spec.namespace).or_default());
+            let (spec, (size, bytes)) = (&object.spec, sizes.entry(&object.spec.namespace).or_default());
             // A host that only `tls` names repeats the rules that match it.
             let named = BTreeSet::from_iter(spec.rules.iter().map(|rule| &rule.host));
             let more_hosts =
                 spec.tls.iter().flat_map(|tls| &tls.hosts).filter(|host| !named.contains(host)).count();
             let own = spec.rules.len().max(1) * (1 + more_hosts);
-            if *size + own > MOST_PATHS {
+            let names = &named | &spec.tls.iter().flat_map(|tls| &tls.hosts).collect();
+            let own_bytes: usize = names.iter().map(|host| host.len() + spec.namespace.len()).sum();
+            if *bytes + own_bytes > MOST_HOST_BYTES[0] || all_bytes + own_bytes > MOST_HOST_BYTES[1] {
+                hosts.note(object, UNSUPPORTED, "the router has no room for the names of its hosts".into());
+            } else if *size + own > MOST_PATHS {
                 hosts.note(
                     object,
                     UNSUPPORTED,
                     format!("with it, its namespace would have over {MOST_PATHS} paths"),
                 );
             } else {
-                *size += own;
+                (*size, *bytes, all_bytes) = (*size + own, *bytes + own_bytes, all_bytes + own_bytes);
                 claims.push((*object, hosts.claims_of(object)));
             }
         }

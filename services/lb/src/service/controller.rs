@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use kuryr_cloud::{Mark, octavia::Managed};
+use kuryr_cloud::{Mark, octavia::Managed, shares::Scarce};
 use kuryr_config::GroupsDriver;
 use kuryr_proto::{KuryrLoadBalancer, ObjectName, Service};
 use kuryr_runtime::{
@@ -404,6 +404,15 @@ impl<'a> Run<'a> {
                     self.controller.events.normal(subject, "KuryrEnsuredLB", message);
                 }
                 Step::Create => {
+                    let held = self.controller.index.lock().rank(
+                        name,
+                        |_| true,
+                        |it| !it.load_balancer_id.is_empty(),
+                    );
+                    // A rebuild takes nothing more.
+                    if self.record.balancer_id().is_empty() {
+                        cloud.shares.take(Scarce::LoadBalancers, goal()?.bodies.project, held, 1).await?;
+                    }
                     let id = cloud.create(goal()?.desired, goal()?.bodies, self.state).await?;
                     tracing::info!("Service {name}: creating the load balancer {id}");
                     (self.state.balancer_id, self.state.pacing.pending_since) = (Some(id), None);

@@ -112,7 +112,9 @@ pub fn serve(
         (record.is_none() || tree.is_none_or(|tree| tree.pending().is_none())).then_some(Step::Reserve),
     );
     // Closing does not wait for the load balancer.
-    let has_floating_ip = record.is_some_and(|it| it.floating_ip.is_some()) || state.has_stray_floating_ip;
+    let has_floating_ip = record.is_some_and(|it| it.floating_ip.is_some()) || state.has_stray_floating_ip
+ // A restore of etcd can take it out of the record.
+ || state.floating.as_ref().is_some_and(|(.., ip)| ip.is_some());
     steps.extend((desired.exposure == Exposure::None && has_floating_ip).then_some(Step::Withdraw));
     match tree.map(|tree| (tree, tree.pending())) {
         None if entry.slices.is_empty() && waited < FIRST_SLICE => {

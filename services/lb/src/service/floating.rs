@@ -7,12 +7,20 @@ use kuryr_cloud::{
     Mark, Owned, Ownership,
     neutron::{FloatingIp, NewFloatingIp},
     octavia::Managed,
+    shares::Scarce,
 };
 use kuryr_records::load_balancer::{self as klb, Allocation};
-use kuryr_runtime::k8s::events::{Events, Subject};
+use kuryr_runtime::k8s::{
+    events::{Events, Subject},
+    quota::admit_floating_ip,
+};
 
 use super::{desired::Exposure, record::Record};
-use crate::{index::Shared, model::parse_ip, octavia::Clients};
+use crate::{
+    index::{ServiceEntry, Shared},
+    model::{is_exposed, parse_ip},
+    octavia::Clients,
+};
 
 /// OVN's provider learns of a floating IP from a database event, after Neutron has answered.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -121,7 +129,24 @@ impl FloatingIps<'_, '_> {
                 .for_each(|it| self.events.warning(it.clone(), "KuryrNotAllowed", message.clone()));
             bail!(message);
         }
+        if ip.port_id.is_none() {
+            self.admit().await?;
+        }
         Ok(ip)
+    }
+
+    /// Before it gets a floating IP. Gives the number of those that its namespace has.
+    async fn admit(&self) -> Result<usize> {
+        let (name, config) = (self.record.name, &self.cloud.config);
+        let (of_services, of_pods) = {
+            let index = self.index.lock();
+            let wants = |it: &ServiceEntry| it.service.as_ref().is_some_and(|it| is_exposed(it, config));
+            (index.rank(name, wants, |it| it.floating_ip.is_some()), index.pods_floating_ips(&name.namespace))
+        };
+        if of_pods > 0 {
+            admit_floating_ip(&self.cloud.kube, &name.namespace, |_| of_services + of_pods + 1).await?;
+        }
+        Ok(of_services + of_pods)
     }
 
     /// Leaves the VIP's port with the floating IP that `exposure` asks for, and the Service with no other.
@@ -141,6 +166,8 @@ impl FloatingIps<'_, '_> {
             (_, Exposure::None) => return Ok(None),
             (Some(kept), _) => kept,
             (None, _) => {
+                let held = self.admit().await?;
+                self.cloud.shares.take(Scarce::FloatingIps, project, held, 1).await?;
                 let defaults = &config.neutron_defaults;
                 let new = NewFloatingIp {
                     project_id: project.to_owned(),

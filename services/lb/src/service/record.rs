@@ -129,6 +129,10 @@ impl Record<'_> {
     }
 
     pub async fn remove(&mut self) -> Result<()> {
+        // Another finalizer may hold it, and it must not keep ports from being freed.
+        if self.stored.as_ref().is_some_and(|it| it.deleting && !it.member_addresses.is_empty()) {
+            self.patch(json!({"metadata": {"annotations": {klb::MEMBER_ADDRESSES: ""}}})).await?;
+        }
         let Some(stored) = self.stored.take() else { return Ok(()) };
         let records = Api::<KuryrLoadBalancer>::namespaced(self.client.clone(), &self.name.namespace);
         finalizers::remove_record(&records, &self.name.name, &stored.uid, klb::FINALIZER).await

@@ -104,11 +104,12 @@ impl Groups<'_> {
         Ok(())
     }
 
-    /// Pods' rules first. It starts no call after `until`.
+    /// Pods' rules first, and no more than `room`. It starts no call after `until`.
     pub async fn add(
         &mut self,
         desired: &Desired,
         changes: &Changes,
+        mut room: usize,
         until: Option<Instant>,
     ) -> Result<(), Error> {
         for (id, missing) in &changes.missing_addresses {
@@ -126,6 +127,8 @@ impl Groups<'_> {
             let Some(group) = self.observed.groups.get_mut(id) else { continue };
             let mut missing = Vec::from_iter(missing);
             missing.sort_by_key(|rule| !is_for_pods(rule));
+            missing.truncate(room);
+            room -= missing.len();
             let mut rules =
                 Vec::from_iter(missing.into_iter().map(neutron::Rule::from)).into_iter().peekable();
             while rules.peek().is_some() && until.is_none_or(|until| Instant::now() < until) {

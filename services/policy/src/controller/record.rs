@@ -74,7 +74,7 @@ impl Record<'_> {
         let (uid, live) = match self.owner {
             // No pod can carry groups that no record lists.
             _ if name.is_empty() => return Ok(false),
-            Owner::Defaults | Owner::Router => return Ok(true),
+            Owner::Defaults | Owner::Exposed | Owner::Router => return Ok(true),
             Owner::Node(uid) => (uid, live_uid::<core::Node>(Api::all(client), name).await?),
             Owner::Namespace(uid) => (uid, live_uid::<core::Namespace>(Api::all(client), name).await?),
             Owner::Policy(uid) => {

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kuryr_cloud::{
     Mark, Ownership,
     neutron::{AddressGroup, Neutron, SecurityGroup},
@@ -21,8 +21,8 @@ use kuryr_runtime::{
     sharding::shards::Shards,
 };
 
-use super::{Contents, GroupController, Message};
-use crate::{desired::owner_of, diff::Observed, index::Shared, model::rule::Rule};
+use super::{Contents, GroupController, Message, site};
+use crate::{desired::owner_of, diff::Observed, index::Shared};
 
 pub struct Sweep {
     pub config: Arc<Config>,
@@ -77,13 +77,7 @@ impl Sweep {
             self.groups.leave(Owner::Defaults, Message::Defaults(BTreeSet::new()));
             return Ok(());
         }
-        let ids = &self.config.neutron_defaults.pod_security_groups;
-        let mut groups =
-            self.neutron.security_groups(&Vec::from_iter(ids.iter().map(|id| ("id", id.as_str())))).await?;
-        groups.retain(|group| ids.contains(&group.id));
-        let is_found = |id: &String| groups.iter().any(|group| group.id == *id);
-        ensure!(ids.iter().all(is_found), "Neutron does not have them all");
-        let rules = groups.iter().flat_map(|group| &group.rules).map(Rule::from);
+        let rules = site::defaults(&self.neutron, &self.config).await?.into_values().flatten();
         self.groups.leave(Owner::Defaults, Message::Defaults(rules.collect()));
         Ok(())
     }

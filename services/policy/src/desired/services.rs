@@ -1,7 +1,10 @@
 //! What load balancers add to a policy's meaning: a security group sees their addresses, not only pods'. A call that
 //! a node has translated is one from pod to pod, and needs nothing here.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use kuryr_proto::{NetworkPolicy, ObjectName, Pod, Service as KubeService};
@@ -15,6 +18,9 @@ use crate::{
         rule::{Direction, Packet, Rule, Service},
     },
 };
+
+/// For the load balancers of one other namespace, and of all others. They must not push a policy past its limits.
+const FOREIGN_RULES: [usize; 2] = [200, 10_000];
 
 fn parsed<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
     texts.into_iter().filter_map(|text| text.parse().ok())
@@ -43,11 +49,22 @@ impl Translator<'_> {
     pub(super) fn open_services(&mut self, policy: &NetworkPolicy, group: &str) {
         let rules = policy.egress.iter().flat_map(|all| &all.rules);
         let rules: Vec<_> = rules.map(|rule| (rule, Peers::new(self.index, policy, rule))).collect();
+        let (mut spent, mut total) = (HashMap::<_, usize>::new(), 0);
         for service in self.index.services_of(policy).filter_map(|name| self.index.services.get(name)) {
             if self.desired.is_too_large() {
                 return;
             }
+            let (spent, is_foreign) =
+                (spent.entry(&service.namespace).or_default(), service.namespace != policy.namespace);
             for port in &service.ports {
+                if is_foreign && (*spent >= FOREIGN_RULES[0] || total >= FOREIGN_RULES[1]) {
+                    let note = format!(
+                        "the namespace {} has more Services' ports than it has room for; only calls that nodes translate reach the rest",
+                        service.namespace
+                    );
+                    self.desired.notes.insert(("KuryrServicePartlyAllowed", note));
+                    break;
+                }
                 let is_allowed = |Backend { address, port: number, pod }: &Backend| {
                     let is_peer =
                         |it: &Peers| it.in_blocks(*address) || pod.is_some_and(|pod| it.selects(pod));
@@ -77,6 +94,7 @@ impl Translator<'_> {
                     {
                         let open = Service::new(protocol, port.port, port.port);
                         let rule = Rule::for_prefix(direction, &open, address.into());
+                        (*spent, total) = (*spent + 1, total + usize::from(is_foreign));
                         self.desired.allow_if(claim, group, rule);
                     }
                 }

@@ -445,3 +445,79 @@ fn only_the_backends_whose_policies_name_the_router_admit_it_and_only_on_their_p
     };
     assert!(admits("10.96.128.7", 7001) && !admits("10.96.128.7", 7002) && !admits("10.96.128.8", 7001));
 }
+
+#[test]
+fn at_the_limit_a_policy_has_all_its_blocks() {
+    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
+    let mut world = to_and_from_db(vec![labelled(1, "db")]);
+    let block =
+        |number| Peer { cidr: std::net::Ipv4Addr::from(2 * number as u32).to_string(), ..Peer::default() };
+    let rule = network_policy::Rule { ports: Vec::new(), peers: (1..=999 * tenths).map(block).collect() };
+    (world.policies[0].ingress, world.policies[0].egress) = (Some(Rules { rules: vec![rule] }), None);
+    let desired = desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
+    assert_eq!(desired.groups.values().flatten().count(), if tenths == 0 { 2 } else { 999 * tenths });
+}
+
+#[test]
+fn at_the_limit_a_pod_has_a_group_for_each_named_port_however_often_its_policy_names_it() {
+    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
+    let port = |port| ServicePort {
+        name: "a".into(),
+        protocol: "TCP".into(),
+        port: port as u32,
+        ..Default::default()
+    };
+    let pod = Pod { named_ports: (1..=100 * tenths).map(port).collect(), ..labelled(1, "db") };
+    let mut world = to_and_from_db(vec![pod.clone()]);
+    let ports = vec![Ports { protocol: "TCP".into(), name: "a".into(), ..Ports::default() }; 900 * tenths];
+    (world.policies[0].ingress, world.policies[0].egress) =
+        (Some(Rules { rules: vec![network_policy::Rule { ports, peers: Vec::new() }] }), None);
+    let desired = desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
+    assert_eq!((desired.groups.len(), desired.notes.len()), (1 + 100 * tenths, 0));
+    assert_eq!(memberships(&pod, "node", world.policies.iter()).unwrap().len(), 3 + 100 * tenths);
+}
+
+#[test]
+fn another_namespace_s_services_cost_a_policy_few_rules() {
+    let mut world = to_and_from_db(vec![labelled(1, "db"), pod("y", 2)]);
+    world.namespaces =
+        NAMESPACES.map(|name| Namespace { name: name.into(), uid: name.into(), ..Default::default() }).into();
+    let peers = vec![Peer { namespaces: Some(Selector::default()), ..Peer::default() }];
+    (world.policies[0].ingress, world.policies[0].egress) =
+        (None, Some(Rules { rules: vec![network_policy::Rule { peers, ports: Vec::new() }] }));
+    let [Body::Service(mut service), slice, record] = service_of(&world.pods[1]) else { unreachable!() };
+    service.ports = (1..=1000).map(|port| ServicePort { port, ..service.ports[0].clone() }).collect();
+    let index = world.index(vec![Body::Service(service), slice, record]);
+    let desired = desired_sets(&index, false).remove(&Owner::Policy("1".into())).unwrap();
+    assert_eq!((desired.groups.values().flatten().count(), desired.notes.len()), (4 + 200, 1));
+}
+
+#[test]
+fn only_groups_that_admit_everything_get_stand_ins() {
+    let config = Config::from_text("[neutron_defaults]\nproject = p").unwrap();
+    let admitting = |service, prefix: &str| {
+        [Rule::for_prefix(Direction::Ingress, &service, prefix.parse().unwrap())].into()
+    };
+    let defaults = [
+        ("all-tcp", admitting(Service::new("TCP", 1, 65_535), "0.0.0.0/0")),
+        ("office", admitting(Service::default(), "192.0.2.0/24")),
+        ("web", admitting(Service::new("TCP", 80, 80), "0.0.0.0/0")),
+    ];
+    let site = exposed::Site {
+        defaults: defaults.map(|(id, rules)| (id.to_owned(), rules)).into(),
+        inside: vec!["10.0.0.0/8".parse().unwrap()],
+    };
+    let desired = exposed::resolve(&Index::default(), &config, &site).unwrap();
+    assert_eq!(Vec::from_iter(desired.carriers.values().map(Vec::len)), [2, 0, 0]);
+    let admits = |remote: &str, port| {
+        let packet =
+            Packet { direction: Direction::Ingress, remote: remote.parse().unwrap(), protocol: "TCP", port };
+        desired.groups[INGRESS].iter().any(|rule| rule.admits(packet, |_| false))
+    };
+    assert!(
+        admits("10.1.1.1", 22)
+            && admits("192.0.2.1", 22)
+            && admits("203.0.113.1", 80)
+            && !admits("203.0.113.1", 22)
+    );
+}

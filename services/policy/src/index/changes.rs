@@ -22,6 +22,13 @@ impl Index {
 
     fn set(&mut self, Key { kind, namespace, name }: Key, body: Option<Body>, touched: &mut Touched) {
         let key = ObjectName::new(&namespace, &name);
+        if kind == Kind::Pod {
+            let had_guests = self.guests.has(&namespace);
+            self.guests.set(&namespace, &name, matches!(&body, Some(Body::Pod(pod)) if pod.host_network));
+            touched.extend((had_guests != self.guests.has(&namespace)).then_some(Owner::Exposed));
+        } else if matches!(kind, Kind::Service | Kind::EndpointSlice) && self.guests.has(&namespace) {
+            touched.insert(Owner::Exposed);
+        }
         match (kind, body) {
             (_, Some(Body::Pod(pod))) => self.set_pod(key, Some(pod).filter(takes_part), touched),
             (Kind::Pod, _) => self.set_pod(key, None, touched),
@@ -117,14 +124,17 @@ impl Index {
             self.residents.set(&pod.node, &key, present);
             self.touch_pod(pod, touched);
         }
-        self.pods.extend(pod.map(|pod| (key, pod.trimmed())));
+        self.pods.extend(pod.map(|pod| (key.clone(), pod.trimmed())));
+        self.review_exposure(key, touched);
     }
 
     fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {
         let before = self.ledgers.remove(&node).unwrap_or_default();
         let keys = before.holdings.keys().chain(after.holdings.keys());
-        let changed = keys.filter(|key| before.holdings.get(key) != after.holdings.get(key));
-        changed.filter_map(|(name, _)| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
+        let changed = Vec::from_iter(
+            keys.filter(|key| before.holdings.get(key) != after.holdings.get(key)).map(|it| it.0.clone()),
+        );
+        changed.iter().filter_map(|name| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
         touched
             .extend(before.carried.difference(&after.carried).flat_map(|id| self.retiring.get(id)).cloned());
         for (one, other, present) in [(&before, &after, false), (&after, &before, true)] {
@@ -137,6 +147,13 @@ impl Index {
         if after != NodePorts::default() {
             self.ledgers.insert(node, after);
         }
+        changed.into_iter().for_each(|name| self.review_exposure(name, touched));
+    }
+
+    fn review_exposure(&mut self, name: ObjectName, touched: &mut Touched) {
+        let (was, is) = (self.exposed.remove(&name), self.pod(&name).is_some_and(|pod| self.is_exposed(pod)));
+        self.exposed.extend(is.then_some(name));
+        touched.extend((was || is).then_some(Owner::Exposed));
     }
 
     fn touch_pod(&self, pod: &Pod, touched: &mut Touched) {
@@ -200,7 +217,14 @@ fn ports_of(record: KuryrNode) -> NodePorts {
     let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
         let (holder, addresses) =
             (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
-        Some(((holder.pod(), holder.uid.clone()), Holding { port_id: port.id.clone(), addresses }))
+        Some((
+            (holder.pod(), holder.uid.clone()),
+            Holding {
+                port_id: port.id.clone(),
+                addresses,
+                is_floating: port.floating.is_some_and(|it| it.attached.is_some()),
+            },
+        ))
     });
     let mut holders = HashMap::<_, Vec<_>>::new();
     for port in &ports {

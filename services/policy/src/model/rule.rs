@@ -106,6 +106,13 @@ impl Rule {
             && own.contains(ports.end())
     }
 
+    /// Whether it admits anyone to any port.
+    pub fn is_wide_open(&self) -> bool {
+        let has_all = |protocol| self.service.covers(protocol, 1) && self.service.covers(protocol, 65_535);
+        (self.direction, &self.remote) == (Direction::Ingress, &Remote::Any)
+            && ["tcp", "udp", "sctp"].into_iter().any(has_all)
+    }
+
     pub fn host(&self) -> Option<IpAddr> {
         match self.remote {
             Remote::Prefix(prefix) if prefixes::is_host(&prefix) => Some(prefix.addr()),

@@ -27,6 +27,7 @@ mod options;
 mod ownership;
 mod profile;
 mod retry;
+pub mod shares;
 mod transport;
 mod wire;
 

@@ -209,8 +209,7 @@ sections! { |s|
     [host_port] pub struct HostPort {
         /// Empty if hosts get no port.
         pub subnets: Vec<String>,
-        /// Already filled from `pod_security_groups` if not written.
-        pub security_groups: Vec<String> = host_groups(s),
+        pub security_groups: Vec<String>,
         pub routes: Vec<IpNet>,
     }
 
@@ -400,11 +399,6 @@ fn groups_driver(s: Section) -> GroupsDriver {
     let can_hold = s.has_handler("vif") && s.get::<VifDriver>("pod_vif_driver").is_filtered();
     let unset = if can_hold { GroupsDriver::Policy } else { GroupsDriver::Default };
     s.get::<Option<_>>("pod_security_groups_driver").unwrap_or(unset)
-}
-
-fn host_groups(s: Section) -> Vec<String> {
-    let groups = s.list("security_groups");
-    if groups.is_empty() { s.other("neutron_defaults").list("pod_security_groups") } else { groups }
 }
 
 /// A name from one domain must not meet the ID of another, so the default fills both or neither.

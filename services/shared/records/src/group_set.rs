@@ -13,6 +13,9 @@ pub const SOLE: &str = "all";
 pub const INGRESS: &str = "ingress";
 pub const EGRESS: &str = "egress";
 
+/// The key of the group that admits Services' clients to the hosts' own ports.
+pub const HOSTS: &str = "hosts";
+
 /// Only the policy service writes it. It is not namespaced, so that no tenant can.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrGroupSet", shortname = "kgs")]
@@ -34,7 +37,8 @@ pub struct Spec {
     pub addresses: Vec<String>,
     /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody.
     pub sources: BTreeMap<String, Vec<String>>,
-    /// For the router: the keys of the groups that each of its backends carries, by NAMESPACE/NAME/UID.
+    /// The keys of the groups that a pod carries where no selector says so, by NAMESPACE/NAME/UID; and of those that
+    /// stand in for a group of pod_security_groups, by its ID.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carriers: BTreeMap<String, Vec<String>>,
 }
@@ -70,6 +74,8 @@ impl From<proto::KuryrGroupSet> for Spec {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Owner {
     Defaults,
+    /// What stands in for `pod_security_groups` on ports that outside can reach.
+    Exposed,
     Router,
     Node(String),
     Namespace(String),
@@ -84,6 +90,7 @@ impl Owner {
             Some(("namespace", uid)) => Some(Self::Namespace(uid)),
             Some(("policy", uid)) => Some(Self::Policy(uid)),
             Some(("service", uid)) => Some(Self::Service(uid)),
+            _ if name == "exposed" => Some(Self::Exposed),
             _ if name == "router" => Some(Self::Router),
             _ => (name == "defaults").then_some(Self::Defaults),
         }
@@ -94,6 +101,7 @@ impl std::fmt::Display for Owner {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Defaults => f.write_str("defaults"),
+            Self::Exposed => f.write_str("exposed"),
             Self::Router => f.write_str("router"),
             Self::Node(uid) => write!(f, "node.{uid}"),
             Self::Namespace(uid) => write!(f, "namespace.{uid}"),
@@ -101,6 +109,19 @@ impl std::fmt::Display for Owner {
             Self::Service(uid) => write!(f, "service.{uid}"),
         }
     }
+}
+
+/// What a port that outside can reach carries in place of these groups. `None` until the record of `Owner::Exposed` says.
+pub fn stand_ins(exposed: Option<&proto::KuryrGroupSet>, defaults: &[String]) -> Option<BTreeSet<String>> {
+    let mut groups = BTreeSet::new();
+    for id in defaults {
+        let keys = &exposed?.carriers.get(id)?.keys;
+        groups.extend(keys.is_empty().then(|| id.clone()));
+        for key in keys {
+            groups.insert(exposed?.groups.get(key)?.clone());
+        }
+    }
+    Some(groups)
 }
 
 /// One group that a pod is to carry.
@@ -148,8 +169,8 @@ pub fn memberships<'a>(
     let (mut all, mut open) = (Vec::new(), [Some(INGRESS), Some(EGRESS)]);
     for policy in policies.filter(|policy| policy.selects(pod)) {
         let main = policy_key(policy);
-        let named =
-            named_ingress_ports(policy).flat_map(|ports| pod.numbers_of(ports).map(move |it| (ports, it)));
+        let names = BTreeMap::from_iter(named_ingress_ports(policy).map(|it| ((&it.name, &it.protocol), it)));
+        let named = names.into_values().flat_map(|ports| pod.numbers_of(ports).map(move |it| (ports, it)));
         let keys: Vec<_> = named.map(|(ports, number)| named_port_key(&main, ports, number)).collect();
         let (owner, generation) = (Owner::Policy(policy.uid.clone()), policy.generation);
         let membership = |key| Membership { owner: owner.clone(), key, generation };

@@ -133,7 +133,8 @@ pub struct Port {
     /// Written before it is attached, and removed after it is detached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floating: Option<Floating>,
-    /// It cools because the ledger was lost or restored, so a running pod may yet turn out to have it.
+    /// The ledger was lost or restored. If the port cools, a running pod may yet turn out to have it. If it is held, it
+    /// has a group that is not its pod's, and enters no new sandbox.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub recovered: bool,
 }

@@ -37,3 +37,11 @@ pub fn parse(text: &str) -> Option<IpNet> {
 pub fn is_host(prefix: &IpNet) -> bool {
     prefix.prefix_len() == prefix.max_prefix_len()
 }
+
+/// Kubernetes has accepted leading zeros, and reads them as decimal.
+pub fn parse_ip(text: &str) -> Option<std::net::IpAddr> {
+    text.parse().ok().or_else(|| {
+        let octets: Vec<u8> = text.split('.').map(|octet| octet.parse().ok()).collect::<Option<_>>()?;
+        Some(<[u8; 4]>::try_from(octets).ok()?.into())
+    })
+}

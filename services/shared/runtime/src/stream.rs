@@ -2,6 +2,7 @@
 
 mod assembler;
 pub mod directory;
+pub mod holders;
 pub mod shared;
 pub mod store;
 pub mod subscription;

@@ -93,8 +93,11 @@ impl Watched for Ingress {
             spec.rules.iter().flatten().map(|rule| rule.http.as_ref().map_or(1, |http| http.paths.len()));
         let has_long_host =
             spec.rules.iter().flatten().flat_map(|it| &it.host).any(|it| it.len() > LONGEST_NAME);
-        if paths.sum::<usize>() > MOST_PATHS || has_long_host {
-            let problem = format!("it has over {MOST_PATHS} paths, or a host of over {LONGEST_NAME} bytes");
+        let of_tls = spec.tls.iter().flatten().map(|tls| tls.hosts.as_ref().map_or(1, Vec::len));
+        if paths.sum::<usize>().max(of_tls.sum()) > MOST_PATHS || has_long_host {
+            let problem = format!(
+                "it has over {MOST_PATHS} paths or TLS hosts, or a host of over {LONGEST_NAME} bytes"
+            );
             return Body::Ingress(Routing { problem, ..bare });
         }
         for rule in spec.rules.into_iter().flatten() {
@@ -285,5 +288,20 @@ mod tests {
             assert_eq!(problem(key, " 0.0.0.0/0"), "");
         }
         assert_eq!(problem("nginx.ingress.kubernetes.io/proxy-body-size", "1m"), "");
+    }
+
+    #[test]
+    fn each_limit_holds_by_itself() {
+        let ingress = |host: usize, tls: usize| {
+            let spec = json!({"rules": [{"host": "h".repeat(host)}], "tls": [{"hosts": vec!["h"; tls]}]});
+            routing::<Ingress>(json!({"spec": spec})).problem.is_empty()
+        };
+        let route = |port: usize, more: usize| {
+            let spec =
+                json!({"port": {"targetPort": "p".repeat(port)}, "alternateBackends": vec![json!({}); more]});
+            routing::<OpenshiftRoute>(json!({"metadata": {}, "spec": spec})).problem.is_empty()
+        };
+        assert!(ingress(253, 1000) && !ingress(254, 1) && !ingress(1, 1001));
+        assert!(route(253, 15) && !route(254, 0) && !route(1, 16));
     }
 }

@@ -99,6 +99,7 @@ impl Watched for EndpointSlice {
                     serving: conditions.serving.unwrap_or(true),
                     terminating: conditions.terminating.unwrap_or(false),
                     pod: pod.unwrap_or_default(),
+                    foreign: false,
                 })
             });
         let owner = metadata.owner_references.into_iter().flatten().find(|owner| owner.kind == "Service");

@@ -138,6 +138,7 @@ fn a_service_at_the_limit_is_served_and_one_past_it_is_told_why_not() {
         address: Ipv4Addr::from_bits(0x0a00_0000 + n).into(),
         ready: true,
         draining: false,
+        is_foreign: false,
         node: None,
         hints: None,
     };
@@ -163,8 +164,37 @@ fn a_host_port_is_open_on_its_own_node_and_captures_no_other_address() {
         host_ports: vec![host_port(""), host_port("10.96.0.10")],
         ..Pod::default()
     };
-    let plan = Plan::of_pod(&pod, &place());
+    let plan = Plan::of_pod(&pod, &place(), |_, _| false);
     assert_eq!(["0.0.0.0:53", "[::]:53"].map(|at| behind(&plan, id_of("b"), at).unwrap()), [[7], [8]]);
     assert_eq!((behind(&plan, 0, "10.96.0.10:53"), plan.on_node.openings.len()), (None, 0));
-    assert_eq!(Plan::of_pod(&pod, &Place { node: id_of("b"), ..place() }).on_node.openings.len(), 3);
+    assert_eq!(
+        Plan::of_pod(&pod, &Place { node: id_of("b"), ..place() }, |_, _| false).on_node.openings.len(),
+        3
+    );
+}
+
+#[test]
+fn a_node_port_leads_to_no_foreign_endpoint_and_the_cluster_ip_to_all() {
+    let mut slice = slice(&[(1, "a", "ready"), (2, "b", "ready")]);
+    slice.endpoints[1].is_foreign = true;
+    let plan = Plan::of_service(&service(), &[&slice], &place());
+    assert_eq!(behind(&plan, 0, "10.96.0.9:80"), Some(vec![1, 2]));
+    assert_eq!(behind(&plan, ANY_NODE, "0.0.0.0:30080"), Some(vec![1]));
+    assert!(plan.problems[0].contains("10.0.0.2"));
+    assert_eq!(
+        Plan::of_service(&service(), &[&slice], &Place { translates: false, ..place() }).on_node.openings,
+        []
+    );
+}
+
+#[test]
+fn a_host_port_gives_way_to_a_node_port() {
+    let host_ports =
+        vec![HostPort { protocol: "TCP".into(), host_port: 30080, port: 80, ..Default::default() }];
+    let pod = Pod { node: "a".into(), addresses: vec!["10.0.0.1".into()], host_ports, ..Default::default() };
+    let served = |taken| {
+        let plan = Plan::of_pod(&pod, &place(), |number, _| number == taken);
+        (plan.claims.len(), plan.on_node.openings.len(), plan.problems.len())
+    };
+    assert_eq!([served(30081), served(30080)], [(1, 1, 0), (0, 0, 1)]);
 }

@@ -1,11 +1,14 @@
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+};
 
 use anyhow::ensure;
-use kuryr_proto::Kind;
+use kuryr_proto::{EndpointSlice, Kind, Service, ServicePort, endpoint_slice, object::Body};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::proxy::plan::{Right, TCP};
+use crate::proxy::plan::{Place, Right, TCP};
 
 /// The kernel's maps. After each write they must make sense to a packet.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -158,4 +161,34 @@ proptest! {
             prop_assert_eq!(table.size(), (kernel.frontends.len(), slots));
         }
     }
+}
+
+#[test]
+fn at_the_limit_a_service_has_all_its_backends() {
+    struct Sink;
+    impl Maps for Sink {
+        fn write(&mut self, _: Write) -> Result<()> {
+            Ok(())
+        }
+    }
+    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
+    let ports = vec![ServicePort { protocol: "UDP".into(), port: 53, ..Default::default() }];
+    let endpoint = |n| endpoint_slice::Endpoint {
+        address: Ipv4Addr::from_bits(0x0a00_0000 + n as u32).to_string(),
+        ready: true,
+        ..Default::default()
+    };
+    let slice = EndpointSlice {
+        ports: ports.clone(),
+        endpoints: (0..6553 * tenths).map(endpoint).collect(),
+        ..Default::default()
+    };
+    let service = Service { cluster_ips: vec!["10.96.0.9".into()], ports, ..Default::default() };
+    let plan = Plan::of_service(&service, &[&slice.into()], &Place { translates: true, ..Place::default() });
+    let mut table = Table::default();
+    table
+        .set(&mut Sink, &Body::Service(service).key(), &plan)
+        .and_then(|()| table.commit(&mut Sink))
+        .unwrap();
+    assert_eq!(table.size(), (1, 6553 * tenths));
 }

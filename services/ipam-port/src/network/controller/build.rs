@@ -1,5 +1,7 @@
 //! Makes a network from the pool. Each step looks before it creates, so the whole can run again after any.
 
+use std::cmp::Reverse;
+
 use anyhow::{Result, anyhow};
 use kuryr_cloud::{
     Mark, Owned,
@@ -99,7 +101,16 @@ impl NetworkController {
             let listed = neutron.subnets(&[("network_id", &network.id)]).await;
             present = listed.map_err(problem_of(SUBNET_FAILED))?;
             present.retain(|each| each.network_id == network.id);
-            present.sort_by_key(|each| (!record.subnets.contains(&each.id), each.created_at.clone()));
+            let mut ports = Vec::new();
+            // A restored record no longer says which of two twins the pods are on.
+            if record.subnets.is_empty() && present.len() > 1 {
+                ports =
+                    neutron.ports(&[("network_id", &network.id)]).await.map_err(problem_of(SUBNET_FAILED))?;
+            }
+            let users = |id: &str| ports.iter().filter(|port| port.address_on(id).is_some()).count();
+            present.sort_by_key(|each| {
+                (!record.subnets.contains(&each.id), Reverse(users(&each.id)), each.created_at.clone())
+            });
         }
         let mut subnets = Vec::<Subnet>::new();
         for (pool, length) in pools.iter().zip([length, None]) {
@@ -184,6 +195,14 @@ impl NetworkController {
         neutron.relabel(&mut network, &ownership.description, None).await?;
         neutron.complete_tags(ownership, &mut network).await?;
         for twin in Vec::from_iter(twins.into_iter().filter_map(|it| network.subnet(it))) {
+            let mut ports = neutron.ports(&[("network_id", &network.id)]).await?;
+            ports.retain(|port| port.address_on(&twin.id).is_some());
+            if let [port] = &ports[..]
+                && let Some(interface) =
+                    network.router_interface(port.clone()).filter(|it| it.device_id == self.pod_router())
+            {
+                neutron.remove_interface(&interface).await?;
+            }
             neutron.delete(&twin).await?;
         }
         for twin in others {

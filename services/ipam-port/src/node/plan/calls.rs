@@ -179,7 +179,7 @@ impl Planner<'_> {
             }
             (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },
             _ if stuck => Job::Connect { id },
-            (State::Held, Some(ip)) if ip.attached.is_none() && desired?.floating_ip.is_some() => {
+            (State::Held, Some(ip)) if ip.attached.is_none() && desired?.may_float() => {
                 Job::Attach { id, project: class.project, floating: ip }
             }
             (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },

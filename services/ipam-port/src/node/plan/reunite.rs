@@ -59,7 +59,10 @@ impl Planner<'_> {
                 }
                 continue;
             };
+            // After a restore of etcd, a dead pod's address can be on a port that has another pod's groups.
+            let is_doubtful = !takes_over(main);
             hold(main, pod, wanted.first().unwrap_or(&Interface::default()), now);
+            main.recovered = is_doubtful;
             for (name, id) in record.iter().flat_map(|record| &record.extra_ports) {
                 let unknown = Interface { name: name.clone(), ..Interface::default() };
                 let interface = wanted.iter().find(|each| each.name == *name).unwrap_or(&unknown);
@@ -67,6 +70,10 @@ impl Planner<'_> {
                     ports.iter_mut().filter(|port| port.id == *id && available(port) && is_unclaimed(port));
                 extra.for_each(|port| hold(port, pod, interface, now));
             }
+        }
+        for port in self.plan.ledger.ports.iter_mut().filter(|port| port.recovered) {
+            let due = entry.desired_of_holder(port).and_then(|desired| desired.groups.as_ref());
+            port.recovered = due.is_none_or(|due| port.groups.iter().any(|id| !due.contains(id)));
         }
     }
 }

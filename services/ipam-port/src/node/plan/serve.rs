@@ -1,5 +1,7 @@
 //! The part of a plan that hands ports to pods.
 
+use std::time::Duration;
+
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::ledger::{Address, Port, State};
 use kuryr_runtime::k8s::events::{LONG_WAIT, WAITING};
@@ -10,6 +12,9 @@ use crate::{
     model::class::{Class, PortRequest},
     node::state::Recovery,
 };
+
+/// How long pods wait for the first audit by a replica that has not swept yet.
+const CONFIRMATION: Duration = Duration::from_secs(2);
 
 /// An interface for which a port must be made.
 pub struct Need<'a> {
@@ -42,6 +47,9 @@ impl<'a> Planner<'a> {
         self.state.kept_waiting.retain(|uid, _| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
         waiting.retain(|pod| self.state.cleared.contains(&pod.uid));
+        if !waiting.is_empty() && self.awaits_confirmation() {
+            return Vec::new();
+        }
         let requests = |pod: &Pod| entry.desired_of(pod)?.requests();
         let mut waiting = Vec::from_iter(waiting.into_iter().map(|pod| (pod, requests(pod))));
         // Those that can use only one port choose before those that can use any.
@@ -82,6 +90,16 @@ impl<'a> Planner<'a> {
             self.plan.served.push(Served { pod: pod.clone(), warm, since: since.unwrap_or(now) });
         }
         needs
+    }
+
+    /// Pods start without Neutron's word, but only if it does not come in time.
+    fn awaits_confirmation(&mut self) -> bool {
+        if self.state.is_confirmed || self.plan.ledger.ports.iter().all(|port| port.state == State::Held) {
+            return false;
+        }
+        self.state.want_first_audit();
+        let since = *self.state.unconfirmed_since.get_or_insert(self.input.now);
+        !self.due(since + CONFIRMATION)
     }
 
     /// For those that have been told no other cause.

@@ -6,13 +6,18 @@ use anyhow::Result;
 use kube::Client;
 use kuryr_cloud::neutron::Neutron;
 use kuryr_config::{Config, GroupsDriver};
-use kuryr_proto::{Kind, Routing, Service, object::Body};
+use kuryr_proto::{Kind, ObjectName, Pod, Routing, Service, object::Body};
 use kuryr_records::{
-    annotations::{FLOATING_CHOICES, FLOATING_NETWORK, FLOATING_SUBNET, INTERNAL, SECURITY_GROUPS},
+    Ledger,
+    annotations::{
+        FLOATING_CHOICES, FLOATING_IP, FLOATING_NETWORK, FLOATING_SUBNET, INTERNAL, SECURITY_GROUPS,
+    },
     grants::{GRANT, is_granted},
     group_set::Owner,
+    prefixes::parse_ip,
     router,
 };
+use kuryr_runtime::stream::holders::{Holders, Verdict};
 use kuryr_watcher::list_once;
 
 use crate::{snapshot::Snapshot, terminal::Finding};
@@ -28,11 +33,13 @@ pub async fn list(
     cluster: &Snapshot,
     neutron: &Neutron,
 ) -> Result<Vec<Finding>> {
+    let routes = routes(client, config).await?;
     let found = [
         policies(config, cluster),
         floating_ips(config, cluster),
-        endpoints(client, cluster).await?,
-        routing(client, config).await?,
+        open_ports(config, cluster),
+        endpoints(client, cluster, &routes).await?,
+        routing(&routes),
     ];
     Ok(found.into_iter().flatten().chain(groups(config, cluster, neutron).await?).collect())
 }
@@ -82,53 +89,91 @@ fn floating_ips(config: &Config, cluster: &Snapshot) -> Option<Finding> {
     )
 }
 
-async fn endpoints(client: &Client, cluster: &Snapshot) -> Result<Option<Finding>> {
-    let of_pods = cluster
-        .pods
-        .values()
-        .flat_map(|pod| pod.addresses.iter().map(|address| (address, pod.namespace.as_str())));
-    let holders = BTreeMap::from_iter(
-        of_pods.chain(cluster.nodes.values().flat_map(|node| &node.addresses).map(|address| (address, ""))),
-    );
+fn open_ports(config: &Config, cluster: &Snapshot) -> Option<Finding> {
+    let is_new = !cluster.group_sets.contains_key(&Owner::Exposed.to_string());
+    let is_exposed = |pod: &&Pod| {
+        let is_isolated = cluster.policies.values().any(|it| it.ingress.is_some() && it.selects(pod));
+        pod.annotations.contains_key(FLOATING_IP)
+            && !pod.annotations.contains_key(SECURITY_GROUPS)
+            && !is_isolated
+    };
+    let pods = cluster.pods.values().filter(is_exposed).map(|pod| {
+        format!(
+            "{} (declares {:?})",
+            pod.object_name(),
+            Vec::from_iter(pod.named_ports.iter().map(|it| it.port))
+        )
+    });
+    let is_own = |ledger: &Ledger| {
+        config.host_port.security_groups.is_empty() && ledger.host.as_ref().is_some_and(|it| !it.adopted)
+    };
+    let hosts =
+        cluster.ledgers().filter(|it| is_own(it.1)).map(|(node, _)| format!("the host's port of {node}"));
+    warning(
+        "if pod_security_groups admit everything, outside will reach only declared ports and Services' targets here",
+        "declare each pod's containerPorts; for hosts, name groups in [host_port] security_groups",
+        pods.chain(hosts).filter(|_| is_new),
+    )
+}
+
+async fn endpoints(client: &Client, cluster: &Snapshot, routes: &[Routing]) -> Result<Option<Finding>> {
+    let mut holders = Holders::default();
+    for kind in [Kind::KuryrNode, Kind::Node, Kind::Service, Kind::Pod] {
+        for body in
+            list_once(client, kind, (kind == Kind::Pod).then(|| "spec.hostNetwork=true".into())).await?
+        {
+            holders.set(&body.key(), Some(&body));
+            if let Body::Pod(pod) = &body {
+                holders.set_pod(&pod.object_name(), Some(&body));
+            }
+        }
+    }
+    let floating = cluster.balancers.iter().filter(|it| it.1.floating_ip.is_some()).map(|it| it.0.clone());
+    let mut public = BTreeSet::from_iter(floating);
+    public.extend(cluster.services.iter().filter(|it| !it.1.node_ports.is_empty()).map(|it| it.0.clone()));
+    for route in routes {
+        let backends = route.rules.iter().flat_map(|rule| &rule.backends).chain(&route.default_backend);
+        public.extend(backends.map(|it| ObjectName::new(&route.namespace, &it.service)));
+    }
     let mut names = BTreeSet::new();
     for body in list_once(client, Kind::EndpointSlice, None).await? {
         let Body::EndpointSlice(slice) = body else { continue };
-        let name = kuryr_proto::ObjectName::new(&slice.namespace, &slice.service);
-        let is_foreign = slice
-            .endpoints
-            .iter()
-            .any(|it| holders.get(&it.address).is_some_and(|holder| *holder != slice.namespace));
-        let is_exposed = cluster.balancers.get(&name).is_some_and(|it| it.floating_ip.is_some());
-        names.extend((is_foreign && is_exposed && slice.service_uid.is_empty()).then(|| name.to_string()));
+        let name = ObjectName::new(&slice.namespace, &slice.service);
+        let mut addresses = slice.endpoints.iter().filter_map(|it| parse_ip(&it.address));
+        let is_foreign =
+            addresses.any(|ip| matches!(holders.judge(ip, &slice.namespace, 0, true), Verdict::Foreign(_)));
+        names.extend((is_foreign && public.contains(&name)).then(|| name.to_string()));
     }
     Ok(warning(
-        "these Services' floating IPs will not lead to nodes or to other namespaces' pods",
+        "these Services will not lead from outside to nodes, or to other namespaces' pods and Services",
         "move each Service to its pods' namespace",
         names,
     ))
 }
 
-async fn routing(client: &Client, config: &Config) -> Result<Option<Finding>> {
-    let mut names = Vec::new();
-    for (kind, _) in
-        [(Kind::Ingress, config.ingress.ingresses), (Kind::OpenshiftRoute, config.ingress.routes)]
-            .into_iter()
-            .filter(|(_, is_on)| *is_on)
-    {
+/// The Ingresses and Routes that the router may serve.
+async fn routes(client: &Client, config: &Config) -> Result<Vec<Routing>> {
+    let kinds = [
+        config.ingress.ingresses.then_some(Kind::Ingress),
+        config.ingress.routes.then_some(Kind::OpenshiftRoute),
+    ];
+    let mut routes = Vec::new();
+    for kind in kinds.into_iter().flatten() {
         for body in list_once(client, kind, None).await? {
             let (Body::Ingress(it) | Body::OpenshiftRoute(it)) = body else { continue };
-            let Routing { namespace, name, problem, class, .. } = it;
-            names.extend(
-                (!problem.is_empty() && ["", router::NAME].contains(&&*class))
-                    .then(|| format!("{namespace}/{name}: {problem}")),
-            );
+            routes.extend(["", router::NAME].contains(&&*it.class).then_some(it));
         }
     }
-    Ok(warning(
+    Ok(routes)
+}
+
+fn routing(routes: &[Routing]) -> Option<Finding> {
+    let closed = routes.iter().filter(|it| !it.problem.is_empty());
+    warning(
         "these Ingresses and Routes will lead nowhere",
         "remove the cause, or give them to another controller",
-        names,
-    ))
+        closed.map(|it| format!("{}/{}: {}", it.namespace, it.name, it.problem)),
+    )
 }
 
 async fn groups(config: &Config, cluster: &Snapshot, neutron: &Neutron) -> Result<Vec<Finding>> {

@@ -190,3 +190,32 @@ proptest! {
         world.check(&amphora);
     }
 }
+
+#[test]
+fn a_namespace_past_its_paths_or_its_hosts_names_loses_only_its_newest_objects() {
+    let object = |namespace, number: usize, host: &dyn Fn(usize) -> String| {
+        let rules = (0..1000).map(|at| rule(&host(at), &format!("/{number}/{at}"), "s")).collect();
+        ingress(namespace, &format!("i{number}"), rules)
+    };
+    let (one, long) = (|_| "a.test".to_owned(), |at| format!("h{at}.{0}.{0}.{0}.test", "x".repeat(60)));
+    let objects = [
+        object("a", 0, &one),
+        object("a", 1, &one),
+        object("a", 2, &one),
+        object("b", 3, &long),
+        object("c", 4, &|_| "c.test".into()),
+    ];
+    let hosts = Hosts::new(&Vec::from_iter(&objects), &Default::default());
+    let refused = objects.each_ref().map(|it| !hosts.reports[it.spec.uid.as_str()].notes.is_empty());
+    assert_eq!(refused, [false, false, true, true, false]);
+}
+
+#[test]
+fn at_the_limit_a_namespace_has_all_its_paths() {
+    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
+    let object = |number| {
+        let rules = (0..100).map(|at| rule(&format!("h{number}-{}.test", at / 10), &format!("/{at}"), "s"));
+        ingress("a", &format!("i{number}"), rules.collect())
+    };
+    assert!(table(&Vec::from_iter((0..2 * tenths).map(object)), |_| true).http.len() >= 200 * tenths);
+}

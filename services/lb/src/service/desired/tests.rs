@@ -160,3 +160,30 @@ fn a_restriction_on_the_floating_ip_is_obeyed_or_the_service_stays_closed() {
         );
     }
 }
+
+#[test]
+fn a_service_with_over_a_thousand_ports_gets_no_load_balancer() {
+    let need = |count| {
+        let service = Service {
+            ports: vec![service().ports[0].clone(); count],
+            cluster_ips: vec!["10.96.0.9".into()],
+            r#type: "LoadBalancer".into(),
+            ..service()
+        };
+        let need = crate::service::need::Need::of(&service, &kuryr_config::Config::from_text("").unwrap());
+        (need.balancer.is_some(), need.notes.len())
+    };
+    assert_eq!([need(1000), need(1001)], [(true, 0), (false, 1)]);
+}
+
+#[test]
+fn at_the_limit_a_load_balancer_has_all_members() {
+    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
+    let addresses = Vec::from_iter((0..500 * tenths).map(|at| format!("10.0.{}.{}", at / 250, at % 250)));
+    let slices =
+        addresses.chunks(100).map(|some| slice(8080, &Vec::from_iter(some.iter().map(|it| (&**it, "r")))));
+    let mut service = service();
+    service.ports = (1..=4).map(|port| ServicePort { port, ..service.ports[0].clone() }).collect();
+    let listeners = desired(&service, &Vec::from_iter(slices), "ovn").listeners;
+    assert_eq!(listeners.iter().map(|it| it.members.len()).sum::<usize>(), 2000 * tenths);
+}

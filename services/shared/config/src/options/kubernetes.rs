@@ -121,7 +121,7 @@ pub const KUBERNETES: &[Opt] = &[
         .of(Services),
     opt("endpoints_lbaas_driver", OneOf(&[plain("lbaasv2")]), "lbaasv2", "Makes load balancers.").of(Services),
     opt("endpoints_driver_octavia_provider", PROVIDER, "default",
-        "The Octavia provider. default leaves the choice to Octavia.").of(Services),
+        "The Octavia provider. default leaves the choice to lb.").of(Services),
     opt("service_public_ip_driver", OneOf(&[plain("neutron_floating_ip")]), "neutron_floating_ip",
         "Gives Services their public addresses.").of(Services),
     opt("namespace_project_driver", PROJECT_DRIVER, "default", "Chooses a namespace's project.")

@@ -169,7 +169,9 @@ pub const HOST_PORT: &[Opt] = &[
     opt("subnets", List(&Uuid), "",
         "Gives each neutron-vif node a port of its own, through which it reaches pods and Services: the ID of \
          a subnet, and for dual stack that of another on its network.").added(),
-    opt("security_groups", List(&Uuid), "", "The IDs of its groups. If not set: pod_security_groups.").added(),
+    opt("security_groups", List(&Uuid), "",
+        "The IDs of its groups. If not set: pod_security_groups, closed to outside but for Services' target ports.")
+        .added(),
     opt("routes", List(&Cidr), "", "What to route through it besides the pod and service ranges.").added(),
 ];
 

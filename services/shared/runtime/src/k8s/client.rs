@@ -18,7 +18,10 @@ use kube::{
 use kuryr_config::Kubernetes;
 pub use kuryr_records::version;
 use tokio::net::{UdpSocket, lookup_host};
-use tower::{timeout::TimeoutLayer, util::MapRequestLayer};
+use tower::{
+    timeout::TimeoutLayer,
+    util::{MapRequestLayer, MapResponseLayer},
+};
 
 const DEFAULT_API_ROOT: &str = "https://localhost:6443";
 
@@ -61,6 +64,7 @@ impl Cluster {
         let client = ClientBuilder::try_from(config)
             .context("cannot set up the Kubernetes client")?
             .with_layer(&MapRequestLayer::new(authorize))
+            .with_layer(&MapResponseLayer::new(super::nesting::clip))
             .with_layer(&TimeoutLayer::new(settings.watch_read_timeout))
             .build();
         Ok(Self { client, url })

@@ -1,11 +1,17 @@
 //! The watcher's client: one stream of changes that outlives connections and replicas.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use kuryr_config::Config;
-use kuryr_proto::{Kind, SubscribeRequest, SubscribeResponse, Version, watcher_client::WatcherClient};
+use kuryr_proto::{
+    Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
+};
 
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Streaming, transport::Endpoint};
@@ -63,6 +69,10 @@ pub struct Subscription {
     backoff: Backoff,
     stream: Option<Messages>,
     assembler: Assembler,
+    /// Cuts an object down to what this subscriber needs, before a snapshot holds it. It may leave pods out.
+    pub thin: Option<fn(Body) -> Option<Body>>,
+    /// The pods that it has let through.
+    kept: HashSet<Key>,
     /// How many lose their streams when this one does.
     crowd: u32,
     /// For a proxy: when the watcher learnt of the changes last given. `None` for a snapshot.
@@ -87,6 +97,8 @@ impl Subscription {
             backoff: RECONNECT,
             stream: None,
             assembler: Assembler::default(),
+            thin: None,
+            kept: HashSet::new(),
             crowd: 0,
             changed_at: None,
         }
@@ -127,6 +139,7 @@ impl Subscription {
             Some(stream) => stream,
             None => {
                 self.assembler.begin_snapshot();
+                self.kept.clear();
                 let version = |(kind, version): (&Kind, &u64)| Version {
                     kind: (*kind).into(),
                     resource_version: *version,
@@ -138,7 +151,8 @@ impl Subscription {
         };
         let message =
             stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
-        let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+        let mut message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+        self.thin.into_iter().for_each(|cut| thin(&mut message, cut, &mut self.kept));
         self.versions.extend(message.versions.iter().map(|it| (it.kind(), it.resource_version)));
         if !self.request.node.is_empty() || self.request.for_proxy {
             self.crowd = message.nodes;
@@ -146,6 +160,21 @@ impl Subscription {
         let is_timed = message.changed_us > 0 && !self.assembler.is_in_snapshot();
         self.changed_at = Timestamp::from_microsecond(message.changed_us).ok().filter(|_| is_timed);
         Ok(self.assembler.accept(message))
+    }
+}
+
+/// A pod that is no longer let through counts as removed.
+fn thin(message: &mut SubscribeResponse, cut: fn(Body) -> Option<Body>, kept: &mut HashSet<Key>) {
+    message.removals.iter().for_each(|it| _ = kept.remove(&it.clone().into()));
+    for object in &mut message.upserts {
+        let Some(body) = object.body.take() else { continue };
+        let pod = (body.kind() == Kind::Pod).then(|| body.key());
+        object.body = cut(body);
+        match pod {
+            Some(key) if object.body.is_some() => _ = kept.insert(key),
+            Some(key) => message.removals.extend(kept.take(&key).map(Into::into)),
+            None => {}
+        }
     }
 }
 

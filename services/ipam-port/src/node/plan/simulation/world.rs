@@ -12,7 +12,7 @@ use crate::{
     index::Index,
     model::{
         class::PortRequest,
-        lookup::Answer,
+        lookup::{Answer, Lookup},
         port::{Cause, Failure},
         settings::PoolLimits,
     },
@@ -177,7 +177,10 @@ impl World {
         for lookup in
             Vec::from_iter(self.index.lookups().filter(|it| self.index.answer(it).is_none()).cloned())
         {
-            let answer = Answer::Subnet(self.subnets[SUBNET].clone());
+            let answer = match lookup {
+                Lookup::Claim { .. } => Answer::Claim(Ok(())),
+                _ => Answer::Subnet(self.subnets[SUBNET].clone()),
+            };
             self.index.change(|index, touched| index.learn(&lookup, answer, touched));
         }
         self.state.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.reconcile_node(node));
@@ -189,7 +192,10 @@ impl World {
         state.cleared = index.waiting().iter().map(|pod| pod.uid.clone()).collect();
         let confirmed = &Confirmed {
             node_gone: index.node.is_none(),
-            pods_gone: missing_holders(index, state, self.now).into_iter().map(|holder| holder.uid).collect(),
+            pods_gone: missing_holders(index, state, self.now)
+                .into_iter()
+                .map(|holder| (holder.pod(), holder.uid))
+                .collect(),
             scaled_away: around.scaled_away.iter().map(|keep| keep.pod()).collect(),
         };
         let budget = share_budget(

@@ -3,25 +3,26 @@
 use std::{
     collections::{BTreeSet, HashMap},
     net::IpAddr,
+    sync::Arc,
 };
 
-use kuryr_proto::{EndpointSlice, Key, Kind, KuryrNode, ObjectName, object::Body, pod::Life, port::State};
-use kuryr_runtime::multimap::MultiMap;
+use kuryr_proto::{Key, Kind, KuryrNode, ObjectName, Port, object::Body, pod::Life, port::State};
+use kuryr_records::prefixes::parse_ip;
 
-use crate::model::parse_ip;
+use crate::multimap::MultiMap;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Holder {
     /// `since` is in Unix seconds, and 0 for an address that outlasts its pods.
     Pod {
-        namespace: String,
+        namespace: Arc<str>,
         since: i64,
     },
     /// A port in a pool, or on its way there.
     Nobody,
-    Node(String),
+    Node(Arc<str>),
     Service {
-        namespace: String,
+        namespace: Arc<str>,
     },
 }
 
@@ -38,7 +39,10 @@ pub enum Verdict {
 pub struct Holders {
     /// Two tenants' networks can have the same address.
     of: HashMap<IpAddr, Vec<Holder>>,
-    sources: HashMap<Key, BTreeSet<(IpAddr, Holder)>>,
+    sources: HashMap<Key, Box<[(IpAddr, Holder)]>>,
+    /// By namespace, the floating IPs of its pods.
+    floating: MultiMap<String, (String, IpAddr)>,
+    floating_on: HashMap<String, Vec<(String, IpAddr)>>,
     /// The nodes of the pods on the host's network, and the other way round by namespace.
     hosts: HashMap<ObjectName, String>,
     guests: MultiMap<(String, String), String>,
@@ -47,10 +51,10 @@ pub struct Holders {
 fn in_ledger(ledger: &KuryrNode) -> BTreeSet<(IpAddr, Holder)> {
     let mut all = Vec::new();
     // A pod may be running on a recovered port, for all that the ledger knows.
-    for port in ledger.ports.iter().filter(|port| !port.recovered) {
+    for port in ledger.ports.iter().filter(|port| !port.recovered || port.holder.is_some()) {
         let since = if port.bespoke || port.keep.is_some() { 0 } else { port.since_ms / 1000 };
         let holder = match port.holder.as_ref().filter(|_| port.state() == State::Held) {
-            Some(pod) => Holder::Pod { namespace: pod.namespace.clone(), since },
+            Some(pod) => Holder::Pod { namespace: pod.namespace.as_str().into(), since },
             None => Holder::Nobody,
         };
         all.extend(port.addresses.iter().map(|it| (it.ip.as_str(), holder.clone())));
@@ -60,7 +64,7 @@ fn in_ledger(ledger: &KuryrNode) -> BTreeSet<(IpAddr, Holder)> {
         .iter()
         .flat_map(|host| host.addresses.iter().map(|it| &it.address).chain(&host.forwarding));
     let bare = of_host.chain(&ledger.forwarding).filter_map(|text| text.split('/').next());
-    all.extend(bare.map(|text| (text, Holder::Node(ledger.name.clone()))));
+    all.extend(bare.map(|text| (text, Holder::Node(ledger.name.as_str().into()))));
     all.into_iter().filter_map(|(text, holder)| Some((parse_ip(text)?, holder))).collect()
 }
 
@@ -72,14 +76,17 @@ impl Holders {
         };
         let after = match (key.kind, body) {
             (_, Some(Body::KuryrNode(ledger))) => in_ledger(ledger),
-            (_, Some(Body::Node(node))) => each(&node.addresses, Holder::Node(node.name.clone())),
+            (_, Some(Body::Node(node))) => each(&node.addresses, Holder::Node(node.name.as_str().into())),
             (_, Some(Body::Service(it))) => {
-                each(&it.cluster_ips, Holder::Service { namespace: it.namespace.clone() })
+                each(&it.cluster_ips, Holder::Service { namespace: it.namespace.as_str().into() })
             }
             (Kind::KuryrNode | Kind::Node | Kind::Service, _) => BTreeSet::new(),
             _ => return Vec::new(),
         };
-        let before = self.sources.remove(key).unwrap_or_default();
+        let before = BTreeSet::from_iter(self.sources.remove(key).unwrap_or_default());
+        if key.kind == Kind::KuryrNode {
+            self.set_floating(&key.name, body);
+        }
         let changed = before.symmetric_difference(&after).map(|(address, _)| *address).collect();
         for (address, holder) in before.difference(&after) {
             let all = self.of.entry(*address).or_default();
@@ -91,8 +98,28 @@ impl Holders {
         for (address, holder) in after.difference(&before) {
             self.of.entry(*address).or_insert_with(|| Vec::with_capacity(1)).push(holder.clone());
         }
-        self.sources.extend((!after.is_empty()).then(|| (key.clone(), after)));
+        self.sources.extend((!after.is_empty()).then(|| (key.clone(), after.into_iter().collect())));
         changed
+    }
+
+    fn set_floating(&mut self, node: &str, body: Option<&Body>) {
+        let ports = if let Some(Body::KuryrNode(ledger)) = body { &ledger.ports[..] } else { &[] };
+        let floating = |port: &Port| {
+            Some((port.holder.as_ref()?.namespace.clone(), parse_ip(&port.floating.as_ref()?.attached)?))
+        };
+        let (before, after) = (
+            self.floating_on.remove(node).unwrap_or_default(),
+            Vec::from_iter(ports.iter().filter_map(floating)),
+        );
+        for (all, is_there) in [(&before, false), (&after, true)] {
+            all.iter()
+                .for_each(|(namespace, ip)| self.floating.set(namespace, &(node.to_owned(), *ip), is_there));
+        }
+        self.floating_on.extend((!after.is_empty()).then(|| (node.to_owned(), after)));
+    }
+
+    pub fn floating_ips_of(&self, namespace: &String) -> usize {
+        self.floating.get(namespace).count()
     }
 
     /// Returns whether the pod has come to a host's network, or left it.
@@ -113,19 +140,17 @@ impl Holders {
         before != after
     }
 
-    /// An address that nothing in the cluster has is a VM's, or outside.
-    pub fn judge(&self, address: IpAddr, slice: &EndpointSlice, is_public: bool) -> Verdict {
+    /// For a slice of the namespace `own`, with its `written`. An address that nothing in the cluster has is a VM's, or outside.
+    pub fn judge(&self, address: IpAddr, own: &str, written: i64, is_public: bool) -> Verdict {
         let verdict = |holder: &Holder| match holder {
             Holder::Nobody => Verdict::Outdated,
-            Holder::Pod { namespace, .. } | Holder::Service { namespace }
-                if *namespace == slice.namespace =>
-            {
+            Holder::Pod { namespace, .. } | Holder::Service { namespace } if **namespace == *own => {
                 Verdict::Serves
             }
             Holder::Pod { .. } if is_public => Verdict::Foreign("another namespace's pod"),
-            Holder::Pod { since, .. } if *since > slice.written => Verdict::Outdated,
+            Holder::Pod { since, .. } if *since > written => Verdict::Outdated,
             Holder::Service { .. } if is_public => Verdict::Foreign("another namespace's Service"),
-            Holder::Node(node) if is_public && !self.guests.has(&(slice.namespace.clone(), node.clone())) => {
+            Holder::Node(node) if is_public && !self.guests.has(&(own.to_owned(), node.to_string())) => {
                 Verdict::Foreign("a node on whose network this namespace has no pod")
             }
             _ => Verdict::Serves,
