@@ -654,7 +654,9 @@ spec:
                         type: string
                       hybrid:
                         default: false
-                        description: A Linux bridge stands between the pod and the switch.
+                        description: >-
+                          A Linux bridge stands between the switch and the pod, or its VM. No group
+                          filters a subport then.
                         type: boolean
                       kind:
                         description: Absent for a veth on the node's Open vSwitch.
@@ -750,7 +752,9 @@ spec:
                           type: string
                         hybrid:
                           default: false
-                          description: A Linux bridge stands between the pod and the switch.
+                          description: >-
+                            A Linux bridge stands between the switch and the pod, or its VM. No group
+                            filters a subport then.
                           type: boolean
                         kind:
                           description: Absent for a veth on the node's Open vSwitch.

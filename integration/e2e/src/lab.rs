@@ -118,6 +118,14 @@ impl Lab {
         self.defer(|| rig().deploy(&[]));
     }
 
+    /// Restarts `neutron` or `octavia` with these lines after its settings, until the test ends.
+    pub fn retune(&self, service: &'static str, lines: &[&str]) {
+        self.assert_exclusive();
+        let retune = move || crate::command::cmd("/lab/retune").arg(service);
+        self.defer(move || drop(retune().run()));
+        lines.iter().fold(retune(), |command, line| command.arg(line)).run();
+    }
+
     pub fn neutron(&self) -> &'static NeutronProxy {
         self.assert_exclusive();
         &rig().neutron

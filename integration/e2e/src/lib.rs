@@ -8,6 +8,7 @@ pub mod annotation;
 pub mod client;
 pub mod cni;
 pub mod command;
+pub mod doctor;
 pub mod keystone;
 pub mod kube;
 mod lab;

@@ -108,7 +108,18 @@ pub fn delete_balancer(id: &str) {
 /// Puts a row of Octavia's database into ERROR, as a provider's failure does.
 #[track_caller]
 pub fn fail(table: &str, id: &str) {
-    let update = format!("update {table} set provisioning_status = 'ERROR' where id = '{id}'");
+    set(table, id, "provisioning_status = 'ERROR'");
+}
+
+/// As `fail`, for one that serves no more.
+#[track_caller]
+pub fn ruin(table: &str, id: &str) {
+    set(table, id, "provisioning_status = 'ERROR', operating_status = 'OFFLINE'");
+}
+
+#[track_caller]
+pub fn set(table: &str, id: &str, columns: &str) {
+    let update = format!("update {table} set {columns} where id = '{id}'");
     let changed = cmd("mariadb --skip-column-names octavia -e").arg(update + "; select row_count()").run();
     assert_eq!(changed, "1", "rows of {table} with the ID {id}");
 }

@@ -68,7 +68,10 @@ fn is_target(name: &str) -> bool {
 fn profile() -> &'static str {
     if workers_are_nested() || is_target("nested") {
         "nested"
-    } else if ["namespaces", "devices", "emulated", "cluster", "proxy", "soak"].into_iter().any(is_target) {
+    } else if ["namespaces", "devices", "emulated", "cluster", "proxy", "soak", "ovs"]
+        .into_iter()
+        .any(is_target)
+    {
         "namespaces"
     } else if is_target("ingress") {
         "ingress"

@@ -120,6 +120,9 @@ class Agent:
         (FILES / "certs" / balancer / name).unlink(missing_ok=True)
 
     def upload_config(self, amphora: Any, balancer: str, config: str, **_: object) -> None:
+        if (fault := FILES / f"fail-once-{balancer}").exists():
+            fault.unlink()
+            raise RuntimeError("a test has asked for this push to fail")
         write(FILES / balancer / "haproxy.cfg", config.encode())
 
     def reload_listener(self, amphora: Any, balancer: str, *_: object, **__: object) -> None:

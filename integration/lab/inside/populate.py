@@ -20,6 +20,10 @@ identity.assign_project_role_to_user(project, user, identity.find_role("admin"))
 tenant_a, tenant_b = (identity.create_project(name=name, domain_id="default") for name in ("tenant-a", "tenant-b"))
 
 net = openstack.connect(cloud="kuryr").network
+# The tests together need more than the default quotas, which only tenant-a keeps.
+QUOTAS = ["networks", "subnets", "ports", "routers", "floating_ips", "security_groups", "security_group_rules"]
+for roomy in (project.id, tenant_b.id, admin.current_project_id):
+    net.update_quota(roomy, **dict.fromkeys(QUOTAS, -1))
 
 
 def subnet(network: Any, cidr: str, gateway: str, pool: tuple[str, str] | None = None) -> Any:

@@ -147,7 +147,10 @@ impl World {
                 self.call("DELETE", format!("/v2/lbaas/loadbalancers/{id}"), Value::Null)
             }
             6 if let Some(id) = balancer => {
-                self.cloud.octavia.put(id, &json!({"provisioning_status": "ERROR"}))
+                let operating = self.pick(&["ONLINE", "OFFLINE"]);
+                self.cloud
+                    .octavia
+                    .put(id, &json!({"provisioning_status": "ERROR", "operating_status": operating}))
             }
             7 if let Some(id) = member["id"].as_str() => self.call(
                 "DELETE",

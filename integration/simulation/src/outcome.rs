@@ -101,10 +101,9 @@ impl World {
         for service in &services {
             let own = balancers.iter().find(|it| it["description"].text().ends_with(uid(service)));
             let own = own.with_context(|| format!("{:?} has no load balancer", key(service)))?;
-            ensure!(
-                own["provisioning_status"] == "ACTIVE" && own["vip_address"] == service["spec"]["clusterIP"],
-                "{own}"
-            );
+            let serves = own["provisioning_status"] == "ACTIVE"
+                || (own["provisioning_status"] == "ERROR" && own["operating_status"] == "ONLINE");
+            ensure!(serves && own["vip_address"] == service["spec"]["clusterIP"], "{own}");
             let listeners =
                 octavia.all("listener").filter(|it| it["balancer"] == own["id"]).map(|listener| {
                     let members =

@@ -152,11 +152,15 @@ impl World {
             let selecting = policies.iter().filter(|policy| selects(policy, pod));
             let version =
                 |it: &Arc<Value>| (uid(it).to_owned(), it["metadata"]["generation"].as_u64().unwrap_or(0));
-            let isolating = selecting.clone().filter(|it| closes(it, "Ingress")).map(version).collect();
+            let isolating = selecting.filter(|it| closes(it, "Ingress")).map(version).collect();
             let new = || Birth { isolated_by: Clone::clone(&isolating), ..Birth::default() };
             let birth = self.births.entry(uid(pod).into()).or_insert_with(new);
             birth.isolated_by = &birth.isolated_by & &isolating;
-            birth.selected_by.extend(selecting.map(|it| uid(it).to_owned()));
+            if birth.guises.iter().all(|it| it["metadata"]["labels"] != pod["metadata"]["labels"]) {
+                birth.guises.push(pod.clone());
+            }
+            let ever = policies.iter().filter(|policy| birth.guises.iter().any(|pod| selects(policy, pod)));
+            birth.selected_by.extend(ever.map(|it| uid(it).to_owned()));
         }
     }
 }

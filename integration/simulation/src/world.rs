@@ -41,8 +41,10 @@ pub struct Sandbox {
 pub struct Birth {
     /// The UIDs and generations of those that have closed its ingress since it was created.
     pub isolated_by: BTreeSet<(String, u64)>,
-    /// The UIDs of all that have selected it at some time.
+    /// The UIDs of all that have selected it at some time, by any of its labels: a change of those takes a while to hold.
     pub selected_by: BTreeSet<String>,
+    /// The pod under each set of labels that it has had.
+    pub guises: Vec<Arc<Value>>,
 }
 
 pub struct World {

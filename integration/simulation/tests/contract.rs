@@ -13,12 +13,16 @@ use kuryr_simulation::{
 };
 use serde_json::{Value, json};
 
-/// Takes the method, the path, a header or none, and the body.
+/// Takes the method, the path, a header or none, and the body. The method `FAIL` puts a part of Octavia into ERROR.
 type Server = Box<dyn FnMut(&str, &str, &str, Value) -> Response>;
 
 fn fakes() -> Server {
     let (mut cloud, mut api) = (Cloud::new(fastrand::Rng::new()), ApiServer::new(fastrand::Rng::new()));
     Box::new(move |method, path, header, body| {
+        if method == "FAIL" {
+            cloud.octavia.put(path.rsplit('/').next().unwrap(), &json!({"provisioning_status": "ERROR"}));
+            return Response::new(200, &Value::Null);
+        }
         let mut request = Request::new(method, path, body);
         request.if_match = header.strip_prefix("If-Match: ").map(String::from);
         request.content_type = header.into();
@@ -30,6 +34,11 @@ fn lab() -> Server {
     let identity = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&identity, kube::admin_identity().join("\n")).unwrap();
     Box::new(move |method, path, header, body| {
+        if method == "FAIL" {
+            let table = if path.contains("/pools/") { "pool" } else { "load_balancer" };
+            kuryr_integration::octavia::fail(table, path.rsplit('/').next().unwrap());
+            return Response::new(200, &Value::Null);
+        }
         let mut curl = match path.split('/').nth(1) {
             Some("v2.0") => cmd("/lab/api network").arg(path),
             Some("v2") => cmd("/lab/api load-balancer").arg(path),
@@ -158,6 +167,20 @@ impl Story {
         };
         let [a, b, c] =
             ["10.77.0.2", "10.77.0.3", "10.77.0.4"].map(|ip| self.make("port", "port", port(Some(ip))));
+        let mut tagged = port(Some("10.77.0.5"));
+        tagged["tags"] = json!(["a"]);
+        let made = self.call("port with tags", "POST", "/v2.0/ports", json!({"port": tagged}))["port"].take();
+        self.note("its tags", &made["tags"]);
+        self.call("tags", "PUT", &format!("/v2.0/ports/{}/tags", made["id"].text()), json!({"tags": ["a"]}));
+        self.call("device", "PUT", &format!("/v2.0/ports/{a}"), json!({"port": {"device_id": "a"}}));
+        let loose = self.call(
+            "list",
+            "GET",
+            &format!("/v2.0/ports?network_id={network}&fixed_ips=subnet_id={subnet}&device_id="),
+            Value::Null,
+        );
+        self.note("ports with no device", loose["ports"].items().len());
+        self.delete("delete it", "ports", made["id"].text());
         self.make("taken address", "port", port(Some("10.77.0.2")));
         self.call("too many ports", "POST", "/v2.0/ports", json!({"ports": vec![port(None); 3]}));
         let query = format!("/v2.0/ports?network_id={network}&fixed_ips=subnet_id={subnet}");
@@ -276,8 +299,20 @@ impl Story {
         );
         let members = format!("/v2/lbaas/pools/{}/members", pools["pools"][0]["id"].text());
         self.call("a member twice", "POST", &members, json!({"member": member}));
+        let pool = format!("/v2/lbaas/pools/{}", pools["pools"][0]["id"].text());
+        (self.server)("FAIL", &pool, "", Value::Null);
+        self.call("members of a failed pool", "PUT", &members, json!({"members": []}));
+        self.call("update it", "PUT", &pool, json!({"pool": {"admin_state_up": true}}));
+        await_status(self, 200, "ACTIVE");
+        let mended = self.call("read it", "GET", &pool, Value::Null);
+        self.note("its state", &mended["pool"]["provisioning_status"]);
         self.call("no members", "PUT", &members, json!({"members": []}));
         await_status(self, 200, "ACTIVE");
+        (self.server)("FAIL", &own, "", Value::Null);
+        let failed = self.call("read a failed one", "GET", &own, Value::Null);
+        self.note("it serves", &failed["loadbalancer"]["operating_status"]);
+        self.call("change it", "PUT", &members, json!({"members": []}));
+        self.call("fail it over", "PUT", &format!("{own}/failover"), Value::Null);
         self.call("delete it", "DELETE", &format!("{own}?cascade=true"), Value::Null);
         await_status(self, 404, "");
         self.call("its port", "GET", &format!("/v2.0/ports/{}", made["vip_port_id"].text()), Value::Null);

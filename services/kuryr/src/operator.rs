@@ -52,7 +52,7 @@ pub async fn connect(kubeconfig: Option<&Path>, sources: &Sources) -> Result<Cli
         Err(_) if kubeconfig.is_none() && !sources.paths.is_empty() => {
             Ok(Cluster::new(&sources.load()?.kubernetes).await?.client)
         }
-        config => Ok(config?.try_into()?),
+        config => kuryr_runtime::k8s::operator_client(config?),
     }
 }
 

@@ -51,7 +51,7 @@ use crate::{
     service::controller::ServiceController,
     sweep::Sweep,
 };
-pub use crate::{model::capabilities::provider_name, octavia::discovery::Discovery};
+pub use crate::{octavia::discovery::Discovery, service::need::Need};
 
 const GATE_WORKERS: usize = 4;
 
@@ -131,6 +131,7 @@ pub async fn run(
     let (barbican, cloud) = (cloud.barbican(), clients);
     let of_gates = GateController { index: index.clone(), client, events: events.clone(), webhook };
     let of_services = ServiceController {
+        rebuilding: Default::default(),
         index: index.clone(),
         cloud: cloud.clone(),
         records,

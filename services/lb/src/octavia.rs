@@ -54,7 +54,8 @@ impl Clients {
         Discovery { config, neutron, octavia, client }.read().await.map(Arc::new)
     }
 
-    pub async fn read(&self, balancer: LoadBalancer) -> Result<Tree, Error> {
+    /// Unless `whole`, it stops at a part that is pending.
+    pub async fn read(&self, balancer: LoadBalancer, whole: bool) -> Result<Tree, Error> {
         let mut tree = Tree { balancer, ..Tree::default() };
         if tree.pending().is_none() {
             let id = &tree.balancer.id;
@@ -64,7 +65,7 @@ impl Clients {
         }
         // Nothing can be done with one that has a pending part, and there is a call for each pool.
         for at in 0..tree.pools.len() {
-            if tree.pending().is_some() {
+            if !whole && tree.pending().is_some() {
                 break;
             }
             tree.pools[at].1 = self.octavia.members(&tree.pools[at].0.id).await?;
@@ -77,6 +78,7 @@ impl Clients {
             (&self.octavia, || balancer.owned().context("the load balancer is not Kuryr's"));
         Ok(match write {
             Write::DeleteBalancer(_) => octavia.delete_balancer(owned()?).await,
+            Write::FailOver => octavia.fail_over(owned()?).await,
             Write::UpdateBalancer(body) => octavia.update_balancer(owned()?, body).await,
             Write::Create(kind, body) => octavia.create(kind, body).await.map(drop),
             Write::Update(kind, id, body) => octavia.update(kind, &id, body).await,
@@ -101,6 +103,9 @@ impl Clients {
                 pacing.refused.push((write.clone(), error.to_string()));
                 pacing.over_quota = (kind == Some(ErrorKind::OverQuota)).then_some(now).or(pacing.over_quota);
             }
+            (Some(error), Some(ErrorKind::Forbidden)) if *write == Write::FailOver => {
+                pacing.refused.push((Write::FailOver, error.to_string()))
+            }
             (Some(error), _) => return Err(error),
         }
         Ok(pacing.next_poll(now))
@@ -120,6 +125,7 @@ impl Clients {
         if waited < limit && waited + pause >= limit {
             self.timeouts.inc();
         }
+        pacing.is_overdue = waited >= limit;
         let outlook = "changes wait until Octavia ends that";
         let (reason, over) =
             if waited >= limit { ("KuryrLoadBalancerStuck", limit) } else { (WAITING, LONG_WAIT) };

@@ -11,7 +11,7 @@ pub mod controller;
 mod decide;
 mod desired;
 mod floating;
-mod need;
+pub mod need;
 mod pace;
 mod plan;
 mod record;

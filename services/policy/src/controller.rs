@@ -159,6 +159,12 @@ impl Controller for GroupController {
             Ok(desired) => {
                 let desired = desired.unwrap_or_else(|| Desired::nothing(owner, record.spec().subject));
                 desired.notes.iter().for_each(|(reason, note)| warn(reason, note.clone()));
+                if !desired.address_groups.is_empty()
+                    && let Ok(extensions) = self.neutron.extensions().await
+                    && let Some(doubt) = extensions.doubt_about_address_groups()
+                {
+                    warn("KuryrPolicyMayBeOpen", format!("{doubt}; remove [policy] peers"));
+                }
                 for (pod, port) in &desired.shut_out {
                     let message = format!(
                         "an Ingress or a Route leads to its port {port}, where no NetworkPolicy admits the router; \

@@ -224,6 +224,14 @@ impl Translator<'_> {
                 node.vif_driver, node.name
             ));
         }
+        if let Some(pod) =
+            selected.iter().find(|pod| self.index.holding(pod).is_some_and(|it| it.is_unfiltered))
+        {
+            self.not_enforced(&format!(
+                "the host of the node {} has Neutron's iptables_hybrid firewall, which filters no subport",
+                pod.node
+            ));
+        }
         let mut seen = BTreeSet::new();
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);

@@ -28,6 +28,8 @@ pub struct Holding {
     pub addresses: Vec<IpAddr>,
     /// A floating IP leads to it.
     pub is_floating: bool,
+    /// It is a subport under the hybrid firewall.
+    pub is_unfiltered: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -64,6 +64,12 @@ impl Response {
         Self { status, headers, body: "refused by the test's proxy".into() }
     }
 
+    pub fn too_many_requests(seconds: u64) -> Self {
+        let mut response = Self::error(429);
+        response.headers.push(("retry-after".into(), seconds.to_string()));
+        response
+    }
+
     /// In the headers and the body.
     pub fn replace(&mut self, old: &str, new: &str) {
         for text in self.headers.iter_mut().map(|(_, value)| value).chain([&mut self.body]) {

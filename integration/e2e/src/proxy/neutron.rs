@@ -20,6 +20,10 @@ pub struct Faults {
     pub hidden_extension: Option<&'static str>,
     /// Every call gets 503.
     pub down: bool,
+    /// Every call gets 429, and is told to wait so many seconds.
+    pub retry_after: Option<u64>,
+    /// The parents of trunks show a hybrid plug.
+    pub hybrid_parents: bool,
     /// Calls with these tokens get 401.
     pub expired_tokens: Vec<String>,
     /// Before a port create reaches Neutron.
@@ -48,7 +52,7 @@ pub struct Call {
     pub path: String,
     pub token: String,
     pub body: Value,
-    pub(super) started: Instant,
+    pub started: Instant,
     /// When the reply was ready, and its status.
     pub(super) ended: Option<(Instant, u16)>,
 }
@@ -155,6 +159,8 @@ impl NeutronProxy {
         let is_named = |ending: Option<&str>| ending.is_some_and(|ending| call.writes_to(ending));
         let mut response = if faults.down || is_named(faults.refuse_writes_to) {
             Response::error(503)
+        } else if let Some(seconds) = faults.retry_after {
+            Response::too_many_requests(seconds)
         } else if faults.expired_tokens.contains(&call.token) {
             Response::error(401)
         } else {
@@ -207,6 +213,9 @@ impl State {
             let id = port["id"].text().to_owned();
             if self.down_ports.contains(&id) && port["status"].is_string() {
                 port["status"] = json!("DOWN");
+            }
+            if self.faults.hybrid_parents && port["trunk_details"].is_object() {
+                port["binding:vif_details"] = json!({"ovs_hybrid_plug": true});
             }
             let Some(details) = port.get_mut("binding:vif_details") else { continue };
             if self.hybrid_ports.contains(&id) {

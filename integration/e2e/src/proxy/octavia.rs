@@ -25,6 +25,8 @@ pub struct OctaviaFaults {
     /// The ID of a load balancer that shows PENDING_UPDATE, then those of its parts. A write that names
     /// any of them gets 409.
     pub stuck: Vec<String>,
+    /// The newest API version that is listed.
+    pub version: Option<&'static str>,
 }
 
 impl Call {
@@ -106,6 +108,9 @@ impl OctaviaProxy {
         if let (Some(id), Ok(mut body)) = (faults.stuck.first(), serde_json::from_str(&response.body)) {
             show_as_pending(&mut body, id);
             response.body = body.to_string();
+        }
+        if let Some(id) = faults.version.filter(|_| !call.path.contains("/lbaas")) {
+            response.body = json!({"versions": [{"id": id}]}).to_string();
         }
         let created = call.creates_balancer() && response.status == 201;
 

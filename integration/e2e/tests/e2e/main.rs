@@ -2,6 +2,7 @@
 
 mod availability;
 mod by_hand;
+mod clouds;
 mod cni;
 mod credentials;
 mod drift;

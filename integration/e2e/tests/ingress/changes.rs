@@ -103,7 +103,15 @@ mod slow {
         });
         world::assert_second_reconcile_writes_nothing(&lab);
 
-        octavia::fail("load_balancer", router);
+        // The lab has no health manager to say that it serves.
+        octavia::set("load_balancer", router, "provisioning_status = 'ERROR', operating_status = 'ONLINE'");
+        let writes = lab.octavia().record_writes();
+        (0..2).for_each(|_| service::sweep().unwrap());
+        assert!(writes().is_empty(), "{:?}", writes());
+        assert_eq!(world::own_routers()[0]["id"], router);
+        visitor.awaits(&answers, None);
+
+        octavia::ruin("load_balancer", router);
         service::sweep_until("the router is a new one", || {
             such_that(world::own_routers(), |all| all.len() == 1 && all[0]["id"] != router)
         });

@@ -143,6 +143,59 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
+    fn init_takes_the_nodes_own_router_and_mtu_and_opens_its_group_whatever_the_cloud_s_template() {
+        begin();
+        let make = |kind, mut fields: serde_json::Value| {
+            fields["project_id"] = json!(env("LAB_TENANT_A"));
+            neutron::create(kind, fields)["id"].text().to_owned()
+        };
+        let join = |router: &str, body| {
+            cmd(&format!("/lab/api network /v2.0/routers/{router}/add_router_interface -X PUT -d"))
+                .arg(body)
+                .run()
+        };
+        // Two clusters whose nodes have the same addresses. Each subnet is on a second router too.
+        let [_, (subnet, router)] = ["theirs", "ours"].map(|name| {
+            let network = make("network", json!({"mtu": 1300}));
+            let subnet = make("subnet", json!({"network_id": network, "cidr": "192.168.77.0/24", "ip_version": 4, "enable_dhcp": false}));
+            for node in NODES {
+
+                make("port", json!({"network_id": network, "fixed_ips": [{"ip_address": node.address}]}));
+            }
+            let [router, second] = [(); 2].map(|()| make("router", json!({"name": name})));
+            join(&router, json!({"subnet_id": subnet}));
+            join(&second, json!({"port_id": make("port", json!({"network_id": network}))}));
+            (subnet, router)
+        });
+        let template = "/lab/api network /v2.0/default-security-group-rules";
+        for rule in
+            cmd(&format!("{template}?direction=egress")).json()["default_security_group_rules"].items()
+        {
+            cmd(&format!("{template}/{} -X DELETE", rule["id"].text())).run();
+        }
+        let before = in_project();
+        assert!(init("").attempt().unwrap_err().contains("--node-subnet"));
+        assert_eq!(in_project(), before);
+
+        let said = such_that(init(&format!("--flat --node-subnet {subnet}")).outcome(), |it| it.success)
+            .unwrap()
+            .stderr;
+        assert!(said.contains("has no trunk") && said.contains("nested-macvlan"), "{said}");
+        let own = |kind| neutron::list(kind, "name=kuryr-pods").remove(0);
+        let network = own("network");
+        assert_eq!(network["mtu"], 1300);
+        assert_eq!(
+            neutron::ports(&format!("network_id={}&device_id={router}", network["id"].text())).len(),
+            1
+        );
+        let rules = own("security_group")["security_group_rules"].take();
+        let mut directions = Vec::from_iter(rules.items().iter().map(|it| it["direction"].text()));
+        directions.sort();
+        assert_eq!(directions, ["egress", "ingress"]);
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
     fn under_amphora_only_a_load_balancer_service_costs_a_vm() {
         begin();
         cmd("/lab/amphora").run();

@@ -1,11 +1,9 @@
 //! `kuryr doctor` names what is broken, and a fix.
 
-use std::fs;
-
 use kuryr_integration::{
     Json, Lab,
     command::{cmd, kuryr},
-    env,
+    doctor, env,
     neutron::{self, PortQuota},
     node::NODE2,
     proxy::Faults,
@@ -13,18 +11,12 @@ use kuryr_integration::{
 };
 use serde_json::json;
 
-const OVERLAY: &str = "/data/kustomize/overlays/lab";
-
 /// Succeeds if, with these settings on top of the installation's, each check fails with its words.
 fn names(settings: &str, expected: &[(&str, &str)]) -> Seen {
-    fs::write("/data/broken.conf", settings).unwrap();
-    let files = format!("--config-file {OVERLAY}/kuryr.conf --config-file {OVERLAY}/credentials.conf");
-    let (code, findings) = kuryr("doctor").words(&files).words("--config-file /data/broken.conf").findings();
-    let is_named = |(name, words): &(&str, &str)| {
-        let mut failures = findings.iter().filter(|it| it["check"] == *name && it["result"] == "Failure");
-        failures.any(|it| it["details"].text().contains(words) && !it["fix"].text().is_empty())
-    };
-    check(code == 2 && expected.iter().all(is_named), format_args!("{}", json!(findings)))
+    let findings = doctor::with(settings);
+    expected.iter().try_for_each(|(name, words)| {
+        findings.find(name, "Failure", words).and_then(|it| check(!it["fix"].text().is_empty(), it))
+    })
 }
 
 fn await_healthy() {

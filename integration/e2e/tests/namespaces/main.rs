@@ -5,6 +5,7 @@
 
 mod addresses;
 mod bandwidth;
+mod clouds;
 mod commands;
 mod doctor;
 mod exposure;

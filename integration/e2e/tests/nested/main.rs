@@ -2,6 +2,7 @@
 //!
 //! Tests start in the order of their names, which here needs the fewest deployments.
 
+mod clouds;
 mod forwarding;
 mod subports;
 mod trunks;

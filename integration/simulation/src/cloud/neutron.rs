@@ -98,8 +98,10 @@ impl Neutron {
             return Err(fault(409, "OverQuota", &format!("Quota exceeded for resources: ['{kind}'].")));
         }
         let id = uuid(&mut self.dice);
-        let mut resource = json!({"id": id, "name": "", "description": "", "tags": [], "revision_number": 1, "created_at": stamp()});
+        let mut resource =
+            json!({"id": id, "name": "", "description": "", "revision_number": 1, "created_at": stamp()});
         overlay(&mut resource, fields);
+        resource["tags"] = json!([]);
         match kind {
             "port" => self.complete_port(&mut resource)?,
             "subnet" => self.complete_subnet(&mut resource)?,
@@ -214,7 +216,9 @@ impl Neutron {
 
     fn describe(&self, path: &[&str]) -> Answer {
         let body = match path {
-            ["extensions"] => json!({"extensions": [{"alias": "tag-creation"}]}),
+            ["extensions"] => {
+                json!({"extensions": (["tag-creation", "quota-check-limit-default"].map(|it| json!({"alias": it})))})
+            }
             ["quotas", _, "details"] => {
                 let quota = |(_, kind, _): (_, &str, _)| {
                     let limit = self.quotas.get(kind).map_or(-1, |limit| *limit as i64);

@@ -71,6 +71,15 @@ impl Octavia {
         Ok(())
     }
 
+    fn check_pool(&self, id: &str) -> Answer<()> {
+        match self.get(id)? {
+            pool if pool["kind"] == "pool" && pool["provisioning_status"] != "ACTIVE" => {
+                Err(fault(409, &format!("Pool {id} is immutable and cannot be updated.")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn add(&mut self, kind: &str, fields: &Value, parent: &str) -> Answer<String> {
         if self.quotas.get(kind).is_some_and(|limit| self.all(kind).count() >= *limit) {
             return Err(fault(403, &format!("Quota has been met for resources: {kind}")));
@@ -86,7 +95,7 @@ impl Octavia {
         let balancer = if kind == BALANCER { json!(id) } else { self.get(parent)?["balancer"].clone() };
         let mut part = json!({
             "id": id, "kind": kind, "balancer": balancer, "parent": parent, "loadbalancers": [{"id": balancer}],
-            "provisioning_status": "ACTIVE", "admin_state_up": true, "weight": 1, "created_at": stamp(),
+            "provisioning_status": "ACTIVE", "operating_status": "ONLINE", "admin_state_up": true, "weight": 1, "created_at": stamp(),
         });
         overlay(&mut part, fields);
         let [listeners, pool, members] = ["listeners", "default_pool", "members"].map(|key| part[key].take());
@@ -138,7 +147,7 @@ impl Octavia {
         self.finish_work(neutron);
         let segments = request.segments();
         match (request.is_write(), segments.get(2..).unwrap_or_default()) {
-            (false, []) => Ok(Response::new(200, &json!({"versions": [{"id": "v2.27"}]}))),
+            (false, []) => Ok(Response::new(200, &json!({"versions": [{"id": "v2.28"}]}))),
             (false, ["providers"]) => Ok(Response::new(200, &json!({"providers": [{"name": "ovn"}]}))),
             (false, ["quotas", _]) => {
                 let limit = self.quotas.get(BALANCER).map_or(-1, |limit| *limit as i64);
@@ -174,8 +183,12 @@ impl Octavia {
             ("POST", _) => {
                 let named = fields["listener_id"].as_str().or(fields["loadbalancer_id"].as_str());
                 let parent = path.get(1).copied().or(named).unwrap_or_default();
+                self.check_pool(parent)?;
                 self.occupy(parent, "PENDING_UPDATE")?;
                 (201, self.add(kind, fields, parent)?)
+            }
+            (_, ["loadbalancers", _, "failover"]) => {
+                return Err(fault(501, "Provider 'ovn' does not support it"));
             }
             ("DELETE", ["loadbalancers", id]) => return self.occupy(id, "PENDING_DELETE").and(done(204)),
             ("DELETE", [.., id]) => {
@@ -184,6 +197,7 @@ impl Octavia {
                 return done(204);
             }
             (_, [_, pool, "members"]) => {
+                self.check_pool(pool)?;
                 self.occupy(pool, "PENDING_UPDATE")?;
                 self.parts.remove_with("parent", pool);
                 for member in request.body["members"].items() {
@@ -194,6 +208,9 @@ impl Octavia {
             _ => {
                 self.occupy(path[1], "PENDING_UPDATE")?;
                 self.put(path[1], fields);
+                if kind != BALANCER {
+                    self.put(path[1], &json!({"provisioning_status": "ACTIVE"}));
+                }
                 (200, path[1].to_owned())
             }
         };

@@ -153,7 +153,11 @@ pub async fn broken_at_takeover(seed: u64) -> Result<u64> {
         theirs
     };
     run.pass(3 * SECOND).await?;
-    run.world.lock().cloud.octavia.put(old["id"].text(), &json!({"provisioning_status": "ERROR"}));
+    run.world
+        .lock()
+        .cloud
+        .octavia
+        .put(old["id"].text(), &json!({"provisioning_status": "ERROR", "operating_status": "OFFLINE"}));
     run.settle(REST, World::is_as_desired).await?;
     let [new, kept] = run.world.lock().balancer_and_ip("a/web")?;
     ensure!(new["id"] != old["id"] && kept["id"] == ip["id"], "{old} with {ip} has become {new} with {kept}");

@@ -171,7 +171,7 @@ impl Wiring {
         let [direct, hybrid, vhost] = self.tag().on_switch();
         match self.kind {
             Kind::VhostUser => vhost,
-            _ if self.hybrid => hybrid,
+            Kind::Veth if self.hybrid => hybrid,
             _ => direct,
         }
     }

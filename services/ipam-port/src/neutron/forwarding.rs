@@ -179,7 +179,7 @@ impl Client {
             tags: self.ownership.tags.clone(),
             ..NewPort::default()
         };
-        let port = self.background().create_ports(&new, 1).await?.pop();
+        let port = self.background().create_tagged_port(&new).await?;
         tracing::info!("node {node}: reserved its forwarding addresses");
         Ok(port.ok_or_else(|| "Neutron has answered a create with no port".to_owned())?)
     }

@@ -202,7 +202,7 @@ impl Client {
             tags: ownership.tags.clone(),
             ..NewPort::default()
         };
-        let port = neutron.create_ports(&new, 1).await?.pop();
+        let port = neutron.create_tagged_port(&new).await?;
         tracing::info!("node {node}: created the host's port");
         Ok(port.ok_or_else(|| "Neutron has answered a create with no port".to_owned())?)
     }

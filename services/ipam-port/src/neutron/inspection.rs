@@ -16,8 +16,7 @@ use tokio::sync::OnceCell;
 
 use super::{Client, ports::is_enabled};
 use crate::model::{class::sorted, driver, port::Failure};
-
-const FORWARDING: &str = "floating-ip-port-forwarding";
+use kuryr_cloud::abilities::Extension;
 
 /// By ID. A port that is gone, or no longer ours, is missing.
 pub type Verdicts = BTreeMap<String, bool>;
@@ -77,7 +76,7 @@ impl Client {
         let ids = || entries.iter().map(|it| it.id.as_str()).collect();
         let (of_ports, mut of_ips) = (filters("id", ids()), filters("port_id", ids()));
         // No filter finds the floating IPs that forward a port to an address.
-        if neutron.extensions().await?.contains(FORWARDING) {
+        if neutron.extensions().await?.has(Extension::PortForwarding) {
             of_ips.extend(filters("project_id", entries.iter().map(|it| it.project.as_str()).collect()));
         }
         let ips = async {

@@ -55,7 +55,12 @@ impl BindTarget {
         let (vlan, active) =
             found.ok_or_else(|| format!("the port {} is not attached to {parent_id}", port.id))?;
         let (kind, parent_mac) = (driver::kind(driver), parent.mac_address.clone());
-        Ok((Binding { kind, vlan, carrier: parent_id.into(), parent_mac, ..Binding::default() }, active))
+        // The firewall that needs this plug filters no subport.
+        let hybrid = kind == Kind::Vlan && parent.vif_details.ovs_hybrid_plug;
+        Ok((
+            Binding { kind, vlan, hybrid, carrier: parent_id.into(), parent_mac, ..Binding::default() },
+            active,
+        ))
     }
 }
 

@@ -19,6 +19,7 @@ use crate::model::{
 pub const DEVICE_OWNER: &str = "compute:kuryr";
 pub const SUBPORT_OWNER: &str = "trunk:subport";
 /// Keeps a chosen address or MAC out of the pools, even if its pod is gone by the time that the port is found.
+/// It is the port's name too until it has its tags, which most Neutrons do not take in a create.
 const BESPOKE_TAG: &str = "kuryr-bespoke";
 /// Never a UUID, which would make Neutron tell Nova of every change.
 const DEVICE_PREFIX: &str = "node:";
@@ -53,8 +54,15 @@ impl Client {
         let is_marked =
             |port: &Port| self.nested_mark(port).is_some_and(|(_, of)| node.is_none_or(|node| node == of));
         let neutron = self.cloud.neutron(priority);
-        let mut nested =
-            neutron.sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep)).await?;
+        let mut nested = Vec::new();
+        if node.is_none() {
+            // A port gets its tags before it is attached, so one that lacks them still has our owner.
+            let untagged = |port: &Port| is_marked(port) && !port.tags.iter().any(|tag| tag == NESTED_TAG);
+            let filters = [("device_owner", DEVICE_OWNER), ("device_id", "")];
+            nested = neutron.sift_ports(&filters, |port| Some(port).filter(untagged).and_then(&keep)).await?;
+        }
+        nested
+            .extend(neutron.sift_ports(&filters, |port| Some(port).filter(is_marked).and_then(&keep)).await?);
         let mut ports = self.list_marked(DEVICE_OWNER, node, priority, keep).await?;
         ports.append(&mut nested);
         Ok(ports)
@@ -129,12 +137,22 @@ impl Client {
     }
 
     /// `None` if the port has all that it should.
-    fn completed_tags(&self, present: &[String], driver: VifDriver) -> Option<Vec<String>> {
+    fn completed_tags(&self, present: &[String], name: &str, driver: VifDriver) -> Option<Vec<String>> {
         let mut tags = self.ownership.completed_tags(present);
-        if driver.is_nested() && !present.iter().any(|tag| tag == NESTED_TAG) {
-            tags.get_or_insert_with(|| present.to_vec()).push(NESTED_TAG.to_owned());
+        for (tag, is_due) in [(NESTED_TAG, driver.is_nested()), (BESPOKE_TAG, name == BESPOKE_TAG)] {
+            if is_due && !present.iter().any(|it| it == tag) {
+                tags.get_or_insert_with(|| present.to_vec()).push(tag.to_owned());
+            }
         }
         tags
+    }
+
+    /// True if the port lacked any.
+    pub async fn tag(&self, port: &mut Port, driver: VifDriver, priority: Priority) -> Result<bool, Error> {
+        let Some(tags) = self.completed_tags(&port.tags, &port.name, driver) else { return Ok(false) };
+        self.cloud.neutron(priority).set_port_tags(&port.id, &tags).await?;
+        port.tags = tags;
+        Ok(true)
     }
 
     pub async fn network_of(&self, class: &Class, priority: Priority) -> Result<String, Error> {
@@ -158,7 +176,7 @@ impl Client {
             subnet_id: id.clone(),
             ip_address: addresses.iter().find(|address| address.subnet == *id).map(|address| address.ip),
         };
-        let bespoke = request.is_particular().then(|| BESPOKE_TAG.to_owned());
+        let name = if request.is_particular() { BESPOKE_TAG } else { name };
         let mut port = NewPort {
             project_id: class.project.clone(),
             network_id: self.network_of(class, priority).await?,
@@ -171,16 +189,13 @@ impl Client {
             vnic_type: if driver == VifDriver::Sriov { DIRECT.to_owned() } else { String::new() },
             disabled: !is_enabled(driver),
             security_groups: class.groups.clone(),
-            tags: self.completed_tags(&[], driver).into_iter().flatten().chain(bespoke.clone()).collect(),
+            tags: self.completed_tags(&[], name, driver).unwrap_or_default(),
             ..NewPort::default()
         };
         if !driver.is_nested() {
             (port.device_id, port.host) = (device_id(node), node.to_owned());
         }
-        let mut ports = self.cloud.neutron(priority).create_ports(&port, count as usize).await?;
-        // Not every Neutron takes tags in the create call.
-        ports.iter_mut().for_each(|port| port.tags.extend(bespoke.clone()));
-        Ok(ports)
+        self.cloud.neutron(priority).create_ports(&port, count as usize).await
     }
 
     /// Writes only what differs. `None` if the port is gone, or no longer ours.
@@ -206,6 +221,11 @@ impl Client {
         let Repair { id, name, class, driver } = *to;
         let neutron = self.cloud.neutron(priority);
         let Some(mut port) = neutron.port(id).await?.filter(|it| self.may_claim(it)) else { return Ok(None) };
+        // Before it is renamed. Tags raise its revision.
+        if port.name == BESPOKE_TAG && self.tag(&mut port, driver, priority).await? {
+            let Some(tagged) = neutron.port(id).await? else { return Ok(None) };
+            port = tagged;
+        }
         let unless_is = |present: &str, wanted: &str| (present != wanted).then(|| wanted.to_owned());
         let mut change = PortChange {
             name: unless_is(&port.name, name),
@@ -237,10 +257,7 @@ impl Client {
             let Some(updated) = updated else { return Ok(None) };
             port = updated;
         }
-        if let Some(tags) = self.completed_tags(&port.tags, driver) {
-            port.tags = tags;
-            neutron.set_port_tags(id, &port.tags).await?;
-        }
+        self.tag(&mut port, driver, priority).await?;
         Ok(Some(port))
     }
 
@@ -292,11 +309,11 @@ impl Client {
             binding,
             active,
             enabled,
-            bespoke: port.has_additions() || port.tags.iter().any(|tag| tag == BESPOKE_TAG),
+            bespoke: port.has_additions() || port.tags.iter().chain([&port.name]).any(|it| it == BESPOKE_TAG),
             unmarked: port.description.is_empty(),
             intact: enabled
                 && self.node_of(port) == Some(&target.node)
-                && self.completed_tags(&port.tags, driver).is_none(),
+                && self.completed_tags(&port.tags, &port.name, driver).is_none(),
         }
     }
 

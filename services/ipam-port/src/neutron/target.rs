@@ -78,6 +78,21 @@ impl Client {
         self.find_parents(std::slice::from_mut(target), priority).await
     }
 
+    /// The least MTU of these VMs' networks. Neutron refuses a subport whose network has a larger one.
+    pub async fn mtu_of_trunks(&self, mut targets: Vec<BindTarget>) -> Result<Option<u32>, Error> {
+        let mut subnets = BTreeSet::from_iter(self.config.pod_vif_nested.worker_nodes_subnets.clone());
+        if subnets.is_empty() {
+            self.find_parents(&mut targets, Priority::Urgent).await?;
+            let parents = targets.into_iter().filter_map(|target| target.parent.ok());
+            subnets.extend(parents.flat_map(|port| port.fixed_ips).map(|ip| ip.subnet_id));
+        }
+        let mut mtus = Vec::new();
+        for id in subnets {
+            mtus.push(self.read_subnet(&id, Priority::Urgent).await?.mtu);
+        }
+        Ok(mtus.into_iter().filter(|mtu| *mtu > 0).min())
+    }
+
     async fn node_subnets(&self, machines: &Machines, priority: Priority) -> Result<BTreeSet<String>, Error> {
         let mut ids = BTreeSet::from_iter(self.config.pod_vif_nested.worker_nodes_subnets.clone());
         let mut described = BTreeSet::new();

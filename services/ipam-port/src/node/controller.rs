@@ -118,6 +118,14 @@ impl Controller for NodeController {
             }
             stored => stored?,
         }
+        // A write would have shown a restore of etcd, which can give a port that was to go back to its pod.
+        let destroys = plan.jobs.iter().any(|job| matches!(job, Job::Delete { .. } | Job::Disconnect { .. }));
+        if destroys && entry.ledger() == Some(&plan.ledger) {
+            let live = self.ledgers.read(&ObjectName::new("", name)).await?;
+            if live.map(|it| it.resource_version) != entry.stored.as_ref().map(|it| it.resource_version) {
+                return Ok(Some(CATCH_UP));
+            }
+        }
         traces.into_iter().for_each(|span| span.in_scope(|| ()));
         state.findings.clear();
 

@@ -2,6 +2,7 @@
 
 use std::{slice, sync::Arc};
 
+use futures::future::join_all;
 use kuryr_cloud::{
     Error, Ownership, Priority,
     neutron::{Port, VALUES_PER_FILTER},
@@ -213,8 +214,17 @@ impl Run<'_> {
         let mut ports = neutron.create((node, driver), request, count, name, priority).await?;
         let purpose = if matches!(priority, Priority::Urgent) { "pods" } else { "its pool" };
         tracing::info!("node {node}: created {count} port(s) for {purpose}");
+        // A pod waits for tags only where something rests on them. A repair makes up for any that are missing.
+        let mut tagged = Ok(());
+        if priority == Priority::Background || driver.is_nested() || request.is_particular() {
+            let results = join_all(ports.iter_mut().map(|port| neutron.tag(port, driver, priority))).await;
+            tagged = results.into_iter().try_for_each(|result| result.map(drop));
+        }
         // Ports that cannot be attached go into the ledger too, which has them deleted.
-        let attached = neutron.attach(&mut self.target, driver, &mut ports, priority).await;
+        let attached = match tagged {
+            Err(error) if driver.is_nested() => Err(error.into()),
+            _ => neutron.attach(&mut self.target, driver, &mut ports, priority).await,
+        };
         let taken = self.take_in(ports).await;
         taken.map_err(|error| Failure { cause: Cause::Other, may_have_applied: true, ..error.into() })?;
         attached.map_err(|failure| Failure { cause: Cause::Unbound, ..failure })

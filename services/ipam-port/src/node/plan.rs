@@ -304,6 +304,8 @@ impl<'a> Planner<'a> {
                         }
                     }
                     let altered = ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
+                    // The call that changed them may be older than a restore of etcd, so `reunite` checks them first.
+                    ports[at].recovered |= ports[at].state == State::Held && ports[at].groups != seen.groups;
                     update(&mut ports[at], seen);
                     match seen.intact && seen.binding.is_ok() {
                         true => self.state.damaged.remove(&seen.id),

@@ -87,6 +87,9 @@ pub struct InitArgs {
     /// For the own ports of nodes that are not VMs
     #[arg(long, value_name = "CIDR", default_value = "100.64.0.0/16")]
     pub host_range: Ipv4Net,
+    /// The ID of a subnet of nodes that are VMs; needed if other ports of the project have their addresses too
+    #[arg(long, value_name = "ID")]
+    pub node_subnet: Vec<String>,
     /// A name or an ID; needed if the cloud has several
     #[arg(long, value_name = "NETWORK")]
     pub external_network: Option<String>,

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use kube::Client;
-use kuryr_cloud::{Priority, neutron::Neutron, octavia::Octavia};
+use kuryr_cloud::{Account, Cloud, Priority, neutron::Neutron, octavia::Octavia};
 use kuryr_config::{Config, VifDriver};
 use kuryr_proto::Node;
 
@@ -18,7 +18,7 @@ use crate::{
     kube_proxy,
     operator::{Installation, connect},
     snapshot::Snapshot,
-    terminal::{Finding, exit_code, plain, progress},
+    terminal::{Finding, Verdict, exit_code, plain, progress},
 };
 
 struct Doctor<'a> {
@@ -27,6 +27,7 @@ struct Doctor<'a> {
     cluster: &'a Snapshot,
     neutron: Neutron,
     octavia: Octavia,
+    account: Account,
 }
 
 #[derive(Default)]
@@ -68,18 +69,14 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
             report.add("credentials", Ok(vec![Finding::failure(format!("{error:#}"), fix)]));
         }
         Ok((account, cloud)) => {
-            let (neutron, octavia) =
-                (cloud.neutron(Priority::Urgent), cloud.octavia(&config.octavia_defaults));
-            let doctor = Doctor { config, client: &client, cluster: &cluster, neutron, octavia };
+            let doctor = Doctor::new(config, &client, &cluster, &cloud, account);
             let busy = progress("Checking the cloud", 0);
-            report.add("credentials", Ok(doctor.roles(&account)));
-            report.add("extensions", doctor.extensions().await);
-            report.add("provider", doctor.provider().await);
-            report.add("quota", doctor.quota().await);
+            report.add("credentials", doctor.roles().await);
+            doctor.check_abilities(&mut report).await;
             report.add("changes", changes::list(&client, config, &cluster, &doctor.neutron).await);
             doctor.check_layout(&mut report).await;
             drop(busy);
-            report.add("switches", doctor.switches().await);
+
             report.add("agents", Ok(doctor.agents().await));
         }
     }
@@ -87,6 +84,22 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
     report.add("services", Ok(services(&cluster)));
     args.output.show(&report.0, || report.for_people())?;
     Ok(exit_code(&report.0))
+}
+
+/// What `kuryr init` has to say of the cloud, for the settings that it has written.
+pub async fn preflight(
+    config: &Config,
+    client: &Client,
+    cluster: &Snapshot,
+    cloud: &Cloud,
+) -> Result<String> {
+    let (doctor, mut report) =
+        (Doctor::new(config, client, cluster, cloud, cloud.authenticate().await?), Report::default());
+    doctor.check_abilities(&mut report).await;
+    report
+        .0
+        .retain(|it| it.result != Verdict::Success || (it.check == "provider" && doctor.makes_balancers()));
+    Ok(report.for_people())
 }
 
 pub fn configuration(config: &Config) -> Vec<Finding> {
@@ -110,7 +123,29 @@ fn services(cluster: &Snapshot) -> Vec<Finding> {
     roles.filter(|role| !cluster.is_running(role)).map(down).collect()
 }
 
-impl Doctor<'_> {
+impl<'a> Doctor<'a> {
+    fn new(
+        config: &'a Config,
+        client: &'a Client,
+        cluster: &'a Snapshot,
+        cloud: &Cloud,
+        account: Account,
+    ) -> Self {
+        let (neutron, octavia) = (cloud.neutron(Priority::Urgent), cloud.octavia(&config.octavia_defaults));
+        Self { config, client, cluster, neutron, octavia, account }
+    }
+
+    async fn check_abilities(&self, report: &mut Report) {
+        report.add("extensions", self.extensions().await);
+        report.add("provider", self.provider().await);
+        report.add("quota", self.quota().await);
+        report.add("switches", self.switches().await);
+    }
+
+    fn has_role(&self, role: &str) -> bool {
+        self.account.roles.iter().any(|it| it == role)
+    }
+
     /// With no service subnet, the nodes serve every Service alone.
     fn makes_balancers(&self) -> bool {
         self.config.kubernetes.services && !self.config.neutron_defaults.service_subnets().is_empty()

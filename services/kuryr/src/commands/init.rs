@@ -2,13 +2,14 @@
 
 mod account;
 mod cloud;
+mod nodes;
 mod overlay;
 mod ranges;
 
 use anyhow::{Result, ensure};
-use kube::Client;
+
 use kuryr_config::Config;
-use kuryr_runtime::k8s::cluster_id;
+use kuryr_runtime::k8s::{cluster_id, operator_client};
 use serde::Serialize;
 
 use crate::{
@@ -36,13 +37,14 @@ pub async fn run(args: InitArgs) -> Result<()> {
     let url = &kube.cluster_url;
     ensure!(args.api_root.is_some() || !is_local, "the nodes cannot reach {url}; pass --api-root");
     let api_root = args.api_root.clone().unwrap_or(url.to_string().trim_end_matches('/').to_owned());
-    let (client, mut config) = (Client::try_from(kube)?, Config::from_text("")?);
+    let (client, mut config) = (operator_client(kube)?, Config::from_text("")?);
     config.neutron.cloud = Some(args.cloud.clone());
     let (id, cluster) =
         (cluster_id(&client, &config.kubernetes).await?, Snapshot::read(&client, None).await?);
     let ranges = ranges::Ranges::choose(&args, &client).await?;
 
-    let mut builder = cloud::Builder::new(&Installation::of(config), &args, &id).await?;
+    let cloud = Installation::of(config).cloud()?;
+    let mut builder = cloud::Builder::new(&cloud, &args, &id).await?;
     let built = builder.build(&ranges, &cluster).await;
     let cloud::Builder { mut steps, identity, mark, .. } = builder;
     let written = async {
@@ -60,6 +62,10 @@ pub async fn run(args: InitArgs) -> Result<()> {
         eprintln!("\nThe cloud has no Octavia: the nodes serve all Services, and none gets a floating IP.");
     }
     let installed = Config::from_text(&overlay::configuration(&api_root, &built))?;
+    let findings = super::doctor::preflight(&installed, &client, &cluster, &cloud).await?;
+    if !findings.is_empty() {
+        eprint!("\n{findings}");
+    }
     if let Some(finding) = kube_proxy::check(&client, &installed, &cluster).await? {
         eprintln!("\nwarning: {}\n{}", finding.details, finding.notes().join("\n"));
     }

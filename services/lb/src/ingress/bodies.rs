@@ -1,5 +1,6 @@
 //! Request bodies for the router and its parts.
 
+use kuryr_cloud::abilities::{AMPHORA, Feature};
 use std::collections::{BTreeMap, BTreeSet};
 
 use kuryr_cloud::{Mark, Ownership, octavia::Listener};
@@ -43,7 +44,7 @@ impl Bodies<'_> {
     fn marked(&self, name: &str, mark: Mark, mut body: Value) -> Value {
         body["name"] = json!(String::from_iter(name.chars().take(LONGEST_NAME)));
         body["description"] = json!(self.ownership.describe(mark));
-        if self.version >= (2, 5) {
+        if Feature::Tags.is_in(AMPHORA, self.version) {
             body["tags"] = json!(self.ownership.tags);
         }
         body
@@ -121,7 +122,7 @@ impl Bodies<'_> {
             (Action::Pool(_), None) => json!({"action": "REDIRECT_TO_POOL"}),
             (Action::Pool(_), Some(id)) => json!({"action": "REDIRECT_TO_POOL", "redirect_pool_id": id}),
             // Unlike Octavia's usual 302, this keeps a request's method and body.
-            (Action::Redirect(prefix), _) if self.version >= (2, 9) => {
+            (Action::Redirect(prefix), _) if Feature::RedirectPrefix.is_in(AMPHORA, self.version) => {
                 json!({"action": "REDIRECT_PREFIX", "redirect_prefix": prefix, "redirect_http_code": 308})
             }
             (Action::Redirect(prefix), _) => json!({"action": "REDIRECT_PREFIX", "redirect_prefix": prefix}),

@@ -97,7 +97,7 @@ pub struct State {
 #[derive(Clone, Debug, PartialEq)]
 enum Observed {
     Absent,
-    /// Pending, or in ERROR.
+    /// Pending, or in ERROR and out of service.
     Unsettled(Box<LoadBalancer>),
     /// `layout` has it.
     Settled,
@@ -112,6 +112,10 @@ impl State {
         self.pacing.refused.clear();
         self.vault.doubt();
     }
+}
+
+fn in_error(id: &str) -> String {
+    format!("the router {id} is in ERROR; repair it, as by `openstack loadbalancer failover {id}`")
 }
 
 /// What the cluster asks for.
@@ -192,7 +196,7 @@ impl IngressController {
             if observed == Observed::Settled { &state.layout.balancer.name } else { OWN_NAME }.to_owned();
         let bodies = Bodies {
             name: &name,
-            version: capabilities.version,
+            version: capabilities.offer.version,
             ownership: &self.cloud.ownership,
             defaults: &self.cloud.config.octavia_defaults,
         };
@@ -227,7 +231,9 @@ impl IngressController {
         state.balancer_id = balancer.as_ref().map(|balancer| balancer.id.clone());
         let observed = match balancer {
             None => Observed::Absent,
-            Some(balancer) if balancer.provisioning_status != "ACTIVE" => {
+            Some(balancer)
+                if balancer.provisioning_status != "ACTIVE" && !tree::serves_despite_failure(&balancer) =>
+            {
                 return Ok(Observed::Unsettled(balancer.into()));
             }
             Some(balancer) => {
@@ -349,7 +355,7 @@ impl IngressController {
         state.record.save(&self.records).await?;
         if tree::failed(status) {
             if self.own_router(balancer).is_none() {
-                bail!("the router {id} is in ERROR; repair it, as by `openstack loadbalancer failover {id}`");
+                bail!(in_error(id));
             }
             let message = format!("the router {id} is in ERROR, and is made anew");
             self.warn_unsettled(objects, state, "KuryrRebuildLB", &message);
@@ -445,9 +451,17 @@ impl IngressController {
         let is_served = |host: &Host| state.is_located && !is_former && !unfinished.contains(host);
         let told =
             self.write_statuses(desired.objects, &desired.hosts, &record.spec.address, is_served, said).await;
+        let writes = match tree::failed(&balancer.provisioning_status) {
+            false => writes,
+            true if writes.iter().all(Write::can_wait) => Vec::new(),
+            true if self.own_router(balancer).is_some() => pacing.remedies(true, false),
+            true => bail!(in_error(&balancer.id)),
+        };
         let wait = match pacing.choose(&writes, Instant::now()) {
             Turn::Make(write) => {
                 (state.observed, state.last) = (None, Some(write.clone()));
+                // A failover changes the amphorae's addresses.
+                state.is_located &= *write != Write::FailOver;
                 Some(self.cloud.attempt(&self.managed(balancer, &record.spec)?, write, pacing).await?)
             }
             Turn::Wait(wait, why) => {

@@ -85,7 +85,9 @@ impl<'a> Planner<'a> {
                 continue;
             };
             // Any update has Octavia apply a failed part again. Deleting it would take its policies' traffic too.
-            if failed(&pool.provisioning_status) || !pool.admin_state_up {
+            // One that is pending under a load balancer that is not is stuck, and takes no members.
+            let is_stuck = pool.provisioning_status.starts_with("PENDING");
+            if failed(&pool.provisioning_status) || is_stuck || !pool.admin_state_up {
                 let change = json!({"admin_state_up": true});
                 self.plan.writes.push(Write::Update(Collection::Pools, pool.id.clone(), change));
             }

@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
+use kuryr_cloud::abilities::{AMPHORA, OVN, Offer};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vip {
@@ -15,7 +16,7 @@ pub struct Vip {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
-    pub version: (u32, u32),
+    pub offer: Offer,
     /// For new load balancers.
     pub provider: String,
     /// One for each IP family.
@@ -40,7 +41,7 @@ impl Capabilities {
 
     /// OVN has no L7 policies.
     pub fn router_provider(&self) -> &str {
-        if self.provider == "ovn" { "amphora" } else { provider_name(&self.provider) }
+        if self.provider == OVN { self.offer.enabled_name(AMPHORA) } else { &self.provider }
     }
 
     /// `None` for a cluster IP that no service subnet holds.
@@ -74,8 +75,3 @@ impl fmt::Display for NoBalancers {
 }
 
 impl std::error::Error for NoBalancers {}
-
-/// `octavia` is the old name of `amphora`.
-pub fn provider_name(provider: &str) -> &str {
-    if matches!(provider, "octavia" | "amphorav2") { "amphora" } else { provider }
-}

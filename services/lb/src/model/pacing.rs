@@ -31,6 +31,8 @@ pub enum Turn<'a> {
 #[derive(Default, PartialEq)]
 pub struct Pacing {
     pub pending_since: Option<Instant>,
+    /// It has been pending for too long.
+    pub is_overdue: bool,
 
     /// Writes that the provider refused, and why. They are left out until the next sweep.
     pub refused: Vec<(Write, String)>,
@@ -79,6 +81,15 @@ impl Pacing {
             (None, None, Some((_, why))) => Turn::Refused(why.clone()),
             (None, None, None) => Turn::Done,
         }
+    }
+
+    /// For one in ERROR that serves, and takes no change. While a failover is allowed it is not deleted, since
+    /// whatever fails that would fail its successor too; unless it `is_too_open`.
+    pub fn remedies(&self, has_amphorae: bool, is_too_open: bool) -> Vec<Write> {
+        let is_refused = self.refused.iter().any(|(write, _)| *write == Write::FailOver);
+        let rebuild = Write::DeleteBalancer("it is in ERROR, and takes no change".into());
+        let rebuild = (!has_amphorae || is_refused || is_too_open).then_some(rebuild);
+        has_amphorae.then_some(Write::FailOver).into_iter().chain(rebuild).collect()
     }
 
     /// `Some` while a write that was already made, and did not help, has to wait for its next turn.

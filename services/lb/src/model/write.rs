@@ -7,6 +7,7 @@ use serde_json::Value;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
     DeleteBalancer(String),
+    FailOver,
     UpdateBalancer(Value),
     Create(Collection, Value),
     Update(Collection, String, Value),
@@ -38,6 +39,15 @@ impl Write {
             | Self::Update(Collection::L7Policies, ..)
             | Self::Delete(Collection::L7Policies, _) => Some("policies"),
             _ => self.pool(),
+        }
+    }
+
+    /// Whether a load balancer serves as it should without this.
+    pub fn can_wait(&self) -> bool {
+        match self {
+            Self::Update(_, _, change) => *change == serde_json::json!({"admin_state_up": true}),
+            Self::UpdateBalancer(change) => change["admin_state_up"].is_null(),
+            _ => false,
         }
     }
 

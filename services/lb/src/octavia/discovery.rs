@@ -7,24 +7,14 @@ use ipnet::IpNet;
 use kube::Client;
 use kuryr_cloud::{
     Error,
+    abilities::{AMPHORA, Offer},
     neutron::{Neutron, Port, Subnet, VALUES_PER_FILTER},
     octavia::Octavia,
 };
 use kuryr_config::Config;
 use kuryr_runtime::k8s::cluster_ip_ranges;
 
-use crate::model::capabilities::{Capabilities, NoBalancers, provider_name};
-
-/// With none configured, amphora as in the original, unless the cloud has none.
-fn choose_provider(configured: Option<&str>, offered: &[String]) -> Result<String> {
-    let offered: Vec<_> = offered.iter().map(|name| provider_name(name)).collect();
-    let usual = || ["amphora", "ovn"].into_iter().chain(offered.clone()).collect();
-    let candidates = configured.map_or_else(usual, |name| vec![name]);
-    let (wanted, option) =
-        (configured.unwrap_or("amphora"), "[kubernetes] endpoints_driver_octavia_provider");
-    let chosen = candidates.into_iter().find(|name| offered.contains(name)).map(str::to_owned);
-    chosen.with_context(|| format!("Octavia has no provider {wanted:?}; set {option} to one of {offered:?}"))
-}
+use crate::model::capabilities::{Capabilities, NoBalancers};
 
 /// Addresses that Neutron has or may hand out, inside the ranges from which Kubernetes hands out cluster IPs.
 fn clashes(subnet: &Subnet, dhcp_ports: &[Port], ranges: &[IpNet]) -> Vec<String> {
@@ -68,15 +58,16 @@ pub struct Discovery<'a> {
 }
 
 impl Discovery<'_> {
-    /// Octavia's version, and the provider for new load balancers.
-    pub async fn offer(&self) -> Result<((u32, u32), String)> {
-        let version = self.octavia.version().await?;
-        let configured = self.config.kubernetes.octavia_provider.as_deref();
-        let provider = match version >= (2, 6) {
-            true => choose_provider(configured, &self.octavia.providers().await?)?,
-            false => configured.unwrap_or("amphora").to_owned(),
-        };
-        Ok((version, provider))
+    /// With the provider for new load balancers. If none is configured, that is Amphora as in the original.
+    pub async fn offer(&self) -> Result<(Offer, String)> {
+        let (offer, wanted) =
+            (self.octavia.offer().await?, self.config.kubernetes.octavia_provider.as_deref());
+        let provider = offer.choose(wanted, AMPHORA).map(str::to_owned).with_context(|| {
+            let (wanted, option) =
+                (wanted.unwrap_or_default(), "[kubernetes] endpoints_driver_octavia_provider");
+            format!("Octavia has no provider {wanted:?}; set {option} to one of {:?}", offer.providers)
+        })?;
+        Ok((offer, provider))
     }
 
     pub(super) async fn read(&self) -> Result<Capabilities> {
@@ -86,7 +77,7 @@ impl Discovery<'_> {
             bail!(NoBalancers(lack));
         }
         let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
-        let (version, provider) = match self.offer().await {
+        let (offer, provider) = match self.offer().await {
             Err(error) if is_absent(&error) && !config.lb.balances_all => {
                 bail!(NoBalancers("the cloud's catalog has no Octavia for this region and interface"))
             }
@@ -112,7 +103,7 @@ impl Discovery<'_> {
         for id in config.namespace_subnet.pools.iter().filter(|_| config.kubernetes.namespace_subnets) {
             pools.extend(neutron.subnet_pool(id).await?.prefixes);
         }
-        Ok(Capabilities { version, provider, service_subnets, subnets, pools, problems })
+        Ok(Capabilities { offer, provider, service_subnets, subnets, pools, problems })
     }
 
     /// Returns a service subnet's problems, and adds the subnets of its routers to `routed`.
@@ -151,18 +142,6 @@ impl Discovery<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_provider_is_the_configured_one_or_the_best_on_offer() {
-        let choose = |configured, offered: &[&str]| {
-            choose_provider(configured, &offered.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())
-                .ok()
-        };
-        assert_eq!(choose(None, &["ovn", "octavia"]).unwrap(), "amphora");
-        assert_eq!(choose(None, &["ovn"]).unwrap(), "ovn");
-        assert_eq!(choose(Some("ovn"), &["amphora", "ovn"]).unwrap(), "ovn");
-        assert_eq!(choose(Some("ovn"), &["amphora"]), None);
-    }
 
     #[test]
     fn neutron_s_own_addresses_must_lie_outside_the_cluster_ip_range() {

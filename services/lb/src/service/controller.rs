@@ -3,7 +3,12 @@
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use kuryr_cloud::{Mark, octavia::Managed, shares::Scarce};
+use kuryr_cloud::{
+    Mark,
+    abilities::{OVN, provider_name},
+    octavia::Managed,
+    shares::Scarce,
+};
 use kuryr_config::GroupsDriver;
 use kuryr_proto::{KuryrLoadBalancer, ObjectName, Service};
 use kuryr_runtime::{
@@ -29,12 +34,15 @@ use crate::{
     metrics::Metrics,
     model::{
         Notes,
-        capabilities::{Capabilities, NoBalancers, Vip, provider_name},
+        capabilities::{Capabilities, NoBalancers, Vip},
         is_api_service, is_exposed, parse_ip,
-        tree::Tree,
+        tree::{Tree, serves_despite_failure},
+        write::Write,
     },
     octavia::Clients,
 };
+
+const MOST_REBUILDS: usize = 2;
 
 pub struct ServiceController {
     pub index: Shared,
@@ -42,6 +50,8 @@ pub struct ServiceController {
     pub records: Arc<RecordStore<KuryrLoadBalancer>>,
     pub events: Events,
     pub metrics: Metrics,
+    /// The Services that have given up a load balancer that served, until they have a sound one.
+    pub rebuilding: parking_lot::Mutex<BTreeSet<ObjectName>>,
 }
 
 impl Controller for ServiceController {
@@ -63,6 +73,7 @@ impl Controller for ServiceController {
     }
 
     fn abandon(&self, name: &ObjectName) {
+        self.rebuilding.lock().remove(name);
         self.metrics.forget(name);
     }
 
@@ -96,7 +107,7 @@ impl Controller for ServiceController {
         });
         let Some(uid) = stale.or(held.map(|service| service.uid.as_str())) else {
             *state = State::default();
-            self.metrics.forget(name);
+            self.abandon(name);
             return Ok(None);
         };
         state.enter(uid);
@@ -179,7 +190,7 @@ impl<'a> Run<'a> {
         {
             return Ok(Some(wait));
         }
-        self.controller.metrics.forget(self.record.name);
+        self.controller.abandon(self.record.name);
         self.state.goes_without = true;
         let warnings = decide::warnings(need.notes.clone(), self.state);
         self.carry_out(warnings, None, None).await
@@ -239,11 +250,15 @@ impl<'a> Run<'a> {
         // An existing load balancer changes its provider only on the operator's word.
         let kept =
             balancer.filter(|it| it.owned().is_none() || cloud.config.kubernetes.octavia_provider.is_none());
-        let provider = &kept.map_or(&*capabilities.provider, |it| provider_name(&it.provider)).to_owned();
+        let provider = &capabilities
+            .offer
+            .enabled_name(kept.map_or(&capabilities.provider, |it| &it.provider))
+            .to_owned();
         let gated = self.controller.index.lock().roster.backends(name);
         let slices = self.state.pace.admit(&gated, &entry.slices, Instant::now());
-        let desire =
-            |it: &Capabilities| desire(service, vip.clone(), slices.values(), &cloud.config, it, provider);
+        let desire = |it: &Capabilities| {
+            desire(service, vip.clone(), slices.values(), &cloud.config, it, provider_name(provider))
+        };
         let mut desired = desire(&capabilities);
         // A namespace's subnet can be newer than the capabilities. An address that no subnet has costs one look.
         if !desired.unplaced.is_subset(&self.state.unplaced) {
@@ -256,10 +271,23 @@ impl<'a> Run<'a> {
         }
         let (description, tags) =
             (cloud.ownership.describe(Mark::Service(&service.uid)), &cloud.ownership.tags);
-        let bodies = Bodies { provider, version: capabilities.version, project: &project, description, tags };
+        let bodies =
+            Bodies { provider, version: capabilities.offer.version, project: &project, description, tags };
         let under_policy = cloud.config.kubernetes.groups_driver == GroupsDriver::Policy;
-        let observed = Observed { service, entry, found: found.as_ref(), gated: &gated, under_policy };
-        let steps = decide::serve(&mut desired, &observed, &bodies, self.state, Instant::now());
+        let steps = {
+            let mut rebuilding = self.controller.rebuilding.lock();
+            let may_rebuild = rebuilding.len() < MOST_REBUILDS || rebuilding.contains(name);
+            let observed =
+                Observed { service, entry, found: found.as_ref(), gated: &gated, under_policy, may_rebuild };
+            let steps = decide::serve(&mut desired, &observed, &bodies, self.state, Instant::now());
+            let deletes = steps.iter().any(|step| matches!(step, Step::Write(Write::DeleteBalancer(_))));
+            match balancer {
+                Some(it) if deletes && serves_despite_failure(it) => rebuilding.insert(name.clone()),
+                Some(it) if it.provisioning_status == "ACTIVE" => rebuilding.remove(name),
+                _ => false,
+            };
+            steps
+        };
         self.carry_out(steps, balancer, Some(&Goal { service, desired: &desired, bodies: &bodies, tree }))
             .await
     }
@@ -269,7 +297,19 @@ impl<'a> Run<'a> {
             return Ok(self.state.found.clone());
         }
         let Some(balancer) = self.find(Some(vip), project).await? else { return Ok(None) };
-        let found = Found { tree: self.cloud.read((*balancer).clone()).await?, balancer };
+        let mut is_overdue = std::mem::take(&mut self.state.pacing.is_overdue);
+        if std::mem::replace(&mut self.state.stamp, balancer.updated_at.clone()) != balancer.updated_at
+            && balancer.provisioning_status == "ACTIVE"
+        {
+            (is_overdue, self.state.pacing.pending_since) = (false, None);
+        }
+        let mut tree =
+            self.cloud.read((*balancer).clone(), is_overdue || !self.state.stuck.is_empty()).await?;
+        tree.give_up_on(&mut self.state.stuck, is_overdue);
+        if balancer.provider == OVN {
+            tree.doubt_members(&mut self.state.mended_pools);
+        }
+        let found = Found { tree, balancer };
         if found.tree.pending().is_none() {
             (self.state.found, self.state.pacing.pending_since) = (Some(found.clone()), None);
         }
@@ -420,6 +460,9 @@ impl<'a> Run<'a> {
                 }
                 Step::Write(write) => {
                     self.state.found = None;
+                    if let Write::SetMembers { pool, .. } = &write {
+                        self.state.mended_pools.remove(pool);
+                    }
                     outcome = Ok(Some(cloud.attempt(own()?, &write, &mut self.state.pacing).await?));
                 }
                 Step::Outwait(status) => {

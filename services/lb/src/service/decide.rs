@@ -5,7 +5,11 @@ mod tests;
 
 use std::time::Duration;
 
-use kuryr_cloud::{Ownership, octavia::Managed};
+use kuryr_cloud::{
+    Ownership,
+    abilities::{AMPHORA, provider_name},
+    octavia::Managed,
+};
 use kuryr_proto::{KuryrLoadBalancer, Service};
 use tokio::time::Instant;
 
@@ -17,7 +21,12 @@ use super::{
 };
 use crate::{
     index::{ServiceEntry, roster::Gated},
-    model::{Notes, pacing::Turn, tree::Tree, write::Write},
+    model::{
+        Notes,
+        pacing::Turn,
+        tree::{Tree, serves_despite_failure},
+        write::Write,
+    },
 };
 
 /// How long a new Service waits for its first EndpointSlice, so that one call can carry its members.
@@ -26,6 +35,7 @@ pub const FIRST_SLICE: Duration = Duration::from_secs(1);
 const FIRST_FILTER: Duration = Duration::from_secs(60);
 /// Members may never stand still, and the record and the floating IP wait no longer than this for it.
 const PUBLISHING: Duration = Duration::from_secs(10);
+const REBUILD_QUEUE: Duration = Duration::from_secs(5);
 
 pub struct Observed<'a> {
     pub service: &'a Service,
@@ -34,6 +44,8 @@ pub struct Observed<'a> {
     pub gated: &'a [Gated],
     /// Whether NetworkPolicy is enforced.
     pub under_policy: bool,
+    /// Few others are being made anew. If the cloud can make none, the rest serve on.
+    pub may_rebuild: bool,
 }
 
 /// They are carried out in order, up to the first that fails. At most one writes to Octavia.
@@ -82,7 +94,7 @@ pub fn serve(
     state: &mut State,
     now: Instant,
 ) -> Vec<Step> {
-    let Observed { service, entry, found, gated, under_policy } = *observed;
+    let Observed { service, entry, found, gated, under_policy, .. } = *observed;
     let (record, tree) = (entry.record.as_deref(), found.map(|found| &found.tree));
     let is_lent = found.is_some_and(|found| found.balancer.owned().is_none());
     if is_lent && desired.listeners.iter().any(|listener| !listener.allowed.is_empty()) {
@@ -98,6 +110,14 @@ pub fn serve(
         return vec![Step::Wait(FIRST_FILTER - waited)];
     }
     let is_filtered = !is_lent && limit_sources(desired, service, entry.filter.as_ref());
+    if let Some(tree) = tree.filter(|tree| !is_lent && serves_despite_failure(&tree.balancer)) {
+        let id = &tree.balancer.id;
+        let note = format!(
+            "the load balancer {id} is in ERROR, but Octavia says that it serves, so it stays until it must \
+                            change; if it does not answer, have it failed over, or delete it"
+        );
+        desired.notes.insert("KuryrLoadBalancerFailed", vec![note]);
+    }
     let mut steps = warnings(desired.notes.clone(), state);
     // Before any listener opens.
     if !is_filtered || tree.is_none() {
@@ -113,8 +133,8 @@ pub fn serve(
     );
     // Closing does not wait for the load balancer.
     let has_floating_ip = record.is_some_and(|it| it.floating_ip.is_some()) || state.has_stray_floating_ip
- // A restore of etcd can take it out of the record.
- || state.floating.as_ref().is_some_and(|(.., ip)| ip.is_some());
+        // A restore of etcd can take it out of the record.
+        || state.floating.as_ref().is_some_and(|(.., ip)| ip.is_some());
     steps.extend((desired.exposure == Exposure::None && has_floating_ip).then_some(Step::Withdraw));
     match tree.map(|tree| (tree, tree.pending())) {
         None if entry.slices.is_empty() && waited < FIRST_SLICE => {
@@ -127,6 +147,26 @@ pub fn serve(
             let id = &tree.balancer.id;
             let why = format!("the installer's load balancer {id} is in ERROR; repair or delete it");
             steps.push(Step::Fail(why));
+        }
+        Some((tree, None)) if serves_despite_failure(&tree.balancer) => {
+            let writes = plan::writes(desired, tree, bodies);
+            let is_too_open = plan::is_too_open(desired, tree);
+            steps.extend(is_too_open.then(|| distrust(record, state)).flatten());
+            let mut members = tree.pools.iter().flat_map(|(_, members)| members);
+            let is_due = is_too_open
+                || !writes.iter().all(Write::can_wait)
+                || members.any(|it| it.provisioning_status.starts_with("PENDING"));
+            let has_amphorae = provider_name(&tree.balancer.provider) == AMPHORA;
+            let remedies = if is_due { state.pacing.remedies(has_amphorae, is_too_open) } else { Vec::new() };
+            // Its operator may repair it while it waits.
+            state.found.take_if(|_| is_due);
+            let turn = state.pacing.choose(&remedies, now);
+            if matches!(turn, Turn::Make(Write::DeleteBalancer(_))) && !is_too_open && !observed.may_rebuild {
+                let why = "its load balancer is in ERROR, and is made anew once others have been";
+                steps.extend([Step::Warn("KuryrRebuildLB", why.into()), Step::Wait(REBUILD_QUEUE)]);
+            } else {
+                steps.extend(converge(desired, observed, tree, &remedies, is_filtered, state, now));
+            }
         }
         Some((tree, None)) => {
             let writes = if is_lent { plan::writes_to_lent } else { plan::writes }(desired, tree, bodies);
@@ -155,7 +195,7 @@ fn converge(
     let only_members =
         writes.iter().all(|write| write.pool().is_some() || (is_filtered && write.limits_sources()));
     let is_overdue = only_members && state.published.is_none_or(|at| now - at > PUBLISHING);
-    if (!matches!(turn, Turn::Make(_)) || is_overdue) && !tree.has_failed() {
+    if (!matches!(turn, Turn::Make(_)) || is_overdue) && (!tree.has_failed() || writes.is_empty()) {
         steps.push(Step::Describe);
         let is_trusted = state.trusted.as_ref() == Some(&balancer.updated_at)
             && record.is_some_and(|it| !it.guarded_addresses.is_empty());

@@ -18,6 +18,7 @@ use crate::model::{
     capabilities::{Capabilities, Vip},
     endpoints, is_exposed, parse_ip,
 };
+use kuryr_cloud::abilities::Feature;
 
 const ALGORITHMS: [&str; 4] = ["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SOURCE_IP_PORT"];
 /// Octavia's limit: a year, cut to what its column holds.
@@ -106,6 +107,7 @@ pub fn desire<'a>(
         (Exposure::None, BTreeSet::new())
     });
     let (algorithm, timeouts, monitored) = (builder.algorithm(), builder.timeouts(), builder.monitored());
+    let affinity = builder.affinity();
     let name = format!("{}/{}", service.namespace, service.name);
     let mut listeners = Vec::<Listener>::new();
     for port in &service.ports {
@@ -115,13 +117,11 @@ pub fn desire<'a>(
             builder.lacks(format!("the port {number}/SCTP answers only on the floating IP: {outside}"));
         }
         let needs = match protocol.as_str() {
-            "SCTP" => (2, 23),
-            _ if listeners.iter().any(|other| other.port == number) => (2, 13),
-            _ => (2, 0),
+            "SCTP" => Some(Feature::Sctp),
+            _ => listeners.iter().any(|other| other.port == number).then_some(Feature::TcpAndUdpOnOnePort),
         };
-        if capabilities.version < needs {
-            builder
-                .lacks(format!("the port {number}/{protocol} needs Octavia's API {}.{}", needs.0, needs.1));
+        if let Some(Err(cause)) = needs.map(|feature| builder.check(feature)) {
+            builder.lacks(format!("the port {number}/{protocol} {cause}"));
             continue;
         }
         let mut members = builder.members(port, &slices);
@@ -133,7 +133,7 @@ pub fn desire<'a>(
             allowed: allowed.clone(),
             timeouts: if protocol == "TCP" { timeouts } else { [None; 2] },
             algorithm: algorithm.clone(),
-            affinity: Some(service.affinity_seconds).filter(|seconds| *seconds > 0),
+            affinity,
             monitored,
             members,
         });
@@ -175,6 +175,16 @@ impl Builder<'_> {
 
     fn lacks(&mut self, cause: String) {
         self.note("KuryrUnsupported", cause);
+    }
+
+    fn check(&self, feature: Feature) -> Result<(), String> {
+        feature.check(self.provider, self.capabilities.offer.version)
+    }
+
+    fn affinity(&mut self) -> Option<u32> {
+        let seconds = Some(self.service.affinity_seconds).filter(|seconds| *seconds > 0)?;
+        let lack = |cause| format!("the load balancer ignores sessionAffinity, which {cause}");
+        self.check(Feature::Affinity).map_err(|cause| self.lacks(lack(cause))).ok().map(|()| seconds)
     }
 
     /// A bad value counts as none.
@@ -230,10 +240,10 @@ impl Builder<'_> {
     fn second_vip(&mut self) -> Option<Vip> {
         let mut addresses = self.service.cluster_ips.iter().filter_map(|text| parse_ip(text));
         let address = addresses.find(|ip| *ip != self.vip.address)?;
-        let cause = match self.capabilities.vip(address) {
-            Some(vip) if self.capabilities.version >= (2, 26) => return Some(vip),
-            Some(_) => "needs Octavia's API 2.26",
-            None => "is outside [neutron_defaults] service_subnet_v6",
+        let cause = match (self.capabilities.vip(address), self.check(Feature::SecondVip)) {
+            (Some(vip), Ok(())) => return Some(vip),
+            (Some(_), Err(cause)) => cause,
+            (None, _) => "is outside [neutron_defaults] service_subnet_v6".into(),
         };
         self.lacks(format!("the load balancer has only the first of the clusterIPs: {address} {cause}"));
         None
@@ -326,7 +336,7 @@ impl Builder<'_> {
         if ranges.is_empty() || ranges.iter().any(|range| range.addr().is_ipv4() && range.prefix_len() == 0) {
             return Ok((exposure, BTreeSet::new()));
         }
-        if self.ovn || capabilities.version < (2, 12) {
+        if self.check(Feature::SourceRanges).is_err() {
             return Err(format!("the provider {provider} cannot enforce loadBalancerSourceRanges here"));
         }
         // The ranges limit the floating IP. The listener serves the cluster IP too, which must stay open inside.

@@ -8,15 +8,17 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kuryr_cloud::octavia::{self, Collection};
+use kuryr_cloud::{
+    abilities::provider_name,
+    octavia::{self, Collection},
+};
 use serde_json::json;
 
 use self::bodies::Bodies;
 use super::desired::{Desired, Listener};
 use crate::model::{
-    capabilities::provider_name,
     parse_ip,
-    tree::{Tree, failed},
+    tree::{Tree, failed, serves_despite_failure},
     write::Write,
 };
 
@@ -35,7 +37,7 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
             writes.push(Write::Create(Collection::Listeners, bodies.new_listener(wanted, &tree.balancer.id)));
             continue;
         };
-        if failed(&listener.provisioning_status) {
+        if is_lost(&listener.provisioning_status, &listener.operating_status, bodies) {
             continue;
         }
         kept.insert(&listener.id);
@@ -45,10 +47,13 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
         }
         match tree.pool_of(listener) {
             None => writes.push(Write::Create(Collection::Pools, bodies.new_pool(wanted, &listener.id))),
-            Some((pool, _)) if failed(&pool.provisioning_status) => {}
+            Some((pool, _)) if is_lost(&pool.provisioning_status, &pool.operating_status, bodies) => {}
             Some((pool, members)) => {
                 kept.insert(&pool.id);
-                writes.extend(member_writes(desired, wanted, &pool.id, members, bodies));
+                // Octavia changes no member of a failed pool.
+                if !failed(&pool.provisioning_status) || tree.has_failed() {
+                    writes.extend(member_writes(desired, wanted, &pool.id, members, bodies));
+                }
                 let change = bodies.pool_change(wanted, pool);
                 writes.extend(change.map(|change| Write::Update(Collection::Pools, pool.id.clone(), change)));
                 let monitor = || bodies.new_monitor(wanted, &pool.id);
@@ -67,6 +72,26 @@ pub fn writes(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Vec<Write> {
         .extend(parts.filter(|(_, id)| !kept.contains(id)).map(|(kind, id)| Write::Delete(kind, id.clone())));
     writes.extend(bodies.balancer_change(&tree.balancer).map(Write::UpdateBalancer));
     writes
+}
+
+/// OVN's provider does not make a part on an update, and yet calls it ACTIVE. So one that never served is made anew.
+fn is_lost(provisioning_status: &str, operating_status: &str, bodies: &Bodies) -> bool {
+    bodies.is_ovn() && failed(provisioning_status) && ["OFFLINE", "ERROR"].contains(&operating_status)
+}
+
+/// Whether a listener may admit a source that it should not. Octavia shows limits that one has failed to take, too.
+pub fn is_too_open(desired: &Desired, tree: &Tree) -> bool {
+    desired.listeners.iter().filter(|wanted| !wanted.allowed.is_empty()).any(|wanted| {
+        let is_wanted = |text: &String| {
+            text.parse::<ipnet::IpNet>()
+                .is_ok_and(|it| wanted.allowed.iter().any(|range| range.contains(&it)))
+        };
+        tree.listener(&wanted.protocol, wanted.port).is_some_and(|it| {
+            failed(&it.provisioning_status)
+                || it.allowed_cidrs.is_empty()
+                || !it.allowed_cidrs.iter().all(is_wanted)
+        })
+    })
 }
 
 /// For a load balancer that an installer made: its members follow the Service, and a missing port is added.
@@ -106,20 +131,22 @@ fn reason_to_rebuild(desired: &Desired, tree: &Tree, bodies: &Bodies) -> Option<
     let keeps_affinity = || {
         let has = |wanted: &Listener| {
             let listener = tree.listener(&wanted.protocol, wanted.port);
-            let pool = listener.filter(|it| !failed(&it.provisioning_status)).and_then(|it| tree.pool_of(it));
-            let pool = pool.map(|(pool, _)| pool).filter(|pool| !failed(&pool.provisioning_status));
+            let listener =
+                listener.filter(|it| !is_lost(&it.provisioning_status, &it.operating_status, bodies));
+            let pool = listener.and_then(|it| tree.pool_of(it)).map(|(pool, _)| pool);
+            let pool = pool.filter(|it| !is_lost(&it.provisioning_status, &it.operating_status, bodies));
             pool.and_then(|pool| pool.session_persistence.as_ref()?.persistence_timeout) == wanted.affinity
         };
         tree.pools.len() == desired.listeners.len() && desired.listeners.iter().all(has)
     };
     let further_vips = balancer.additional_vips.iter().filter_map(|vip| parse_ip(&vip.ip_address));
-    if tree.has_failed() {
+    if tree.has_failed() && !serves_despite_failure(balancer) {
         Some("it is in ERROR".into())
     } else if !desired.vip.stands_in && parse_ip(&balancer.vip_address) != Some(desired.vip.address) {
         Some(format!("its address is {}, not the cluster IP", balancer.vip_address))
     } else if !further_vips.eq(desired.second_vip.iter().map(|vip| vip.address)) {
         Some("Octavia takes a change of IP families only in a new load balancer".into())
-    } else if provider_name(&balancer.provider) != bodies.provider {
+    } else if provider_name(&balancer.provider) != provider_name(bodies.provider) {
         Some(format!("its provider is {}, not {}", balancer.provider, bodies.provider))
     } else if bodies.is_ovn() && sticky && !keeps_affinity() {
         Some("OVN takes a change of sessionAffinity only in a new load balancer".into())
@@ -158,16 +185,20 @@ fn member_writes(
     let key = |member: &octavia::Member| Some((parse_ip(&member.address)?, member.protocol_port));
     let remove =
         |member: &octavia::Member| Write::RemoveMember { pool: pool.to_owned(), id: member.id.clone() };
+    let is_wanted =
+        |member: &octavia::Member| key(member).is_some_and(|key| wanted.members.contains_key(&key));
+    let has_failed = |member: &&octavia::Member| failed(&member.provisioning_status);
     // A batch would leave these as they are.
     let broken =
-        members.iter().filter(|member| failed(&member.provisioning_status) || !member.admin_state_up);
+        members.iter().filter(|member| !member.admin_state_up || (has_failed(member) && !is_wanted(member)));
     let broken: Vec<_> = broken.map(remove).collect();
+    // It may well serve: one failed batch marks all that it lists, and a good one mends them.
+    let doubtful = members.iter().filter(has_failed).find(|member| is_wanted(member));
     let present: BTreeSet<_> = members.iter().filter_map(key).collect();
     let missing = wanted.members.iter().filter(|(key, _)| !present.contains(key));
     let additions = missing
         .map(|(key, member)| Write::AddMember { pool: pool.to_owned(), member: bodies.member(*key, member) });
-    let surplus =
-        members.iter().filter(|member| key(member).is_none_or(|key| !wanted.members.contains_key(&key)));
+    let surplus = members.iter().filter(|member| !is_wanted(member));
     let (additions, surplus): (Vec<_>, Vec<_>) = (additions.collect(), surplus.collect());
     if bodies.is_ovn()
         && let Some(first) = last_of_subnet(desired, members, &surplus, !additions.is_empty())
@@ -182,12 +213,14 @@ fn member_writes(
     let replacing = !additions.is_empty() && !removals.is_empty();
     let batch_is_slower = bodies.is_ovn()
         && (changes * 10 < staying || (changes <= MOST_SINGLES && (replacing || changes < staying)));
+    // OVN refuses a batch of two families. Then one member at a time is made anew, while the others serve.
+    let last_resort = doubtful.filter(|_| bodies.is_ovn() && additions.is_empty()).map(remove);
     // A member that is no longer wanted is about to stop answering. It goes as soon as the others can carry the load.
     let singles = match staying * 2 >= wanted.members.len() {
         true => [removals, additions].concat(),
         false => [additions, removals].concat(),
     };
-    if !broken.is_empty() || changes <= 1 || batch_is_slower {
+    if !broken.is_empty() || (doubtful.is_none() && (changes <= 1 || batch_is_slower)) {
         return broken.into_iter().chain(singles).collect();
     }
     // OVN would take a member whose subnet changed for a new one, and then delete it as the old.
@@ -202,5 +235,5 @@ fn member_writes(
     });
     // Octavia refuses a batch whole, for one bad member or the quota. The rest then goes one by one.
     let batch = Write::SetMembers { pool: pool.to_owned(), members: listed.collect() };
-    [batch].into_iter().chain(singles).collect()
+    [batch].into_iter().chain(singles).chain(last_resort).collect()
 }

@@ -28,6 +28,13 @@ pub struct State {
     /// As read after our last write, with nothing pending.
     pub found: Option<Found>,
     pub pacing: Pacing,
+    /// The parts that Octavia has left pending.
+    pub stuck: BTreeSet<String>,
+    /// The load balancer's time stamp at the last read. It moves while Octavia works through a batch.
+    pub stamp: String,
+    /// Pools that have failed under OVN, until their members have been sent again. Older providers blame the pool for
+    /// a member that they could not make.
+    pub mended_pools: BTreeSet<String>,
     pub pace: Pace,
     /// The load balancer's time stamp when its amphorae were last looked up. A failover changes it.
     pub trusted: Option<String>,

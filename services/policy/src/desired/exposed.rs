@@ -76,10 +76,13 @@ impl Translator<'_> {
             });
             Vec::from_iter(rules.filter(|rule| wide.iter().any(|it| it.contains(rule))))
         };
-        let index = self.index;
+        let (index, mut targets) = (self.index, BTreeMap::new());
         // Only pods that have their floating IPs, since those are limited and annotations are not.
         for pod in index.exposed_pods().filter(|pod| index.holding(pod).is_some_and(|it| it.is_floating)) {
-            let ports = declared(pod);
+            let targets =
+                targets.entry(&pod.namespace).or_insert_with(|| public_targets(index, &pod.namespace));
+            let mut ports = declared(pod);
+            ports.extend(targets.remove(&Some(pod.name.as_str())).into_iter().flatten().take(MOST_PORTS));
             if !ports.is_empty() {
                 let key = digest(&json!(ports));
                 self.desired.allow(&key, opening(&ports));
@@ -88,9 +91,10 @@ impl Translator<'_> {
         }
         if has_hosts(self.config) {
             self.desired.allow(HOSTS, []);
-            index
-                .host_namespaces()
-                .for_each(|name| self.desired.allow(HOSTS, opening(&targets_on_hosts(index, name))));
+            for name in index.host_namespaces() {
+                let ports = public_targets(index, name).remove(&None).into_iter().flatten().take(MOST_PORTS);
+                self.desired.allow(HOSTS, opening(&ports.collect()));
+            }
         }
     }
 }
@@ -99,17 +103,27 @@ fn declared(pod: &Pod) -> BTreeSet<(String, u32)> {
     pod.named_ports.iter().take(MOST_PORTS).map(|it| (it.protocol.clone(), it.port)).collect()
 }
 
-/// The OVN provider keeps a client's address, so the backends of a floating IP see outside.
-fn targets_on_hosts(index: &Index, namespace: &str) -> BTreeSet<(String, u32)> {
-    let public = within(&index.services, namespace).filter(|service| service.r#type == "LoadBalancer");
-    let targets = public.flat_map(|service| service.ports.iter().map(move |port| (service, port))).flat_map(
-        |(service, port)| {
-            index
-                .backends(service, port)
-                .into_iter()
-                .filter(|it| it.pod.is_none())
-                .map(|it| (port.protocol.clone(), it.port))
-        },
-    );
-    BTreeSet::from_iter(targets).into_iter().take(MOST_PORTS).collect()
+/// By the pod's name, or `None` for the hosts. The OVN provider and local node ports keep a client's address, so
+/// their backends see outside.
+fn public_targets<'a>(
+    index: &'a Index,
+    namespace: &str,
+) -> BTreeMap<Option<&'a str>, BTreeSet<(String, u32)>> {
+    let mut targets = BTreeMap::<_, BTreeSet<_>>::new();
+    for service in within(&index.services, namespace) {
+        // An internal one shows its cluster IP, and one with source ranges hides its clients.
+        let is_public = service.r#type == "LoadBalancer"
+            && service.source_ranges.is_empty()
+            && !service.ingress.iter().any(|ip| service.cluster_ips.contains(ip));
+        let keeps_clients = |pod: Option<&Pod>| {
+            pod.map_or(is_public, |it| it.namespace == namespace && (is_public || service.external_local))
+        };
+        for port in &service.ports {
+            for backend in index.backends(service, port).into_iter().filter(|it| keeps_clients(it.pod)) {
+                let pod = backend.pod.map(|pod| pod.name.as_str());
+                targets.entry(pod).or_default().insert((port.protocol.clone(), backend.port));
+            }
+        }
+    }
+    targets
 }

@@ -23,7 +23,15 @@ fn group(id: &str, name: &str, project: &str, rules: &[Rule]) -> (String, Owned<
     let ownership = Ownership::new("c", Vec::new(), false);
     let rules = rules.iter().map(|rule| neutron::Rule { id: format!("{rule:?}"), ..rule.into() }).collect();
     let (name, project_id, description) = (name.into(), project.into(), ownership.description.clone());
-    let group = SecurityGroup { id: id.into(), name, project_id, description, rules, tags: Vec::new() };
+    let group = SecurityGroup {
+        stateful: None,
+        id: id.into(),
+        name,
+        project_id,
+        description,
+        rules,
+        tags: Vec::new(),
+    };
     (id.into(), ownership.claim(group, Mark::Cluster).unwrap())
 }
 

@@ -26,7 +26,9 @@ impl Index {
             let had_guests = self.guests.has(&namespace);
             self.guests.set(&namespace, &name, matches!(&body, Some(Body::Pod(pod)) if pod.host_network));
             touched.extend((had_guests != self.guests.has(&namespace)).then_some(Owner::Exposed));
-        } else if matches!(kind, Kind::Service | Kind::EndpointSlice) && self.guests.has(&namespace) {
+        } else if matches!(kind, Kind::Service | Kind::EndpointSlice)
+            && (self.guests.has(&namespace) || self.has_exposed(&namespace))
+        {
             touched.insert(Owner::Exposed);
         }
         match (kind, body) {
@@ -150,6 +152,13 @@ impl Index {
         changed.into_iter().for_each(|name| self.review_exposure(name, touched));
     }
 
+    fn has_exposed(&self, namespace: &str) -> bool {
+        self.exposed
+            .range(ObjectName::new(namespace, "")..)
+            .next()
+            .is_some_and(|it| it.namespace == namespace)
+    }
+
     fn review_exposure(&mut self, name: ObjectName, touched: &mut Touched) {
         let (was, is) = (self.exposed.remove(&name), self.pod(&name).is_some_and(|pod| self.is_exposed(pod)));
         self.exposed.extend(is.then_some(name));
@@ -222,6 +231,7 @@ fn ports_of(record: KuryrNode) -> NodePorts {
             Holding {
                 port_id: port.id.clone(),
                 addresses,
+                is_unfiltered: port.binding.hybrid && port.binding.kind.is_nested(),
                 is_floating: port.floating.is_some_and(|it| it.attached.is_some()),
             },
         ))

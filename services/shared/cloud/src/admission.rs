@@ -13,12 +13,14 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
-use crate::Priority;
 use crate::call::Call;
+use crate::{Error, Priority};
 
 const BACKGROUND_SLOTS: u32 = 2;
 /// After so many urgent calls have passed it, a background call goes first.
 const URGENT_STREAK: u32 = 4;
+/// After a 429. A limiter that names no time gets the first, and one that names an absurd time the second.
+const HOLD: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
 
 #[derive(Clone)]
 pub(crate) struct Admission<S> {
@@ -28,7 +30,7 @@ pub(crate) struct Admission<S> {
 
 impl<S> Service<Arc<Call>> for Admission<S>
 where
-    S: Service<Arc<Call>, Future: Send> + Clone + Send + 'static,
+    S: Service<Arc<Call>, Error = Error, Future: Send> + Clone + Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -43,7 +45,11 @@ where
         let Admission { gate, inner } = self.clone();
         Box::pin(async move {
             let _slot = gate.admit(call.priority).await;
-            inner.oneshot(call).await
+            inner.oneshot(call).await.inspect_err(|error| {
+                if error.status == Some(reqwest::StatusCode::TOO_MANY_REQUESTS) {
+                    gate.hold(error.retry_after.unwrap_or_default());
+                }
+            })
         })
     }
 }
@@ -95,6 +101,12 @@ impl Gate {
             urgent_queue: Default::default(),
             background_queue: Default::default(),
         })
+    }
+
+    /// No call starts for so long: the limit is the account's, and not one call's.
+    fn hold(&self, asked: Duration) {
+        let mut load = self.load.lock();
+        load.next_start = load.next_start.max(Some(Instant::now() + asked.clamp(HOLD.0, HOLD.1)));
     }
 
     async fn admit(&self, priority: Priority) -> Share<'_> {
@@ -188,6 +200,17 @@ mod tests {
             begun.elapsed().as_millis()
         });
         assert_eq!(join_all(starts).await, [0, 200, 300, 100]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_429_no_call_starts_until_the_time_is_up_or_a_minute_has_passed() {
+        for (asked, waited) in [(7, 7), (86_400, 60)] {
+            let (gate, begun) = (Gate::new(8, None), Instant::now());
+            gate.hold(Duration::from_secs(asked));
+            gate.hold(Duration::ZERO);
+            drop(gate.admit(Urgent).await);
+            assert_eq!(begun.elapsed().as_secs(), waited);
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -163,8 +163,7 @@ impl Call {
         let broke = status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
         error.may_have_applied = broke && !self.method.is_safe();
         if broke || status == StatusCode::TOO_MANY_REQUESTS {
-            let seconds = reply.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
-            error.retry_after = Some(Duration::from_secs(seconds.unwrap_or(0)));
+            error.retry_after = Some(pause_asked(reply).unwrap_or_default());
         }
         error
     }
@@ -195,6 +194,16 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} /{}", self.service.name, self.method, self.path.join("/"))
     }
+}
+
+/// In seconds, or as a date, which is held against the server's own clock.
+fn pause_asked(reply: &Reply) -> Option<Duration> {
+    let date = |text| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok();
+    let asked = reply.header(RETRY_AFTER.as_str())?;
+    asked.parse().ok().map(Duration::from_secs).or_else(|| {
+        let now = reply.header("date").and_then(date).unwrap_or_else(jiff::Timestamp::now);
+        date(asked)?.duration_since(now).try_into().ok()
+    })
 }
 
 /// Reads `null` as the empty value.

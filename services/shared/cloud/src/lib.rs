@@ -7,6 +7,7 @@
 //! Only the public modules know about a particular service. Octavia and Barbican have their own slots.
 //! `ownership` and `adoption` say what may be deleted.
 
+pub mod abilities;
 mod access;
 mod admission;
 mod adoption;
@@ -42,7 +43,7 @@ pub use crate::clouds_yaml::{export, exported};
 pub use crate::error::{Error, ErrorKind};
 pub use crate::keystone::Account;
 use crate::metrics::Metrics;
-use crate::neutron::{Extensions, Neutron};
+use crate::neutron::{KnownExtensions, Neutron};
 use crate::nova::Nova;
 use crate::octavia::Octavia;
 pub use crate::ownership::{Mark, Marked, Owned, Ownership};
@@ -67,7 +68,7 @@ pub enum Origin {
 pub struct Cloud {
     access: Arc<Access>,
     client: Client,
-    extensions: Extensions,
+    extensions: KnownExtensions,
     metrics: Metrics,
 }
 
@@ -90,7 +91,7 @@ impl Cloud {
         metrics.register(registry);
         let gate = Gate::new(section.max_concurrent_requests, section.max_requests_per_second);
         let client = Client::new(access.clone(), gate, metrics.clone());
-        Ok(Cloud { access, client, extensions: Extensions::default(), metrics })
+        Ok(Cloud { access, client, extensions: KnownExtensions::default(), metrics })
     }
 
     pub fn open(origin: Origin, registry: &mut Registry) -> Result<Cloud, Error> {

@@ -29,7 +29,8 @@ pub use self::trunks::{Subport, Trunk};
 pub use self::types::{
     AddressPair, AddressUse, Agent, FixedIp, NewPort, Port, PortChange, Quota, VifDetails, WantedIp,
 };
-use self::types::{Availability, Extension};
+use self::types::{Alias, Availability};
+use crate::abilities::{Extension, Extensions};
 use crate::call::{Call, Fault, Service};
 use crate::client::Client;
 pub use crate::ownership::Label;
@@ -45,8 +46,7 @@ const LISTING_RESTARTS: u32 = 2;
 /// Neutron makes the ports of a bulk create one after another.
 const TIME_PER_PORT: Duration = Duration::from_secs(3);
 
-/// The aliases of Neutron's extensions, once they are known.
-pub(crate) type Extensions = Arc<parking_lot::Mutex<Option<Arc<BTreeSet<String>>>>>;
+pub(crate) type KnownExtensions = Arc<parking_lot::Mutex<Option<Arc<Extensions>>>>;
 
 /// What a kind of resource is called.
 #[derive(Clone, Copy)]
@@ -74,11 +74,11 @@ impl Resource {
 pub struct Neutron {
     client: Client,
     priority: Priority,
-    extensions: Extensions,
+    extensions: KnownExtensions,
 }
 
 impl Neutron {
-    pub(crate) fn new(client: Client, priority: Priority, extensions: Extensions) -> Neutron {
+    pub(crate) fn new(client: Client, priority: Priority, extensions: KnownExtensions) -> Neutron {
         Neutron { client, priority, extensions }
     }
 
@@ -108,19 +108,28 @@ impl Neutron {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let extensions = if port.tags.is_empty() { Arc::default() } else { self.extensions().await? };
-        let (always, in_bulk) =
-            (extensions.contains("tag-creation"), extensions.contains("tag-ports-during-bulk-creation"));
-        let body = port.body(always || in_bulk);
+        let takes_tags = !port.tags.is_empty() && self.extensions().await?.has(Extension::TagsOnCreate);
+        let body = port.body(takes_tags);
         let mut call = self.call(Method::POST, "port", &["ports"]);
         call.extra_time = TIME_PER_PORT.saturating_mul(u32::try_from(count - 1).unwrap_or(u32::MAX));
-        if count == 1 && (always || !in_bulk) {
+        if count == 1 && !takes_tags {
             call.body = Some(json!({ "port": body }));
             Ok(vec![self.client.fetch(&call, "port").await?])
         } else {
             call.body = Some(json!({ "ports": vec![body; count] }));
             self.client.fetch(&call, "ports").await
         }
+    }
+
+    /// Makes one port, with its tags. If they cannot be stored, it is left without.
+    pub async fn create_tagged_port(&self, new: &NewPort) -> Result<Option<Port>> {
+        let Some(port) = self.create_ports(new, 1).await?.pop() else { return Ok(None) };
+        if port.tags.len() >= new.tags.len() {
+            return Ok(Some(port));
+        }
+        self.set_port_tags(&port.id, &new.tags).await?;
+        // Tags raise its revision.
+        self.port(&port.id).await
     }
 
     /// With `if_revision`, fails as `Stale` if the port has changed since. `NotFound` means that the port is
@@ -154,9 +163,17 @@ impl Neutron {
         Ok(addresses)
     }
 
-    /// The project's quotas by resource: `port`, `subnet` and so on.
+    /// The project's quotas by resource: `port`, `subnet` and so on. None if the quota driver tells no use, or not
+    /// to this account.
     pub async fn quotas(&self, project: &str) -> Result<BTreeMap<String, Quota>> {
-        self.client.fetch(&self.call(Method::GET, "quota", &["quotas", project, "details"]), "quota").await
+        match self
+            .client
+            .fetch(&self.call(Method::GET, "quota", &["quotas", project, "details"]), "quota")
+            .await
+        {
+            Err(error) if error.is_unknown_or_forbidden() => Ok(BTreeMap::new()),
+            quotas => quotas,
+        }
     }
 
     pub async fn set_quotas(&self, project: &str, limits: &BTreeMap<&str, i64>) -> Result<()> {
@@ -183,14 +200,14 @@ impl Neutron {
     }
 
     /// No lock is held across the call, or an urgent caller could wait for a background one.
-    pub async fn extensions(&self) -> Result<Arc<BTreeSet<String>>> {
+    pub async fn extensions(&self) -> Result<Arc<Extensions>> {
         if let Some(known) = self.extensions.lock().clone() {
             return Ok(known);
         }
         let call = self.call(Method::GET, "extension", &["extensions"]);
-        let listed: Vec<Extension> = self.client.fetch(&call, "extensions").await?;
+        let listed: Vec<Alias> = self.client.fetch(&call, "extensions").await?;
         let aliases = listed.into_iter().map(|extension| extension.alias).collect();
-        Ok(self.extensions.lock().insert(Arc::new(aliases)).clone())
+        Ok(self.extensions.lock().insert(Arc::new(Extensions(aliases))).clone())
     }
 
     async fn get<T: Kind>(&self, id: &str) -> Result<T> {

@@ -117,7 +117,7 @@ impl Octavia {
         versions.iter().filter_map(number).max().ok_or_else(|| call.unreadable(&reply, "it lists no version"))
     }
 
-    pub async fn providers(&self) -> Result<Vec<String>> {
+    pub(crate) async fn providers(&self) -> Result<Vec<String>> {
         let call = self.call(Method::GET, "provider", &["providers"]);
         let providers: Vec<Provider> = self.client.list(call, "providers").await?;
         Ok(providers.into_iter().map(|provider| provider.name).collect())
@@ -170,6 +170,14 @@ impl Octavia {
 
     pub async fn update_balancer(&self, own: &Owned<LoadBalancer>, body: Value) -> Result<()> {
         self.put(BALANCERS, &own.id, body).await
+    }
+
+    /// Replaces its amphorae, while the old ones serve. As a rule it takes `admin`.
+    pub async fn fail_over(&self, own: &Owned<LoadBalancer>) -> Result<()> {
+        self.client
+            .send(&self.call(Method::PUT, BALANCERS.0, &[BALANCERS.1, &own.id, "failover"]))
+            .await
+            .map(drop)
     }
 
     pub async fn update(&self, what: Collection, id: &str, body: Value) -> Result<()> {

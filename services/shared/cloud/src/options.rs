@@ -6,13 +6,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
+#[derive(Default, Serialize)]
 pub(crate) struct Options {
     pub auth_type: Option<String>,
     pub auth: Auth,
     pub region_name: Option<String>,
-    #[serde(alias = "endpoint_type")]
+
     pub interface: Option<String>,
     pub network_endpoint_override: Option<String>,
     pub cacert: Option<PathBuf>,
@@ -33,11 +32,21 @@ pub struct Delegation {
 /// Each has the same name in `[neutron]`, where the secrets have a type of their own.
 macro_rules! auth {
     ($($plain:ident),+; secrets: $($secret:ident),+) => {
-        #[derive(Default, Deserialize, Serialize)]
-        #[serde(default)]
+        #[derive(Default, Serialize)]
         pub(crate) struct Auth {
             $(pub $plain: Option<String>,)+
             $(pub $secret: Option<String>,)+
+        }
+
+        impl Auth {
+            pub const KEYS: &[&str] = &[$(stringify!($plain),)+ $(stringify!($secret),)+];
+
+            pub fn with(value_of: impl Fn(&str) -> Option<String>) -> Auth {
+                Auth {
+                    $($plain: value_of(stringify!($plain)),)+
+                    $($secret: value_of(stringify!($secret)),)+
+                }
+            }
         }
 
         impl From<&kuryr_config::Neutron> for Auth {

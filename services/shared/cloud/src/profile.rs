@@ -41,7 +41,8 @@ impl Profile {
     pub fn load(section: &kuryr_config::Neutron) -> Result<Profile, Error> {
         let mut options = Options::from(section);
         if let Some(cloud) = &section.cloud {
-            options = options.over(clouds_yaml::load(cloud, section.clouds_file.as_deref())?);
+            let region = section.region_name.as_deref();
+            options = options.over(clouds_yaml::load(cloud, section.clouds_file.as_deref(), region)?);
         }
         let mut endpoints = EndpointFilters::default();
         endpoints.set_interfaces(interface(options.interface.as_deref())?);

@@ -8,7 +8,7 @@ use crate::{call::Call, wire::Reply};
 
 const REPEATS: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-/// A server that asks for a longer pause gets it from the caller.
+/// After a longer one, the caller hears of the failure. The gate holds its next try for a rate limiter.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// tower clones it for each call, so it holds the history of one.

@@ -315,7 +315,7 @@ async fn a_load_balancer_and_its_floating_ip_are_made_changed_and_deleted() {
         let Client { cloud, neutron, .. } = Client::new(&account.by_password("first"));
         let octavia = cloud.octavia(&kuryr_config::Config::from_text("").unwrap().octavia_defaults);
         assert!(octavia.version().await.unwrap() >= (2, 13));
-        assert!(octavia.providers().await.unwrap().contains(&"ovn".to_owned()));
+        assert!(octavia.offer().await.unwrap().providers.contains(&"ovn".to_owned()));
 
         let member =
             |port: u16| json!({ "address": "192.0.2.9", "protocol_port": port, "subnet_id": var("LAB_POD_SUBNET") });
@@ -389,6 +389,46 @@ neutron.complete_tags(&tagged, &mut ours::<FloatingIp>(&ip.id)).await.unwrap();
         until(async || status().await.is_none()).await;
         octavia.delete_balancer(&ours(&id)).await.unwrap();
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn clouds_yaml_gives_the_project_and_the_region_that_the_openstack_sdk_gives() {
+    with_account(async |account| {
+        let Account { name, user, project, admin } = account;
+        let role = admin.call(Method::GET, "roles?name=member", Value::Null).await["roles"][0]["id"].take();
+        let other = var("LAB_TENANT_B");
+        admin.call(Method::PUT, &format!("projects/{other}/users/{user}/roles/{}", role.as_str().unwrap()), Value::Null).await;
+        admin.call(Method::PATCH, &format!("users/{user}"), json!({"user": {"default_project_id": other}})).await;
+        // The second region has no Neutron, so a call shows which was chosen.
+        let region = admin.create("regions", "region", json!({"id": name})).await;
+        let login = format!("auth_url: '{}/v3', username: {name}, password: first, user-domain-id: default", keystone());
+        let entries = [
+            format!("auth: {{{login}}}"),
+            format!("auth: {{{login}, tenant_name: {name}, project-domain-name: Default}}, regions: [{region}, RegionOne]"),
+            format!("auth: {{{login}, project_id: '{other}'}}, project-id: '{project}', region-name: RegionOne"),
+            format!("auth: {{{login}}}, regions: [{{name: RegionOne, values: {{auth: {{project_id: '{project}'}}}}}}]"),
+            format!("auth: {{{login}}}, profile: p"),
+        ];
+        let folder = tempfile::tempdir().unwrap();
+        let clouds = entries.iter().enumerate().map(|(at, entry)| format!("  c{at}: {{{entry}}}\r\n"));
+        std::fs::write(folder.path().join("clouds.yaml"), format!("\u{feff}clouds:\r\n{}", String::from_iter(clouds))).unwrap();
+        let profile = format!("public-clouds: {{p: {{regions: [{region}], auth: {{tenant-id: '{project}'}}}}}}");
+        std::fs::write(folder.path().join("clouds-public.yaml"), profile).unwrap();
+
+        let script = "import openstack\nfor n in range(5):\n c = openstack.connect(cloud=f'c{n}')\n \
+                      print(c.current_project_id, c.config.region_name in ('', 'RegionOne'))";
+        let sdk = std::process::Command::new("python3").args(["-c", script]).current_dir(&folder).output().unwrap();
+        let mut ours = String::new();
+        for at in 0..entries.len() {
+            let client = Client::new(&format!("cloud = c{at}\nclouds_file = {}/clouds.yaml", folder.path().display()));
+            let project = client.cloud.authenticate().await.unwrap().project;
+            ours += &format!("{project} {}\n", if client.neutron.extensions().await.is_ok() { "True" } else { "False" });
+        }
+        admin.call(Method::DELETE, &format!("regions/{region}"), Value::Null).await;
+        assert_eq!(ours, String::from_utf8_lossy(&sdk.stdout), "{}", String::from_utf8_lossy(&sdk.stderr));
     })
     .await;
 }

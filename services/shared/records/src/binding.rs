@@ -16,7 +16,7 @@ pub const HOST_LINK: &str = "kuryr0";
 pub struct Binding {
     /// Empty for the node's ovs_bridge.
     pub bridge: String,
-    /// A Linux bridge stands between the pod and the switch.
+    /// A Linux bridge stands between the switch and the pod, or its VM. No group filters a subport then.
     pub hybrid: bool,
     /// OVN serves the port, and tells the node when its flows are in place.
     pub ovn: bool,

@@ -4,11 +4,12 @@ use kuryr_integration::{
     Json, Lab,
     client::Client,
     command::cmd,
-    env,
+    doctor, env,
     node::{NODE1, NODE2},
     octavia::{self, Tree},
     service,
-    wait::{check, eventually},
+    wait::{check, eventually, within},
+    workload::LB,
 };
 use serde_json::{Value, json};
 
@@ -24,6 +25,46 @@ fn member_subnet(tree: &Tree) -> Value {
 
 mod slow {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn under_the_name_amphorav2_a_failed_push_empties_no_pool_and_a_failed_amphora_is_failed_over() {
+        let lab = Lab::exclusive();
+        cmd("/lab/amphora").run();
+        lab.retune("octavia", &["[api_settings]", "enabled_provider_drivers = ovn:OVN,amphorav2:Amphora"]);
+        lab.defer(|| drop(service::await_lb("ovn")));
+        lab.defer_standard_deployment();
+        lab.deploy(&[AMPHORA]);
+        lab.backend("a", NODE1);
+        let others = ["b", "c"].map(|name| lab.backend(name, NODE2));
+        let (vm, web) = (Client::vm(&lab), lab.service("web").create());
+        let id = web.converges(&["TCP:80 a:7001 b:7001 c:7001"]).id().to_owned();
+        assert_eq!(octavia::get("loadbalancer", &id)["provider"], "amphorav2");
+        doctor::with("").find("provider", "Success", "VM(s)").unwrap();
+        vm.reaches(&web.ip, 80, &["a:7001", "b:7001", "c:7001"]);
+
+        let (stream, fault) = (vm.keep_connecting(&web.ip, 80), format!("/var/lib/octavia/fail-once-{id}"));
+        // Two changes at once make a batch.
+        let stopped = LB.stop(&lab);
+        others.iter().for_each(|pod| pod.select(false));
+        std::fs::write(&fault, "").unwrap();
+        let writes = lab.octavia().record_writes();
+        stopped.start();
+        let kept = web.converges(&["TCP:80 a:7001"]).members().next().unwrap()["id"].text().to_owned();
+        assert!(!std::path::Path::new(&fault).exists(), "no push has failed");
+        assert!(!writes().iter().any(|it| it.method == "DELETE" && it.mentions(&kept)), "{:?}", writes());
+        stream.assert_none_lost("the repair");
+
+        // The lab has no health manager to say that it serves.
+        octavia::set("load_balancer", &id, "provisioning_status = 'ERROR', operating_status = 'ONLINE'");
+        service::sweep().unwrap();
+        web.warns("KuryrLoadBalancerFailed", &[&id]);
+        others[0].select(true);
+        assert_eq!(within(180, "it has the new member", || web.has(&["TCP:80 a:7001 b:7001"])).id(), id);
+        assert!(writes().iter().any(|call| call.writes_to("/failover")), "{:?}", writes());
+        vm.reaches(&web.ip, 80, &["a:7001", "b:7001"]);
+        web.remove();
+    }
 
     /// One test, since each change of provider rebuilds the API server's load balancer.
     #[test]

@@ -7,7 +7,7 @@ use kuryr_integration::{
     node::NODE1,
     octavia::{self, Tree},
     service::{self, Service},
-    wait::{check, eventually, such_that},
+    wait::{check, eventually, such_that, within},
 };
 use serde_json::{Value, json};
 
@@ -31,7 +31,7 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
-    fn whatever_goes_to_error_is_rebuilt_on_the_same_address() {
+    fn whatever_goes_to_error_and_serves_no_more_is_rebuilt_on_the_same_address() {
         let lab = Lab::exclusive();
         lab.backend("a", NODE1);
         let vm = Client::vm(&lab);
@@ -41,18 +41,47 @@ mod slow {
         let mut fields = octavia::marked(&web.key(), &web.mark());
         fields["vip_address"] = json!(web.ip);
         let failed = octavia::create(&lab, fields);
-        octavia::fail("load_balancer", &failed);
+        octavia::ruin("load_balancer", &failed);
         lab.octavia().heal();
         let mut tree = rebuilt_without(&vm, &web, &[failed]);
 
         // In the order of `Tree::ids`, in which each part holds those after it.
-        for (depth, table) in ["load_balancer", "listener", "pool", "member"].into_iter().enumerate() {
+        for (depth, table) in ["load_balancer", "listener", "pool"].into_iter().enumerate() {
             let ids = tree.ids();
-            octavia::fail(table, &ids[depth]);
+            octavia::ruin(table, &ids[depth]);
             // A pool can outlive its listener.
             let former = if table == "listener" { &ids[depth..=depth] } else { &ids[depth..] };
             tree = rebuilt_without(&vm, &web, former);
         }
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn what_is_in_error_or_stuck_but_serves_loses_no_connection_and_is_rebuilt_only_for_a_change() {
+        let lab = Lab::exclusive();
+        lab.backend("a", NODE1);
+        let (vm, web) = (Client::vm(&lab), lab.service("web").create());
+        let ids = web.converges(&WHOLE).ids();
+        vm.reaches(&web.ip, 80, &["a:7001"]);
+        let stream = vm.keep_connecting(&web.ip, 80);
+        for (table, id) in ["listener", "pool", "member"].into_iter().zip(&ids[1..]) {
+            octavia::fail(table, id);
+            assert_eq!(service::sweep_until("it is ACTIVE again", || web.has(&WHOLE)).ids(), ids, "{table}");
+        }
+        octavia::set("listener", &ids[1], "provisioning_status = 'PENDING_UPDATE'");
+        service::sweep().unwrap();
+        let b = lab.backend("b", NODE1);
+        assert_eq!(within(90, "the members follow", || web.has(&["TCP:80 a:7001 b:7001"])).id(), ids[0]);
+
+        octavia::fail("load_balancer", &ids[0]);
+        let writes = lab.octavia().record_writes();
+        service::sweep().unwrap();
+        web.warns("KuryrLoadBalancerFailed", &[&ids[0]]);
+        service::sweep().unwrap();
+        assert!(writes().is_empty(), "{:?}", writes());
+        stream.assert_none_lost("the failures");
+        b.select(false);
+        rebuilt_without(&vm, &web, &ids);
     }
 
     #[test]

@@ -12,10 +12,13 @@ use kuryr_runtime::k8s::events::Subject;
 use serde_json::json;
 
 use super::{NetworkController, Problem, addressing, problem_of, take_turn};
+use crate::neutron::target::BindTarget;
 use crate::{
     desired::{Reason, Stall, tenant::Tenant},
     model::network_name::NetworkName,
 };
+use kuryr_cloud::neutron::VALUES_PER_FILTER;
+use kuryr_config::VifDriver;
 
 const SUBNET_FAILED: &str = "CreateSubnetFailed";
 const ROUTING_FAILED: &str = "AddingSubnetToRouterFailed";
@@ -87,7 +90,7 @@ impl NetworkController {
 
         // A network that someone else has named and marked like ours is in a project of theirs.
         found.retain(|each| each.project_id == project || each.id == record.network_id);
-        let network = match found.first() {
+        let mut network = match found.first() {
             Some(network) => network.clone(),
             None => {
                 let label = self.neutron.ownership.label(&project, &text);
@@ -95,6 +98,9 @@ impl NetworkController {
                 made.await.map_err(anyhow::Error::from)?
             }
         };
+        if network.subnets.is_empty() {
+            self.fit_to_trunks(&mut network).await.map_err(anyhow::Error::from)?;
+        }
         let label = self.neutron.ownership.label(&network.project_id, &text);
         let mut present = Vec::new();
         if !network.subnets.is_empty() {
@@ -148,6 +154,21 @@ impl NetworkController {
             tracing::warn!("KuryrNetwork {}: {error:#}", name.record);
         }
         Ok(true)
+    }
+
+    async fn fit_to_trunks(&self, network: &mut Owned<Network>) -> Result<(), kuryr_cloud::Error> {
+        let targets = {
+            let index = self.index.lock();
+            let all = index.nodes().map(|(name, _)| BindTarget::of(&index, name));
+            // A sample, so that a namespace costs one call however many nodes there are.
+            Vec::from_iter(all.filter(|it| it.driver == VifDriver::NestedVlan).take(VALUES_PER_FILTER / 2))
+        };
+        if !targets.is_empty()
+            && let Some(most) = self.neutron.mtu_of_trunks(targets).await?
+        {
+            self.neutron.urgent().limit_mtu(network, most).await?;
+        }
+        Ok(())
     }
 
     /// The project in which to build, if the namespace may have this network.

@@ -17,8 +17,8 @@ use kuryr_runtime::k8s::{events::Subject, finalizers};
 use super::{NetworkController, Problem, problem_of};
 use crate::{model::network_name::NetworkName, neutron::ports::DEVICE_OWNER, node::state::Message};
 
-/// Neutron deletes these with their network.
-const NEUTRON_S_OWN: [&str; 2] = ["network:dhcp", "network:distributed"];
+/// Neutron deletes these with their network, and the last with a distributed router's interface.
+const NEUTRON_S_OWN: [&str; 3] = ["network:dhcp", "network:distributed", "network:router_centralized_snat"];
 const IN_USE: &str = "KuryrNetworkInUse";
 const RETRY: Duration = Duration::from_secs(2);
 

@@ -1,8 +1,12 @@
 //! What the cloud offers to the account: roles, extensions, Octavia's provider and quota.
 
 use anyhow::Result;
-use kuryr_cloud::{Account, Error, ErrorKind};
+use kuryr_cloud::{
+    Error, ErrorKind,
+    abilities::{AMPHORA, Extension, Feature, OVN, provider_name},
+};
 use kuryr_config::{GroupsDriver, ProjectDriver, VifDriver};
+use kuryr_lb::Need;
 
 use super::Doctor;
 use crate::{operator::QUOTAS, terminal::Finding};
@@ -18,7 +22,10 @@ fn shortage(what: &str, used: u64, limit: u64, fix: String) -> Option<Finding> {
 
 impl Doctor<'_> {
     /// By OpenStack's default policies, which a cloud can have changed.
-    pub(super) fn roles(&self, account: &Account) -> Vec<Finding> {
+    pub(super) async fn roles(&self) -> Result<Vec<Finding>> {
+        let (account, extensions) = (&self.account, self.neutron.extensions().await?);
+        let binders =
+            if extensions.has(Extension::BindingByService) { &["admin", "service"][..] } else { &["admin"] };
         let (settings, project) = (&self.config.kubernetes, self.config.neutron_defaults.project.as_ref());
         let by_annotation =
             [settings.pod_project_driver, settings.service_project_driver, settings.namespace_project_driver];
@@ -26,11 +33,11 @@ impl Doctor<'_> {
             by_annotation.contains(&ProjectDriver::Annotation) || project != Some(&account.project);
         let needs: [(bool, &str, &[&str]); 4] = [
             (true, "creating anything", &["member", "admin"]),
-            (self.uses(VifDriver::NeutronVif), "binding ports to nodes", &["admin", "service"]),
+            (self.uses(VifDriver::NeutronVif), "binding ports to nodes", binders),
             (for_others, "creating resources in another project than the token's", &["admin"]),
             (self.makes_balancers(), "creating load balancers", &["load-balancer_member", "member", "admin"]),
         ];
-        let lacks = |roles: &[&str]| !account.roles.iter().any(|role| roles.contains(&role.as_str()));
+        let lacks = |roles: &[&str]| !roles.iter().any(|role| self.has_role(role));
         let unmet = needs.into_iter().filter(|(applies, _, roles)| *applies && lacks(roles));
         let finding = |(_, work, roles): (bool, &str, &[&str])| {
             Finding::failure(
@@ -38,32 +45,39 @@ impl Doctor<'_> {
                 format!("openstack role add --user USER --project {} {}", account.project, roles[0]),
             )
         };
-        unmet.map(finding).collect()
+        Ok(unmet.map(finding).collect())
     }
 
     pub(super) async fn extensions(&self) -> Result<Vec<Finding>> {
         let (settings, offered) = (&self.config.kubernetes, self.neutron.extensions().await?);
         let forwards = self.config.cni_daemon.node_ports && settings.groups_driver != GroupsDriver::Default;
         let needs = [
-            (true, "standard-attr-description", "Kuryr's marks"),
-            (true, "standard-attr-tag", "Kuryr's tags"),
-            (true, "security-group", "pod_security_groups"),
-            (settings.services || settings.namespace_subnets, "router", "Services and namespaces' subnets"),
-            (settings.namespace_subnets, "subnet_allocation", "pod_subnets_driver = namespace"),
-            (self.config.policy.address_groups, "security-groups-remote-address-group", "[policy] peers"),
-            (self.uses(VifDriver::NeutronVif), "binding", "neutron-vif"),
-            (self.uses(VifDriver::NestedVlan), "trunk", "nested-vlan"),
-            (forwards && self.uses(VifDriver::NestedVlan), "allowed-address-pairs", "node ports on VMs"),
-            (self.uses(VifDriver::NestedMacvlan), "allowed-address-pairs", "nested-macvlan"),
+            (true, Extension::Descriptions, "Kuryr's marks"),
+            (true, Extension::Tags, "Kuryr's tags"),
+            (true, Extension::SecurityGroups, "pod_security_groups"),
+            (
+                settings.services || settings.namespace_subnets,
+                Extension::Routers,
+                "Services and namespaces' subnets",
+            ),
+            (settings.namespace_subnets, Extension::SubnetPools, "pod_subnets_driver = namespace"),
+            (self.config.policy.address_groups, Extension::AddressGroups, "[policy] peers"),
+            (self.uses(VifDriver::NeutronVif), Extension::Binding, "neutron-vif"),
+            (self.uses(VifDriver::NestedVlan), Extension::Trunks, "nested-vlan"),
+            (forwards && self.uses(VifDriver::NestedVlan), Extension::AddressPairs, "node ports on VMs"),
+            (self.uses(VifDriver::NestedMacvlan), Extension::AddressPairs, "nested-macvlan"),
         ];
-        let finding = |(_, alias, user): (bool, &str, &str)| {
+        let finding = |(_, extension, user): (bool, Extension, &str)| {
             Finding::failure(
-                format!("Neutron lacks the extension {alias}, for {user}"),
+                format!("Neutron lacks the extension {}, for {user}", extension.alias()),
                 "enable it in Neutron's service_plugins or extension_drivers, or do without that feature",
             )
         };
-        let unmet = needs.into_iter().filter(|(applies, alias, _)| *applies && !offered.contains(*alias));
-        Ok(unmet.map(finding).collect())
+        let unmet = needs.into_iter().filter(|(applies, extension, _)| *applies && !offered.has(*extension));
+        let doubt = offered.doubt_about_address_groups().filter(|_| self.config.policy.address_groups);
+        let doubt = doubt
+            .map(|doubt| Finding::warning(doubt, "remove [policy] peers, unless the cloud has that fix"));
+        Ok(unmet.map(finding).chain(doubt).collect())
     }
 
     pub(super) async fn provider(&self) -> Result<Vec<Finding>> {
@@ -75,10 +89,17 @@ impl Doctor<'_> {
             return Ok(vec![self.without_balancers()]);
         }
         let is_absent = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_not_in_catalog);
-        let (version, provider) = match self.discovery().offer().await {
+        let (offer, provider) = match self.discovery().offer().await {
             Ok(offer) => offer,
             Err(error) if is_absent(&error) && !self.config.lb.balances_all => {
                 return Ok(vec![self.without_balancers()]);
+            }
+            Err(error) if error.downcast_ref().map(Error::kind) == Some(ErrorKind::Forbidden) => {
+                let fix = format!(
+                    "openstack role add --user {} --project {} load-balancer_member",
+                    self.account.user, self.account.project
+                );
+                return Ok(vec![Finding::failure(format!("{error:#}"), fix)]);
             }
             Err(error) => {
                 let fix = "to do without Octavia, set [lb] load_balancers = needed, and remove [neutron_defaults] \
@@ -86,7 +107,7 @@ impl Doctor<'_> {
                 return Ok(vec![Finding::failure(format!("{error:#}"), fix)]);
             }
         };
-        let (is_ovn, mut found) = (provider == "ovn", Vec::new());
+        let (is_ovn, mut found) = (provider == OVN, Vec::new());
         if let Some(algorithm) =
             octavia.lb_algorithm.as_ref().filter(|it| is_ovn != (*it == "SOURCE_IP_PORT"))
         {
@@ -96,16 +117,24 @@ impl Doctor<'_> {
         if !is_ovn && settings.groups_driver == GroupsDriver::Policy {
             let details =
                 format!("no Service of the provider {provider} can reach a pod that a policy isolates");
-            if version < (2, 12) {
-                let fix = "upgrade Octavia to the API version 2.12, for allowed_cidrs";
-                found.push(Finding::failure(details, fix));
+            if let Err(cause) = Feature::SourceRanges.check(&provider, offer.version) {
+                found.push(Finding::failure(details, format!("upgrade Octavia: allowed_cidrs {cause}")));
             } else if !octavia.enforce_sg_rules {
                 found.push(Finding::warning(details, "set [octavia_defaults] enforce_sg_rules = true"));
             }
         }
-        let offer = format!("{provider}, API {}.{}", version.0, version.1);
-        found.extend(found.is_empty().then(|| Finding::success(offer)));
+        let mut summary = format!("{provider}, API {}.{}", offer.version.0, offer.version.1);
+        if provider_name(&provider) == AMPHORA {
+            let count = self.needing_balancers().count();
+            summary += &format!("; the Services take {count} VM(s), or {} with ACTIVE_STANDBY", 2 * count);
+        }
+        found.insert(0, Finding::success(summary));
         Ok(found)
+    }
+
+    fn needing_balancers(&self) -> impl Iterator<Item = &kuryr_proto::ObjectName> {
+        let services = self.cluster.services.iter();
+        services.filter(|(_, it)| Need::of(it, self.config).balancer.is_some()).map(|(name, _)| name)
     }
 
     fn without_balancers(&self) -> Finding {
@@ -140,9 +169,17 @@ impl Doctor<'_> {
                 limit => limit?,
             };
             if let Some(limit) = limit {
-                let used = self.octavia.load_balancers(&[("project_id", project)]).await?.len() as u64;
+                let present = self.octavia.load_balancers(&[("project_id", project)]).await?;
+                let names = std::collections::HashSet::<_>::from_iter(present.iter().map(|it| &it.name));
+                let due =
+                    self.needing_balancers().filter(|name| !names.contains(&name.to_string())).count() as u64;
+                let used = present.len() as u64;
                 let fix = format!("openstack loadbalancer quota set --loadbalancer NUMBER {project}");
-                found.extend(shortage("load balancer", used, limit, fix));
+                let details = format!(
+                    "Services need {due} more load balancers, and {used} of the project's {limit} are in use"
+                );
+                let excess = (due > 0 && used + due > limit).then(|| Finding::failure(details, fix.clone()));
+                found.extend(excess.or_else(|| shortage("load balancer", used, limit, fix)));
             }
         }
         Ok(found)

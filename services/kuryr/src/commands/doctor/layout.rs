@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use kuryr_cloud::neutron::Subnet;
-use kuryr_config::VifDriver;
+use kuryr_cloud::{abilities::OVN, neutron::Subnet};
+use kuryr_config::{GroupsDriver, VifDriver};
 use kuryr_lb::Discovery;
 use kuryr_runtime::k8s::cluster_ip_ranges;
 
@@ -21,6 +21,7 @@ struct Layout {
     pools: Vec<IpNet>,
     cluster_ips: Vec<IpNet>,
     missing: Vec<Finding>,
+    stateless_groups: Vec<String>,
 }
 
 impl Doctor<'_> {
@@ -34,6 +35,8 @@ impl Doctor<'_> {
             Err(error) => return report.add("resources", Err(error)),
         };
         report.add("resources", Ok(std::mem::take(&mut layout.missing)));
+        report.add("groups", Ok(self.stateless_groups(&layout)));
+        report.add("network types", self.network_types(&layout).await);
         report.add("ranges", Ok(self.overlaps(&layout)));
         report.add("service subnet", self.service_subnets(&layout).await);
         report.add("routes", self.routes(&layout).await);
@@ -67,7 +70,9 @@ impl Doctor<'_> {
             layout.pools.extend(pool.into_iter().flat_map(|pool| pool.prefixes));
         }
         for id in &defaults.pod_security_groups {
-            note(!neutron.security_groups(&[("id", id)]).await?.is_empty(), "security group", id);
+            let group = neutron.security_groups(&[("id", id)]).await?.pop();
+            note(group.is_some(), "security group", id);
+            layout.stateless_groups.extend(group.filter(|it| it.stateful == Some(false)).map(|it| it.id));
         }
         if let Some(id) = &defaults.external_svc_net {
             note(!neutron.networks(&[("id", id)]).await?.is_empty(), "network", id);
@@ -77,6 +82,41 @@ impl Doctor<'_> {
         }
         layout.cluster_ips = cluster_ip_ranges(self.client).await;
         Ok(layout)
+    }
+
+    fn stateless_groups(&self, layout: &Layout) -> Vec<Finding> {
+        let finding = |id| {
+            let details = format!(
+                "the security group {id} is stateless, and no port can have it beside one of Kuryr's"
+            );
+            let fix = "name a stateful one in [neutron_defaults] pod_security_groups";
+            match self.config.kubernetes.groups_driver {
+                GroupsDriver::Default => Finding::warning(details, fix),
+                _ => Finding::failure(details, fix),
+            }
+        };
+        layout.stateless_groups.iter().map(finding).collect()
+    }
+
+    /// The OVN provider keeps load balancers off such networks' switches. Only an admin sees the types.
+    async fn network_types(&self, layout: &Layout) -> Result<Vec<Finding>> {
+        let mut found = Vec::new();
+        if self.makes_balancers() && self.discovery().offer().await.is_ok_and(|(_, provider)| provider == OVN)
+        {
+            for id in BTreeSet::from_iter(layout.pods.iter().chain(&layout.services).map(|it| &it.network_id))
+            {
+                let network = self.neutron.network(id).await?;
+                let kind = &network.segment.kind;
+                found.extend(["vlan", "flat"].contains(&kind.as_str()).then(|| {
+                    Finding::warning(
+                        format!("the network {:?} is {kind}, where the provider ovn translates only on the router: its \
+                                 clients may miss a load balancer, or need an egress rule for its address", network.name),
+                        "use a Geneve network, or the provider amphora",
+                    )
+                }));
+            }
+        }
+        Ok(found)
     }
 
     fn overlaps(&self, layout: &Layout) -> Vec<Finding> {
@@ -127,7 +167,7 @@ impl Doctor<'_> {
 
     async fn routes(&self, layout: &Layout) -> Result<Vec<Finding>> {
         let router = match layout.pods.first() {
-            Some(subnet) => self.neutron.routers_of(subnet).await?.pop(),
+            Some(subnet) => self.neutron.gateways_of(subnet).await?.pop(),
             None => self.config.namespace_subnet.pod_router.clone(),
         };
         let Some(router) = router else {
@@ -167,10 +207,21 @@ impl Doctor<'_> {
             of_pods.extend(self.neutron.network(&subnet.network_id).await?.mtu);
         }
         let cap = self.config.neutron_defaults.network_device_mtu.unwrap_or(u32::MAX);
-        let Some(of_pods) = of_pods.into_iter().max().map(|mtu| mtu.min(cap)) else { return Ok(Vec::new()) };
+        let Some(of_networks) = of_pods.into_iter().max() else { return Ok(Vec::new()) };
+        let of_pods = of_networks.min(cap);
         let (others, mut found) = (layout.nodes.iter().chain(&layout.services), Vec::new());
         for id in BTreeSet::from_iter(others.map(|subnet| &subnet.network_id)) {
             let network = self.neutron.network(id).await?;
+            let has_trunks =
+                self.uses(VifDriver::NestedVlan) && layout.nodes.iter().any(|it| it.network_id == *id);
+            // Neutron compares the networks themselves, whatever the links have.
+            if let Some(mtu) = network.mtu.filter(|mtu| has_trunks && *mtu < of_networks) {
+                found.push(Finding::failure(
+                    format!("a network of pods has the MTU {of_networks}, so no trunk on {:?}, with {mtu}, takes its ports", network.name),
+                    format!("run `openstack network set --mtu {mtu} NETWORK` for each network of pods"),
+                ));
+                continue;
+            }
             found.extend(network.mtu.filter(|mtu| *mtu < of_pods).map(|mtu| {
                 Finding::failure(
                     format!("pods have the MTU {of_pods}, and the network {:?} only {mtu}", network.name),

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
-use kuryr_cloud::neutron::{Port, VALUES_PER_FILTER};
-use kuryr_config::VifDriver;
+use kuryr_cloud::{
+    abilities::OVN,
+    neutron::{Port, VALUES_PER_FILTER},
+};
+use kuryr_config::{GroupsDriver, VifDriver};
 use kuryr_proto::Node;
 use kuryr_runtime::k8s::describe;
 use tokio::time::timeout;
@@ -21,8 +24,12 @@ const DEADLINE: Duration = Duration::from_secs(5);
 
 impl Doctor<'_> {
     pub(super) async fn switches(&self) -> Result<Vec<Finding>> {
-        let (plain, mut found) = (self.nodes_with(VifDriver::NeutronVif), Vec::new());
+        let (mut plain, mut found) = (self.nodes_with(VifDriver::NeutronVif), Vec::new());
         let mut agents = if plain.is_empty() { Vec::new() } else { self.neutron.agents().await? };
+        if agents.is_empty() && !plain.is_empty() && !self.has_role("admin") {
+            found.push(Finding::success("not checked: only the role admin sees Neutron's agents"));
+            plain.clear();
+        }
         agents.retain(|it| {
             it.agent_type.starts_with("OVN Controller") || it.agent_type == "Open vSwitch agent"
         });
@@ -35,22 +42,60 @@ impl Doctor<'_> {
             };
             found.push(Finding::failure(format!("the switch of {name} {details}"), fix));
         }
+        let mut unseen = Vec::new();
         for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER / 2) {
             let addresses = Vec::from_iter(nodes.iter().flat_map(|it| &it.addresses));
             let ports = ports_at(&self.neutron, &addresses, None).await?;
-            found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports)));
+            found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports, &mut unseen)));
+        }
+        if !unseen.is_empty()
+            && self.config.kubernetes.groups_driver != GroupsDriver::Default
+            && !self.is_on_ovn().await
+        {
+            let details = "this account cannot see the firewall of these nodes' hosts; under iptables_hybrid, no \
+                           NetworkPolicy is enforced";
+            let fix = "ask the cloud's operator, or apply a policy that denies all and try to reach its pod";
+            found.push(Finding::warning(details, fix).about(unseen));
         }
         Ok(found)
     }
 
-    fn trunk(&self, node: &Node, ports: &[Port]) -> Option<Finding> {
+    /// As far as a member can tell. Only OVN has such ports, for metadata.
+    async fn is_on_ovn(&self) -> bool {
+        let ports = self.neutron.ports(&[("device_owner", "network:distributed")]).await;
+        ports.is_ok_and(|all| !all.is_empty())
+            || self.octavia.offer().await.is_ok_and(|it| it.providers.iter().any(|name| name == OVN))
+    }
+
+    /// Adds the node to `unseen` if its port's binding is hidden.
+    fn trunk(&self, node: &Node, ports: &[Port], unseen: &mut Vec<String>) -> Option<Finding> {
         let subnets = self.config.pod_vif_nested.worker_nodes_subnets.iter().cloned().collect();
         let project = self.config.neutron_defaults.project.as_deref();
         match kuryr_ipam_port::choose_parent(node, ports, &subnets, project) {
-            Ok(parent) => parent.trunk.is_none().then(|| {
-                let fix = format!("openstack network trunk create --parent-port {} {}", parent.id, node.name);
-                Finding::failure(format!("the port of {} has no trunk", node.name), fix)
-            }),
+            Ok(parent) if parent.trunk.is_none() => {
+                let fix = format!(
+                    "under OVN, run `openstack network trunk create --parent-port {} {}`. Under ML2/OVS the trunk must \
+                     come before the VM: boot the node on a port that has one, or set [kubernetes] pod_vif_driver = \
+                     nested-macvlan",
+                    parent.id, node.name
+                );
+                Some(Finding::failure(format!("the port of {} has no trunk", node.name), fix))
+            }
+            Ok(parent) if parent.vif_details.ovs_hybrid_plug => {
+                let details = format!(
+                    "the host of {} has the iptables_hybrid firewall, so no security group and no \
+                                       NetworkPolicy filters its pods",
+                    node.name
+                );
+                Some(Finding::failure(
+                    details,
+                    "have the cloud's operator set firewall_driver = openvswitch there",
+                ))
+            }
+            Ok(parent) => {
+                unseen.extend(parent.vif_type.is_empty().then(|| node.name.clone()));
+                None
+            }
             Err(problem) => Some(Finding::of_problem(problem)),
         }
     }

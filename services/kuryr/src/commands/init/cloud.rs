@@ -1,25 +1,19 @@
 //! Finds or makes the router, the subnets, the subnet pool and the security group.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use kuryr_cloud::{
-    Error, Mark, Ownership, Priority,
+    Cloud, Error, Mark, Ownership, Priority,
+    abilities::OVN,
     identity::Identity,
-    neutron::{
-        AllocationPool, Gateway, Interface, Label, Neutron, Rule, SecurityGroup, Subnet, VALUES_PER_FILTER,
-    },
+    neutron::{AllocationPool, Gateway, Interface, Label, Network, Neutron, Rule, SecurityGroup},
     octavia::Octavia,
 };
 
-use super::{Step, account, ranges::Ranges};
-use crate::{
-    cli::InitArgs,
-    operator::{Installation, ports_at},
-    snapshot::Snapshot,
-    terminal::progress,
-};
+use super::{Step, account, nodes, ranges::Ranges};
+use crate::{cli::InitArgs, snapshot::Snapshot, terminal::progress};
 
 /// The IDs for kuryr.conf. What does not apply is empty.
 #[derive(Default)]
@@ -45,28 +39,33 @@ pub struct Builder<'a> {
     octavia: Octavia,
     project: String,
     ownership: Ownership,
+    /// The most that a new network may have.
+    mtu: Option<u32>,
     pub mark: String,
     pub identity: Identity,
     pub steps: Vec<Step>,
 }
 
 impl<'a> Builder<'a> {
-    pub async fn new(installation: &Installation, args: &'a InitArgs, cluster_id: &str) -> Result<Self> {
-        let cloud = installation.cloud()?;
+    pub async fn new(cloud: &Cloud, args: &'a InitArgs, cluster_id: &str) -> Result<Self> {
         let identity = cloud.identity().await?;
         let project = identity.account.project.clone();
         ensure!(!project.is_empty(), "the cloud {:?} must name a project", args.cloud);
-        let (neutron, octavia) =
-            (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
+        let (neutron, octavia) = (
+            cloud.neutron(Priority::Urgent),
+            cloud.octavia(&kuryr_config::Config::from_text("")?.octavia_defaults),
+        );
         let ownership = Ownership::new(cluster_id, Vec::new(), false);
         let mark = ownership.describe(Mark::Init);
-        Ok(Self { args, neutron, octavia, project, mark, identity, ownership, steps: Vec::new() })
+        Ok(Self { args, neutron, octavia, project, mark, identity, ownership, mtu: None, steps: Vec::new() })
     }
 
     /// All that can refuse comes before the first create.
     pub async fn build(&mut self, ranges: &Ranges, cluster: &Snapshot) -> Result<Built> {
         let _busy = progress("Preparing the cloud", 0);
-        let (of_vms, hosts) = (self.subnets_of_vms(cluster).await?, IpNet::V4(self.args.host_range.trunc()));
+        let vms = nodes::find(&self.neutron, &self.project, cluster, &self.args.node_subnet).await?;
+        let (of_vms, hosts) = (vms.subnets, IpNet::V4(self.args.host_range.trunc()));
+        self.mtu = vms.mtu;
         let nodes = cluster.nodes.values().flat_map(|node| {
             let addresses = node.addresses.iter().filter_map(|text| text.parse::<IpAddr>().ok());
             addresses.map(|address| (format!("the node {}", node.name), address.into()))
@@ -77,7 +76,7 @@ impl<'a> Builder<'a> {
         ranges.check(nodes.chain(subnets).chain(own_ports), provider.is_some())?;
         self.steps =
             account::raise_quotas(&self.neutron, &self.project, cluster.nodes.len(), self.args).await?;
-        let (router, external_network) = self.router(of_vms.first()).await?;
+        let (router, external_network) = self.router(vms.router).await?;
         let mut built = Built { project: self.project.clone(), router, external_network, ..Built::default() };
         built.node_subnets = of_vms.into_iter().map(|subnet| subnet.id).collect();
         if built.node_subnets.is_empty() {
@@ -100,17 +99,19 @@ impl<'a> Builder<'a> {
 
     /// `None` in a cloud without Octavia.
     async fn provider(&self) -> Result<Option<String>> {
-        let offered = match self.octavia.providers().await {
-            Err(error) if error.is_not_in_catalog() => Vec::new(),
-            offered => offered?,
+        let wanted = self.args.provider.as_deref();
+        let offer = match self.octavia.offer().await {
+            Err(error) if error.is_not_in_catalog() && wanted.is_none() => return Ok(None),
+            offer => offer?,
         };
-        let offered = Vec::from_iter(offered.iter().map(|name| kuryr_lb::provider_name(name)));
-        let chosen = match self.args.provider.as_deref() {
-            Some(name) if offered.contains(&name) => Some(name),
-            Some(name) => bail!("the cloud has no Octavia provider {name:?}; it offers {offered:?}"),
-            None => offered.iter().find(|name| **name == "ovn").or(offered.first()).copied(),
+        let lack = || {
+            format!(
+                "the cloud has no Octavia provider {:?}; it offers {:?}",
+                wanted.unwrap_or_default(),
+                offer.providers
+            )
         };
-        Ok(chosen.map(str::to_owned))
+        Ok(Some(offer.choose(wanted, OVN).with_context(lack)?.to_owned()))
     }
 
     fn own(&self, name: &'static str) -> [(&'static str, &str); 3] {
@@ -134,33 +135,11 @@ impl<'a> Builder<'a> {
         Ok(id)
     }
 
-    /// Nodes are VMs if the project has ports with their addresses.
-    async fn subnets_of_vms(&self, cluster: &Snapshot) -> Result<Vec<Subnet>> {
-        let addresses = Vec::from_iter(cluster.nodes.values().flat_map(|node| &node.addresses));
-        let (mut ids, mut subnets) = (BTreeSet::new(), Vec::new());
-        for addresses in addresses.chunks(VALUES_PER_FILTER) {
-            let ports = ports_at(&self.neutron, addresses, Some(&self.project)).await?;
-            let ips = ports.into_iter().flat_map(|port| port.fixed_ips);
-            let of_nodes = ips.filter(|ip| addresses.contains(&&ip.ip_address.to_string()));
-            ids.extend(of_nodes.map(|ip| ip.subnet_id));
-        }
-        for id in ids {
-            subnets.push(self.neutron.subnet(&id).await?);
-        }
-        Ok(subnets)
-    }
-
     /// With its external network. Pods on VMs must be on the VMs' own.
-    async fn router(&mut self, of_vms: Option<&Subnet>) -> Result<(String, String)> {
+    async fn router(&mut self, of_vms: Option<String>) -> Result<(String, String)> {
         let found = match of_vms {
             None => self.neutron.routers(&self.own("kuryr")).await?.pop(),
-            Some(subnet) => match self.neutron.routers_of(subnet).await?.pop() {
-                Some(id) => Some(self.neutron.router(&id).await?),
-                None => bail!(
-                    "the nodes' subnet is on no router; run `openstack router add subnet ROUTER {}`",
-                    subnet.id
-                ),
-            },
+            Some(id) => Some(self.neutron.router(&id).await?),
         };
         let gateway = match &found {
             Some(router) => router.external_gateway_info.clone(),
@@ -200,6 +179,13 @@ impl<'a> Builder<'a> {
         };
         let network = self.ensure(("network", name), found, create).await?;
         let (found, mut interface) = (self.neutron.subnets(&self.own(name)).await?.pop(), None);
+        if let Some(most) = self.mtu.filter(|_| found.is_none() && !self.args.dry_run) {
+            for own in
+                &mut self.neutron.marked::<Network>(&self.ownership, Mark::Init, &[("id", &network)]).await?
+            {
+                self.neutron.limit_mtu(own, most).await?;
+            }
+        }
         if let Some(subnet) = &found {
             let earlier = subnet.cidr;
             ensure!(earlier == range, "an earlier run gave {name} the range {earlier}, not {range}");
@@ -228,27 +214,51 @@ impl<'a> Builder<'a> {
         self.ensure(("subnet pool", name), found.map(|pool| pool.id), create).await
     }
 
-    /// A pod that no policy selects is open, as Kubernetes defines. An operator's own ingress rules are kept.
+    /// A pod that no policy selects is open both ways, as Kubernetes defines, whatever rules the cloud gives a new
+    /// group. Once an earlier run has ended, the rules are the operator's.
     async fn group(&mut self) -> Result<String> {
         let name = "kuryr-pods";
-        let found = self.neutron.security_groups(&self.own(name)).await?.pop();
-        let rule = found.iter().flat_map(|group| &group.rules).find(|rule| rule.direction == "ingress");
-        let rule = rule.map(|rule| rule.id.clone());
+        let found = self.neutron.security_groups(&self.own(name)).await?.pop().map(|group| group.id);
+        let is_theirs = match &found {
+            Some(_) if self.args.dir.join("kuryr.conf").exists() => true,
+            Some(id) => self
+                .neutron
+                .ports(&[("security_groups", id)])
+                .await?
+                .iter()
+                .any(|it| it.security_groups.contains(id)),
+            None => false,
+        };
         let create = async |neutron: &Neutron, label: Label<'_>| {
             Ok(neutron.create_security_group(label).await?.id.clone())
         };
-        let id = self.ensure(("security group", name), found.map(|group| group.id), create).await?;
-        let ownership = self.ownership.clone();
-        let open = async |neutron: &Neutron, _: Label<'_>| {
-            let rule = Rule { direction: "ingress".into(), ethertype: "IPv4".into(), ..Rule::default() };
-            let mut own = neutron.marked::<SecurityGroup>(&ownership, Mark::Init, &[("id", &id)]).await?;
-            for group in &mut own {
-                neutron.create_rules(group, std::slice::from_ref(&rule)).await?;
-            }
-            let mut rules = own.iter().flat_map(|group| &group.rules);
-            Ok(rules.find(|it| it.direction == rule.direction).map(|it| it.id.clone()).unwrap_or_default())
-        };
-        self.ensure(("rule", "all ingress"), rule, open).await?;
+        let id = self.ensure(("security group", name), found, create).await?;
+        let mut own = None;
+        if !id.is_empty() && !is_theirs {
+            own = self
+                .neutron
+                .marked::<SecurityGroup>(&self.ownership, Mark::Init, &[("id", &id)])
+                .await?
+                .pop();
+        }
+        for direction in ["ingress", "egress"].into_iter().filter(|_| !is_theirs) {
+            let rule = Rule { direction: direction.into(), ethertype: "IPv4".into(), ..Rule::default() };
+            let id_in = |group: &SecurityGroup| {
+                let is_same = |it: &&Rule| {
+                    let remote_ip_prefix = it.remote_ip_prefix.clone().filter(|prefix| prefix == "0.0.0.0/0");
+                    **it == Rule { id: it.id.clone(), remote_ip_prefix, ..rule.clone() }
+                };
+                group.rules.iter().find(is_same).map(|it| it.id.clone())
+            };
+            let found = own.as_deref().and_then(id_in);
+            let open = async |neutron: &Neutron, _: Label<'_>| {
+                if let Some(group) = &mut own {
+                    neutron.create_rules(group, std::slice::from_ref(&rule)).await?;
+                }
+                Ok(own.as_deref().and_then(id_in).unwrap_or_default())
+            };
+            self.ensure(("rule", &format!("all {direction}")), found, open).await?;
+        }
         Ok(id)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
+use kuryr_cloud::abilities::provider_name;
 use kuryr_cloud::{
     Priority,
     neutron::{Neutron, Port, VALUES_PER_FILTER},
@@ -10,7 +11,6 @@ use kuryr_cloud::{
 };
 use kuryr_config::{Config, GroupsDriver, VifDriver};
 use kuryr_ipam_port::{BindTarget, Evidence, choose_parent, is_inherited};
-use kuryr_lb::provider_name;
 use kuryr_proto::{ObjectName, object::Body, pod::Life};
 use kuryr_records::annotations::NODE_ADDRESSES;
 
@@ -136,8 +136,14 @@ impl Preview<'_> {
             let (provider, wanted) =
                 (provider_name(&balancer.provider), &self.config.kubernetes.octavia_provider);
             let causes = [
-                (balancer.provisioning_status == "ERROR", "it is in ERROR"),
-                (wanted.as_ref().is_some_and(|wanted| wanted != provider), "the configured provider differs"),
+                (
+                    balancer.provisioning_status == "ERROR",
+                    "it is in ERROR; one that serves stays until it must change",
+                ),
+                (
+                    wanted.as_ref().is_some_and(|wanted| provider_name(wanted) != provider),
+                    "the configured provider differs",
+                ),
                 (service.cluster_ips.len() > 1, "it gets its second address"),
                 (provider == "ovn" && service.affinity_seconds > 0, "it gets its sessionAffinity"),
             ];

@@ -14,6 +14,9 @@ struct Case {
     /// Empty if there is no load balancer.
     status: &'static str,
     is_lent: bool,
+    is_online: bool,
+    /// Others are being rebuilt.
+    is_queued: bool,
     has_member: bool,
     has_slice: bool,
     is_exposed: bool,
@@ -26,6 +29,8 @@ struct Case {
 const SERVING: Case = Case {
     status: "ACTIVE",
     is_lent: false,
+    is_online: false,
+    is_queued: false,
     has_member: true,
     has_slice: true,
     is_exposed: false,
@@ -40,6 +45,7 @@ impl Case {
             description: if self.is_lent { "" } else { MARK }.into(),
             provider: "amphora".into(),
             provisioning_status: self.status.into(),
+            operating_status: if self.is_online { "ONLINE" } else { "OFFLINE" }.into(),
             vip_address: "10.96.0.9".into(),
             admin_state_up: true,
             ..Default::default()
@@ -110,6 +116,7 @@ impl Case {
             found: found.as_ref(),
             gated: &[],
             under_policy: true,
+            may_rebuild: !self.is_queued,
         };
         let bodies = Bodies {
             provider: "amphora",
@@ -142,6 +149,22 @@ fn each_situation_has_its_steps() {
     ] {
         assert_eq!(names(&case.steps(&mut State::default(), Instant::now())), expected, "{case:?}");
     }
+}
+
+#[test]
+fn one_in_error_that_serves_stays_until_a_change_is_due_and_is_rebuilt_in_its_turn_if_failover_is_refused() {
+    let (mut state, now) = (State::default(), Instant::now());
+    let failed = Case { status: "ERROR", is_online: true, ..SERVING };
+    assert_eq!(names(&failed.steps(&mut state, now)), "Warn Reserve Describe Expose Announce");
+    let due = Case { has_member: false, ..failed };
+    for _ in 0..2 {
+        assert_eq!(due.steps(&mut state, now), [Reserve, Write(super::Write::FailOver)]);
+        state.pacing.wrote(super::Write::FailOver, now);
+    }
+    assert_eq!(names(&due.steps(&mut state, now)), "Reserve Warn Wait");
+    state.pacing.refused.push((super::Write::FailOver, "403".into()));
+    assert_eq!(names(&Case { is_queued: true, ..due }.steps(&mut state, now)), "Reserve Warn Wait");
+    assert_eq!(names(&due.steps(&mut state, now)), "Reserve Warn MarkFloatingIp Write");
 }
 
 #[test]
@@ -178,7 +201,7 @@ proptest! {
         let (mut state, mut now) = (State::default(), Instant::now());
         for (status, [is_lent, has_member, has_slice, is_exposed, is_filtered, is_recorded], seconds) in cases {
             now += Duration::from_secs(seconds);
-            let steps = Case { status, is_lent, has_member, has_slice, is_exposed, is_filtered, is_recorded }.steps(&mut state, now);
+            let steps = Case { status, is_lent, has_member, has_slice, is_exposed, is_filtered, is_recorded, is_online: seconds % 2 == 0, is_queued: false }.steps(&mut state, now);
             if let Some(at) = steps.iter().position(|step| matches!(step, Create | Write(_))) {
                 prop_assert!(at + 1 == steps.len() && steps[..at].contains(&Reserve) && status != "PENDING_UPDATE");
             }

@@ -4,7 +4,7 @@ use super::*;
 
 pub fn capabilities() -> Capabilities {
     Capabilities {
-        version: (2, 28),
+        offer: kuryr_cloud::abilities::Offer { version: (2, 28), providers: Vec::new() },
         provider: "ovn".into(),
         service_subnets: vec![
             ("services".into(), "10.96.0.0/16".parse().unwrap()),

@@ -3,10 +3,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use kuryr_cloud::octavia;
+use kuryr_cloud::{abilities::Feature, octavia};
 use serde_json::{Map, Value, json};
 
-use crate::service::desired::{Desired, Listener, Member};
+use crate::{
+    model::tree::failed,
+    service::desired::{Desired, Listener, Member},
+};
 
 const TIMEOUTS: [&str; 2] = ["timeout_client_data", "timeout_member_data"];
 
@@ -24,7 +27,7 @@ impl Bodies<'_> {
     }
 
     fn has_tags(&self) -> bool {
-        self.version >= (2, 5)
+        Feature::Tags.is_in(self.provider, self.version)
     }
 
     fn tagged(&self, mut body: Value) -> Value {
@@ -99,7 +102,8 @@ impl Bodies<'_> {
             listener.allowed_cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect();
         let limit = Some(&wanted.allowed).filter(|all| !all.is_empty());
         change.set("allowed_cidrs", allowed != wanted.allowed, limit);
-        change.set("admin_state_up", !listener.admin_state_up, true);
+        // Any update has the provider apply a failed part again.
+        change.set("admin_state_up", !listener.admin_state_up || failed(&listener.provisioning_status), true);
         let present = [listener.timeout_client_data, listener.timeout_member_data];
         for ((key, timeout), present) in TIMEOUTS.into_iter().zip(wanted.timeouts).zip(present) {
             let was_set = listener.description.contains(key);
@@ -149,7 +153,8 @@ impl Bodies<'_> {
         };
         change.set("session_persistence", !sticks_rightly, self.persistence(wanted, false));
         // OVN's provider fails on some changes that do not repeat this.
-        change.set("admin_state_up", !pool.admin_state_up || !change.0.is_empty(), true);
+        let is_due = !pool.admin_state_up || failed(&pool.provisioning_status) || !change.0.is_empty();
+        change.set("admin_state_up", is_due, true);
         change.into_body()
     }
 

@@ -125,6 +125,7 @@ impl Model {
         let pool = self.tree.pools.iter_mut().map(|(pool, _)| pool).find(|each| each.id == id);
         let (mut no_listener, mut no_pool) = Default::default();
         let (listener, pool) = (listener.unwrap_or(&mut no_listener), pool.unwrap_or(&mut no_pool));
+        (listener.provisioning_status, pool.provisioning_status) = Default::default();
         for (key, value) in body.as_object().unwrap() {
             match key.as_str() {
                 "description" => listener.description = text(value),
@@ -152,7 +153,7 @@ impl Model {
     fn apply(&mut self, write: Write) {
         match write {
             Write::UpdateBalancer(_) => unreachable!("the model has its marks"),
-            Write::DeleteBalancer(_) => unreachable!("the caller makes a new model"),
+            Write::DeleteBalancer(_) | Write::FailOver => unreachable!("the caller makes a new model"),
             Write::Create(kind, body) => drop(self.create(kind, &body)),
             Write::Update(_, id, body) => self.update(&id, &body),
             Write::Delete(_, id) => {
@@ -271,6 +272,81 @@ fn a_failed_create_is_rebuilt_although_its_parts_stay_pending() {
     tree.balancer.provisioning_status = "ERROR".into();
     assert_eq!(tree.pending(), None);
     assert!(matches!(writes(&desired, &tree, &bodies)[..], [Write::DeleteBalancer(_)]));
+}
+
+#[test]
+fn failed_parts_that_serve_are_applied_again_and_none_is_deleted() {
+    for provider in ["amphora", "ovn"] {
+        let (bodies, desired) = (bodies(provider), desired(vec![listener(80, 0..3)]));
+        let mut model = Model::created(&desired, &bodies);
+        let (pool, members) = &mut model.tree.pools[0];
+        let members = members.iter_mut().map(|it| &mut it.provisioning_status);
+        let others = [&mut pool.provisioning_status, &mut model.tree.listeners[0].provisioning_status];
+        members.chain(others).for_each(|status| *status = "ERROR".into());
+        let made = model.converge(&desired, &bodies);
+        assert!(
+            matches!(made[..], [Write::Update(..), Write::Update(..), Write::SetMembers { .. }]),
+            "{made:?}"
+        );
+    }
+}
+
+#[test]
+fn under_ovn_a_failed_listener_that_never_served_is_made_anew() {
+    let (bodies, desired) = (bodies("ovn"), desired(vec![listener(80, [1])]));
+    let mut tree = Model::created(&desired, &bodies).tree;
+    (tree.listeners[0].provisioning_status, tree.listeners[0].operating_status) =
+        ("ERROR".into(), "OFFLINE".into());
+    assert!(matches!(writes(&desired, &tree, &bodies)[0], Write::Delete(Collection::Listeners, _)));
+}
+
+#[test]
+fn members_follow_their_endpoints_again_once_a_pending_part_is_overdue() {
+    let (bodies, with) = (bodies("ovn"), |count| desired(vec![listener(80, 0..count)]));
+    let (mut read, mut stuck) = (Model::created(&with(1), &bodies).tree, BTreeSet::new());
+    read.listeners[0].provisioning_status = "PENDING_UPDATE".into();
+    for (is_overdue, goes_on) in [(false, false), (true, true), (false, true)] {
+        let mut tree = read.clone();
+        tree.give_up_on(&mut stuck, is_overdue);
+        assert_eq!(tree.pending().is_none(), goes_on);
+        assert!(writes(&with(2), &tree, &bodies).iter().any(|it| matches!(it, Write::AddMember { .. })));
+    }
+}
+
+#[test]
+fn under_ovn_a_pool_that_has_failed_gets_its_members_again() {
+    let (bodies, desired) = (bodies("ovn"), desired(vec![listener(80, [1])]));
+    let (mut read, mut pools) = (Model::created(&desired, &bodies).tree, BTreeSet::new());
+    read.pools[0].1[0].provisioning_status = "ACTIVE".into();
+    let [first, second] = ["ERROR", "ACTIVE"].map(|status| {
+        let mut tree = read.clone();
+        tree.pools[0].0.provisioning_status = status.into();
+        tree.doubt_members(&mut pools);
+        writes(&desired, &tree, &bodies).remove(0)
+    });
+    assert!(matches!((first, second), (Write::Update(..), Write::SetMembers { .. })));
+}
+
+#[test]
+fn a_listener_that_only_lacks_a_source_is_not_too_open() {
+    let with = |ranges: &[&str]| {
+        desired(vec![Listener {
+            allowed: ranges.iter().map(|it| it.parse().unwrap()).collect(),
+            ..listener(80, [1])
+        }])
+    };
+    let tree = Model::created(&with(&["10.0.0.0/24"]), &bodies("amphora")).tree;
+    let wanted: [&[&str]; 3] = [&["10.0.0.0/16", "10.1.0.1/32"], &[], &["10.0.0.0/25"]];
+    assert_eq!(wanted.map(|ranges| is_too_open(&with(ranges), &tree)), [false, false, true]);
+}
+
+#[test]
+fn another_name_of_the_same_provider_is_no_reason_to_rebuild() {
+    let desired = desired(vec![listener(80, [1])]);
+    assert_eq!(
+        writes(&desired, &Model::created(&desired, &bodies("octavia")).tree, &bodies("amphorav2")),
+        []
+    );
 }
 
 fn any_service() -> impl Strategy<Value = Desired> {

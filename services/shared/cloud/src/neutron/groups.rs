@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Kind, Label, Neutron, Resource};
 use crate::call::resources;
-use crate::{Owned, error::Result};
+use crate::{Owned, abilities::Extension, error::Result};
 
 const RULE: Resource = Resource {
     one: "security_group_rule",
@@ -31,6 +31,7 @@ resources! {
         #[serde(rename = "security_group_rules")]
         pub rules: Vec<Rule>,
         pub tags: Vec<String>,
+ pub stateful: Option<bool>,
     }
 
     pub struct AddressGroup {
@@ -68,9 +69,13 @@ impl Neutron {
         let rules: Vec<Rule> = self.client.list(call, &RULE.plural()).await?;
         Ok(rules.iter().any(|rule| rule.remote_group_id.as_deref() == Some(group)))
     }
-    /// It comes with rules that allow all egress.
+
+    /// It is stateful whatever the cloud's default, and has the rules of the cloud's template: as a rule, all egress.
     pub async fn create_security_group(&self, label: Label<'_>) -> Result<Owned<SecurityGroup>> {
-        self.create(json!(label)).await.map(Owned)
+        let has_choice = self.extensions().await?.has(Extension::StatelessGroups);
+        self.create(label.with(if has_choice { json!({"stateful": true}) } else { json!({}) }))
+            .await
+            .map(Owned)
     }
 
     /// All or none. One that the group has already fails them as `Conflict`.

@@ -149,6 +149,14 @@ impl Neutron {
         self.create(label.with(json!({ "mtu": mtu }))).await.map(Owned)
     }
 
+    /// Lowers its MTU to this, if it is above. A create cannot ask for that, not knowing the cloud's largest.
+    pub async fn limit_mtu(&self, Owned(own): &mut Owned<Network>, most: u32) -> Result<()> {
+        if own.mtu > Some(most) {
+            *own = self.update(&own.id, json!({"mtu": most}), None).await?;
+        }
+        Ok(())
+    }
+
     pub async fn subnet(&self, id: &str) -> Result<Subnet> {
         self.get(id).await
     }
@@ -198,11 +206,25 @@ impl Neutron {
 
     /// The IDs of the routers that a subnet is on.
     pub async fn routers_of(&self, subnet: &Subnet) -> Result<Vec<String>> {
+        let ports = self.interfaces_on(subnet).await?;
+        Ok(Vec::from_iter(BTreeSet::from_iter(ports.into_iter().map(|port| port.device_id))))
+    }
+
+    /// The router that holds the subnet's gateway address, or else all that it is on.
+    pub async fn gateways_of(&self, subnet: &Subnet) -> Result<Vec<String>> {
+        let mut ports = self.interfaces_on(subnet).await?;
+        let is_gateway = |port: &Port| port.address_on(&subnet.id) == subnet.gateway_ip;
+        if ports.iter().any(is_gateway) {
+            ports.retain(is_gateway);
+        }
+        Ok(Vec::from_iter(BTreeSet::from_iter(ports.into_iter().map(|port| port.device_id))))
+    }
+
+    async fn interfaces_on(&self, subnet: &Subnet) -> Result<Vec<Port>> {
         let owners = Port::ROUTER_OWNERS.map(|owner| ("device_owner", owner));
-        let ports = self.ports(&[&owners[..], &[("network_id", &subnet.network_id)]].concat()).await?;
-        let ports =
-            ports.into_iter().filter(|it| it.is_router_interface() && it.address_on(&subnet.id).is_some());
-        Ok(Vec::from_iter(BTreeSet::from_iter(ports.map(|port| port.device_id))))
+        let mut ports = self.ports(&[&owners[..], &[("network_id", &subnet.network_id)]].concat()).await?;
+        ports.retain(|it| it.is_router_interface() && it.address_on(&subnet.id).is_some());
+        Ok(ports)
     }
 
     pub async fn router(&self, id: &str) -> Result<Router> {

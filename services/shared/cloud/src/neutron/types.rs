@@ -273,7 +273,7 @@ impl Availability {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Extension {
+pub(super) struct Alias {
     pub alias: String,
 }
 

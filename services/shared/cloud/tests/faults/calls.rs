@@ -145,7 +145,7 @@ async fn an_id_cannot_reach_another_path() {
 #[tokio::test]
 async fn tags_go_into_a_create_only_where_neutron_takes_them() {
     for (alias, single, tagged) in [
-        ("tag-creation", "/port", true),
+        ("tag-creation", "/port", false),
         ("tag-ports-during-bulk-creation", "/ports/0", true),
         ("qos", "/port", false),
     ] {

@@ -51,13 +51,6 @@ const GROUPS_DRIVER: Kind =
 const MULTI_VIF_DRIVER: Kind =
     OneOf(&[plain("noop"), choice("npwg_multiple_interfaces", ExtraInterfaces), choice("sriov", Sriov)]);
 const NODES_DRIVER: Kind = OneOf(&[plain("config"), choice("openshift", OpenshiftMachines)]);
-const PROVIDER: Kind = OneOf(&[
-    plain("default"),
-    plain("amphora"),
-    plain("amphorav2"),
-    plain("ovn"),
-    plain("octavia").meaning(&["amphora"]),
-]);
 
 #[rustfmt::skip]
 pub const KUBERNETES: &[Opt] = &[
@@ -120,8 +113,8 @@ pub const KUBERNETES: &[Opt] = &[
         "Read for the original's sake: pod_security_groups_driver decides.")
         .of(Services),
     opt("endpoints_lbaas_driver", OneOf(&[plain("lbaasv2")]), "lbaasv2", "Makes load balancers.").of(Services),
-    opt("endpoints_driver_octavia_provider", PROVIDER, "default",
-        "The Octavia provider. default leaves the choice to lb.").of(Services),
+    opt("endpoints_driver_octavia_provider", Word, "default",
+        "The Octavia provider, such as ovn or amphora. default leaves the choice to lb.").of(Services),
     opt("service_public_ip_driver", OneOf(&[plain("neutron_floating_ip")]), "neutron_floating_ip",
         "Gives Services their public addresses.").of(Services),
     opt("namespace_project_driver", PROJECT_DRIVER, "default", "Chooses a namespace's project.")

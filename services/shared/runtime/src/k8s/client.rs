@@ -82,6 +82,11 @@ impl Cluster {
     }
 }
 
+/// For a command that a person runs.
+pub fn operator_client(config: kube::Config) -> Result<Client> {
+    Ok(ClientBuilder::try_from(config)?.with_layer(&MapResponseLayer::new(super::nesting::clip)).build())
+}
+
 /// What marks this cluster's resources in the cloud.
 pub async fn cluster_id(client: &Client, settings: &Kubernetes) -> Result<String> {
     if let Some(id) = &settings.cluster_id {

@@ -76,8 +76,17 @@ impl World {
             subnets: BTreeMap::from([(SUBNET.to_owned(), subnet)]),
             serial: 0,
         };
+        world.add_namespace();
         NODES[..nodes].iter().for_each(|node| world.set_ready(node, true));
         world
+    }
+
+    fn add_namespace(&mut self) {
+        self.put(Body::Namespace(kuryr_proto::Namespace {
+            name: "ns".into(),
+            uid: "ns".into(),
+            ..Default::default()
+        }));
     }
 
     /// Before anything runs.
@@ -86,6 +95,7 @@ impl World {
         let mut config = Config::clone(&self.index.config);
         config.kubernetes.pod_vif_driver = driver;
         self.index = Index::new(Arc::new(config));
+        self.add_namespace();
         Vec::from_iter(self.state.keys().copied()).into_iter().for_each(|node| self.set_ready(node, true));
         self
     }
