@@ -1,6 +1,10 @@
 //! What one namespace may take of a project's quotas, which all namespaces share.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -9,6 +13,8 @@ use crate::{Error, ErrorKind, error::Result, neutron::Neutron, octavia::Octavia}
 
 /// How long a reading serves while there is plenty of room.
 const FRESH: Duration = Duration::from_secs(60);
+/// How long what was granted may take to show in a reading.
+const UNDER_WAY: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scarce {
@@ -58,8 +64,27 @@ pub struct Shares {
     readings: Arc<Mutex<Readings>>,
 }
 
-/// `None` stands for no limit.
-type Readings = HashMap<Scarce, (Instant, Option<Room>)>;
+type Readings = HashMap<Scarce, Reading>;
+
+#[derive(Default)]
+struct Reading {
+    at: Option<Instant>,
+    /// Less what has been granted since. `None` stands for no limit.
+    room: Option<Room>,
+    grants: VecDeque<(Instant, usize)>,
+}
+
+impl Reading {
+    fn renew(&mut self, read: Option<Room>, now: Instant) {
+        self.grants.retain(|(at, _)| now - *at < UNDER_WAY);
+        let unseen: usize = self.grants.iter().map(|(_, count)| count).sum();
+        // Either is safe: the count so far, or the new one as if no late grant showed in it yet.
+        let free = |read: Room| {
+            read.free.min(self.room.map_or(0, |it| it.free)).max(read.free.saturating_sub(unseen))
+        };
+        (self.at, self.room) = (Some(now), read.map(|it| Room { free: free(it), ..it }));
+    }
+}
 
 impl Shares {
     pub fn new(neutron: Neutron, octavia: Option<Octavia>, project: Option<String>) -> Self {
@@ -79,23 +104,18 @@ impl Shares {
             return Ok(wanted);
         }
         let is_ample = |room: Room| room.free >= wanted + 2 * room.reserve();
-        let (known, mut was_full) = (self.readings.lock().get(&what).copied(), false);
-        if !known.is_some_and(|(at, room)| at.elapsed() < FRESH && room.is_none_or(is_ample)) {
-            let asked = Instant::now();
+        let serves =
+            |it: &Reading| it.at.is_some_and(|at| at.elapsed() < FRESH) && it.room.is_none_or(is_ample);
+        let (is_known, mut was_full) = (self.readings.lock().get(&what).is_some_and(serves), false);
+        if !is_known {
             let room = self.read(what, project).await?;
             was_full = room.is_some_and(|it| it.free == 0);
-            let mut readings = self.readings.lock();
-            let earlier = readings.get(&what).filter(|(at, _)| *at > asked).and_then(|it| it.1);
-            // What others were granted meanwhile may not show yet.
-            let room =
-                room.map(|it| Room { free: earlier.map_or(it.free, |other| other.free.min(it.free)), ..it });
-            readings.insert(what, (Instant::now(), room));
+            self.readings.lock().entry(what).or_default().renew(room, Instant::now());
         }
         let mut readings = self.readings.lock();
-
-        let room = readings.get_mut(&what).and_then(|it| it.1.as_mut());
+        let Reading { room, grants, .. } = readings.entry(what).or_default();
         // With nothing left to share, the cloud's own refusal says more than ours.
-        let Some(room) = room.filter(|it| !was_full || it.free > 0) else { return Ok(wanted) };
+        let Some(room) = room.as_mut().filter(|it| !was_full || it.free > 0) else { return Ok(wanted) };
         match room.allowance(held).min(wanted) {
             0 => refuse(format!(
                 "the {} that the project's quota of {} leaves are kept for namespaces with fewer; raise the quota",
@@ -103,6 +123,7 @@ impl Shares {
             )),
             granted => {
                 room.free -= granted;
+                grants.push_back((Instant::now(), granted));
                 Ok(granted)
             }
         }
@@ -139,6 +160,16 @@ impl Shares {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_reading_does_not_give_away_again_what_is_still_under_way() {
+        let (now, room) = (Instant::now(), |free| Some(Room { limit: 100, free }));
+        let mut reading = Reading { at: Some(now), room: room(10), grants: [(now, 30)].into() };
+        for (later, read, free) in [(0, 40, 10), (1, 70, 40), (30, 70, 70)] {
+            reading.renew(room(read), now + Duration::from_secs(later));
+            assert_eq!(reading.room.unwrap().free, free);
+        }
+    }
 
     /// What namespaces get that ask in turn, each for all that it can, in steps of this size.
     fn shares(limit: usize, step: usize) -> [usize; 3] {

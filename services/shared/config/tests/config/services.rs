@@ -77,7 +77,7 @@ fn what_follows_from_the_provider_is_unset_until_it_is_written() {
         ..unset
     };
     assert_eq!(config.octavia_defaults, written);
-    assert_eq!(config.kubernetes.octavia_provider.as_deref(), Some("amphora"));
+    assert_eq!(config.kubernetes.octavia_provider.as_deref(), Some("octavia"));
     assert_eq!(config.pod_vif_nested.worker_nodes_subnets, [ID]);
     assert_has(&refusal("[octavia_defaults]\nmax_concurrent_requests = 0"), "from 1 to");
 }

@@ -76,12 +76,19 @@ impl World {
             subnets: BTreeMap::from([(SUBNET.to_owned(), subnet)]),
             serial: 0,
         };
-        world.add_namespace();
+        world.add_surroundings();
         NODES[..nodes].iter().for_each(|node| world.set_ready(node, true));
         world
     }
 
-    fn add_namespace(&mut self) {
+    /// The pods' namespace, and policy's word that their group needs no stand-in behind a floating IP.
+    fn add_surroundings(&mut self) {
+        let carriers = [(GROUP.to_owned(), Default::default())].into();
+        self.put(Body::KuryrGroupSet(kuryr_proto::KuryrGroupSet {
+            name: "exposed".into(),
+            carriers,
+            ..Default::default()
+        }));
         self.put(Body::Namespace(kuryr_proto::Namespace {
             name: "ns".into(),
             uid: "ns".into(),
@@ -95,7 +102,7 @@ impl World {
         let mut config = Config::clone(&self.index.config);
         config.kubernetes.pod_vif_driver = driver;
         self.index = Index::new(Arc::new(config));
-        self.add_namespace();
+        self.add_surroundings();
         Vec::from_iter(self.state.keys().copied()).into_iter().for_each(|node| self.set_ready(node, true));
         self
     }
