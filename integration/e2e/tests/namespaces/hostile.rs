@@ -95,6 +95,7 @@ mod slow {
             "kubernetes.enabled_handlers=vif",
             "kubernetes.pod_security_groups_driver=default",
             "kubernetes.pod_subnets_driver=default",
+            "namespace_subnet.pod_router=",
             &format!("neutron_defaults.pod_subnet={}", env("LAB_POD_SUBNET")),
         ]);
         policy.event("KuryrPolicyNotEnforced");

@@ -87,10 +87,19 @@ impl NetworkController {
         if interfaces.iter().any(|port| port.device_id != self.pod_router()) {
             routers = self.project_routers(&[("project_id", &network.project_id)]).await?;
         }
+        // With the feature off, the settings may name no router. Kuryr's interface is the one at the gateway address.
+        let mut subnets = Vec::new();
+        if self.pod_router().is_empty() && !interfaces.is_empty() {
+            subnets = neutron.subnets(&[("network_id", &network.id)]).await?;
+        }
+        let is_gateway = |port: &Port| {
+            subnets.iter().any(|it| it.gateway_ip.is_some() && port.address_on(&it.id) == it.gateway_ip)
+        };
         let ownership = &self.neutron.ownership;
         let prove = |port: &Port| {
-            let is_on_our_router =
-                port.device_id == self.pod_router() || routers.iter().any(|it| it.id == port.device_id);
+            let is_on_our_router = port.device_id == self.pod_router()
+                || is_gateway(port)
+                || routers.iter().any(|it| it.id == port.device_id);
             // Neutron clears the owner of a port that it detaches from a trunk.
             let is_loose = port.device_owner.is_empty()
                 || (port.device_owner == DEVICE_OWNER && port.status != "ACTIVE");
