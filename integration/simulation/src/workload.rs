@@ -156,10 +156,11 @@ impl World {
             let new = || Birth { isolated_by: Clone::clone(&isolating), ..Birth::default() };
             let birth = self.births.entry(uid(pod).into()).or_insert_with(new);
             birth.isolated_by = &birth.isolated_by & &isolating;
-            if birth.guises.iter().all(|it| it["metadata"]["labels"] != pod["metadata"]["labels"]) {
-                birth.guises.push(pod.clone());
+            let guises = self.guises.entry(uid(pod).into()).or_default();
+            if guises.iter().all(|it| it["metadata"]["labels"] != pod["metadata"]["labels"]) {
+                guises.push(pod.clone());
             }
-            let ever = policies.iter().filter(|policy| birth.guises.iter().any(|pod| selects(policy, pod)));
+            let ever = policies.iter().filter(|policy| guises.iter().any(|pod| selects(policy, pod)));
             birth.selected_by.extend(ever.map(|it| uid(it).to_owned()));
         }
     }

@@ -43,8 +43,6 @@ pub struct Birth {
     pub isolated_by: BTreeSet<(String, u64)>,
     /// The UIDs of all that have selected it at some time, by any of its labels: a change of those takes a while to hold.
     pub selected_by: BTreeSet<String>,
-    /// The pod under each set of labels that it has had.
-    pub guises: Vec<Arc<Value>>,
 }
 
 pub struct World {
@@ -56,6 +54,8 @@ pub struct World {
     /// By the pods' UIDs.
     pub running: BTreeMap<String, Sandbox>,
     pub births: BTreeMap<String, Birth>,
+    /// Each pod under every set of labels that it has had, also in a time that a restore has undone.
+    pub guises: BTreeMap<String, Vec<Arc<Value>>>,
     /// Neutron's resources that were there before Kuryr, by ID.
     pub foreign: BTreeMap<String, Value>,
     pub foreign_balancers: BTreeSet<String>,
@@ -91,6 +91,7 @@ impl World {
             weather: Weather::default(),
             running: BTreeMap::new(),
             births: BTreeMap::new(),
+            guises: BTreeMap::new(),
             tampered: BTreeSet::new(),
             violation: None,
             last_write: (Instant::now(), String::new()),

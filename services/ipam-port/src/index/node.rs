@@ -95,6 +95,13 @@ impl NodeEntry {
         ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
     }
 
+    /// The pods that may start only on current policies: those that wait, and those whose port was recovered.
+    pub fn behind_barrier(&self) -> Vec<&Pod> {
+        let recovered =
+            self.ports().iter().filter(|port| port.recovered).filter_map(|port| self.pod_on(port));
+        self.waiting().into_iter().chain(recovered).collect()
+    }
+
     pub fn waiting(&self) -> Vec<&Pod> {
         let mut pods = self.portless(self.ports());
         pods.retain(|pod| pod.life() == Life::Live && self.node.is_some());

@@ -32,7 +32,7 @@ impl Barrier<'_> {
     /// Adds to `cleared` the UIDs of the node's waiting pods for which the index is new enough. False if any is left.
     pub async fn clear_pods(&self, node: &str, cleared: &mut BTreeSet<String>) -> Result<bool> {
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
-        for pod in self.index.lock().node(node).waiting() {
+        for pod in self.index.lock().node(node).behind_barrier() {
             waiting.entry(pod.namespace.clone()).or_default().push(pod.uid.clone());
         }
         cleared.retain(|uid| waiting.values().any(|uids| uids.contains(uid)));

@@ -100,8 +100,15 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     let plan = Plan { ledger, ..Plan::default() };
     let driver =
         input.entry.node.as_ref().and_then(|node| driver::of_node(node, input.settings.default_driver).ok());
-    let mut planner =
-        Planner { input, driver, state, plan, strangers: Vec::new(), reserved: BTreeMap::new() };
+    let mut planner = Planner {
+        input,
+        driver,
+        state,
+        plan,
+        strangers: Vec::new(),
+        patient: Vec::new(),
+        reserved: BTreeMap::new(),
+    };
     planner.record_findings();
     planner.release();
     planner.reunite();
@@ -220,6 +227,8 @@ struct Planner<'a> {
     plan: Plan,
     /// Pods with signs of a port that the ledger lacks, and its ID if known. They wait for an audit.
     strangers: Vec<(&'a Pod, Option<&'a str>)>,
+    /// Pods that show the address of a port that still cools, and get that one or none until it has.
+    patient: Vec<&'a Pod>,
     /// Ports set aside for pods that cannot start yet, and the class that each is to have.
     reserved: BTreeMap<String, Class>,
 }
@@ -304,8 +313,7 @@ impl<'a> Planner<'a> {
                         }
                     }
                     let altered = ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
-                    // The call that changed them may be older than a restore of etcd, so `reunite` checks them first.
-                    ports[at].recovered |= ports[at].state == State::Held && ports[at].groups != seen.groups;
+
                     update(&mut ports[at], seen);
                     match seen.intact && seen.binding.is_ok() {
                         true => self.state.damaged.remove(&seen.id),

@@ -3,7 +3,7 @@
 use kuryr_records::ledger::{Port, State};
 
 use super::{Input, Planner, hold};
-use crate::{desired::Interface, node::state::Finding};
+use crate::{desired::Interface, model::class::Class, node::state::Finding};
 
 impl Planner<'_> {
     /// Gives running pods back their own ports, after a takeover or the loss of the ledger. This is part of
@@ -53,6 +53,16 @@ impl Planner<'_> {
             };
             let ports = &mut self.plan.ledger.ports;
             let Some(main) = ports.iter_mut().find(own) else {
+                // A ledger that was restored before this replica knew it can be older than the pod's start.
+                let is_at =
+                    |port: &&Port| has_address(port) && wanted.first().is_some_and(|main| main.can_use(port));
+                if let Some(port) =
+                    ports.iter().filter(is_at).find(|it| it.state == State::Cooling && it.keep.is_none())
+                {
+                    self.reserved.insert(port.id.clone(), Class::of(port));
+                    self.patient.push(pod);
+                    continue;
+                }
                 if (id.is_some() || !pod.addresses.is_empty()) && !self.state.audited_pods.contains(&pod.uid)
                 {
                     self.strangers.push((pod, id));
@@ -73,7 +83,10 @@ impl Planner<'_> {
         }
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.recovered) {
             let due = entry.desired_of_holder(port).and_then(|desired| desired.groups.as_ref());
-            port.recovered = due.is_none_or(|due| port.groups.iter().any(|id| !due.contains(id)));
+            // The index can still have the policies from before a restore.
+            let is_current = entry.pod_on(port).is_some_and(|pod| self.state.cleared.contains(&pod.uid));
+            port.recovered =
+                !is_current || due.is_none_or(|due| port.groups.iter().any(|id| !due.contains(id)));
         }
     }
 }

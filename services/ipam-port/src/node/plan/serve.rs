@@ -46,7 +46,9 @@ impl<'a> Planner<'a> {
         waiting.retain(|pod| pod.life() == Life::Live && entry.node.is_some() && !stranger(pod));
         self.state.kept_waiting.retain(|uid, _| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
-        waiting.retain(|pod| self.state.cleared.contains(&pod.uid));
+        waiting.retain(|pod| {
+            self.state.cleared.contains(&pod.uid) && self.patient.iter().all(|it| it.uid != pod.uid)
+        });
         if !waiting.is_empty() && self.awaits_confirmation() {
             return Vec::new();
         }
