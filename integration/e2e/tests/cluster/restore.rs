@@ -45,6 +45,8 @@ mod slow {
             kube::patch(&path, &json!({"metadata": {"annotations": {"count": count.to_string()}}}))
         });
         cmd("/lab/etcd restore").run();
+        // As Kubernetes' guide to restoring asks: a kubelet's watch from the future shows it no new pod.
+        NODE1.restart_kubelet();
 
         home.set_policy("db", admitting("new"));
         web.change(json!({"selector": {"app": "new"}}));
