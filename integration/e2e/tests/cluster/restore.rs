@@ -25,8 +25,9 @@ mod slow {
         let lab = Lab::exclusive();
         let home = lab.home();
         let start = |app: &str, node| home.pod(app).backend().labelled("app", app).on(node).create();
+        // The stream stays on one worker: in the lab, a new link can cost a packet that is in the tunnel.
         let [db, old, new] =
-            [("db", NODE1), ("old", NODE2), ("new", NODE2)].map(|(app, node)| start(app, node));
+            [("db", NODE1), ("old", NODE2), ("new", NODE1)].map(|(app, node)| start(app, node));
         let [ip, ..] = [&db, &old, &new].map(Pod::ip);
         home.enforce("db", admitting("old"));
         let web = home.service("web").with("selector", json!({"app": "old"})).create();
