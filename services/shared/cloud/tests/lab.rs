@@ -260,7 +260,11 @@ async fn ports_are_made_listed_in_pages_changed_and_deleted() {
         made.extend(neutron.create_ports(&new, 2).await.unwrap());
         assert_eq!(made.len(), 3);
         for port in &made {
-            assert_eq!((&port.tags, &port.security_groups, &port.host), (&new.tags, &Vec::new(), &new.host));
+            // A default Neutron drops the tags of a create.
+            assert_eq!(
+                (&port.tags, &port.security_groups, &port.host),
+                (&Vec::new(), &Vec::new(), &new.host)
+            );
             assert_eq!((port.vif_type.as_str(), port.vif_details.bound_drivers.len()), ("ovs", 1));
             assert!(subnet.cidr.contains(&port.fixed_ips[0].ip_address));
         }
