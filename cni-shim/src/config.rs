@@ -36,6 +36,10 @@ impl Config {
         })
     }
 
+    pub fn has_type(&self, name: &str) -> bool {
+        self.keys.get("type").is_some_and(|it| it == name)
+    }
+
     pub fn network(&self) -> Result<String, Error> {
         self.get("name")?.filter(|name: &String| !name.is_empty()).ok_or_else(|| missing("name"))
     }

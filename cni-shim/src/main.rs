@@ -6,6 +6,7 @@ mod agent;
 mod call;
 mod config;
 mod error;
+mod loopback;
 mod result;
 mod version;
 
@@ -55,6 +56,9 @@ fn run(version: &mut Version) -> Result<Option<Value>, Error> {
     };
     let config = Config::parse(&input)?;
     *version = config.version()?;
+    if config.has_type(loopback::TYPE) {
+        return loopback::run(verb, &environment, *version);
+    }
     let call = Call::new(verb, &environment, &config, started)?;
     let previous = if verb == Verb::Add { config.previous_result()? } else { CniResult::default() };
 

@@ -44,6 +44,7 @@ spec:
             # Some installers leave /opt/cni/bin to another user.
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
             readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t} # a hostPath keeps the host's labels
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: cni-bin, mountPath: /opt/cni/bin}

@@ -611,6 +611,13 @@ spec:
           spec:
             description: The Neutron ports of one node. Only ipam-port writes it.
             properties:
+              addresses:
+                description: >-
+                  The addresses of a VM's own ports. Its Node can lack them, or list its pods'
+                  too.
+                items:
+                  type: string
+                type: array
               driver:
                 description: The node's VIF driver, if a label chooses it.
                 type: string

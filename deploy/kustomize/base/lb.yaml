@@ -38,6 +38,7 @@ spec:
         - {key: node.kubernetes.io/network-unavailable, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+        - {key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule}
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
       containers:
@@ -53,7 +54,8 @@ spec:
             - {name: OS_WATCHER__TOKEN_FILE, value: /run/secrets/kuryr-watcher/token}
             - name: OS_LB__WEBHOOK_ADDRESS
               valueFrom:
-                fieldRef: {fieldPath: status.hostIP}
+                # Unlike status.hostIP, this may be empty, as it is until a cloud controller has run.
+                fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: webhook, containerPort: 9651}
             - {name: health, containerPort: 8084}
@@ -77,6 +79,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t} # a hostPath keeps the host's labels
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/kuryr, readOnly: true}

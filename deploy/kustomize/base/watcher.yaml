@@ -38,6 +38,7 @@ spec:
         - {key: node.kubernetes.io/network-unavailable, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+        - {key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule}
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
       containers:
@@ -51,7 +52,8 @@ spec:
             - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
             - name: OS_WATCHER__ADDRESS
               valueFrom:
-                fieldRef: {fieldPath: status.hostIP}
+                # Unlike status.hostIP, this may be empty, as it is until a cloud controller has run.
+                fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: grpc, containerPort: 9650}
             - {name: health, containerPort: 8083}
@@ -75,6 +77,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t} # a hostPath keeps the host's labels
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/kuryr, readOnly: true}

@@ -15,6 +15,7 @@ mod lab;
 pub mod namespace;
 pub mod network;
 pub mod neutron;
+pub mod newcomer;
 pub mod node;
 pub mod octavia;
 pub mod packets;

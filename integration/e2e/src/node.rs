@@ -24,13 +24,14 @@ pub struct Worker {
     pub cloud_address: &'static str,
 }
 
-static WORKERS: [Worker; 6] = [
+static WORKERS: [Worker; 7] = [
     Worker { name: "node1", address: "192.168.77.11", cloud_address: "10.250.0.11" },
     Worker { name: "node2", address: "192.168.77.12", cloud_address: "10.250.0.12" },
     Worker { name: "node3", address: "10.250.0.13", cloud_address: "10.250.0.13" },
     Worker { name: "node4", address: "10.250.0.14", cloud_address: "10.250.0.14" },
     Worker { name: "node5", address: "10.250.0.15", cloud_address: "10.250.0.15" },
     Worker { name: "node9", address: "192.168.77.12", cloud_address: "10.250.0.12" },
+    Worker { name: "node4", address: "192.168.77.14", cloud_address: "192.168.77.14" },
 ];
 
 /// Points to a worker.
@@ -53,6 +54,8 @@ pub const NODE3: Node = Node::at(2);
 pub const NODE5: Node = Node::at(4);
 /// One that replaces node2 at its address.
 pub const HEIR: Node = Node::at(5);
+/// The one of the profile `machine`. It counts as a guest, since it has a kernel of its own.
+pub const MACHINE: Node = Node::at(6);
 
 /// With `LAB_WORKERS=nested`, [`NODES`] are the guests node3 and node4.
 pub fn workers_are_nested() -> bool {

@@ -62,6 +62,11 @@ pub trait Binding: Sync {
         Ok(false)
     }
 
+    /// How often `mend` is due, if no change of the switch calls for it.
+    fn upkeep(&self) -> Option<Duration> {
+        None
+    }
+
     /// Undoes whatever part of `plug` and `add` was done. Needs nothing but the node.
     async fn del(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<()>;
 }

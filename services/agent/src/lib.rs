@@ -80,7 +80,13 @@ pub async fn run(
         }
     });
 
-    let probes = Probes { index: index.clone(), system: system.clone(), health: service.health.clone() };
+    let probes = Probes {
+        index: index.clone(),
+        system: system.clone(),
+        health: service.health.clone(),
+        events: events.clone(),
+        node,
+    };
     service.spawn(probes.run());
     let cni = Cni { index, system, proxy, events, arrivals: Default::default() };
     let routes = api::routes(cni, &mut service)?;

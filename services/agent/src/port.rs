@@ -4,3 +4,4 @@ pub mod cni;
 pub mod controller;
 mod host;
 pub mod leftovers;
+mod multus;

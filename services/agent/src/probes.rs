@@ -1,12 +1,21 @@
 //! What the agent needs of its node, checked on a timer. Each probe recovers when its cause does.
 
-use std::{ffi::OsStr, fs, path::Path, sync::Arc, time::Duration};
+use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use kuryr_runtime::process::health::{Health, Probe};
+use kuryr_runtime::{
+    k8s::events::{Events, Subject},
+    process::health::{Health, Probe},
+};
 use tokio::{sync::watch, time::sleep};
 
-use crate::{index::Index, system::System};
+use crate::{
+    index::Index,
+    system::{
+        System,
+        runtime::{self, Plugin},
+    },
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const CAP_NET_ADMIN: u32 = 12;
@@ -15,13 +24,15 @@ pub struct Probes {
     pub index: watch::Receiver<Index>,
     pub system: Arc<System>,
     pub health: Health,
+    pub events: Events,
+    pub node: String,
 }
 
 impl Probes {
     pub async fn run(self) -> Result<()> {
         let [privileges, namespaces, switch, memory] = ["privileges", "namespaces", "switch", "memory"]
             .map(|name| self.health.condition(name, Probe::Alive));
-        let mut last_advice = None;
+        let plugin = self.health.condition("plugin", Probe::Advice);
         // The first connection to the switch is under way.
         let _ = tokio::time::timeout(PERIOD, self.system.switch.state.clone().changed()).await;
         loop {
@@ -31,12 +42,31 @@ impl Probes {
             switch.set(&self.has_switch());
             namespaces.set(&self.reaches_namespaces().await);
 
-            let advice = runtime_uses_us(&self.system.config.cni_daemon.cni_conf_dir).err();
-            if let Some(advice) = advice.as_ref().filter(|_| advice != last_advice) {
-                tracing::warn!("{advice}");
-            }
-            last_advice = advice;
+            plugin.set(&self.is_called());
             sleep(PERIOD).await;
+        }
+    }
+
+    fn is_called(&self) -> Result<(), String> {
+        let dir = &self.system.config.cni_daemon.cni_conf_dir;
+        match runtime::plugin(dir) {
+            Plugin::Kuryr | Plugin::Multus => Ok(()),
+            Plugin::None => {
+                Err(format!("{} has no CNI configuration; run `kuryr install-cni`", dir.display()))
+            }
+            Plugin::Other(file) => {
+                let message = format!(
+                    "{} sorts first, so pods get that plugin's network and not Kuryr's; remove that pod network, and its file",
+                    file.display()
+                );
+                // As kubelet's own Events do, it has the name for a UID.
+                self.events.warning(
+                    Subject::new("Node", "", &self.node, &self.node),
+                    "KuryrNotCalled",
+                    message.clone(),
+                );
+                Err(message)
+            }
         }
     }
 
@@ -89,24 +119,6 @@ fn within_memory(status: &str, limit_mib: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-/// Runtimes use the first file by name. Only advice: a meta plugin such as Multus may rightly come first.
-fn runtime_uses_us(dir: &Path) -> Result<(), String> {
-    let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_config = |end: &OsStr| ["conf", "conflist", "json"].iter().any(|known| end == *known);
-    let configs = files.filter(|path| path.extension().is_some_and(is_config));
-    let Some(first) = configs.min() else {
-        return Err(format!("{} has no CNI configuration; run `kuryr install-cni`", dir.display()));
-    };
-    let text = fs::read_to_string(&first).unwrap_or_default();
-    if text.contains("kuryr-cni") || text.contains("kuryr_cni") {
-        return Ok(());
-    }
-    let first = first.display();
-    Err(format!(
-        "{first} sorts first, so pods get that plugin's network and not Kuryr's; remove or rename it"
-    ))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -116,19 +128,5 @@ mod tests {
         let passes =
             |kib: u32| within_memory(&format!("VmHWM:\t 99999 kB\nVmRSS:\t {kib} kB\n"), Some(10)).is_ok();
         assert_eq!([10_240, 10_241, 9_000].map(passes), [true, false, true]);
-    }
-
-    #[test]
-    fn another_plugin_is_named_only_if_its_file_sorts_first() {
-        let dir = tempfile::tempdir().unwrap();
-        assert!(runtime_uses_us(dir.path()).unwrap_err().contains("kuryr install-cni"));
-        for (name, text) in
-            [("10-kuryr.conf", r#"{"type": "kuryr-cni"}"#), ("20-other.conf", "{}"), ("00-notes.txt", "")]
-        {
-            fs::write(dir.path().join(name), text).unwrap();
-        }
-        assert_eq!(runtime_uses_us(dir.path()), Ok(()));
-        fs::write(dir.path().join("05-other.conflist"), "{}").unwrap();
-        assert!(runtime_uses_us(dir.path()).unwrap_err().contains("05-other.conflist sorts first"));
     }
 }

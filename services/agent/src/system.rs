@@ -6,6 +6,7 @@ pub mod files;
 pub mod links;
 pub mod netns;
 mod ovsdb;
+pub mod runtime;
 pub mod switch;
 
 use std::{

@@ -56,7 +56,7 @@ use tokio::sync::Notify;
 pub use crate::neutron::{
     forwarding::Reservation,
     takeover::{Evidence, is_inherited},
-    target::{BindTarget, choose_parent},
+    target::{BindTarget, choose_parent, find_parent, is_identified, ports_of_nodes},
 };
 use crate::{
     claims::AddressClaims,
@@ -105,6 +105,7 @@ impl Handles {
             if settings.forwards {
                 self.nodes.leave(node.clone(), Message::DoubtForwarding);
             }
+            self.nodes.leave(node.clone(), Message::DoubtServer);
             self.nodes.send(node, Message::RequireAudit);
         }
         touched.hosts.into_iter().for_each(|node| self.nodes.send(node, Message::DoubtHost));
@@ -215,7 +216,12 @@ pub async fn run(
         client: client.clone(),
         events: events.clone(),
     };
-    pods.run(&mut service, &shards, WORKERS, controller);
+    let (controller, stop) = (pods.run(&mut service, &shards, WORKERS, controller), service.stop.clone());
+    service.spawn_draining(async move {
+        stop.cancelled().await;
+        controller.let_drains_end().await;
+        Ok(())
+    });
     let controller = NamespaceController { index: index.clone(), records: records.clone() };
     namespaces.run(&mut service, &shards, WORKERS, controller);
     let (period, (allocating, routing)) = (config.kubernetes.watch_reconcile_period, Default::default());

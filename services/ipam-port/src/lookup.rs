@@ -66,13 +66,31 @@ fn is_in_use(index: &Index, policy: &QosPolicy) -> bool {
     index.lookups().any(answers) || index.ports().any(|port| port.qos_policy == policy.id)
 }
 
+fn namespaces_of<'a>(index: &'a Index, lookup: &Lookup) -> BTreeSet<&'a String> {
+    index.requesters(lookup).map(|(Requester::Pod(key) | Requester::Network(key))| &key.namespace).collect()
+}
+
+/// How long a lookup must still wait. Of the namespaces that ask, the one that can soonest pays.
+fn take_turn(
+    budgets: &mut HashMap<String, Budget>,
+    namespaces: BTreeSet<&String>,
+    turn: &mut Option<Instant>,
+    now: Instant,
+) -> Option<Duration> {
+    budgets.retain(|_, budget| !budget.is_whole(now));
+    let wait = |name: &String| budgets.get(name).map_or(Duration::ZERO, |it| it.wait(RATE, now));
+    let (soonest, payer) = namespaces.into_iter().map(|name| (now + wait(name), name)).min()?;
+    if turn.is_none_or(|turn| soonest < turn) {
+        budgets.entry(payer.clone()).or_default().spend(RATE, now);
+        *turn = Some(soonest);
+    }
+    turn.take_if(|turn| *turn <= now);
+    turn.map(|turn| turn - now)
+}
+
 /// Whether any of the namespaces that ask for this QoS policy may have one more.
 fn has_room_for_policy(index: &Index, wanted: &Lookup) -> bool {
-    let namespaces = |lookup| {
-        BTreeSet::from_iter(
-            index.requesters(lookup).map(|(Requester::Pod(key) | Requester::Network(key))| &key.namespace),
-        )
-    };
+    let namespaces = |lookup| namespaces_of(index, lookup);
     let counts = |it: &&Lookup| {
         matches!(it, Lookup::QosPolicy { .. })
             && *it != wanted
@@ -153,21 +171,9 @@ impl LookupController {
         concerned.for_each(|lookup| self.queue.push(lookup.clone()));
     }
 
-    /// How long it must still wait. Of the namespaces that ask, the one that can soonest pays.
     fn take_turn(&self, lookup: &Lookup, turn: &mut Option<Instant>) -> Option<Duration> {
-        let (index, mut budgets, now) = (self.index.lock(), self.budgets.lock(), Instant::now());
-        budgets.retain(|_, budget| !budget.is_whole(now));
-        let namespaces = BTreeSet::from_iter(
-            index.requesters(lookup).map(|(Requester::Pod(key) | Requester::Network(key))| &key.namespace),
-        );
-        let wait = |name: &String| budgets.get(name).map_or(Duration::ZERO, |it| it.wait(RATE, now));
-        let (soonest, payer) = namespaces.into_iter().map(|name| (now + wait(name), name)).min()?;
-        if turn.is_none_or(|turn| soonest < turn) {
-            budgets.entry(payer.clone()).or_default().spend(RATE, now);
-            *turn = Some(soonest);
-        }
-        turn.take_if(|turn| *turn <= now);
-        turn.map(|turn| turn - now)
+        let index = self.index.lock();
+        take_turn(&mut self.budgets.lock(), namespaces_of(&index, lookup), turn, Instant::now())
     }
 
     async fn ask(&self, lookup: &Lookup, priority: Priority) -> Result<Answer> {
@@ -278,5 +284,24 @@ impl LookupController {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_looks_up_64_at_once_and_then_four_a_second_and_holds_up_no_other() {
+        let (mut budgets, now, [greedy, other]) =
+            (HashMap::new(), Instant::now(), ["a", "b"].map(String::from));
+        let mut wait = |names: &[&String]| {
+            take_turn(&mut budgets, names.iter().copied().collect(), &mut None, now)
+                .unwrap_or_default()
+                .as_millis()
+        };
+        let waits = Vec::from_iter((0..68).map(|_| wait(&[&greedy])));
+        assert_eq!(waits, [&[0; 64][..], &[250, 500, 750, 1000]].concat());
+        assert_eq!([wait(&[&other]), wait(&[&greedy, &other])], [0, 0]);
     }
 }

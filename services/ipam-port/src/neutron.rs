@@ -6,6 +6,7 @@ mod host;
 pub mod inspection;
 mod nested;
 pub mod ports;
+mod server;
 mod subnets;
 pub mod takeover;
 pub mod target;

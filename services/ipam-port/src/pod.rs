@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result};
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
@@ -36,6 +37,7 @@ use crate::{
 /// The mirror waits for its pod to start, which saves a write and leaves the API server to kubelet. While so many
 /// of its node's pods are starting, it waits for them too.
 const BURST: usize = 3;
+const PARALLEL_WRITES: usize = 32;
 /// How long a write is given to show in the index, before the next step is chosen.
 const ECHO: Duration = Duration::from_secs(2);
 
@@ -53,6 +55,10 @@ pub enum Step {
     Annotate { uid: String, values: BTreeMap<&'static str, Option<String>> },
     /// With `unless_alive`, the index lacks that pod, and a live read must agree.
     Remove { uid: String, unless_alive: Option<String> },
+}
+
+fn is_cordoned(entry: &NodeEntry) -> bool {
+    entry.node.as_ref().is_some_and(|node| node.cordoned)
 }
 
 fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
@@ -83,8 +89,8 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
     if record.is_none() && now < latest && node.pods.values().filter(|it| is_starting(it)).count() >= BURST {
         return Some(Step::Wait(now + ECHO));
     }
-    // kubelet could not replace a mirror pod that a finalizer held.
-    if !pod.has_finalizer && !pod.is_static() {
+    // kubelet could not replace a mirror pod that a finalizer held, and a drain may leave no replica to take it off.
+    if !pod.has_finalizer && !pod.is_static() && !is_cordoned(node) {
         return Some(Step::Finalizer { uid: pod.uid.clone(), present: true });
     }
     let active = started || port.active;
@@ -97,7 +103,10 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
             let floating = port.floating.and_then(|floating| floating.attached).map(|ip| ip.to_string());
             let mut values = BTreeMap::from([(FLOATING_IP_ADDRESS, floating)]);
             // With no extra interface of ours, the status is some other plugin's to write.
-            if ports.len() > 1 && started {
+            // Multus lists ours too, under the names that it has given them.
+            let status = pod.annotations.get(ATTACHMENT_STATUS);
+            let is_listed = |port: &&Port| status.is_some_and(|text| text.contains(&port.mac));
+            if ports.len() > 1 && started && !ports.iter().all(is_listed) {
                 values.insert(ATTACHMENT_STATUS, Some(network_status(ledger, &ports)));
             }
             values.retain(|key, value| pod.annotations.get(*key) != value.as_ref());
@@ -173,6 +182,25 @@ impl Controller for PodController {
 }
 
 impl PodController {
+    /// For a replica that stops. A drain waits until its pods are gone, and there may be no node for a successor.
+    /// The ledger frees their ports without finalizers too.
+    pub async fn let_drains_end(&self) {
+        let held = {
+            let index = self.index.lock();
+            let pods = index.nodes().filter(|(_, it)| is_cordoned(it)).flat_map(|(_, it)| &it.pods);
+            Vec::from_iter(
+                pods.filter(|(_, pod)| pod.has_finalizer).map(|(key, pod)| (key.clone(), pod.uid.clone())),
+            )
+        };
+        let release = async |(key, uid): (ObjectName, String)| {
+            let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
+            if let Err(error) = finalizers::set(&pods, &key.name, &uid, POD_FINALIZER, false).await {
+                tracing::warn!("pod {key}: {error:#}");
+            }
+        };
+        stream::iter(held).for_each_concurrent(PARALLEL_WRITES, release).await;
+    }
+
     /// Says what of its choices a pod does not get.
     fn explain(&self, key: &ObjectName) {
         let index = self.index.lock();

@@ -97,9 +97,12 @@ impl Sweep {
     /// Gives the number of ports, and what to tell the nodes that differ. A node's audit removes its orphans.
     async fn compare_ports(&self, collector: &Collector<'_>) -> Result<(u32, Vec<(String, Message)>)> {
         let listed_before: HashSet<_> = self.index.lock().ports().map(|port| port.id.clone()).collect();
-        let mut by_node = self.glance_at_ports().await?;
+        let targets = self.nested_targets().await?;
+        let mut by_node = self.glance_at_ports(&targets).await?;
         let count: usize = by_node.values().map(Vec::len).sum();
         let (mut news, mut orphans, nodes) = (Vec::new(), Vec::new(), self.index.lock().node_names());
+        let drifted = targets.values().filter(|it| self.neutron.server_has_drifted(it));
+        news.extend(drifted.map(|it| (it.node.clone(), Message::DoubtServer)));
         for name in &nodes | &by_node.keys().cloned().collect() {
             let mut seen = BTreeMap::from_iter(by_node.remove(&name).unwrap_or_default());
             // The whole comparison is too long for a starting pod to wait for.
@@ -130,8 +133,10 @@ impl Sweep {
 
     /// By node, each port's ID and whether it differs from its entry in the ledger. No more is kept of the listing,
     /// which takes a third as much room as the whole index.
-    async fn glance_at_ports(&self) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
-        let targets = self.nested_targets().await?;
+    async fn glance_at_ports(
+        &self,
+        targets: &BTreeMap<String, BindTarget>,
+    ) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
         let glance = |port: Port| {
             let node = self.neutron.node_of(&port)?.to_owned();
             let current = BindTarget::of(&self.index.lock(), &node);
@@ -146,9 +151,12 @@ impl Sweep {
         Ok(by_node)
     }
 
-    /// With their parents, for this replica's nodes that have nested ports.
+    /// With their parents, for this replica's nodes that have nested ports, or are known as servers.
     async fn nested_targets(&self) -> Result<BTreeMap<String, BindTarget>> {
-        let is_nested = |node: &NodeEntry| node.ports().iter().any(|port| port.binding.kind.is_nested());
+        let is_nested = |node: &NodeEntry| {
+            node.ports().iter().any(|port| port.binding.kind.is_nested())
+                || node.ledger().is_some_and(|it| !it.addresses.is_empty())
+        };
         let names = self.index.lock().nodes_where(is_nested);
         let own = names.iter().filter(|name| self.shards.holds(name));
         let mut targets = Vec::from_iter(own.map(|name| BindTarget::of(&self.index.lock(), name)));

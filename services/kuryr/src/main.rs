@@ -2,8 +2,11 @@
 
 mod cli;
 mod commands;
+mod distribution;
 mod inventory;
 mod kube_proxy;
+mod node_groups;
+mod node_local_dns;
 mod operator;
 mod platform;
 mod snapshot;

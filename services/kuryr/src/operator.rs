@@ -10,10 +10,7 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Secret},
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use kuryr_cloud::{
-    Cloud,
-    neutron::{Neutron, Port},
-};
+use kuryr_cloud::Cloud;
 use kuryr_config::{Config, Source, Sources};
 use kuryr_runtime::{
     k8s::{Cluster, failed, finalizers::Object, from_kubeconfig, status},
@@ -24,6 +21,8 @@ use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
 
+/// Of the workloads, their ConfigMap and their Secret.
+pub const NAMESPACE: &str = "kube-system";
 /// Where the manifests mount the Secret.
 pub const CREDENTIALS: &str = "/etc/kuryr-credentials";
 /// Neutron's, each with its flag of `openstack quota set`.
@@ -93,7 +92,6 @@ impl Installation {
 
 /// Those of our ConfigMap and Secret, or of the original's ConfigMap.
 async fn deployed_files(client: &Client) -> Result<BTreeMap<String, Vec<u8>>> {
-    const NAMESPACE: &str = "kube-system";
     let ours = Api::<Deployment>::namespaced(client.clone(), NAMESPACE).get_opt("kuryr-ipam-port").await;
     let volumes =
         ours.map_err(failed("find the installation"))?.and_then(|it| it.spec?.template.spec?.volumes);
@@ -150,13 +148,6 @@ pub async fn ask_node(client: &Client, node: &str, port: u16, page: &str) -> Res
     let request = http::Request::get(format!("/api/v1/nodes/{node}:{port}/proxy/{page}"));
     let (head, body) = client.send(request.body(Vec::new().into())?).await?.into_parts();
     Ok((head.status.as_u16(), String::from_utf8_lossy(&body.collect_bytes().await?).into_owned()))
-}
-
-/// The ports that have one of the addresses.
-pub async fn ports_at(neutron: &Neutron, addresses: &[&String], project: Option<&str>) -> Result<Vec<Port>> {
-    let values = Vec::from_iter(addresses.iter().map(|address| format!("ip_address={address}")));
-    let filters = values.iter().map(|it| ("fixed_ips", &**it)).chain(project.map(|id| ("project_id", id)));
-    Ok(neutron.ports(&Vec::from_iter(filters)).await?)
 }
 
 /// The socket of a service on this host.

@@ -47,9 +47,14 @@ fn install_cni_needs_the_plugin_beside_it_and_can_run_twice() {
     assert!(!dir.path().join("net.d").exists());
 
     fs::write(dir.path().join("kuryr-cni"), "plugin").unwrap();
-    assert_eq!(install("").1, "installed bin/kuryr-cni\ninstalled net.d/10-kuryr.conflist\n");
+    assert_eq!(
+        install("").1,
+        "installed bin/kuryr-cni\ninstalled bin/loopback\ninstalled net.d/10-kuryr.conflist\n"
+    );
     assert_eq!(fs::metadata(dir.path().join("bin/kuryr-cni")).unwrap().permissions().mode() & 0o777, 0o755);
+    fs::write(dir.path().join("bin/loopback"), "another's").unwrap();
     assert_eq!(install("").1.matches("is up to date").count(), 2);
+    assert_eq!(fs::read(dir.path().join("bin/loopback")).unwrap(), b"another's");
 
     fs::write(dir.path().join("other.json"), r#"{"plugins": [{"type": "ptp"}]}"#).unwrap();
     assert!(install(" --conf other.json").2.contains("other.json: expected a list"));

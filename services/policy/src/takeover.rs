@@ -6,6 +6,7 @@ pub mod preview;
 
 use std::time::Duration;
 
+use kuryr_cloud::abilities::OVN;
 use kuryr_config::Config;
 use kuryr_proto::{NetworkPolicy, Pod};
 use kuryr_records::group_set::Owner;
@@ -27,7 +28,7 @@ fn lacks_amphorae(index: &Index, policy: &NetworkPolicy) -> bool {
     within(&index.services, &policy.namespace).any(|service| {
         let record = index.balancers.get(&kuryr_proto::ObjectName::new(&service.namespace, &service.name));
         let mut backends = service.ports.iter().flat_map(|port| index.backends(service, port));
-        record.is_some_and(|record| record.provider != "ovn" && record.guarded_addresses.is_empty())
+        record.is_some_and(|record| record.provider != OVN && record.guarded_addresses.is_empty())
             && backends.any(|backend| backend.pod.is_some_and(|pod| policy.selects(pod)))
     })
 }

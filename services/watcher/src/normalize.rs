@@ -270,12 +270,25 @@ impl Watched for Pod {
     }
 }
 
+/// OpenStack's cloud controller lists a server's subports, which are pods, after its own ports. So of a longer list
+/// only the first is certain, and ipam-port has the others from Neutron.
+fn own_addresses(all: Vec<NodeAddress>, is_server: bool) -> Vec<String> {
+    let is_internal = |it: &NodeAddress| it.r#type == "InternalIP";
+    let families = Vec::from_iter(all.iter().filter(|it| is_internal(it)).map(|it| it.address.contains(':')));
+    let (is_certain, mut is_first) = (!is_server || matches!(families[..], [a, b] if a != b), true);
+    let own = all.into_iter().filter(|it| match is_internal(it) {
+        true => std::mem::take(&mut is_first) || is_certain,
+        false => it.r#type == "ExternalIP",
+    });
+    own.map(|it| it.address).collect()
+}
+
 impl Watched for Node {
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
         // The region may stand between the slashes.
         let server = spec.provider_id.strip_prefix("openstack://").and_then(|rest| rest.rsplit('/').next());
-        let addresses = status.addresses.into_iter().filter(|each| each.r#type.ends_with("IP"));
+        let addresses = own_addresses(status.addresses, server.is_some());
         Body::Node(proto::Node {
             server: server.unwrap_or_default().to_owned(),
             vif_driver: label(&metadata, VIF_DRIVER_LABEL),
@@ -286,7 +299,7 @@ impl Watched for Node {
             uid: metadata.uid.unwrap_or_default(),
             ready: holds(&status.conditions, "Ready"),
             cordoned: spec.unschedulable,
-            addresses: addresses.map(|each| each.address).collect(),
+            addresses,
         })
     }
 }
@@ -367,6 +380,24 @@ mod tests {
             )
         };
         assert_eq!(node("1"), node("2"));
+    }
+
+    #[test]
+    fn the_pods_that_a_cloud_controller_lists_are_not_their_node_s_addresses() {
+        let addresses = |provider: &str, internal: &[&str]| {
+            let mut all =
+                Vec::from_iter(internal.iter().map(|ip| json!({"type": "InternalIP", "address": ip})));
+            all.push(json!({"type": "ExternalIP", "address": "192.0.2.1"}));
+            let node =
+                json!({"metadata": {}, "spec": {"providerID": provider}, "status": {"addresses": all}});
+            let Body::Node(node) = normalized::<Node>(node) else { unreachable!() };
+            node.addresses.join(" ")
+        };
+        let server = "openstack:///id";
+        assert_eq!(addresses(server, &["10.6.0.5", "10.128.0.9"]), "10.6.0.5 192.0.2.1");
+        assert_eq!(addresses(server, &["10.6.0.5", "fd00::9", "10.128.0.9"]), "10.6.0.5 192.0.2.1");
+        assert_eq!(addresses(server, &["10.6.0.5", "fd00::5"]), "10.6.0.5 fd00::5 192.0.2.1");
+        assert_eq!(addresses("other://id", &["10.6.0.5", "10.7.0.5"]), "10.6.0.5 10.7.0.5 192.0.2.1");
     }
 
     #[test]

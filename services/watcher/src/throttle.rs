@@ -189,6 +189,25 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn four_strangers_are_checked_at_once_and_a_node_does_not_wait_for_them() {
+        let (throttle, begun) = (throttle(), Cell::new(0));
+        let hang = async || {
+            begun.set(begun.get() + 1);
+            std::future::pending().await
+        };
+        let strangers = join_all((0..20).map(|n| throttle.check(([10, 0, 0, n], 1).into(), hang())));
+        let node = async {
+            sleep(PROBATION).await;
+            throttle.check((NODE, 1).into(), async { Ok(()) }).await
+        };
+        tokio::select! {
+            _ = strangers => unreachable!(),
+            verdict = node => verdict.unwrap(),
+        }
+        assert_eq!(begun.get(), 4);
+    }
+
     #[tokio::test]
     async fn a_connection_that_proves_nothing_is_closed_and_a_proven_one_stays() {
         let (throttle, listener) = (throttle(), TcpListener::bind("127.0.0.1:0").await.unwrap());

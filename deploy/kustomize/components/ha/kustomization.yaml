@@ -15,12 +15,13 @@ patches:
         path: /spec/template/spec/affinity/podAntiAffinity
         value:
           requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
-              matchLabelKeys: [app.kubernetes.io/component]
+            - {topologyKey: kubernetes.io/hostname}
           preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: topology.kubernetes.io/zone
-                labelSelector: {matchLabels: {app.kubernetes.io/name: kuryr}}
-                matchLabelKeys: [app.kubernetes.io/component]
+            - {weight: 100, podAffinityTerm: {topologyKey: topology.kubernetes.io/zone}}
+      # Each service's own selector. Kubernetes 1.30 would drop matchLabelKeys.
+      - op: copy
+        from: /spec/selector
+        path: /spec/template/spec/affinity/podAntiAffinity/requiredDuringSchedulingIgnoredDuringExecution/0/labelSelector
+      - op: copy
+        from: /spec/selector
+        path: /spec/template/spec/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution/0/podAffinityTerm/labelSelector

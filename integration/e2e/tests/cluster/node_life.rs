@@ -42,6 +42,32 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
+    fn the_drain_of_the_only_node_ends_and_leaks_no_port() {
+        let lab = Lab::exclusive();
+        lab.defer(|| drop(kubectl("uncordon node1 node2").run()));
+        let drain = |node: &str| kubectl("drain --ignore-daemonsets --force --timeout 2m").arg(node).run();
+        drain(NODE2.name);
+        workload::await_all();
+        // They outlast ipam-port.
+        let pods = ["a", "b", "c"].map(|name| {
+            lab.pod(name)
+                .on(NODE1)
+                .until_finished()
+                .with("terminationGracePeriodSeconds", serde_json::json!(15))
+                .create()
+        });
+        pods.iter().for_each(|pod| drop(pod.active_record()));
+        assert!(pods.iter().all(|pod| pod.has_finalizer()));
+        drain(NODE1.name);
+
+        kubectl("uncordon node1 node2").run();
+        workload::await_all();
+        pods.iter().for_each(|pod| pod.await_gone());
+        pool::sweep_until("every port is accounted for", pool::accounted_for);
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
     fn a_drained_node_keeps_only_its_own_port_and_a_rebooted_one_clears_its_stale_rows() {
         let lab = Lab::exclusive();
         let (peer, evicted) = (lab.start("peer", NODE1), lab.start("evicted", NODE2));

@@ -122,3 +122,19 @@ fn the_watcher_serves_a_caller_only_what_its_token_allows() {
     assert_eq!(ledgers(&bound, NODE1.name), [NODE1.name]);
     assert_eq!(ledgers(&token("kuryr-ipam-port -n kube-system"), ""), [NODE1.name, NODE2.name]);
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_service_s_socket_refuses_a_message_of_over_4_mib() {
+    let _lab = Lab::shared();
+    let is_out_of_range = |bytes: usize| {
+        let request = json!({"attachment": {"containerId": "/", "ifname": "x".repeat(bytes)}});
+        grpcurl(NODE1, "agent", "-d @")
+            .arg("kuryr.v1.Agent/Del")
+            .input(request)
+            .attempt()
+            .unwrap_err()
+            .contains("OutOfRange")
+    };
+    assert_eq!([(4 << 20) - 100, 4 << 20].map(is_out_of_range), [false, true]);
+}

@@ -9,6 +9,7 @@ mod drift;
 mod dual_stack;
 mod grpc;
 mod limits;
+mod manifests;
 mod outages;
 mod pod_life;
 mod pool;

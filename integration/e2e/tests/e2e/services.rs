@@ -6,6 +6,7 @@ mod backends;
 mod choice;
 mod floating;
 mod gates;
+mod neighbours;
 mod outages;
 mod ownership;
 mod repair;

@@ -55,3 +55,22 @@ fn an_ingress_leads_hosts_and_paths_to_their_pods_over_http_and_https() {
     assert_eq!(foreign.address(), None);
     world::assert_second_reconcile_writes_nothing(&lab);
 }
+
+mod slow {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn an_ingress_with_a_long_host_and_17_000_paths_stops_no_service() {
+        let lab = Lab::exclusive();
+        let (host, paths) = (vec!["h".repeat(62); 4].join("."), vec!["Exact / a"; 17_000]);
+        Routing::ingress(
+            &lab.home(),
+            "huge",
+            json!({"ingressClassName": "other", "rules": [rule(&host, &paths)]}),
+        );
+        let later = lab.service("later").create();
+        later.converges(&["TCP:80"]);
+        later.remove();
+    }
+}

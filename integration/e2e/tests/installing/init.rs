@@ -6,9 +6,11 @@ use kuryr_integration::{
     Json,
     client::Client,
     command::{Cmd, cmd, kubectl},
+    doctor::Findings,
     env, kube,
     namespace::Namespace,
     neutron,
+    newcomer::{await_nothing_amiss, kuryr},
     node::{NODE1, NODE2, NODES},
     octavia,
     service::Service,
@@ -19,18 +21,7 @@ use serde_json::json;
 
 use crate::SLOW;
 
-const DIR: &str = "/data/mine";
-const CLOUDS: &str = "/data/clouds.yaml";
-
-/// As the cloud `empty`, whose project has nothing.
-fn kuryr(line: &str) -> Cmd {
-    cmd(&format!(
-        "env OS_CLIENT_CONFIG_FILE={CLOUDS} OS_CLOUD=empty PATH=/data/bin:{} kubectl kuryr",
-        env("PATH")
-    ))
-    .words(line)
-}
-
+pub const DIR: &str = "/data/mine";
 fn in_project() -> Vec<String> {
     let query = format!("project_id={}", env("LAB_TENANT_A"));
     let kinds = ["port", "network", "subnet", "subnetpool", "router", "security_group", "floatingip"];
@@ -41,18 +32,12 @@ fn in_project() -> Vec<String> {
 }
 
 /// Leaves the workers with no ports, and the account with a project that has nothing.
-fn begin() {
+pub fn begin() {
     cmd("/lab/leave-cloud").run();
-    cmd("openstack role add --user kuryr --project tenant-a admin").run();
-    let auth = json!({
-        "auth_url": format!("http://{}:5000/v3", env("CONTROL")),
-        "username": "kuryr", "password": "lab", "user_domain_name": "Default", "project_id": env("LAB_TENANT_A"),
-    });
-    let other = json!({"auth": {"password": "not-for-the-cluster"}});
-    fs::write(CLOUDS, json!({"clouds": {"empty": {"auth": auth}, "other": other}}).to_string()).unwrap();
+    cmd("/lab/empty-project").run();
 }
 
-fn init(flags: &str) -> Cmd {
+pub fn init(flags: &str) -> Cmd {
     kuryr(&format!("init --dir {DIR} --image {} {flags}", cmd("/lab/import").run()))
 }
 
@@ -61,13 +46,6 @@ fn install(flags: &str) {
     kubectl("apply -k").arg(DIR).run();
     workload::await_all();
     kubectl("wait nodes --all --for condition=Ready --timeout 2m").run();
-}
-
-fn await_nothing_amiss() {
-    eventually("the doctor finds nothing", || such_that(kuryr("doctor").findings(), |(code, _)| *code == 0));
-    eventually("nothing waits", || {
-        such_that(kuryr("status -o json").json(), |it| it["waiting"] == json!([]))
-    });
 }
 
 /// Gives its cluster IP.
@@ -248,6 +226,41 @@ mod slow {
             .on(NODE1)
             .create();
         assert_eq!(verdict(""), ("Warning".into(), json!([NODE1.name])));
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn init_and_doctor_name_a_link_local_resolver_and_another_pod_network() {
+        begin();
+        NODE2.script("echo 'clusterDNS: [169.254.25.10]' >>/run/kubelet.yaml").run();
+        NODE2.restart_kubelet();
+        let other = json!({"cniVersion": "1.0.0", "name": "other", "plugins": [{"type": "ptp"}]});
+        NODE1.write("/etc/cni/net.d/05-other.conflist", other);
+        kubectl("wait node node1 --for condition=Ready --timeout 1m").run();
+        eventually("init names both", || {
+            such_that(init("").outcome(), |it| {
+                it.stderr.contains("node2: 169.254.25.10") && it.stderr.contains("a pod network already")
+            })
+        });
+
+        install("");
+        kube::await_event(
+            "node1",
+            "involvedObject.kind=Node,involvedObject.name=node1",
+            &["KuryrNotCalled"],
+            "05-other.conflist",
+        );
+        let findings = || Findings(kuryr("doctor").findings().1);
+        assert_eq!(
+            findings().find("DNS", "Failure", "link-local").unwrap()["items"],
+            json!(["node2: 169.254.25.10"])
+        );
+        findings().find("agents", "Failure", "05-other.conflist").unwrap();
+        NODE1.write(
+            "/etc/cni/net.d/00-multus.conf",
+            json!({"cniVersion": "1.0.0", "name": "multus", "type": "multus-shim"}),
+        );
+        eventually("Multus may come first", || findings().find("agents", "Success", "").map(drop));
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! The ways in which Kuryr comes to a cluster. Each test needs a fresh lab with no pod network, and uses it up.
 
+mod distributions;
 mod init;
+mod kubeadm;
 mod legacy;
+
 mod shop;
 mod steps;
 mod takeover;
 mod upgrade;
 
-/// `within` for a wait on the original or on a guest, which take their time.
-const SLOW: u64 = 300;
+use kuryr_integration::newcomer::SLOW;

@@ -55,6 +55,7 @@ pub fn apply_and_see_it_refuse() {
 
 pub fn apply() {
     kubectl("apply -k").arg(OVERLAY).run();
+    kubectl("auth can-i patch networkpolicies --as system:serviceaccount:kube-system:kuryr-policy").run();
     for service in [WATCHER, IPAM_PORT, LB, POLICY] {
         service.await_ready();
     }

@@ -3,11 +3,13 @@
 use kuryr_integration::{
     Json, Lab,
     annotation::SECURITY_GROUPS,
+    client::Client,
     env, kube,
     namespace::Namespace,
     neutron,
     node::{NODE1, NODE2},
-    wait::{eventually, such_that},
+    wait::{eventually, such_that, within},
+    workload::{AGENT, WATCHER},
 };
 use serde_json::{Value, json};
 
@@ -41,6 +43,54 @@ mod slow {
             lab.pod(&format!("picky{number}")).gated().annotated(SECURITY_GROUPS, &groups).create();
         }
         comes_and_goes(&lab.add_namespace(&[]));
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_pod_that_subscribes_with_a_bad_token_in_a_loop_costs_few_reviews_and_an_agent_still_subscribes() {
+        const TRIES: u64 = 150;
+        let lab = Lab::exclusive();
+        let reviews = || {
+            let page = kube::metrics();
+            let lines = page
+                .lines()
+                .filter(|it| it.starts_with("apiserver_request_total") && it.contains("\"tokenreviews\""));
+            lines.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum::<u64>()
+        };
+        let (pod, watcher) = (Client::inside(&lab.start("flood", NODE2)), WATCHER.pods()[0].node());
+        let flood = pod.cmd("xargs -P 8 -I N grpcurl -insecure -connect-timeout 1 -import-path proto -proto kuryr/v1/watcher.proto -H");
+        let flood = flood
+            .arg("authorization: Bearer bad")
+            .words(&format!("-d {{}} {}:9650 kuryr.v1.Watcher/Subscribe", watcher.address));
+        let flood = flood.input("try\n".repeat(TRIES as usize));
+        let before = reviews();
+        assert!(flood.outcome().stderr.contains("Unauthenticated"));
+        let spent = reviews() - before;
+        assert!(spent < TRIES, "{spent} reviews for {TRIES} tries");
+        AGENT.restart();
+        comes_and_goes(&lab.add_namespace(&[]));
+    }
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_large_policy_never_shuts_its_allowed_pod_out() {
+        let lab = Lab::exclusive();
+        let (server, friend) =
+            (lab.backend("a", NODE1), lab.pod("friend").labelled("role", "friend").on(NODE1).create());
+        let (friend, stranger, ip) =
+            (Client::inside(&friend), Client::inside(&lab.start("stranger", NODE1)), server.ip());
+        let blocks = (0..200).map(|n| json!({"ipBlock": {"cidr": format!("198.18.{n}.0/25")}}));
+        let from =
+            Value::from_iter(blocks.chain([json!({"podSelector": {"matchLabels": {"role": "friend"}}})]));
+        let policy = lab.home().set_policy(
+            "large",
+            json!({"podSelector": {"matchLabels": {"selected": "true"}}, "ingress": [{"from": from}]}),
+        );
+        within(600, "the policy is whole, and in force", || {
+            assert!((0..3).any(|_| friend.fetch(&ip, 7001).is_ok()), "the allowed pod is shut out");
+            stranger.is_shut_out(&ip, 7001)?;
+            such_that(policy.rules().len(), |rules| *rules > 200)
+        });
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! An allowed address pair of the VM's port: a MACVLAN link.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -19,22 +19,24 @@ pub struct Macvlan;
 impl Binding for Macvlan {
     async fn add(&self, port: &Locked<'_>, attachment: &Attachment, sandbox: &Netns) -> Result<Option<Link>> {
         let parent = stacked::parent(port, &attachment.wiring).await?.index;
-        let host = &port.system.host;
-        let own = host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
-        let own = Vec::from_iter(own.iter().filter_map(addressing::address_of));
+        let own = addresses_of(port, parent).await?;
         let mut detoured = attachment.clone();
         detoured.wiring.routes.extend(detours(&attachment.wiring, &own));
         if port.system.config.kubernetes.octavia_provider.as_deref() == Some("ovn") {
             detoured.wiring.routes.extend(subnets_by_router(&attachment.wiring));
         }
         stacked::add(port, LinkMacVlan::new("", parent, MacVlanMode::Bridge), &detoured, sandbox).await?;
-        let wiring = attachment.wiring.clone();
-        if !detours(&wiring, &own).is_empty() {
-            let routes = to_pod(&wiring);
-            host.run(async move |handle| addressing::add_routes(handle, parent, &routes, &wiring).await)
-                .await?;
-        }
-        Ok(None)
+        route_to_pod(port, parent, &own, attachment.wiring.clone()).await.map(|()| None)
+    }
+
+    async fn mend(&self, port: &Locked<'_>, Attachment { wiring, .. }: &Attachment) -> Result<bool> {
+        let parent = stacked::parent(port, wiring).await?.index;
+        route_to_pod(port, parent, &addresses_of(port, parent).await?, wiring.clone()).await.map(|()| false)
+    }
+
+    /// systemd-networkd drops others' routes from the links that it configures, and kubelet's probes then fail.
+    fn upkeep(&self) -> Option<Duration> {
+        Some(Duration::from_secs(2))
     }
 
     async fn del(&self, port: &Locked<'_>, attachment: &Attachment) -> Result<()> {
@@ -44,6 +46,19 @@ impl Binding for Macvlan {
         let (host, routes) = (&port.system.host, to_pod(&wiring));
         host.run(async move |handle| addressing::delete_routes(handle, index, &routes, &wiring).await).await
     }
+}
+
+async fn addresses_of(port: &Locked<'_>, parent: u32) -> Result<Vec<IpAddr>> {
+    let own = port.system.host.run(async move |handle| addressing::addresses(handle, parent).await).await?;
+    Ok(own.iter().filter_map(addressing::address_of).collect())
+}
+
+async fn route_to_pod(port: &Locked<'_>, parent: u32, own: &[IpAddr], wiring: Wiring) -> Result<()> {
+    let routes = if detours(&wiring, own).is_empty() { Vec::new() } else { to_pod(&wiring) };
+    port.system
+        .host
+        .run(async move |handle| addressing::add_routes(handle, parent, &routes, &wiring).await)
+        .await
 }
 
 /// A MACVLAN link and its parent do not hear each other, so on one subnet kubelet and the pod talk by way of

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 use tracing::{Instrument, info_span};
 
+use super::multus;
 use crate::{
     binding::{self, Attached},
     index::{
@@ -21,7 +22,12 @@ use crate::{
         wiring::{Tag, Wiring},
     },
     proxy::Proxy,
-    system::{Locked, System, attachments::Attachment, netns::Netns},
+    system::{
+        Locked, System,
+        attachments::Attachment,
+        netns::Netns,
+        runtime::{self, Plugin},
+    },
 };
 
 type Result<T, E = Error> = std::result::Result<T, E>;
@@ -260,10 +266,12 @@ impl Cni {
                 format!("no port after {limit:?}: {}", index.problem().as_deref().unwrap_or(advice));
             return Err(self.timed_out(&index, caller, "CNITimeoutKuryrPortRegistry", message));
         };
+        let (ports, is_delegated) = self.share_of_call(ports, id, network)?;
         let attachment = |port: &Port| {
             let wiring = Wiring::new(ledger, port, &self.system.defaults);
             Attachment {
-                extra: Some(port.interface().to_owned()).filter(|name| !name.is_empty()),
+                extra: Some(if is_delegated { &id.ifname } else { port.interface() }.to_owned())
+                    .filter(|name| !name.is_empty()),
                 network: network.to_owned(),
                 pod_uid: port.holder.as_ref().map(|holder| holder.uid.clone()).unwrap_or_default(),
                 pod: format!("{}/{}", caller.namespace, caller.name),
@@ -271,6 +279,35 @@ impl Cni {
             }
         };
         Ok(ports.into_iter().map(attachment).collect())
+    }
+
+    /// Those of the pod's ports that this call is for, and whether it is one of Multus's for an extra interface.
+    fn share_of_call<'a>(
+        &self,
+        mut ports: Vec<&'a Port>,
+        id: &AttachmentId,
+        network: &str,
+    ) -> Result<(Vec<&'a Port>, bool)> {
+        let config = &self.system.config;
+        if ports.len() == 1 || runtime::plugin(&config.cni_daemon.cni_conf_dir) != Plugin::Multus {
+            return Ok((ports, false));
+        }
+        let is_taken = |port: &Port| {
+            let present = self.system.attachments.of_port(&Tag::of(&port.id));
+            present.is_some_and(|it| it.container_id == id.container_id && it.ifname != id.ifname)
+        };
+        let mut extra = ports.split_off(1);
+        if !is_taken(ports[0]) {
+            return Ok((ports, false));
+        }
+        extra.retain(|port| !is_taken(port));
+        let port = multus::port_for(&extra, network, &id.ifname, &config.kubernetes.additional_ifname_prefix);
+        let lack = || {
+            format!(
+                "the pod has no port for {network:?}; the definition needs kuryr-config, and no other name in its config"
+            )
+        };
+        Ok((vec![port.ok_or_else(|| Error::Invalid(lack()))?], true))
     }
 
     async fn await_traffic(&self, caller: &Caller, wiring: &Wiring) -> Result<()> {

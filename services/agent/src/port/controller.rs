@@ -128,11 +128,12 @@ impl Controller for PortController {
         };
         match (goal, attachment, wiring) {
             (Goal::Attached, Some(attachment), _) => {
-                let was_missing = binding::of(&attachment.wiring).mend(&port, &attachment).await?;
-                if was_missing {
+                let binding = binding::of(&attachment.wiring);
+                if binding.mend(&port, &attachment).await? {
                     let pod = attachment.pod;
                     tracing::warn!("pod {pod}: its port was missing from the switch, and is back");
                 }
+                return Ok(binding.upkeep());
             }
             (Goal::Disowned, ..) => return Ok(Some(BUSY)),
             // The original has served the node in between, and given the port to a pod of its own.

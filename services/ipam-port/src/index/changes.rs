@@ -71,16 +71,25 @@ impl Index {
         }
     }
 
-    fn set_node(&mut self, name: &String, node: Option<Node>, touched: &mut Touched) {
-        let before = std::mem::replace(&mut self.edit(name, touched).node, node);
-        for (node, present) in [(&before, false), (&self.nodes[name].node, true)] {
-            let addresses = node.iter().flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok());
-            addresses.for_each(|address| self.node_addresses.set(&address, name, present));
+    pub(super) fn index_node_addresses(&mut self, name: &str, present: bool) {
+        let Some(entry) = self.nodes.get(name) else { return };
+        let listed = entry.node.iter().flat_map(|node| &node.addresses).filter_map(|text| text.parse().ok());
+        for address in listed.chain(entry.ledger().into_iter().flat_map(|it| it.addresses.iter().copied())) {
+            self.node_addresses.set(&address, &name.to_owned(), present);
         }
+    }
+
+    fn set_node(&mut self, name: &String, node: Option<Node>, touched: &mut Touched) {
+        self.index_node_addresses(name, false);
+        let before = std::mem::replace(&mut self.edit(name, touched).node, node);
+        self.index_node_addresses(name, true);
         let Some(node) = &self.nodes[name].node else {
             self.edit(name, touched).lost_version = None;
             return;
         };
+        if before.as_ref().is_some_and(|old| old.cordoned != node.cordoned) {
+            touched.pods.extend(self.nodes[name].pods.keys().cloned());
+        }
         if before.is_none_or(|old| old.uid != node.uid || old.vif_driver != node.vif_driver) {
             self.stale.extend(self.nodes[name].pods.keys().cloned());
             // Another machine may have taken the name, and the ports hang on the old one.

@@ -61,6 +61,7 @@ impl Index {
     }
 
     pub fn store(&mut self, name: &str, stored: Option<Arc<StoredLedger>>, touched: &mut Touched) {
+        self.index_node_addresses(name, false);
         let node = self.edit(name, touched);
         let before = std::mem::replace(&mut node.stored, stored);
         touched.audits.extend((before.is_some() && node.stored.is_none()).then(|| name.to_owned()));
@@ -73,6 +74,7 @@ impl Index {
         if before.is_none() {
             touched.pods.extend(node.pods.keys().cloned());
         }
+        self.index_node_addresses(name, true);
         let (before, after) = (before.map_or(&[][..], |ledger| &ledger.ports), self.node(name).clone());
         let (arrived, left) = (lacking(after.ports(), before), lacking(before, after.ports()));
         left.iter().for_each(|port| self.index(name, port, false));

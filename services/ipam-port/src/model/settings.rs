@@ -20,6 +20,8 @@ pub struct Settings {
     pub host_ports: bool,
     /// Node ports' clients must not get the node's address, which the pods' groups always admit.
     pub forwards: bool,
+    /// VMs' ports get groups.
+    pub node_groups: bool,
     /// How long a subport may stay DOWN.
     pub activation: Duration,
     pub kuryrport_delay: Duration,
@@ -34,6 +36,7 @@ impl Settings {
             default_driver: config.kubernetes.pod_vif_driver,
             pooled_drivers: config.kubernetes.pooled_drivers.clone(),
             host_ports: !config.host_port.subnets.is_empty(),
+            node_groups: !config.pod_vif_nested.node_security_groups.is_empty(),
             forwards: config.cni_daemon.node_ports
                 && config.kubernetes.groups_driver != GroupsDriver::Default,
             activation: config.pod_vif_nested.activation_timeout,

@@ -2,12 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::Arc,
 };
 
 use kuryr_cloud::{
-    Error, Priority,
-    neutron::{Port, Trunk, VALUES_PER_FILTER},
+    Error, Ownership, Priority,
+    neutron::{FixedIp, Neutron, Port, Trunk, VALUES_PER_FILTER},
 };
 use kuryr_config::VifDriver;
 use kuryr_proto::{Machine, Node, ObjectName};
@@ -26,6 +27,8 @@ pub struct BindTarget {
     pub driver: VifDriver,
     /// Or why there is none.
     pub parent: Result<Port, String>,
+    /// Those of the parent, and of its server's other ports.
+    pub addresses: BTreeSet<IpAddr>,
     /// These two are as they were when the target was made.
     pub entry: Arc<NodeEntry>,
     machines: Arc<Machines>,
@@ -33,7 +36,14 @@ pub struct BindTarget {
 
 impl BindTarget {
     pub fn new(node: &str, driver: VifDriver, parent: Result<Port, String>) -> Self {
-        Self { node: node.to_owned(), driver, parent, entry: Arc::default(), machines: Arc::default() }
+        Self {
+            node: node.to_owned(),
+            driver,
+            parent,
+            addresses: BTreeSet::new(),
+            entry: Arc::default(),
+            machines: Arc::default(),
+        }
     }
 
     pub fn trunk(&self) -> Option<&Trunk> {
@@ -45,8 +55,15 @@ impl BindTarget {
         let (entry, default) = (index.node(name).clone(), index.config.kubernetes.pod_vif_driver);
         let driver =
             entry.node.as_ref().and_then(|node| driver::of_node(node, default).ok()).unwrap_or(default);
-        let parent = Err(format!("the node {name} is gone, or has no address yet"));
-        Self { node: name.to_owned(), driver, parent, entry, machines: index.machines.clone() }
+        let parent = Err(format!("the node {name} is gone, or has neither an address nor a providerID yet"));
+        Self {
+            node: name.to_owned(),
+            driver,
+            parent,
+            addresses: BTreeSet::new(),
+            entry,
+            machines: index.machines.clone(),
+        }
     }
 }
 
@@ -57,18 +74,12 @@ impl Client {
         let (subnets, project) =
             (self.node_subnets(&machines, priority).await?, &self.config.neutron_defaults.project);
         for targets in targets.chunks_mut(VALUES_PER_FILTER / 2) {
-            let node = |target: &BindTarget| target.entry.node.clone().unwrap_or_default();
-            let nodes: Vec<_> = targets.iter().map(node).collect();
-            let addresses = nodes.iter().flat_map(|node| &node.addresses);
-            let addresses: Vec<_> = addresses.map(|address| format!("ip_address={address}")).collect();
-            if addresses.is_empty() {
-                continue;
-            }
-            let filters: Vec<_> = addresses.iter().map(|address| ("fixed_ips", address.as_str())).collect();
-            let mut ports = self.cloud.neutron(priority).ports(&filters).await?;
-            ports.retain(|port| self.node_of(port).is_none());
-            for (target, node) in targets.iter_mut().zip(&nodes).filter(|(_, it)| !it.addresses.is_empty()) {
+            let nodes = Vec::from_iter(targets.iter().map(|it| it.entry.node.clone().unwrap_or_default()));
+            let ports = ports_of_nodes(&self.cloud.neutron(priority), &Vec::from_iter(&nodes)).await?;
+            for (target, node) in targets.iter_mut().zip(&nodes).filter(|(_, it)| is_identified(it)) {
                 target.parent = choose_parent(node, &ports, &subnets, project.as_deref()).cloned();
+                let own = ports.iter().filter(|port| is_of_server(port, node)).chain(&target.parent);
+                target.addresses = own.flat_map(|port| &port.fixed_ips).map(|ip| ip.ip_address).collect();
             }
         }
         Ok(())
@@ -115,50 +126,96 @@ impl Client {
     }
 }
 
-/// An admin sees every project's ports, and tenants' ranges overlap, so an address alone proves nothing.
+/// A node that waits for a cloud controller has only its server's ID.
+pub fn is_identified(node: &Node) -> bool {
+    !node.addresses.is_empty() || !node.server.is_empty()
+}
+
+fn is_of_server(port: &Port, node: &Node) -> bool {
+    !node.server.is_empty() && port.device_id == node.server
+}
+
+/// All that can be these nodes' own.
+pub async fn ports_of_nodes(neutron: &Neutron, nodes: &[&Node]) -> Result<Vec<Port>, Error> {
+    let addresses =
+        Vec::from_iter(nodes.iter().flat_map(|node| &node.addresses).map(|it| format!("ip_address={it}")));
+    let servers = Vec::from_iter(nodes.iter().map(|node| node.server.clone()).filter(|id| !id.is_empty()));
+    let mut found = BTreeMap::new();
+    for (key, values) in [("fixed_ips", addresses), ("device_id", servers)] {
+        for values in values.chunks(VALUES_PER_FILTER) {
+            let ports = neutron.ports(&Vec::from_iter(values.iter().map(|it| (key, it.as_str())))).await?;
+            found.extend(ports.into_iter().map(|port| (port.id.clone(), port)));
+        }
+    }
+    let is_a_vm_s = |port: &Port| {
+        !Ownership::is_marked(&port.description)
+            && !["network:", "compute:kuryr"].iter().any(|it| port.device_owner.starts_with(it))
+    };
+    Ok(found.into_values().filter(is_a_vm_s).collect())
+}
+
+/// `None` if no port fits. An admin sees every project's ports, and tenants' ranges overlap, so an address alone
+/// proves nothing.
+pub fn find_parent<'a>(
+    node: &Node,
+    ports: &'a [Port],
+    subnets: &BTreeSet<String>,
+    project: Option<&str>,
+) -> Result<Option<&'a Port>, String> {
+    // The node's first address is the one that kubelet uses. Last comes its server, with any address.
+    for address in node.addresses.iter().map(Some).chain([None]) {
+        let fits = |port: &&Port| {
+            let is_meant = |ip: &&FixedIp| {
+                address.map_or(is_of_server(port, node), |it| ip.ip_address.to_string() == *it)
+            };
+            port.fixed_ips.iter().filter(is_meant).any(|ip| match subnets.is_empty() {
+                true => is_of_server(port, node) || project == Some(&port.project_id),
+                false => subnets.contains(&ip.subnet_id),
+            })
+        };
+        let mut found = Vec::from_iter(ports.iter().filter(fits));
+        let is_preferred =
+            |port: &&Port| if address.is_some() { is_of_server(port, node) } else { port.trunk.is_some() };
+        if found.iter().any(is_preferred) {
+            found.retain(is_preferred);
+        }
+        match found[..] {
+            [] => {}
+            [port] => return Ok(Some(port)),
+            _ => {
+                let subnets =
+                    BTreeSet::from_iter(found.iter().flat_map(|it| &it.fixed_ips).map(|ip| &ip.subnet_id));
+                return Err(format!(
+                    "several ports can be that of the node {}, on the subnets {subnets:?}",
+                    node.name
+                ));
+            }
+        }
+    }
+    Ok(None)
+}
+
 pub fn choose_parent<'a>(
     node: &Node,
     ports: &'a [Port],
     subnets: &BTreeSet<String>,
     project: Option<&str>,
 ) -> Result<&'a Port, String> {
-    let of_its_server = |port: &Port| !node.server.is_empty() && port.device_id == node.server;
-    // The node's first address is the one that kubelet uses.
-    for address in &node.addresses {
-        let fits = |port: &&Port| {
-            let found = port.fixed_ips.iter().find(|ip| ip.ip_address.to_string() == *address);
-            found.is_some_and(|ip| match subnets.is_empty() {
-                true => of_its_server(port) || project == Some(&port.project_id),
-                false => subnets.contains(&ip.subnet_id),
-            })
-        };
-        let mut found: Vec<_> = ports.iter().filter(fits).collect();
-        if found.iter().any(|port| of_its_server(port)) {
-            found.retain(|port| of_its_server(port));
-        }
-        match found[..] {
-            [] => {}
-            [port] => return Ok(port),
-            _ => {
-                return Err(format!(
-                    "several ports have the address {address} of the node {}; name only the nodes' subnets in \
-                     [pod_vif_nested] worker_nodes_subnets",
-                    node.name
-                ));
-            }
-        }
-    }
+    const OPTION: &str = "[pod_vif_nested] worker_nodes_subnets";
+    let found = find_parent(node, ports, subnets, project)
+        .map_err(|why| format!("{why}; name only the nodes' own in {OPTION}"))?;
     let scope = if subnets.is_empty() { "of the project" } else { "on the nodes' subnets" };
-    Err(format!(
-        "no port {scope} has an address of the node {} ({}); check [pod_vif_nested] worker_nodes_subnets",
-        node.name,
-        node.addresses.join(", ")
-    ))
+    let Node { name, addresses, .. } = node;
+    found.ok_or_else(|| {
+        format!(
+            "no port {scope} has an address of the node {name} ({}), or is its server's; check {OPTION}",
+            addresses.join(", ")
+        )
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use kuryr_cloud::neutron::FixedIp;
 
     use super::*;
 
@@ -184,5 +241,20 @@ mod tests {
         assert_eq!(chosen(&ports, "server-b", &["s3"]).unwrap(), "c");
         assert!(chosen(&ports, "", &[]).unwrap_err().starts_with("several ports"));
         assert!(chosen(&ports[1..2], "", &[]).unwrap_err().starts_with("no port of the project"));
+    }
+
+    #[test]
+    fn a_node_with_only_a_server_gets_that_server_s_port_and_of_several_the_one_with_a_trunk() {
+        let node = Node { server: "server-a".into(), ..Node::default() };
+        let found = |ports: &[Port]| {
+            find_parent(&node, ports, &BTreeSet::new(), Some("ours")).map(|it| it.map(|it| it.id.clone()))
+        };
+        let mut ports = ["a", "b", "second"].map(|id| port(id, "ours", id));
+        assert_eq!([found(&ports), found(&ports[1..])], [Ok(Some("a".into())), Ok(None)]);
+        ports[2].device_id.clone_from(&node.server);
+        assert!(found(&ports).unwrap_err().starts_with("several ports"));
+        ports[2].trunk =
+            Some(serde_json::from_value(serde_json::json!({"trunk_id": "t", "sub_ports": []})).unwrap());
+        assert_eq!(found(&ports), Ok(Some("second".into())));
     }
 }

@@ -147,7 +147,7 @@ impl Controller for NodeController {
             cx.spawn(JOB_DEADLINE, run.instrument(span), |error| Message::Broken(same, error.to_string()));
         }
         self.report(&entry, &plan, state);
-        let is_quiet = state.is_quiet() && !state.host.busy && !state.forwarding.busy;
+        let is_quiet = state.is_quiet() && !state.host.busy && !state.forwarding.busy && !state.server.busy;
         if confirmed.node_gone && is_quiet && plan.ledger.is_empty() && plan.wake.is_none() {
             *state = NodeState::default();
         }
@@ -261,6 +261,7 @@ impl NodeController {
             ("FailToPopulateVIFPool", pool),
             ("HostPortFailed", state.host.problem.clone()),
             ("ForwardingAddressFailed", forwarding),
+            ("ServerPortFailed", state.server.problem.clone()),
         ];
         for (reason, message) in problems {
             let (Some(node), Some(message)) = (&entry.node, message) else { continue };

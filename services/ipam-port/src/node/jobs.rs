@@ -107,6 +107,7 @@ impl Jobs {
             Job::Forwarding { wanted } => {
                 report.findings.push(Finding::Forwarding(neutron.tend_forwarding(target, *wanted).await?));
             }
+            Job::Server => report.findings.push(Finding::Server(neutron.tend_server(target).await?)),
             Job::Attach { id, project, floating } => {
                 let namespace = self.index.lock().holding_namespace(node, id).cloned();
                 let namespace = namespace.ok_or("its namespace has not been seen yet".to_owned())?;

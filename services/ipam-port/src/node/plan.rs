@@ -122,6 +122,7 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     planner.tell_long_waits(&needs);
     planner.tend_host();
     planner.tend_forwarding();
+    planner.tend_server();
     planner.plan.ledger.format = planner.plan.ledger.least_format();
     planner.plan
 }
@@ -274,8 +275,9 @@ impl<'a> Planner<'a> {
                     self.state.forwarding.doubted |= moved;
                     self.plan.ledger.host.clone_from(host);
                 }
-                Finding::Forwarding(_) if is_lost && !recovering => {}
+                Finding::Forwarding(_) | Finding::Server(_) if is_lost && !recovering => {}
                 Finding::Forwarding(addresses) => self.plan.ledger.forwarding.clone_from(addresses),
+                Finding::Server(addresses) => self.plan.ledger.addresses.clone_from(addresses),
                 Finding::Disconnected(id) => {
                     for port in with_id(ports, id) {
                         port.active = false;

@@ -50,6 +50,8 @@ pub enum Finding {
     Disconnected(String),
     Host(Option<Host>),
     Forwarding(Vec<IpAddr>),
+    /// A VM's own addresses.
+    Server(Vec<IpAddr>),
     Named {
         id: String,
         name: String,
@@ -73,6 +75,8 @@ pub enum Job {
     Host { wanted: bool },
     /// Gives forwarding addresses to a node whose own port is not ours, or takes them back.
     Forwarding { wanted: bool },
+    /// Reads a VM's addresses, and gives its port the groups of all nodes.
+    Server,
     /// Gives the port its floating IP.
     Attach { id: String, project: String, floating: Floating },
     /// Takes the floating IP off the port.
@@ -102,7 +106,7 @@ impl Job {
             | Self::Delete { id } => std::slice::from_ref(id),
             Self::Disconnect { ids } | Self::Inspect { ids } => ids,
             Self::Create { .. } | Self::Poll { .. } | Self::Audit { .. } => &[],
-            Self::Host { .. } | Self::Forwarding { .. } => &[],
+            Self::Host { .. } | Self::Forwarding { .. } | Self::Server => &[],
         }
     }
 }
@@ -143,6 +147,7 @@ pub enum Message {
 
     DoubtHost,
     DoubtForwarding,
+    DoubtServer,
     /// This port has lost its floating IP.
     Unfloated(String),
 }
@@ -211,7 +216,7 @@ pub struct FailedJob {
     pub message: String,
 }
 
-/// The calls for the node's own port, or for its forwarding addresses.
+/// The calls for the node's own port, its forwarding addresses, or its server.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostState {
     /// The sweep saw a difference, or the last call failed.
@@ -253,6 +258,7 @@ pub struct NodeState {
     pub updates: Vec<Job>,
     pub host: HostState,
     pub forwarding: HostState,
+    pub server: HostState,
     /// The cooling ports that EndpointSlices have listed, and since when none does.
     pub delisted: BTreeMap<String, Option<Timestamp>>,
     /// Ports that differ from what we made in a way that the ledger does not show, or may after a failed repair.
@@ -303,6 +309,7 @@ impl NodeState {
 
             Message::DoubtHost => self.host.doubted = true,
             Message::DoubtForwarding => self.forwarding.doubted = true,
+            Message::DoubtServer => self.server.doubted = true,
             Message::Unfloated(id) => self.findings.push(Finding::Unfloated(id)),
         }
     }
@@ -375,6 +382,7 @@ impl NodeState {
             }
             Job::Host { .. } => (self.host.busy, self.host.doubted) = (true, false),
             Job::Forwarding { .. } => (self.forwarding.busy, self.forwarding.doubted) = (true, false),
+            Job::Server => (self.server.busy, self.server.doubted) = (true, false),
             _ => self.updates.push(job.clone()),
         }
     }
@@ -409,6 +417,7 @@ impl NodeState {
             }
             Job::Host { .. } => self.host.finish(failure, now),
             Job::Forwarding { .. } => self.forwarding.finish(failure, now),
+            Job::Server => self.server.finish(failure, now),
             job => self.finish_update(job, failure, now),
         }
     }

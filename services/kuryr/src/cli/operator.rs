@@ -64,8 +64,11 @@ pub struct PurgeArgs {
 #[derive(Debug, Args)]
 pub struct InitArgs {
     /// Where the nodes find Kuryr's image, with its tag
-    #[arg(long, value_name = "REFERENCE")]
-    pub image: String,
+    #[arg(long, value_name = "REFERENCE", required_unless_present = "in_cluster")]
+    pub image: Option<String>,
+    /// Write no overlay; store the settings in the cluster, for manifests that are applied already
+    #[arg(long, conflicts_with_all = ["image", "dir"])]
+    pub in_cluster: bool,
     /// The entry of clouds.yaml to log in with, here and in the cluster
     #[arg(long, value_name = "NAME", env = "OS_CLOUD")]
     pub cloud: String,
@@ -90,6 +93,12 @@ pub struct InitArgs {
     /// The ID of a subnet of nodes that are VMs; needed if other ports of the project have their addresses too
     #[arg(long, value_name = "ID")]
     pub node_subnet: Vec<String>,
+    /// Put no security group on the VMs' ports; only name the rules that theirs lack
+    #[arg(long)]
+    pub keep_node_groups: bool,
+    /// Who serves LoadBalancer Services that have no class; by default a cloud controller, if the cluster has or awaits one
+    #[arg(long, value_name = "OWNER")]
+    pub load_balancers: Option<LoadBalancers>,
     /// A name or an ID; needed if the cloud has several
     #[arg(long, value_name = "NETWORK")]
     pub external_network: Option<String>,
@@ -104,6 +113,12 @@ pub struct InitArgs {
     pub kubeconfig: Option<PathBuf>,
     #[arg(short, long, value_enum, default_value_t = Output::Table)]
     pub output: Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum LoadBalancers {
+    Kuryr,
+    Other,
 }
 
 #[derive(Debug, Subcommand)]

@@ -15,7 +15,7 @@ use kuryr_proto::Node;
 
 use crate::{
     cli::OperatorArgs,
-    kube_proxy,
+    kube_proxy, node_local_dns,
     operator::{Installation, connect},
     snapshot::Snapshot,
     terminal::{Finding, Verdict, exit_code, plain, progress},
@@ -81,21 +81,27 @@ pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
         }
     }
     report.add("kube-proxy", kube_proxy::check(&client, config, &cluster).await.map(Vec::from_iter));
+    report.add("DNS", node_local_dns::check(&client, &cluster).await.map(Vec::from_iter));
     report.add("services", Ok(services(&cluster)));
     args.output.show(&report.0, || report.for_people())?;
     Ok(exit_code(&report.0))
 }
 
-/// What `kuryr init` has to say of the cloud, for the settings that it has written.
+/// What `kuryr init` has to say of the cloud and the cluster, for the settings that it has written.
 pub async fn preflight(
     config: &Config,
     client: &Client,
     cluster: &Snapshot,
     cloud: &Cloud,
+    node_groups: Option<Finding>,
 ) -> Result<String> {
     let (doctor, mut report) =
         (Doctor::new(config, client, cluster, cloud, cloud.authenticate().await?), Report::default());
     doctor.check_abilities(&mut report).await;
+    report.add("node groups", Ok(Vec::from_iter(node_groups)));
+    report.add("kube-proxy", kube_proxy::check(client, config, cluster).await.map(Vec::from_iter));
+    report.add("DNS", node_local_dns::check(client, cluster).await.map(Vec::from_iter));
+    report.add("pod network", Ok(other_network(cluster)));
     report
         .0
         .retain(|it| it.result != Verdict::Success || (it.check == "provider" && doctor.makes_balancers()));
@@ -108,6 +114,15 @@ pub fn configuration(config: &Config) -> Vec<Finding> {
     let warnings = config.warnings.iter().cloned().chain(config.controller_warnings());
     let failures = gaps.lines().map(|gap| Finding::failure(gap, fix));
     failures.chain(warnings.map(|it| Finding::warning(it, fix))).collect()
+}
+
+/// A node is ready only once it has a pod network.
+fn other_network(cluster: &Snapshot) -> Vec<Finding> {
+    let ready = cluster.nodes.values().filter(|node| node.ready && cluster.workers.is_empty());
+    let ready = Vec::from_iter(ready.map(|node| node.name.clone()));
+    let fix = "uninstall it, and remove its file from each node's /etc/cni/net.d; the runtime takes the first by name";
+    let finding = Finding::warning("these nodes have a pod network already", fix);
+    Vec::from_iter((!ready.is_empty()).then(|| finding.about(ready)))
 }
 
 fn services(cluster: &Snapshot) -> Vec<Finding> {

@@ -16,6 +16,8 @@ use anyhow::{Context, Result, ensure};
 use crate::{cli::InstallArgs, terminal::print};
 
 const PLUGIN: &str = "kuryr-cni";
+/// The same program serves as this plugin.
+const LOOPBACK: &str = "loopback";
 const CONF_NAME: &str = "10-kuryr.conflist";
 const BUILT_IN: &[u8] = include_bytes!("../../../../etc/cni/10-kuryr.conflist");
 
@@ -36,10 +38,14 @@ pub fn run(args: &InstallArgs) -> Result<()> {
     }
     // The plugin first: the runtime calls it as soon as it sees the configuration.
     install(&args.bin_dir, PLUGIN, &plugin, 0o755)?;
+    // One that is there stays, and so does this one at an uninstall: the next pod network needs it too.
+    if !args.bin_dir.join(LOOPBACK).exists() {
+        install(&args.bin_dir, LOOPBACK, &plugin, 0o755)?;
+    }
     install(&args.conf_dir, CONF_NAME, &conf, 0o644)
 }
 
-/// What `run` writes, the configuration first.
+/// What an uninstall removes, the configuration first.
 pub fn files(bin_dir: &Path, conf_dir: &Path) -> [PathBuf; 2] {
     [conf_dir.join(CONF_NAME), bin_dir.join(PLUGIN)]
 }

@@ -7,13 +7,16 @@ use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use kuryr_cloud::{
     Mark, Owned,
-    neutron::{Network, Port, PortChange, Router},
+    neutron::{Network, Port, PortChange, Router, SecurityGroup},
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{Inventory, Resource};
-use crate::terminal::{Consent, progress};
+use crate::{
+    node_groups,
+    terminal::{Consent, progress},
+};
 
 /// How long Octavia may go without finishing any load balancer.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -77,7 +80,7 @@ impl Inventory {
             Resource::Network(it) => self.remove_network(it).await?,
             Resource::SubnetPool(it) => neutron.delete(it).await?,
             Resource::Router(it) => self.remove_router(it).await?,
-            Resource::Group(it) => neutron.delete(it).await?,
+            Resource::Group(it) => self.remove_group(it).await?,
             Resource::AddressGroup(it) => neutron.delete(it).await?,
             Resource::Qos(it) => neutron.delete(it).await?,
             Resource::Credential(it) => self.identity.revoke(it).await?,
@@ -112,6 +115,17 @@ impl Inventory {
             return Ok(self.neutron.remove_interface(port).await?);
         }
         Ok(self.neutron.delete_port_or_subport(port).await?)
+    }
+
+    /// Kuryr has put the nodes' group on the VMs' ports. Whoever else has one of our groups chose it.
+    async fn remove_group(&self, group: &Owned<SecurityGroup>) -> Result<()> {
+        if group.name == node_groups::NAME {
+            let ports = self.neutron.ports(&[("security_groups", &group.id)]).await?;
+            for port in ports.iter().filter(|port| port.security_groups.contains(&group.id)) {
+                self.neutron.set_in_groups(&port.id, std::slice::from_ref(&group.id), false).await?;
+            }
+        }
+        Ok(self.neutron.delete(group).await?)
     }
 
     /// Neutron takes a router's gateway away before it finds that the router is in use.

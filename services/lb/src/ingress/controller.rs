@@ -47,7 +47,6 @@ use crate::{
         routing::{Objects, is_ours},
     },
     model::{
-        MOST_MEMBERS,
         capabilities::Capabilities,
         pacing::{Pacing, Turn},
         tree,
@@ -294,13 +293,7 @@ impl IngressController {
             let make = || {
                 let size: &mut usize = sizes.entry(&entry.owner.spec.namespace).or_default();
                 let look_up = |name: &_| self.index.lock().vetted(name, |_| true);
-                let (mut pool, mut problems) = target.pool(ipv4, look_up);
-                if *size + pool.members.len() > MOST_MEMBERS {
-                    pool.members.clear();
-                    problems.push(format!("with it, its namespace would have over {MOST_MEMBERS} members"));
-                }
-                *size += pool.members.len();
-                (pool, problems)
+                target.pool_within(size, ipv4, look_up)
             };
             let (_, own) = pools.entry(target.key.clone()).or_insert_with(make);
             problems.extend(own.iter().map(|problem| (entry.owner, problem.clone())));
@@ -465,6 +458,8 @@ impl IngressController {
                 Some(self.cloud.attempt(&self.managed(balancer, &record.spec)?, write, pacing).await?)
             }
             Turn::Wait(wait, why) => {
+                // Its operator may repair it meanwhile.
+                state.observed.take_if(|_| tree::failed(&balancer.provisioning_status));
                 self.warn_unsettled(desired.objects, state, ERROR, &why);
                 Some(wait)
             }

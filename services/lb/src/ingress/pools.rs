@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{
     index::{ServiceEntry, routing::Object},
-    model::endpoints,
+    model::{MOST_MEMBERS, endpoints},
 };
 
 const HEAVIEST: f64 = 256.0;
@@ -53,6 +53,22 @@ impl Target {
         };
         let namespace = owner.spec.namespace.clone();
         Some(Self { key: format!("{namespace}/{}", digest(&identity)), namespace, backends })
+    }
+
+    /// As `pool`, but empty if its namespace, which has `size` members so far, has no room for it.
+    pub fn pool_within(
+        &self,
+        size: &mut usize,
+        ipv4: bool,
+        look_up: impl Fn(&ObjectName) -> ServiceEntry,
+    ) -> (Pool, Vec<String>) {
+        let (mut pool, mut problems) = self.pool(ipv4, look_up);
+        if *size + pool.members.len() > MOST_MEMBERS {
+            pool.members.clear();
+            problems.push(format!("with it, its namespace would have over {MOST_MEMBERS} members"));
+        }
+        *size += pool.members.len();
+        (pool, problems)
     }
 
     /// With what is wrong with its Services. A Service's weight is spread over its endpoints of the VIP's family.

@@ -217,3 +217,14 @@ fn a_service_s_weight_is_spread_over_the_endpoints_of_the_port_that_is_meant() {
         );
     }
 }
+
+#[test]
+fn a_namespace_gets_its_twenty_thousandth_member_and_no_pool_past_that() {
+    let target = Target::new(&ingress("x", "web", Vec::new()), &[backend("s")]).unwrap();
+    let mut size = 19_997;
+    let mut add = |endpoints: &[u8]| {
+        let (pool, problems) = target.pool_within(&mut size, true, |_| service(endpoints));
+        (pool.members.len(), problems.join("").contains("20000 members"))
+    };
+    assert_eq!([add(&[1, 2]), add(&[1, 2]), add(&[1])], [(2, false), (0, true), (1, false)]);
+}

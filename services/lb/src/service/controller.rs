@@ -119,6 +119,7 @@ impl Controller for ServiceController {
             service_uid: uid,
             stored: entry.record.clone(),
             published: service.map(|service| service.ingress.clone()).unwrap_or_default(),
+            is_contested: service.is_some_and(|service| !service.status_writer.is_empty()),
         };
         let mut run = Run { controller: self, cloud: &self.cloud, service, record, state };
         let work = async {
@@ -237,11 +238,11 @@ impl<'a> Run<'a> {
             return self.record.remove().await.map(|()| None);
         }
         // A new record for a Service that vanished with the old one would lead past the limit on deletions.
-        if entry.record.is_none() && service.has_finalizer && !self.record.service_exists().await? {
+        if entry.record.is_none() && !self.record.service_exists().await? {
             return Ok(Some(FIRST_SLICE));
         }
-        // The API server would put this Service straight back, so a finalizer would only hold it up.
-        if !service.has_finalizer && !is_api_service(name) {
+        // Clients expect any other Service to be gone when its deletion returns. Its record outlasts it.
+        if !service.has_finalizer && service.r#type == "LoadBalancer" {
             self.record.set_finalizer(true).await?;
         }
         let found = self.observe(&vip, &project).await?;
@@ -275,19 +276,21 @@ impl<'a> Run<'a> {
             Bodies { provider, version: capabilities.offer.version, project: &project, description, tags };
         let under_policy = cloud.config.kubernetes.groups_driver == GroupsDriver::Policy;
         let steps = {
-            let mut rebuilding = self.controller.rebuilding.lock();
-            let may_rebuild = rebuilding.len() < MOST_REBUILDS || rebuilding.contains(name);
+            // Only one that has failed takes a turn, so no other's plan waits for this lock.
+            let mut turns =
+                balancer.filter(|it| serves_despite_failure(it)).map(|_| self.controller.rebuilding.lock());
+            let may_rebuild = turns.as_ref().is_none_or(|it| it.len() < MOST_REBUILDS || it.contains(name));
             let observed =
                 Observed { service, entry, found: found.as_ref(), gated: &gated, under_policy, may_rebuild };
             let steps = decide::serve(&mut desired, &observed, &bodies, self.state, Instant::now());
-            let deletes = steps.iter().any(|step| matches!(step, Step::Write(Write::DeleteBalancer(_))));
-            match balancer {
-                Some(it) if deletes && serves_despite_failure(it) => rebuilding.insert(name.clone()),
-                Some(it) if it.provisioning_status == "ACTIVE" => rebuilding.remove(name),
-                _ => false,
-            };
+            if steps.iter().any(|step| matches!(step, Step::Write(Write::DeleteBalancer(_)))) {
+                turns.iter_mut().for_each(|it| _ = it.insert(name.clone()));
+            }
             steps
         };
+        if balancer.is_some_and(|it| it.provisioning_status == "ACTIVE") {
+            self.controller.rebuilding.lock().remove(name);
+        }
         self.carry_out(steps, balancer, Some(&Goal { service, desired: &desired, bodies: &bodies, tree }))
             .await
     }
@@ -444,13 +447,13 @@ impl<'a> Run<'a> {
                     self.controller.events.normal(subject, "KuryrEnsuredLB", message);
                 }
                 Step::Create => {
-                    let held = self.controller.index.lock().rank(
-                        name,
-                        |_| true,
-                        |it| !it.load_balancer_id.is_empty(),
-                    );
                     // A rebuild takes nothing more.
                     if self.record.balancer_id().is_empty() {
+                        let held = self.controller.index.lock().rank(
+                            name,
+                            |_| true,
+                            |it| !it.load_balancer_id.is_empty(),
+                        );
                         cloud.shares.take(Scarce::LoadBalancers, goal()?.bodies.project, held, 1).await?;
                     }
                     let id = cloud.create(goal()?.desired, goal()?.bodies, self.state).await?;

@@ -103,6 +103,18 @@ pub fn serve(
         desired.notes.insert("KuryrFloatingIPWithheld", vec![cause.to_owned()]);
         desired.exposure = Exposure::None;
     }
+    if !service.status_writer.is_empty() && (desired.exposure != Exposure::None || desired.is_internal) {
+        let note = format!(
+            "{:?} has put its own address in the status, which Kuryr leaves; set [lb] serves = class, or stop that \
+ controller and clear status.loadBalancer",
+            service.status_writer
+        );
+        desired.notes.insert("KuryrLoadBalancerContested", vec![note]);
+        // Clients may know one that it has.
+        if record.is_none_or(|it| it.floating_ip.is_none()) {
+            desired.exposure = Exposure::None;
+        }
+    }
     let waited = now - *state.first_seen.get_or_insert(now);
     let awaits_filter =
         under_policy && !is_lent && entry.filter.is_none() && tree.is_some_and(is_limited_by_original);
@@ -149,29 +161,44 @@ pub fn serve(
             steps.push(Step::Fail(why));
         }
         Some((tree, None)) if serves_despite_failure(&tree.balancer) => {
-            let writes = plan::writes(desired, tree, bodies);
-            let is_too_open = plan::is_too_open(desired, tree);
-            steps.extend(is_too_open.then(|| distrust(record, state)).flatten());
-            let mut members = tree.pools.iter().flat_map(|(_, members)| members);
-            let is_due = is_too_open
-                || !writes.iter().all(Write::can_wait)
-                || members.any(|it| it.provisioning_status.starts_with("PENDING"));
-            let has_amphorae = provider_name(&tree.balancer.provider) == AMPHORA;
-            let remedies = if is_due { state.pacing.remedies(has_amphorae, is_too_open) } else { Vec::new() };
-            // Its operator may repair it while it waits.
-            state.found.take_if(|_| is_due);
-            let turn = state.pacing.choose(&remedies, now);
-            if matches!(turn, Turn::Make(Write::DeleteBalancer(_))) && !is_too_open && !observed.may_rebuild {
-                let why = "its load balancer is in ERROR, and is made anew once others have been";
-                steps.extend([Step::Warn("KuryrRebuildLB", why.into()), Step::Wait(REBUILD_QUEUE)]);
-            } else {
-                steps.extend(converge(desired, observed, tree, &remedies, is_filtered, state, now));
-            }
+            steps.extend(remedy(desired, observed, tree, bodies, is_filtered, state, now))
         }
         Some((tree, None)) => {
             let writes = if is_lent { plan::writes_to_lent } else { plan::writes }(desired, tree, bodies);
             steps.extend(converge(desired, observed, tree, &writes, is_filtered, state, now));
         }
+    }
+    steps
+}
+
+/// For one in ERROR that serves. It is left alone until a change is due.
+fn remedy(
+    desired: &Desired,
+    observed: &Observed,
+    tree: &Tree,
+    bodies: &Bodies,
+    is_filtered: bool,
+    state: &mut State,
+    now: Instant,
+) -> Vec<Step> {
+    let is_too_open = plan::is_too_open(desired, tree);
+    let mut steps =
+        Vec::from_iter(is_too_open.then(|| distrust(observed.entry.record.as_deref(), state)).flatten());
+    let mut members = tree.pools.iter().flat_map(|(_, members)| members);
+    let is_due = is_too_open
+        || !plan::writes(desired, tree, bodies).iter().all(Write::can_wait)
+        || members.any(|it| it.provisioning_status.starts_with("PENDING"));
+    let has_amphorae = provider_name(&tree.balancer.provider) == AMPHORA;
+    let remedies = if is_due { state.pacing.remedies(has_amphorae, is_too_open) } else { Vec::new() };
+    // Its operator may repair it while it waits.
+    state.found.take_if(|_| is_due);
+    let next = converge(desired, observed, tree, &remedies, is_filtered, state, now);
+    let rebuilds = matches!(next.last(), Some(Step::Write(Write::DeleteBalancer(_))));
+    if rebuilds && !is_too_open && !observed.may_rebuild {
+        let why = "its load balancer is in ERROR, and is made anew once others have been";
+        steps.extend([Step::Warn("KuryrRebuildLB", why.into()), Step::Wait(REBUILD_QUEUE)]);
+    } else {
+        steps.extend(next);
     }
     steps
 }

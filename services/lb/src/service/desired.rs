@@ -9,6 +9,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use kuryr_cloud::abilities::OVN;
 use kuryr_config::{Config, MemberMode};
 use kuryr_proto::{EndpointSlice, Service, ServicePort};
 use kuryr_records::annotations::{FLOATING_CHOICES, FLOATING_NETWORK, FLOATING_SUBNET, INTERNAL};
@@ -96,7 +97,7 @@ pub fn desire<'a>(
     provider: &str,
 ) -> Desired {
     let slices: Vec<_> = slices.collect();
-    let (ovn, (second_vip, unplaced, notes)) = (provider == "ovn", Default::default());
+    let (ovn, (second_vip, unplaced, notes)) = (provider == OVN, Default::default());
     let mut builder =
         Builder { service, vip, second_vip, unplaced, config, capabilities, provider, ovn, notes };
     builder.second_vip = builder.second_vip();

@@ -35,6 +35,8 @@ pub struct Record<'a> {
     pub stored: Option<Arc<proto::KuryrLoadBalancer>>,
     /// The addresses in the Service's status.
     pub published: Vec<String>,
+    /// Another controller has written them.
+    pub is_contested: bool,
 }
 
 impl Record<'_> {
@@ -146,20 +148,28 @@ impl Record<'_> {
         self.set_ingress(vec![address.to_owned()]).await
     }
 
-    /// Any other address in the status is another controller's.
     pub async fn unpublish(&mut self, address: &str) -> Result<()> {
         self.set_ingress(self.published.iter().filter(|other| *other != address).cloned().collect()).await
     }
 
     async fn set_ingress(&mut self, addresses: Vec<String>) -> Result<()> {
-        if addresses != self.published {
-            let ingress: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip})).collect();
-            let patch = json!({"metadata": {"uid": self.service_uid}, "status": {"loadBalancer": {"ingress": ingress}}});
-            let (api, patch) = (self.services(), Patch::Merge(patch));
-            let patched = api.patch_status(&self.name.name, &PatchParams::default(), &patch).await;
-            or_gone(patched).map_err(failed("write the Service's status"))?;
-            self.published = addresses;
+        if addresses == self.published || self.is_contested {
+            return Ok(());
         }
+        // Another controller may have been quicker than the watcher shows.
+        let api = self.services();
+        let live = api.get_opt(&self.name.name).await.map_err(failed("read the Service"))?;
+        let Some(live) = live
+            .filter(|it| it.uid().as_deref() == Some(self.service_uid) && klb::other_writer(it).is_none())
+        else {
+            return Ok(());
+        };
+        let ingress: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip})).collect();
+        let patch = json!({"metadata": {"resourceVersion": live.resource_version()}, "status": {"loadBalancer": {"ingress": ingress}}});
+        let params = PatchParams { field_manager: Some(klb::FIELD_MANAGER.into()), ..PatchParams::default() };
+        let patched = api.patch_status(&self.name.name, &params, &Patch::Merge(patch)).await;
+        or_gone(patched).map_err(failed("write the Service's status"))?;
+        self.published = addresses;
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use kuryr_cloud::abilities::OVN;
 use kuryr_proto::{NetworkPolicy, ObjectName, Pod, Service as KubeService};
 use kuryr_records::prefixes;
 
@@ -123,7 +124,7 @@ impl Translator<'_> {
     /// For a provider that hides the client: the sources that all backends of each port admit.
     pub(super) fn guard_listeners(&mut self, service: &KubeService) {
         let record = self.index.balancers.get(&ObjectName::new(&service.namespace, &service.name));
-        let hides = record.is_some_and(|record| !["", "ovn"].contains(&record.provider.as_str()));
+        let hides = record.is_some_and(|record| !["", OVN].contains(&record.provider.as_str()));
         let mut is_limited = false;
         for port in service.ports.iter().filter(|_| hides && self.config.octavia_defaults.enforce_sg_rules) {
             let backends = self.index.backends(service, port);

@@ -222,7 +222,7 @@ fn replace<K: Ord, T>(
 
 /// The pods of a ledger that cannot be read are nobody's peers.
 fn ports_of(record: KuryrNode) -> NodePorts {
-    let Ledger { ports, host, .. } = Ledger::from_wire(record).unwrap_or_default();
+    let Ledger { ports, host, addresses, .. } = Ledger::from_wire(record).unwrap_or_default();
     let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
         let (holder, addresses) =
             (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
@@ -243,7 +243,12 @@ fn ports_of(record: KuryrNode) -> NodePorts {
         }
     }
     NodePorts {
-        host_addresses: host.iter().flat_map(|host| &host.addresses).map(|it| it.address.addr()).collect(),
+        host_addresses: host
+            .iter()
+            .flat_map(|host| &host.addresses)
+            .map(|it| it.address.addr())
+            .chain(addresses)
+            .collect(),
         holders,
         holdings: holdings.collect(),
         carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),

@@ -180,6 +180,7 @@ sections! { |s|
 
     [pod_vif_nested] pub struct PodVifNested {
         pub worker_nodes_subnets: Vec<String>,
+        pub node_security_groups: Vec<String>,
         pub rev_update_attempts: u32,
         pub activation_timeout: Duration,
     }

@@ -43,6 +43,10 @@ pub struct Ledger {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>")]
     pub forwarding: Vec<IpAddr>,
+    /// The addresses of a VM's own ports. Its Node can lack them, or list its pods' too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>")]
+    pub addresses: Vec<IpAddr>,
 }
 
 /// The ports by state.
@@ -205,6 +209,7 @@ impl Default for Ledger {
             driver: String::new(),
             host: None,
             forwarding: Vec::new(),
+            addresses: Vec::new(),
         }
     }
 }
@@ -229,7 +234,11 @@ impl Ledger {
 
     /// Whether there is nothing to store.
     pub fn is_empty(&self) -> bool {
-        self.ports.is_empty() && self.host.is_none() && self.driver.is_empty() && self.forwarding.is_empty()
+        self.ports.is_empty()
+            && self.host.is_none()
+            && self.driver.is_empty()
+            && self.forwarding.is_empty()
+            && self.addresses.is_empty()
     }
 
     pub(crate) fn checked(self) -> Result<Self, Unreadable> {

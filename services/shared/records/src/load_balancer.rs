@@ -236,3 +236,18 @@ pub fn summarize(record: &Value) -> proto::KuryrLoadBalancer {
         digest: digest(&record["spec"], status),
     }
 }
+
+/// Under which lb writes a Service's status.
+pub const FIELD_MANAGER: &str = "kuryr-lb";
+
+/// The controller whose addresses are in the Service's status, unless that is lb or the original.
+pub fn other_writer(service: &k8s_openapi::api::core::v1::Service) -> Option<&str> {
+    // The API server names a client that gives no name after its HTTP library, if it can.
+    const OURS: [&str; 3] = [FIELD_MANAGER, "unknown", "python-requests"];
+    service.status.as_ref()?.load_balancer.as_ref()?.ingress.as_ref()?.first()?;
+    let mut entries = service.metadata.managed_fields.iter().flatten();
+    let writer = entries.find(|it| {
+        it.fields_v1.as_ref().is_some_and(|it| it.0["f:status"]["f:loadBalancer"]["f:ingress"].is_object())
+    });
+    writer?.manager.as_deref().filter(|name| !OURS.contains(name))
+}

@@ -23,6 +23,7 @@ impl Ledger {
             driver: self.driver.clone(),
             host: self.host.write(),
             forwarding: self.forwarding.write(),
+            addresses: self.addresses.write(),
         }
     }
 
@@ -36,6 +37,7 @@ impl Ledger {
             driver: node.driver,
             host: Wire::read(node.host)?,
             forwarding: Wire::read(node.forwarding)?,
+            addresses: Wire::read(node.addresses)?,
             ..Self::default()
         };
         Self { format: ledger.least_format(), ..ledger }.checked()

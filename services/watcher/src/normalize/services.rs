@@ -3,7 +3,11 @@
 pub use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kuryr_proto::{self as proto, ServicePort, endpoint_slice::Endpoint, object::Body};
-use kuryr_records::{SERVICE_FINALIZER, annotations::is_of_services, load_balancer::summarize};
+use kuryr_records::{
+    SERVICE_FINALIZER,
+    annotations::is_of_services,
+    load_balancer::{other_writer, summarize},
+};
 use serde_json::{Value, json};
 
 use super::{Watched, annotation, protocol};
@@ -16,6 +20,7 @@ const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 impl Watched for Service {
     fn normalize(self) -> Body {
+        let status_writer = other_writer(&self).unwrap_or_default().to_owned();
         let (metadata, spec) = (self.metadata, self.spec.unwrap_or_default());
         let node_ports = Vec::from_iter(spec.ports.iter().flatten().filter_map(|port| {
             Some(proto::service::NodePort {
@@ -61,6 +66,7 @@ impl Watched for Service {
             cluster_ips: spec.cluster_ips.into_iter().flatten().filter(|ip| ip != "None").collect(),
             ports: ports.collect(),
             node_ports,
+            status_writer,
             load_balancer_ip: spec.load_balancer_ip.unwrap_or_default(),
             load_balancer_class: spec.load_balancer_class.unwrap_or_default(),
             source_ranges: ranges.unwrap_or_else(older_ranges),
@@ -131,6 +137,26 @@ impl Watched for KuryrLoadBalancer {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_address_that_another_controller_wrote_makes_it_the_status_s_writer() {
+        let writer = |manager: &str, ingress: Value| {
+            let fields = json!([
+                {"manager": "kubectl", "fieldsV1": {"f:spec": {}}},
+                {"manager": manager, "fieldsV1": {"f:status": {"f:loadBalancer": {"f:ingress": {}}}}},
+            ]);
+            let service = json!({"metadata": {"managedFields": fields}, "status": {"loadBalancer": {"ingress": ingress}}});
+            let Body::Service(it) = serde_json::from_value::<Service>(service).unwrap().normalize() else {
+                unreachable!()
+            };
+            it.status_writer
+        };
+        assert_eq!(writer("k3s", json!([{"hostname": "a.test"}])), "k3s");
+        assert_eq!(writer("k3s", json!([])), "");
+        for ours in ["kuryr-lb", "unknown", "python-requests"] {
+            assert_eq!(writer(ours, json!([{"ip": "192.0.2.1"}])), "");
+        }
+    }
 
     #[test]
     fn a_slice_with_no_endpoints_and_an_endpoint_with_no_conditions_are_read_as_the_api_means_them() {

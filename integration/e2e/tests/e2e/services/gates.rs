@@ -210,3 +210,21 @@ mod slow {
         assert_eq!(await_open(&pod), "NoLoadBalancer");
     }
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_webhook_takes_3_mib_and_hangs_up_on_more_and_on_a_caller_that_stays_silent() {
+    use kuryr_integration::{command::cmd, workload::LB};
+
+    let _lab = Lab::shared();
+    let address = format!("{}:9651", LB.pods()[0].node().address);
+    let call = |bytes: usize| {
+        let review = json!({"request": {"uid": "u", "object": {"spec": {}}}}).to_string();
+        let padded = review.clone() + &" ".repeat(bytes - review.len());
+        cmd(&format!("curl -fsSk -H Expect: --data-binary @- https://{address}/")).input(padded).attempt()
+    };
+    assert!(eventually("it answers", || call(3 << 20)).contains("JSONPatch"));
+    call((3 << 20) + 1).unwrap_err();
+    // It ends well only if the other end closes.
+    cmd(&format!("timeout 30 socat -u TCP:{address} -")).run();
+}

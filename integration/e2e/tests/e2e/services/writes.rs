@@ -55,7 +55,7 @@ mod slow {
         assert_eq!(balancer["vip_address"], web.ip);
         assert!(balancer["tags"].items().contains(&json!(format!("kuryr-cluster={}", kube::cluster_id()))));
         let finalizers = |object: &Value| object["metadata"]["finalizers"].clone();
-        assert_eq!(finalizers(&web.object()), json!(["kuryr.openstack.org/service-finalizer"]));
+        assert_eq!(finalizers(&web.object()), Value::Null);
         let record = eventually("the record lists every part", || {
             such_that(web.record(), |record| {
                 ["listeners", "pools", "members"]

@@ -99,6 +99,9 @@ mod slow {
         }
         has_pairs_for(&[&server, &client]);
         eventually("kubelet's probe succeeds", || such_that(server.object(), kube::is_ready));
+        // As systemd-networkd does to routes that are not its own. Three probes take 30 seconds by default.
+        NODE3.cmd("ip route delete").arg(server.ip()).run();
+        within(20, "the route is back", || NODE3.fetch(&server.ip(), HTTP_PORT));
         client.reaches(&server);
         client.pings(NODE3.address);
         // The userspace datapath loses a balanced connection between two addresses of one port.

@@ -83,15 +83,12 @@ impl NetworkController {
             return Ok(false);
         }
         let (interfaces, others): (Vec<_>, Vec<_>) = ports.into_iter().partition(Port::is_router_interface);
-        let mut routers = Vec::new();
+        let (mut routers, mut subnets) = (Vec::new(), Vec::new());
         if interfaces.iter().any(|port| port.device_id != self.pod_router()) {
             routers = self.project_routers(&[("project_id", &network.project_id)]).await?;
-        }
-        // With the feature off, the settings may name no router. Kuryr's interface is the one at the gateway address.
-        let mut subnets = Vec::new();
-        if self.pod_router().is_empty() && !interfaces.is_empty() {
             subnets = neutron.subnets(&[("network_id", &network.id)]).await?;
         }
+        // The settings may name another router by now, or none. Kuryr's interface is the one at the gateway address.
         let is_gateway = |port: &Port| {
             subnets.iter().any(|it| it.gateway_ip.is_some() && port.address_on(&it.id) == it.gateway_ip)
         };

@@ -1,4 +1,4 @@
-//! The part of a plan that is about the node itself: its driver, its own port and its forwarding addresses.
+//! The part of a plan that is about the node itself: its driver, its own port and its addresses.
 
 use kuryr_config::VifDriver;
 
@@ -19,6 +19,23 @@ impl Planner<'_> {
         let differs = self.state.host.doubted || wanted != self.plan.ledger.host.is_some();
         if differs && !self.state.host.busy && self.due(self.state.host.pause.until()) {
             self.plan.jobs.push(Job::Host { wanted });
+        }
+    }
+
+    /// The addresses of a node that names no server are all in its Node.
+    pub(super) fn tend_server(&mut self) {
+        let Input { entry, settings, confirmed, .. } = *self.input;
+        if (self.driver.is_none() && !confirmed.node_gone) || self.is_ledger_lost() {
+            return;
+        }
+        let is_concerned =
+            settings.node_groups || entry.node.as_ref().is_some_and(|it| !it.server.is_empty());
+        if !(is_concerned && self.driver.is_some_and(VifDriver::is_nested)) {
+            return self.plan.ledger.addresses.clear();
+        }
+        let differs = self.state.server.doubted || self.plan.ledger.addresses.is_empty();
+        if differs && !self.state.server.busy && self.due(self.state.server.pause.until()) {
+            self.plan.jobs.push(Job::Server);
         }
     }
 

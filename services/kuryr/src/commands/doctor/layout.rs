@@ -41,6 +41,8 @@ impl Doctor<'_> {
         report.add("service subnet", self.service_subnets(&layout).await);
         report.add("routes", self.routes(&layout).await);
         report.add("MTU", self.mtus(&layout).await);
+        let pods = Vec::from_iter(layout.pods.iter().map(|it| it.cidr).chain(layout.pools));
+        report.add("node groups", self.node_groups(&pods).await);
     }
 
     async fn layout(&self) -> Result<Layout> {

@@ -4,18 +4,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
+use ipnet::IpNet;
 use kuryr_cloud::{
     abilities::OVN,
     neutron::{Port, VALUES_PER_FILTER},
 };
 use kuryr_config::{GroupsDriver, VifDriver};
+use kuryr_ipam_port::{choose_parent, ports_of_nodes};
 use kuryr_proto::Node;
 use kuryr_runtime::k8s::describe;
 use tokio::time::timeout;
 
 use super::Doctor;
 use crate::{
-    operator::{ask_node, ports_at},
+    node_groups,
+    operator::ask_node,
     terminal::{Finding, progress},
 };
 
@@ -43,9 +46,8 @@ impl Doctor<'_> {
             found.push(Finding::failure(format!("the switch of {name} {details}"), fix));
         }
         let mut unseen = Vec::new();
-        for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER / 2) {
-            let addresses = Vec::from_iter(nodes.iter().flat_map(|it| &it.addresses));
-            let ports = ports_at(&self.neutron, &addresses, None).await?;
+        for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER) {
+            let ports = ports_of_nodes(&self.neutron, nodes).await?;
             found.extend(nodes.iter().filter_map(|node| self.trunk(node, &ports, &mut unseen)));
         }
         if !unseen.is_empty()
@@ -67,11 +69,26 @@ impl Doctor<'_> {
             || self.octavia.offer().await.is_ok_and(|it| it.providers.iter().any(|name| name == OVN))
     }
 
+    fn parent<'a>(&self, node: &Node, ports: &'a [Port]) -> Result<&'a Port, String> {
+        let subnets = self.config.pod_vif_nested.worker_nodes_subnets.iter().cloned().collect();
+        choose_parent(node, ports, &subnets, self.config.neutron_defaults.project.as_deref())
+    }
+
+    /// `pods` are their ranges.
+    pub(super) async fn node_groups(&self, pods: &[IpNet]) -> Result<Vec<Finding>> {
+        let mut parents = Vec::new();
+        for nodes in self.nodes_with(VifDriver::NestedVlan).chunks(VALUES_PER_FILTER) {
+            let ports = ports_of_nodes(&self.neutron, nodes).await?;
+            parents.extend(nodes.iter().filter_map(|node| self.parent(node, &ports).ok().cloned()));
+        }
+        let needs = node_groups::needs(self.client, self.config, pods).await?;
+        let unmet = node_groups::unmet(&self.neutron, &parents, &needs).await?;
+        Ok(Vec::from_iter(node_groups::finding(&unmet, parents.len())))
+    }
+
     /// Adds the node to `unseen` if its port's binding is hidden.
     fn trunk(&self, node: &Node, ports: &[Port], unseen: &mut Vec<String>) -> Option<Finding> {
-        let subnets = self.config.pod_vif_nested.worker_nodes_subnets.iter().cloned().collect();
-        let project = self.config.neutron_defaults.project.as_deref();
-        match kuryr_ipam_port::choose_parent(node, ports, &subnets, project) {
+        match self.parent(node, ports) {
             Ok(parent) if parent.trunk.is_none() => {
                 let fix = format!(
                     "under OVN, run `openstack network trunk create --parent-port {} {}`. Under ML2/OVS the trunk must \
@@ -104,7 +121,14 @@ impl Doctor<'_> {
         let is_installed = self.config.kubernetes.pods && !self.cluster.workers.is_empty();
         let nodes = Vec::from_iter(self.cluster.nodes.keys().filter(|_| is_installed));
         let bar = progress("Asking the agents", nodes.len());
-        let readiness = |node| ask_node(self.client, node, self.config.cni_health_server.port, "ready");
+        let readiness = async |node| {
+            let ask = |page| ask_node(self.client, node, self.config.cni_health_server.port, page);
+            match ask("advice").await? {
+                // Doctor is run before an upgrade too.
+                (404, _) => ask("ready").await,
+                answer => anyhow::Ok(answer),
+            }
+        };
         let answers = stream::iter(nodes).map(async |node| (node, timeout(DEADLINE, readiness(node)).await));
         let answers: Vec<_> = answers.buffered(PARALLEL).inspect(|_| bar.inc(1)).collect().await;
         let (mut found, mut silent) = (Vec::new(), Vec::new());

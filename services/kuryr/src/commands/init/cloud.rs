@@ -1,4 +1,6 @@
-//! Finds or makes the router, the subnets, the subnet pool and the security group.
+//! Finds or makes the router, the subnets, the subnet pool and the security groups.
+
+mod groups;
 
 use std::net::IpAddr;
 
@@ -8,12 +10,17 @@ use kuryr_cloud::{
     Cloud, Error, Mark, Ownership, Priority,
     abilities::OVN,
     identity::Identity,
-    neutron::{AllocationPool, Gateway, Interface, Label, Network, Neutron, Rule, SecurityGroup},
+    neutron::{AllocationPool, Gateway, Interface, Label, Network, Neutron},
     octavia::Octavia,
 };
 
 use super::{Step, account, nodes, ranges::Ranges};
-use crate::{cli::InitArgs, snapshot::Snapshot, terminal::progress};
+use crate::{
+    cli::InitArgs,
+    node_groups::{self, Need},
+    snapshot::Snapshot,
+    terminal::{Finding, progress},
+};
 
 /// The IDs for kuryr.conf. What does not apply is empty.
 #[derive(Default)]
@@ -31,6 +38,12 @@ pub struct Built {
     pub host_routes: Vec<IpNet>,
     /// Those of nodes that are VMs.
     pub node_subnets: Vec<String>,
+    /// The group that their ports get.
+    pub node_group: String,
+    /// What their own groups lack.
+    pub lacking: Option<Finding>,
+    /// Another controller serves LoadBalancer Services that have no class.
+    pub shares_load_balancers: bool,
 }
 
 pub struct Builder<'a> {
@@ -61,7 +74,7 @@ impl<'a> Builder<'a> {
     }
 
     /// All that can refuse comes before the first create.
-    pub async fn build(&mut self, ranges: &Ranges, cluster: &Snapshot) -> Result<Built> {
+    pub async fn build(&mut self, ranges: &Ranges, cluster: &Snapshot, needs: &[Need]) -> Result<Built> {
         let _busy = progress("Preparing the cloud", 0);
         let vms = nodes::find(&self.neutron, &self.project, cluster, &self.args.node_subnet).await?;
         let (of_vms, hosts) = (vms.subnets, IpNet::V4(self.args.host_range.trunc()));
@@ -93,7 +106,25 @@ impl<'a> Builder<'a> {
         } else {
             built.pool = self.pool(ranges).await?;
         }
-        built.group = self.group().await?;
+        built.group = self.pod_group().await?;
+        let unmet = node_groups::unmet(&self.neutron, &vms.parents, needs).await?;
+        built.lacking = node_groups::finding(&unmet, vms.parents.len());
+        if !self.args.keep_node_groups {
+            built.node_group = self.node_group(&vms.parents, needs, !unmet.is_empty()).await?;
+            built.lacking = built.lacking.map(|it| {
+                Finding::warning(
+                    format!(
+                        "the VMs' own security groups lack these rules, so their ports get the group {}",
+                        node_groups::NAME
+                    ),
+                    format!(
+                        "none is needed. To do without that group, pass --keep-node-groups, and {}",
+                        it.fix
+                    ),
+                )
+                .about(it.items)
+            });
+        }
         Ok(built)
     }
 
@@ -212,53 +243,5 @@ impl<'a> Builder<'a> {
             Ok(neutron.create_subnet_pool(label, range, ranges.namespace_length()).await?.id)
         };
         self.ensure(("subnet pool", name), found.map(|pool| pool.id), create).await
-    }
-
-    /// A pod that no policy selects is open both ways, as Kubernetes defines, whatever rules the cloud gives a new
-    /// group. Once an earlier run has ended, the rules are the operator's.
-    async fn group(&mut self) -> Result<String> {
-        let name = "kuryr-pods";
-        let found = self.neutron.security_groups(&self.own(name)).await?.pop().map(|group| group.id);
-        let is_theirs = match &found {
-            Some(_) if self.args.dir.join("kuryr.conf").exists() => true,
-            Some(id) => self
-                .neutron
-                .ports(&[("security_groups", id)])
-                .await?
-                .iter()
-                .any(|it| it.security_groups.contains(id)),
-            None => false,
-        };
-        let create = async |neutron: &Neutron, label: Label<'_>| {
-            Ok(neutron.create_security_group(label).await?.id.clone())
-        };
-        let id = self.ensure(("security group", name), found, create).await?;
-        let mut own = None;
-        if !id.is_empty() && !is_theirs {
-            own = self
-                .neutron
-                .marked::<SecurityGroup>(&self.ownership, Mark::Init, &[("id", &id)])
-                .await?
-                .pop();
-        }
-        for direction in ["ingress", "egress"].into_iter().filter(|_| !is_theirs) {
-            let rule = Rule { direction: direction.into(), ethertype: "IPv4".into(), ..Rule::default() };
-            let id_in = |group: &SecurityGroup| {
-                let is_same = |it: &&Rule| {
-                    let remote_ip_prefix = it.remote_ip_prefix.clone().filter(|prefix| prefix == "0.0.0.0/0");
-                    **it == Rule { id: it.id.clone(), remote_ip_prefix, ..rule.clone() }
-                };
-                group.rules.iter().find(is_same).map(|it| it.id.clone())
-            };
-            let found = own.as_deref().and_then(id_in);
-            let open = async |neutron: &Neutron, _: Label<'_>| {
-                if let Some(group) = &mut own {
-                    neutron.create_rules(group, std::slice::from_ref(&rule)).await?;
-                }
-                Ok(own.as_deref().and_then(id_in).unwrap_or_default())
-            };
-            self.ensure(("rule", &format!("all {direction}")), found, open).await?;
-        }
-        Ok(id)
     }
 }

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use kuryr_cloud::neutron::{Neutron, Port, Subnet, VALUES_PER_FILTER};
+use kuryr_ipam_port::{find_parent, is_identified, ports_of_nodes};
 use kuryr_proto::Node;
 
-use crate::{operator::ports_at, snapshot::Snapshot};
+use crate::snapshot::Snapshot;
 
 #[derive(Default)]
 pub struct Vms {
+    /// Their own ports.
+    pub parents: Vec<Port>,
     /// Empty if the nodes are no VMs.
     pub subnets: Vec<Subnet>,
     pub router: Option<String>,
@@ -17,39 +20,39 @@ pub struct Vms {
     pub mtu: Option<u32>,
 }
 
-/// The subnets on which the node has its addresses. Ranges overlap, so an address alone proves nothing.
-fn subnets_of<'a>(node: &Node, ports: &'a [Port], named: &[String]) -> Result<Vec<&'a String>> {
-    let is_its_own = |port: &&Port| match node.server.as_str() {
-        "" => !["network:", "compute:kuryr"].iter().any(|owner| port.device_owner.starts_with(owner)),
-        server => port.device_id == server,
-    };
-    let mut subnets = Vec::new();
-    for address in &node.addresses {
-        let ips = ports.iter().filter(is_its_own).flat_map(|port| &port.fixed_ips);
-        let found = ips.filter(|ip| ip.ip_address.to_string() == *address).map(|ip| &ip.subnet_id);
-        let found = Vec::from_iter(found.filter(|id| named.is_empty() || named.contains(id)));
-        ensure!(
-            found.len() <= 1,
-            "several ports have the address {address} of the node {}, on the subnets {found:?}; pass the nodes' own \
-             as --node-subnet",
-            node.name
-        );
-        subnets.extend(found);
-    }
-    Ok(subnets)
+/// `None` for a node that is no VM. `ports` are the project's.
+fn parent_of(node: &Node, ports: &[Port], named: &BTreeSet<String>, project: &str) -> Result<Option<Port>> {
+    let Node { name, server, addresses, .. } = node;
+    ensure!(
+        is_identified(node),
+        "the node {name} has neither an address nor a providerID, so it may be a VM or not; give its kubelet --provider-id=openstack:///SERVER_ID or --node-ip"
+    );
+    let ports =
+        Vec::from_iter(ports.iter().filter(|it| server.is_empty() || it.device_id == *server).cloned());
+    let found = find_parent(node, &ports, named, Some(project));
+    let found = found.map_err(|why| anyhow!("{why}; pass the nodes' own as --node-subnet"))?;
+    ensure!(
+        found.is_some() || !addresses.is_empty(),
+        "the server {server} of the node {name} has no port that fits in the project {project}; log in to the cluster's own, and check --node-subnet"
+    );
+    Ok(found.cloned())
 }
 
 pub async fn find(neutron: &Neutron, project: &str, cluster: &Snapshot, named: &[String]) -> Result<Vms> {
-    let (mut ids, mut vms) = (BTreeSet::from_iter(named.iter().cloned()), Vms::default());
-    for nodes in Vec::from_iter(cluster.nodes.values()).chunks(VALUES_PER_FILTER / 2) {
-        let addresses = Vec::from_iter(nodes.iter().flat_map(|node| &node.addresses));
-        if !addresses.is_empty() {
-            let ports = ports_at(neutron, &addresses, Some(project)).await?;
-            for node in nodes {
-                ids.extend(subnets_of(node, &ports, named)?.into_iter().cloned());
-            }
+    ensure!(
+        !cluster.nodes.is_empty() || !named.is_empty(),
+        "the cluster has no node yet; wait for one, or for VMs pass --node-subnet"
+    );
+    let (named, mut vms) = (BTreeSet::from_iter(named.iter().cloned()), Vms::default());
+    for nodes in Vec::from_iter(cluster.nodes.values()).chunks(VALUES_PER_FILTER) {
+        let mut ports = ports_of_nodes(neutron, nodes).await?;
+        ports.retain(|port| port.project_id == project);
+        for node in nodes {
+            vms.parents.extend(parent_of(node, &ports, &named, project)?);
         }
     }
+    let ips = vms.parents.iter().filter_map(|port| port.fixed_ips.iter().min_by_key(|ip| ip.ip_address));
+    let ids = if named.is_empty() { ips.map(|ip| ip.subnet_id.clone()).collect() } else { named };
     let mut routers = BTreeSet::new();
     for id in &ids {
         let subnet = neutron.subnet(id).await?;
@@ -75,19 +78,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_s_subnet_goes_by_its_server_or_the_operator_s_word_and_is_never_a_guess() {
+    fn a_node_s_port_goes_by_its_server_or_the_operator_s_word_and_is_never_a_guess() {
         let ports = ["a", "b"].map(|name| Port {
             device_id: name.into(),
             fixed_ips: vec![FixedIp { subnet_id: name.into(), ip_address: [10, 0, 0, 5].into() }],
             ..Port::default()
         });
-        let found = |server: &str, named: &[String]| {
-            let node = Node { server: server.into(), addresses: vec!["10.0.0.5".into()], ..Node::default() };
-            subnets_of(&node, &ports, named).ok().map(|ids| String::from_iter(ids.into_iter().cloned()))
+        let found = |server: &str, address: Option<&str>, named: Option<&str>| {
+            let node = Node {
+                server: server.into(),
+                addresses: Vec::from_iter(address.map(String::from)),
+                ..Node::default()
+            };
+            let found = parent_of(&node, &ports, &BTreeSet::from_iter(named.map(String::from)), "");
+            found.map_or("refused".into(), |port| port.map_or("no VM".into(), |port| port.device_id))
         };
-        assert_eq!(found("b", &[]).unwrap(), "b");
-        assert_eq!(found("elsewhere", &[]).unwrap(), "");
-        assert_eq!(found("", &["a".into()]).unwrap(), "a");
-        assert_eq!(found("", &[]), None);
+        let address = Some("10.0.0.5");
+        assert_eq!(
+            [found("b", address, None), found("b", None, None), found("", address, Some("a"))],
+            ["b", "b", "a"]
+        );
+        assert_eq!(found("elsewhere", address, None), "no VM");
+        assert_eq!(
+            [found("", address, None), found("", None, None), found("elsewhere", None, None)],
+            ["refused"; 3]
+        );
     }
 }

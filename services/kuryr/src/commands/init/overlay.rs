@@ -7,9 +7,10 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use kuryr_cloud::Delegation;
+use kuryr_cloud::abilities::OVN;
 use serde_json::json;
 
 use super::{Step, cloud::Built};
@@ -41,7 +42,7 @@ pub fn configuration(api_root: &str, built: &Built) -> String {
     let node_subnets = built.node_subnets.join(",");
     let routes = Vec::from_iter(built.host_routes.iter().map(ToString::to_string)).join(",");
     // Only the OVN provider's cost next to nothing. They let VMs call any cluster IP.
-    let balancers = if built.provider == "ovn" { "all" } else { "needed" };
+    let balancers = if built.provider == OVN { "all" } else { "needed" };
     let kubernetes = [
         ("api_root", api_root),
         ("ssl_verify_server_crt", "true"),
@@ -62,9 +63,12 @@ pub fn configuration(api_root: &str, built: &Built) -> String {
         ("kubernetes", &kubernetes),
         ("neutron_defaults", &defaults),
         ("namespace_subnet", &[("pod_subnet_pool", &built.pool), ("pod_router", router)]),
-        ("pod_vif_nested", &[("worker_nodes_subnets", &node_subnets)]),
+        (
+            "pod_vif_nested",
+            &[("worker_nodes_subnets", &node_subnets), ("node_security_groups", &built.node_group)],
+        ),
         ("host_port", &[("subnets", &built.host_subnet), ("routes", &routes)]),
-        ("lb", &[("load_balancers", balancers)]),
+        ("lb", &[("load_balancers", balancers), ("serves", only_if(built.shares_load_balancers, "class"))]),
     ];
     let mut text =
         "# Begun by `kuryr init`, and yours to edit. `kuryr check-config` lists every option.\n".to_owned();
@@ -76,12 +80,13 @@ pub fn configuration(api_root: &str, built: &Built) -> String {
     text
 }
 
-fn kustomization(image: &Image, secrets: &[String]) -> String {
+fn kustomization(image: &Image, component: Option<&str>, secrets: &[String]) -> String {
     format!(
         "apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [base]
-# components: [components/ha, components/monitoring]
+# Add components/ha for two replicas, and components/monitoring for Prometheus.
+components: [{}]
 images:
   - {}
 configMapGenerator:
@@ -92,31 +97,37 @@ secretGenerator:
     files: [{}]
     options: {{disableNameSuffixHash: true}}
 ",
+        component.map(|name| format!("components/{name}")).unwrap_or_default(),
         image.0,
         secrets.join(", ")
     )
 }
 
+/// The files of the Secret.
+pub fn credentials(cloud: &str, login: Option<Delegation>) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let mut files = kuryr_cloud::export(cloud, None, Path::new(CREDENTIALS), login)?;
+    let cloud = cloud.replace('$', "$$");
+    files.push((
+        "credentials.conf",
+        format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n").into(),
+    ));
+    Ok(files)
+}
+
 pub fn write(
     args: &InitArgs,
     image: &Image,
-    api_root: &str,
-    built: &Built,
-    login: Option<Delegation>,
+    component: Option<&str>,
+    configuration: &str,
+    secrets: Vec<(&str, Vec<u8>)>,
     steps: &mut Vec<Step>,
 ) -> Result<()> {
-    let has_control = [api_root, &args.cloud].iter().any(|name| name.contains(char::is_control));
-    ensure!(!has_control, "a name has a control character");
-    let cloud = args.cloud.replace('$', "$$");
-    let mut secrets = kuryr_cloud::export(&args.cloud, None, Path::new(CREDENTIALS), login)?;
-    let login = format!("[neutron]\ncloud = {cloud}\nclouds_file = {CREDENTIALS}/clouds.yaml\n");
-    secrets.push(("credentials.conf", login.into()));
     let secrets =
         Vec::from_iter(secrets.into_iter().map(|(name, content)| (format!("secret/{name}"), content)));
     let names = Vec::from_iter(secrets.iter().map(|(name, _)| name.clone()));
     let own = [
-        ("kustomization.yaml", kustomization(image, &names)),
-        ("kuryr.conf", configuration(api_root, built)),
+        ("kustomization.yaml", kustomization(image, component, &names)),
+        ("kuryr.conf", configuration.to_owned()),
         (".gitignore", "secret/\n".to_owned()),
     ];
     let mut note = |path: &Path, outcome| {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
+use kuryr_cloud::abilities::OVN;
 use kuryr_cloud::abilities::provider_name;
 use kuryr_cloud::{
     Priority,
@@ -145,7 +146,7 @@ impl Preview<'_> {
                     "the configured provider differs",
                 ),
                 (service.cluster_ips.len() > 1, "it gets its second address"),
-                (provider == "ovn" && service.affinity_seconds > 0, "it gets its sessionAffinity"),
+                (provider == OVN && service.affinity_seconds > 0, "it gets its sessionAffinity"),
             ];
             match causes.into_iter().find(|(applies, _)| *applies) {
                 Some((_, cause)) => rebuilt.push(format!("{name}: {cause}")),

@@ -1,6 +1,7 @@
 //! The router's load balancer: finding it, reading it, making it, and its floating IP.
 
 use anyhow::{Context, Result, ensure};
+use kuryr_cloud::abilities::OVN;
 use kuryr_cloud::{
     Error, Mark, Owned, Ownership,
     neutron::{FloatingIp, NewFloatingIp},
@@ -47,7 +48,7 @@ impl IngressController {
         if let Some(id) = &config.ingress.l7_router_uuid {
             let (found, option) = (octavia.load_balancer(id).await?, "[ingress] l7_router_uuid");
             let found = found.with_context(|| format!("{option}: there is no load balancer {id}"))?;
-            let is_ovn = found.provider == "ovn";
+            let is_ovn = found.provider == OVN;
             ensure!(!is_ovn, "{option}: {id} is of the provider ovn, which has no L7 policies");
             configured = Some(found);
         }

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use kuryr_cloud::abilities::OVN;
 use kuryr_cloud::{abilities::Feature, octavia};
 use serde_json::{Map, Value, json};
 
@@ -23,7 +24,7 @@ pub struct Bodies<'a> {
 
 impl Bodies<'_> {
     pub fn is_ovn(&self) -> bool {
-        self.provider == "ovn"
+        self.provider == OVN
     }
 
     fn has_tags(&self) -> bool {

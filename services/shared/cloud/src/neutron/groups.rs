@@ -8,9 +8,9 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Kind, Label, Neutron, Resource};
+use super::{Kind, Label, Neutron, PortChange, Resource};
 use crate::call::resources;
-use crate::{Owned, abilities::Extension, error::Result};
+use crate::{ErrorKind, Owned, abilities::Extension, error::Result};
 
 const RULE: Resource = Resource {
     one: "security_group_rule",
@@ -68,6 +68,21 @@ impl Neutron {
         call.query = vec![("remote_group_id".into(), group.into())];
         let rules: Vec<Rule> = self.client.list(call, &RULE.plural()).await?;
         Ok(rules.iter().any(|rule| rule.remote_group_id.as_deref() == Some(group)))
+    }
+
+    /// Adds the groups to somebody else's port, or takes them off. Its other groups stay, also if they change meanwhile.
+    pub async fn set_in_groups(&self, port: &str, groups: &[String], present: bool) -> Result<()> {
+        let mut attempts = 1..5;
+        while let Some(port) = self.port(port).await? {
+            let others = port.security_groups.iter().filter(|id| !groups.contains(id));
+            let all = others.chain(groups.iter().filter(|_| present)).cloned().collect();
+            let change = PortChange { security_groups: Some(all), ..PortChange::default() };
+            match self.update_port(&port.id, &change, Some(port.revision_number)).await {
+                Err(error) if error.kind() == ErrorKind::Stale && attempts.next().is_some() => {}
+                updated => return updated.map(drop),
+            }
+        }
+        Ok(())
     }
 
     /// It is stateful whatever the cloud's default, and has the rules of the cloud's template: as a rule, all egress.

@@ -83,6 +83,10 @@ impl Port {
         self.port_security_enabled == Some(false)
     }
 
+    pub fn lacks_any_of(&self, groups: &[String]) -> bool {
+        !self.is_unfiltered() && !groups.iter().all(|id| self.security_groups.contains(id))
+    }
+
     pub fn address_on(&self, subnet: &str) -> Option<IpAddr> {
         self.fixed_ips.iter().find(|ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
     }

@@ -159,6 +159,9 @@ pub const POD_VIF_NESTED: &[Opt] = &[
         "The IDs of the nodes' subnets. A VM's port is sought there, no pod may choose their networks, and a \
          balancer in L2 mode reaches backends on the host network there.")
         .formerly(&["worker_nodes_subnet"]).of(Services),
+    opt("node_security_groups", List(&Uuid), "",
+        "The IDs of groups that each VM's port gets beside its own, so that nodes reach the watcher and pods their \
+         nodes. kuryr init makes one if the VMs' groups are too narrow.").added().of(NestedVlan),
     opt("rev_update_attempts", POSITIVE, "3", "Attempts to update a node's address pairs.").of(NestedMacvlan),
     opt("activation_timeout", SECONDS, "90", "Seconds after which a subport that stays DOWN is attached anew.")
         .added().of(NestedVlan),

@@ -1,4 +1,4 @@
-//! Named conditions behind `/ready`, `/alive` and gRPC health. A probe only reads them, so it costs no call.
+//! Named conditions behind `/ready`, `/alive`, `/advice` and gRPC health. A probe only reads them, so it costs no call.
 
 use std::{collections::BTreeMap, fmt::Display};
 
@@ -7,6 +7,8 @@ use tokio::sync::watch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Probe {
+    /// The service is well, but something around it is not. `kuryr doctor` asks.
+    Advice,
     /// The service cannot do its work now.
     Ready,
     /// Not ready, and a restart may help. Never used for a fault of the cloud or the API server.
@@ -55,7 +57,10 @@ impl Health {
                 }
             })
         };
-        Router::new().route("/ready", answer(Probe::Ready)).route("/alive", answer(Probe::Alive))
+        Router::new()
+            .route("/advice", answer(Probe::Advice))
+            .route("/ready", answer(Probe::Ready))
+            .route("/alive", answer(Probe::Alive))
     }
 }
 

@@ -89,12 +89,18 @@ impl Leases {
         call(&format!("write the Lease {name}"), write).await
     }
 
-    /// Renews a replica's own Lease, from the version in `listed`, or creates it.
-    pub(crate) async fn renew(&self, draft: &Lease, listed: &[Lease]) -> Result<()> {
+    /// Renews a replica's own Lease, or creates it. True if it is still the one in `last`, which is as last written.
+    /// It lists nothing: a busy API server puts only the other calls on Leases first.
+    pub(crate) async fn renew(&self, draft: &Lease, last: &mut Option<Lease>) -> Result<bool> {
         let name = draft.name_any();
-        let own = listed.iter().find(|lease| lease.name_any() == name).unwrap_or(draft);
-        let written = self.write(own.clone(), Some(&name)).await?;
-        written.map(drop).ok_or_else(|| anyhow!("the Lease {name} changed while it was being renewed"))
+        let mut written = self.write(last.as_ref().unwrap_or(draft).clone(), Some(&name)).await?;
+        if written.is_none() {
+            let present = call(&format!("read the Lease {name}"), self.api.get_opt(&name)).await?;
+            written = self.write(present.unwrap_or_else(|| draft.clone()), Some(&name)).await?;
+        }
+        let own = written.ok_or_else(|| anyhow!("the Lease {name} changed while it was being renewed"))?;
+        let uid = own.uid();
+        Ok(last.replace(own).is_some_and(|last| last.uid() == uid))
     }
 
     /// With a version, only if the Lease has not been renewed since. A failure costs only time.

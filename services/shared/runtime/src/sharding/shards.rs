@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{StreamExt, future::join_all};
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
     ResourceExt,
     api::{WatchEvent, WatchParams},
@@ -69,7 +70,7 @@ impl Candidate {
         let Self { leases, liveness, moved } = self;
         let (held, receiver) = watch::channel(Held::default());
         let (condition, stop) = (service.health.condition("leases", Probe::Ready), service.stop.clone());
-        let mut replica = Replica { identity: leases.new_identity(), leases, liveness, held };
+        let mut replica = Replica { identity: leases.new_identity(), leases, liveness, held, lease: None };
         service.spawn_draining(async move {
             while !stop.is_cancelled() {
                 let started = Instant::now();
@@ -130,6 +131,7 @@ impl Held {
 
 struct Replica {
     identity: String,
+    lease: Option<Lease>,
     leases: Leases,
     liveness: Arc<Mutex<Liveness>>,
     held: watch::Sender<Held>,
@@ -138,10 +140,15 @@ struct Replica {
 impl Replica {
     async fn round(&mut self) -> Result<()> {
         let asked = Instant::now();
+        let until = asked + lease::DURATION - MARGIN;
+        let host = BTreeMap::from([("kuryr.openstack.org/host".to_owned(), crate::host_name()?)]);
+        let is_unbroken =
+            self.leases.renew(&self.leases.draft(self.identity.clone(), host), &mut self.lease).await?;
+        // No other takes a shard while its holder's Lease exists, so they are kept even if the listing stalls.
+        let kept = Vec::from_iter(self.held.borrow().shards.keys().copied().filter(|_| is_unbroken));
+        self.publish(&kept, until);
         let listed = self.leases.list().await?;
         let (live, dead) = self.liveness.lock().sort(&listed, asked);
-        let host = BTreeMap::from([("kuryr.openstack.org/host".to_owned(), crate::host_name()?)]);
-        self.leases.renew(&self.leases.draft(self.identity.clone(), host), &listed).await?;
         for lease in dead.iter().filter(|lease| lease.name_any() != self.identity) {
             self.leases.remove(&lease.name_any(), lease.resource_version()).await;
         }
@@ -160,7 +167,6 @@ impl Replica {
             (shard, step(shard, holder, &members, &self.identity), lease)
         });
         let shards: Vec<_> = shards.collect();
-        let until = asked + lease::DURATION - MARGIN;
         let mut mine: Vec<_> =
             shards.iter().filter(|(_, step, _)| *step == Step::Keep).map(|each| each.0).collect();
         self.publish(&mine, until);
@@ -239,7 +245,11 @@ async fn notice_moves(leases: Leases, liveness: Arc<Mutex<Liveness>>, moved: Arc
 
 #[cfg(test)]
 pub(crate) mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    use kube::client::Body;
     use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -268,6 +278,49 @@ pub(crate) mod tests {
         pub fn shards(&self) -> Shards {
             Shards(self.0.subscribe())
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_holder_keeps_its_shards_while_lists_stall_and_gives_them_up_with_its_lease() {
+        let (stored, stalls) =
+            (Arc::new(Mutex::new(BTreeMap::<String, Value>::new())), Arc::new(AtomicBool::new(false)));
+        let shared = (stored.clone(), stalls.clone());
+        let server = tower::service_fn(move |request: http::Request<Body>| {
+            let (stored, stalls) = shared.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let answer = if head.method == http::Method::GET {
+                    if stalls.load(Relaxed) || head.uri.to_string().contains("watch") {
+                        std::future::pending::<()>().await;
+                    }
+                    json!({"metadata": {}, "items": Vec::from_iter(stored.lock().values())})
+                } else {
+                    let mut lease: Value = serde_json::from_slice(&body.collect_bytes().await?)?;
+                    let (name, mut stored) = (lease["metadata"]["name"].to_string(), stored.lock());
+                    lease["metadata"]["uid"] = stored
+                        .get(&name)
+                        .map_or(json!(fastrand::u64(..).to_string()), |it| it["metadata"]["uid"].clone());
+                    lease["metadata"]["resourceVersion"] = json!(fastrand::u32(1..).to_string());
+                    stored.insert(name, lease.clone());
+                    lease
+                };
+                anyhow::Ok(http::Response::new(Body::from(answer.to_string().into_bytes())))
+            }
+        });
+        let mut service = Service::new("lb", Default::default());
+        let shards = Candidate::new(&mut service, Leases::new(kube::Client::new(server, "ns"), "ns", "lb"))
+            .stand(&mut service);
+        sleep(lease::RENEWAL).await;
+        let tenure = shards.tenure("key");
+        assert!(tenure.is_some());
+        stalls.store(true, Relaxed);
+        for _ in 0..30 {
+            sleep(Duration::from_secs(1)).await;
+            assert_eq!(shards.tenure("key"), tenure);
+        }
+        stored.lock().retain(|name, _| !name.contains("replica"));
+        sleep(lease::DURATION).await;
+        assert_eq!(shards.held(), [0; 0]);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Client, ResourceExt};
 use rustls::{
     DigitallySignedStruct, SignatureScheme,
@@ -48,7 +49,8 @@ impl Directory {
         F: Future<Output = Result<Listing>> + Send,
     {
         let (condition, stop) = (service.health.condition("lease", Probe::Ready), service.stop.clone());
-        let (identity, mut liveness, mut known) = (self.0.new_identity(), Liveness::default(), None);
+        let (identity, mut liveness, mut known, mut lease) =
+            (self.0.new_identity(), Liveness::default(), None, None);
         service.spawn_draining(async move {
             while !stop.is_cancelled() {
                 let round = async {
@@ -56,7 +58,7 @@ impl Directory {
                         Some(own) => own,
                         None => known.insert(listing().await?),
                     };
-                    self.round(&identity, own, &mut liveness).await
+                    self.round(&identity, own, &mut lease, &mut liveness).await
                 };
                 condition.set(&round.await);
                 stop.run_until_cancelled(sleep(lease::RENEWAL)).await;
@@ -66,13 +68,21 @@ impl Directory {
         });
     }
 
-    async fn round(&self, identity: &str, own: &Listing, liveness: &mut Liveness) -> Result<()> {
-        let asked = Instant::now();
-        let listed = self.0.list().await?;
-        let (_, dead) = liveness.sort(&listed, asked);
+    async fn round(
+        &self,
+        identity: &str,
+        own: &Listing,
+        lease: &mut Option<Lease>,
+        liveness: &mut Liveness,
+    ) -> Result<()> {
         let annotations = [(ADDRESS, own.address.to_string()), (FINGERPRINT, own.fingerprint.clone())];
         let annotations = BTreeMap::from(annotations.map(|(key, value)| (key.to_owned(), value)));
-        self.0.renew(&self.0.draft(identity.to_owned(), annotations), &listed).await?;
+        self.0.renew(&self.0.draft(identity.to_owned(), annotations), lease).await?;
+        let asked = Instant::now();
+        // Subscribers need only the renewal.
+        let listed = self.0.list().await.inspect_err(|error| tracing::debug!("{error:#}"));
+        let Ok(listed) = listed else { return Ok(()) };
+        let (_, dead) = liveness.sort(&listed, asked);
         for lease in dead.iter().filter(|lease| lease.name_any() != identity) {
             self.0.remove(&lease.name_any(), lease.resource_version()).await;
         }

@@ -63,7 +63,8 @@ fn in_ledger(ledger: &KuryrNode) -> BTreeSet<(IpAddr, Holder)> {
         .host
         .iter()
         .flat_map(|host| host.addresses.iter().map(|it| &it.address).chain(&host.forwarding));
-    let bare = of_host.chain(&ledger.forwarding).filter_map(|text| text.split('/').next());
+    let bare =
+        of_host.chain(&ledger.forwarding).chain(&ledger.addresses).filter_map(|text| text.split('/').next());
     all.extend(bare.map(|text| (text, Holder::Node(ledger.name.as_str().into()))));
     all.into_iter().filter_map(|(text, holder)| Some((parse_ip(text)?, holder))).collect()
 }

@@ -334,6 +334,7 @@ impl World {
                 ids.iter().cloned().map(Finding::Disconnected).collect()
             }
             Job::Host { .. } => unreachable!("these nodes have no ports of their own"),
+            Job::Server => vec![Finding::Server(vec![[10, 250, 0, 3].into()])],
             Job::Forwarding { wanted } => {
                 vec![Finding::Forwarding(Vec::from_iter(wanted.then_some(FORWARDING)))]
             }
