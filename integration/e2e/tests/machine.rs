@@ -42,8 +42,8 @@ mod under_systemd {
     #[ignore = "needs the lab"]
     fn pods_services_and_policy_work_on_the_kernel_s_datapath_also_after_a_reboot() {
         // Apart, since one command would not be given the time for both.
-cmd("/lab/machine on").run();
-cmd("/lab/deploy machine").run();
+        cmd("/lab/machine on").run();
+        cmd("/lab/deploy machine").run();
         assert_eq!(MACHINE.cmd("cat /proc/1/comm").run(), "systemd");
         assert_eq!(MACHINE.cmd("ls /opt/cni/bin").run(), "kuryr-cni\nloopback");
         let application = Application::start(MACHINE, NODE2);

@@ -11,6 +11,7 @@ use kuryr_integration::{
     doctor::Findings,
     env,
     kube::{self, KURYR},
+    namespace::Namespace,
     neutron,
     newcomer::{Application, SLOW, await_ready},
     node::{NODE3, NODE5},
@@ -64,13 +65,15 @@ fn a_new_cluster_comes_up_unaided_and_shares_its_nodes_and_services_with_the_clo
     let application = Application::start(NODE5, NODE3);
     application.works();
 
+    // A node gets its group with its first isolated pod.
+    let guarded = Namespace::lasting();
+    guarded.enforce("all", json!({"podSelector": {}}));
+    await_ready(&guarded.start("a", NODE5));
     let node_group = || {
         let sets = kube::list(&format!("{KURYR}/kuryrgroupsets"));
-        let set = sets
-            .into_iter()
-            .find(|set| set.to_string().contains(kube::uid(&kube::get(&NODE5.path()))))
-            .expect("the node's");
-        let group = neutron::get("security_group", set["spec"]["groups"][0]["id"].text());
+        let set = sets.iter().find(|set| set["spec"]["subject"] == "node/node5").expect("the node's");
+        let id = set["spec"]["groups"].as_object().and_then(|all| all.values().next()).expect("a group");
+        let group = neutron::get("security_group", id.text());
         (group["id"].clone(), group["security_group_rules"].items().len())
     };
     let before = node_group();

@@ -7,6 +7,7 @@
 //! prerouting, output:  to a local address:  dnat to a hostPort's pod, or to the relay range
 //! postrouting:         so dnatted, from the node:  masquerade
 //!                                  from others:    snat to the forwarding address
+//!                      dnatted by others, from the host's port, out of another link:  masquerade
 //! ```
 
 mod batch;
@@ -43,6 +44,8 @@ pub struct Forwarding {
     pub sources: Vec<IpAddr>,
     /// Pods admit their node's own address, so no outsider may be given it.
     pub policed: bool,
+    /// Of the host's port.
+    pub own: Vec<IpAddr>,
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {
@@ -94,6 +97,14 @@ impl Forwarding {
         batch.nat_chain(Hook::Output, DSTNAT);
         batch.nat_chain(Hook::Postrouting, SRCNAT);
         self.families().into_iter().for_each(|family| self.add_family(&mut batch, family));
+        // The node chooses its source by the route to the cluster IP. kube-proxy may then send the packet to a backend
+        // outside the cloud, such as the API server, which has no way back to that address.
+        for own in &self.own {
+            let (family, own) = (Family::of(*own), octets(*own));
+            let from_own = [E::Is(family), E::WasDnatted, E::From(family, &own)];
+            let strays = [E::FromAnotherLink, E::ToLocalAddress(false), E::Masquerade];
+            batch.rule(Hook::Postrouting, &[from_own, strays].concat());
+        }
         batch
     }
 
@@ -127,10 +138,11 @@ impl Forwarding {
         batch.set(&targets, address, None, of_targets.into_iter().collect());
 
         let elsewhere = E::DestinationStarts(family, &loopback, false);
-        let mut entrances = vec![(Hook::Output, vec![E::Is(family), E::ToLocalAddress])];
+        let mut entrances = vec![(Hook::Output, vec![E::Is(family), E::ToLocalAddress(true)])];
         if self.admits_outsiders(family) {
             // IPv6 lets in a packet that claims to be from the node.
-            let from_outside = vec![E::Is(family), E::ToLocalAddress, elsewhere, E::FromLocalAddress(false)];
+            let from_outside =
+                vec![E::Is(family), E::ToLocalAddress(true), elsewhere, E::FromLocalAddress(false)];
             entrances.push((Hook::Prerouting, from_outside));
         }
         for (hook, mut matches) in entrances {
@@ -171,9 +183,10 @@ impl Forwarding {
 
 /// `written` is what this process last wrote; `local` are the node's addresses.
 pub fn write(wanted: &Forwarding, written: Option<&Forwarding>, local: &BTreeSet<IpAddr>) -> Result<()> {
-    // A NAT chain makes the kernel track every connection, so the table waits for its first port. It then stays,
-    // because connections that are still open need it.
-    if wanted.openings.is_empty() && !batch::exists(TABLE).unwrap_or_default() {
+    // A NAT chain makes the kernel track every connection, so the table waits for its first port, or for somebody else
+    // to track them. It then stays, because connections that are still open need it.
+    let is_due = !wanted.openings.is_empty() || (!wanted.own.is_empty() && conntrack::is_at_work());
+    if !is_due && !batch::exists(TABLE).unwrap_or_default() {
         return Ok(());
     }
     if written == Some(wanted) && batch::exists(TABLE)? {

@@ -68,6 +68,7 @@ fn put<T: Clone + Default + PartialEq>(all: &mut BTreeMap<Key, T>, key: &Key, va
 #[derive(Clone, Default, PartialEq)]
 struct Way {
     mac: Option<String>,
+    own: Vec<IpAddr>,
     gateways: Vec<IpAddr>,
     /// Forwarding addresses: those that the host's port brings, and those that the proxy puts on the link.
     brought: Vec<IpAddr>,
@@ -84,7 +85,8 @@ fn way(system: &System, index: &Index) -> Option<Way> {
         return (!is_due && !has_one()).then(|| Way { paired, ..Way::default() });
     };
     let gateways = host.addresses.iter().filter_map(|each| each.gateway).collect();
-    Some(Way { mac: Some(host.mac.clone()), gateways, brought: host.forwarding.clone(), paired })
+    let own = host.addresses.iter().map(|each| each.address.addr()).collect();
+    Some(Way { mac: Some(host.mac.clone()), own, gateways, brought: host.forwarding.clone(), paired })
 }
 
 #[derive(Default)]
@@ -183,7 +185,7 @@ impl Proxy {
         self.set_local_addresses(own.copied().collect()).await?;
 
         let policed = self.system.config.kubernetes.groups_driver != GroupsDriver::Default;
-        let forwarding = Forwarding { openings, sources, policed };
+        let forwarding = Forwarding { openings, sources, policed, own: way.own.clone() };
         keeper.problems.extend(forwarding.problems().into_iter().map(|problem| (NOT_SERVED, problem)));
         if self.system.config.serves_node_ports() {
             let (wanted, written) = (forwarding.clone(), keeper.written.clone());

@@ -27,6 +27,7 @@ const AFTER_EIGHT: u32 = 10;
 const AFTER_SIXTEEN: u32 = 2;
 /// Parallel connections then do not race for one source port.
 const FULLY_RANDOM: u32 = 0x10;
+const ON_OUTGOING_LINK: u32 = 0x10;
 /// An attribute holds less than 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 512;
 
@@ -78,8 +79,11 @@ pub enum Expression<'a> {
     DestinationIn(Family, &'a str),
     /// In a set of protocols and ports.
     PortIn(&'a str),
-    ToLocalAddress,
+    ToLocalAddress(bool),
     FromLocalAddress(bool),
+    From(Family, &'a [u8]),
+    /// The link that the packet leaves by does not have its source address.
+    FromAnotherLink,
     WasDnatted,
     /// By a map from protocol and port, and with `true` the address, to address and port.
     DnatBy(Family, &'a str, bool),
@@ -150,7 +154,12 @@ impl Expression<'_> {
             }
             Self::PortIn(set) => port().into_iter().chain([look_up(set)]).collect(),
             Self::FromLocalAddress(is) => is_local(1, is),
-            Self::ToLocalAddress => is_local(2, &true),
+            Self::ToLocalAddress(is) => is_local(2, is),
+            Self::From(family, address) => {
+                let (destination, length) = family.destination();
+                vec![load(FIRST, network, (destination - length, length)), equals(address)]
+            }
+            Self::FromAnotherLink => is_local(1 | ON_OUTGOING_LINK, &false),
             Self::WasDnatted => {
                 let (status, dnat) = (2, 0x20u32);
                 let ct = op("ct", new().number(1, FIRST).number(2, status));

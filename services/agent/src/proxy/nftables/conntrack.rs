@@ -49,3 +49,8 @@ pub fn forget_udp(is_outdated: impl Fn(&Connection) -> bool) -> Result<()> {
     }
     Ok(())
 }
+
+pub fn is_at_work() -> bool {
+    std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count")
+        .is_ok_and(|count| count.trim() != "0")
+}
