@@ -21,6 +21,7 @@ static struct sizes sizes_of(void *map)
 #define SIZES(name) if (map == &name) return (struct sizes){ sizeof(*name.key), sizeof(*name.value) }
 	SIZES(frontends); SIZES(pools); SIZES(backends); SIZES(members); SIZES(nodes); SIZES(links); SIZES(routes);
 	SIZES(flows); SIZES(usage); SIZES(refusals); SIZES(affinities); SIZES(direct_udp); SIZES(fragments);
+	SIZES(attempts); SIZES(heard_udp);
 	CHECK(map == &rota);
 	return (struct sizes){ 0, sizeof(*rota.value) };
 }

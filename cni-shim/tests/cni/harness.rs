@@ -82,6 +82,12 @@ impl Agent for Recorder {
         Err(Status::unimplemented("the plugin lists no ports"))
     }
 
+    type ListFlowsStream = tokio_stream::Empty<Result<kuryr_proto::FailedFlow, Status>>;
+
+    async fn list_flows(&self, _: Request<kuryr_proto::ListFlowsRequest>) -> Reply<Self::ListFlowsStream> {
+        Err(Status::unimplemented("the plugin lists no flows"))
+    }
+
     type ListTableStream = tokio_stream::Empty<Result<TableEntry, Status>>;
 
     async fn list_table(&self, _: Request<ListTableRequest>) -> Reply<Self::ListTableStream> {

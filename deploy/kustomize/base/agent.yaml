@@ -7,7 +7,7 @@ metadata:
     app.kubernetes.io/component: agent
 spec:
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/component: agent
@@ -16,6 +16,7 @@ spec:
       labels:
         app.kubernetes.io/component: agent
       annotations:
+        prometheus.io/port: "9655"
         kubectl.kubernetes.io/default-container: agent
     spec:
       serviceAccountName: kuryr-agent
@@ -57,21 +58,25 @@ spec:
             - agent
             - --config-file=/etc/kuryr/kuryr.conf
           env:
+            - {name: KURYR_STARTED_FILE, value: /dev/shm/kuryr-started}
             - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
             - {name: OS_WATCHER__TOKEN_FILE, value: /run/secrets/kuryr-watcher/token}
             - name: KUBERNETES_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-          ports:
-            - {name: health, containerPort: 8090}
-            - {name: metrics, containerPort: 9655}
+          # It declares no ports, so that its successor can wait beside it. That is probed at the same ones.
+          startupProbe:
+            exec: {command: [kuryr, local, started]}
+            periodSeconds: 1
+            timeoutSeconds: 15
+            failureThreshold: 1000000
           readinessProbe:
-            httpGet: {path: /ready, port: health}
+            httpGet: {path: /ready, port: 8090}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 5
           livenessProbe:
-            httpGet: {path: /alive, port: health}
+            httpGet: {path: /alive, port: 8090}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -7,9 +7,8 @@ metadata:
     app.kubernetes.io/component: policy
 spec:
   replicas: 1
-  # A replica holds ports of its host, so an extra one may find no node.
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/component: policy
@@ -17,6 +16,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/component: policy
+      annotations:
+        prometheus.io/port: "9658"
     spec:
       serviceAccountName: kuryr-policy
       priorityClassName: system-cluster-critical
@@ -30,6 +31,15 @@ spec:
             - weight: 100
               preference:
                 matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+      # Of two replicas on one node, only one works.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          labelSelector:
+            matchLabels: {app.kubernetes.io/component: policy}
+          matchLabelKeys: [pod-template-hash]
       nodeSelector:
         kubernetes.io/os: linux
       # No node is ready before Kuryr runs.
@@ -50,18 +60,22 @@ spec:
             - --config-file=/etc/kuryr/kuryr.conf
             - --config-file=/etc/kuryr-credentials/credentials.conf
           env:
+            - {name: KURYR_STARTED_FILE, value: /dev/shm/kuryr-started}
             - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
             - {name: OS_WATCHER__TOKEN_FILE, value: /run/secrets/kuryr-watcher/token}
-          ports:
-            - {name: health, containerPort: 8085}
-            - {name: metrics, containerPort: 9658}
+          # It declares no ports, so that its successor can wait beside it. That is probed at the same ones.
+          startupProbe:
+            exec: {command: [kuryr, local, started]}
+            periodSeconds: 1
+            timeoutSeconds: 15
+            failureThreshold: 1000000
           readinessProbe:
-            httpGet: {path: /ready, port: health}
+            httpGet: {path: /ready, port: 8085}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 5
           livenessProbe:
-            httpGet: {path: /alive, port: health}
+            httpGet: {path: /alive, port: 8085}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

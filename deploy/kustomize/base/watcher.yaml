@@ -7,9 +7,8 @@ metadata:
     app.kubernetes.io/component: watcher
 spec:
   replicas: 1
-  # A replica holds ports of its host, so an extra one may find no node.
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/component: watcher
@@ -17,6 +16,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/component: watcher
+      annotations:
+        prometheus.io/port: "9656"
     spec:
       serviceAccountName: kuryr-watcher
       priorityClassName: system-cluster-critical
@@ -30,6 +31,15 @@ spec:
             - weight: 100
               preference:
                 matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+      # Of two replicas on one node, only one works.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          labelSelector:
+            matchLabels: {app.kubernetes.io/component: watcher}
+          matchLabelKeys: [pod-template-hash]
       nodeSelector:
         kubernetes.io/os: linux
       # No node is ready before Kuryr runs.
@@ -49,22 +59,25 @@ spec:
             - watcher
             - --config-file=/etc/kuryr/kuryr.conf
           env:
+            - {name: KURYR_STARTED_FILE, value: /dev/shm/kuryr-started}
             - {name: OS_KUBERNETES__LEASE_NAMESPACE, value: kuryr-system}
             - name: OS_WATCHER__ADDRESS
               valueFrom:
                 # Unlike status.hostIP, this may be empty, as it is until a cloud controller has run.
                 fieldRef: {fieldPath: status.podIP}
-          ports:
-            - {name: grpc, containerPort: 9650}
-            - {name: health, containerPort: 8083}
-            - {name: metrics, containerPort: 9656}
+          # It declares no ports, so that its successor can wait beside it. That is probed at the same ones.
+          startupProbe:
+            exec: {command: [kuryr, local, started]}
+            periodSeconds: 1
+            timeoutSeconds: 15
+            failureThreshold: 1000000
           readinessProbe:
-            httpGet: {path: /ready, port: health}
+            httpGet: {path: /ready, port: 8083}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 5
           livenessProbe:
-            httpGet: {path: /alive, port: health}
+            httpGet: {path: /alive, port: 8083}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -29,9 +29,7 @@ pub fn kuryr(line: &str) -> Cmd {
 #[track_caller]
 pub fn await_nothing_amiss() {
     eventually("the doctor finds nothing", || such_that(kuryr("doctor").findings(), |(code, _)| *code == 0));
-    eventually("nothing waits", || {
-        such_that(kuryr("status -o json").json(), |it| it["waiting"] == json!([]))
-    });
+    kuryr("status --wait --timeout 1m").run();
 }
 
 #[track_caller]

@@ -118,7 +118,7 @@ pub fn sweep() -> Seen {
         .try_for_each(|pod| grpc(pod.node(), POLICY.component, "kuryr.v1.Policy/Sweep").map(drop))
 }
 
-/// `kuryr explain`, run as the documentation shows.
+/// `kuryr explain`, in the policy service's pod, as a user without a way to the cloud would run it.
 pub fn explain(from: &Pod, to: &Pod, port: &str) -> Outcome {
     let line = format!("kuryr explain {}/{} {}/{} {port}", from.namespace, from.name, to.namespace, to.name);
     POLICY.pods()[0].exec(&line).outcome()

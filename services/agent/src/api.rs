@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::anyhow;
-use futures::{future::join_all, stream::BoxStream};
+use futures::{StreamExt, future::join_all, stream::BoxStream};
 use kuryr_proto::{
     self as proto, AddRequest, AddResponse, AttachmentId, add_response, agent_server::AgentServer,
     list_ports_response::WiredPort, port,
@@ -163,6 +163,15 @@ impl proto::agent_server::Agent for Api {
     async fn list_table(&self, request: Request<proto::ListTableRequest>) -> Reply<Self::ListTableStream> {
         let entries = self.cni.proxy.list(request.into_inner()).await.map_err(Error::Failed)?;
         Ok(Response::new(Box::pin(futures::stream::iter(entries.into_iter().map(Ok)))))
+    }
+
+    type ListFlowsStream = BoxStream<'static, Result<proto::FailedFlow, Status>>;
+
+    async fn list_flows(&self, request: Request<proto::ListFlowsRequest>) -> Reply<Self::ListFlowsStream> {
+        let why = "this node notes no flows: that needs the eBPF program, and [cni_daemon] record_flows";
+        let flows = self.cni.proxy.flows.as_ref().ok_or_else(|| Status::failed_precondition(why))?;
+        let stopped = self.stop.clone().cancelled_owned();
+        Ok(Response::new(flows.list(request.into_inner()).map(Ok).take_until(stopped).boxed()))
     }
 
     async fn list_ports(&self, _: Request<proto::ListPortsRequest>) -> Reply<proto::ListPortsResponse> {

@@ -30,13 +30,11 @@ use kuryr_runtime::{
     Service, Stop,
     controller::Handle,
     k8s::{Cluster, events::Events},
-    process::grpc::RuntimeDir,
     sharding::shards::Shards,
     stream::subscription::{Source, Subscription},
 };
 use tokio::sync::watch;
 
-pub use crate::port::leftovers::Leftovers;
 use crate::{
     index::Index,
     port::{cni::Cni, controller::PortController, leftovers::NAME},
@@ -44,6 +42,7 @@ use crate::{
     proxy::Proxy,
     system::System,
 };
+pub use crate::{port::leftovers::Leftovers, probes::check_switch};
 
 const WORKERS: usize = 2;
 
@@ -55,7 +54,7 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new(NAME, stop);
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let dir = service.claim(&config.default.runtime_dir)?;
     let system = Arc::new(System::new(&mut service, config.clone(), &node, &dir.path)?);
     let events = Events::start(&mut service, cluster.client, "kuryr-daemon", config.kubernetes.use_events);
     let (writer, index) = watch::channel(Index::default());

@@ -3,17 +3,20 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use kuryr_config::{Config, OsVifOvs};
 use kuryr_runtime::{
+    Service, Stop,
     k8s::events::{Events, Subject},
     process::health::{Health, Probe},
 };
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    index::Index,
+    index::{Index, wiring::Defaults},
     system::{
         System,
         runtime::{self, Plugin},
+        switch::{State, Switch},
     },
 };
 
@@ -74,11 +77,7 @@ impl Probes {
         if !self.system.needs_switch(&self.index.borrow()) {
             return Ok(());
         }
-        let (state, bridge) = (self.system.switch.state.borrow(), &self.system.defaults.bridge);
-        state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
-        let advice = "start Neutron's agent, or set [neutron_defaults] ovs_bridge";
-        ensure!(state.has_bridge(bridge), "no bridge {bridge}; {advice}");
-        Ok(())
+        has_bridge(&self.system.switch.state.borrow(), &self.system.defaults.bridge)
     }
 
     async fn reaches_namespaces(&self) -> Result<()> {
@@ -98,6 +97,27 @@ impl Probes {
         ensure!(link.is_some() || !expected, "the switch's link {bridge} is not here; {advice}");
         Ok(())
     }
+}
+
+/// For an agent that is to replace another: these settings must lead to the switch that has the node's ports.
+pub async fn check_switch(config: &Config, node: &str) -> Result<()> {
+    let mut service = Service::new("check", Stop::new());
+    let usual = OsVifOvs { ovsdb_connection: None, ..config.os_vif_ovs.clone() };
+    let mut switches = [&config.os_vif_ovs, &usual].map(|it| Switch::start(&mut service, it, node).state);
+    for state in &mut switches {
+        let _ = tokio::time::timeout(5 * PERIOD, state.changed()).await;
+    }
+    if switches.iter().any(|state| state.borrow().interfaces().any(|it| it.ours)) {
+        has_bridge(&switches[0].borrow(), &Defaults::new(config).bridge)?;
+    }
+    Ok(())
+}
+
+fn has_bridge(state: &State, bridge: &str) -> Result<()> {
+    state.connected().context("start Open vSwitch, or set [os_vif_ovs] ovsdb_connection")?;
+    let advice = "start Neutron's agent, or set [neutron_defaults] ovs_bridge";
+    ensure!(state.has_bridge(bridge), "no bridge {bridge}; {advice}");
+    Ok(())
 }
 
 fn field<'a>(status: &'a str, name: &str) -> &'a str {

@@ -6,12 +6,15 @@
 //!                                       ├─> nftables: node ports and hostPorts, for callers from outside
 //!                                       └─> health_checks
 //! ADD ─> pods: the program on a pod's link
+//! ebpf ─> flows ─> failures: connections that got no answer
 //! ```
 //!
 //! All of it outlives the agent, so a restart drops no packet.
 
 mod cluster;
 mod ebpf;
+mod failures;
+mod flows;
 mod health_checks;
 mod metrics;
 mod nftables;
@@ -33,7 +36,10 @@ use kuryr_records::binding;
 use kuryr_runtime::{
     Service,
     k8s::events::{Events, Subject},
-    process::clock,
+    process::{
+        clock,
+        health::{Condition, Probe},
+    },
     stream::subscription::{Source, Subscription},
 };
 use parking_lot::Mutex;
@@ -45,6 +51,7 @@ use tokio::{
 
 use self::{
     ebpf::{Datapath, links::Links},
+    flows::Flows,
     metrics::Metrics,
     node::Needs,
     plan::Place,
@@ -78,6 +85,10 @@ pub struct Proxy {
     needs: watch::Sender<Option<Needs>>,
     host_changed: Notify,
     metrics: Metrics,
+    /// `None` if the node notes no failed connections.
+    pub flows: Option<Arc<Flows>>,
+    /// What keeps the node from serving Services.
+    advice: Condition,
 }
 
 impl Proxy {
@@ -91,7 +102,11 @@ impl Proxy {
     ) -> Result<Arc<Self>> {
         let config = &system.config;
         let is_wanted = config.kubernetes.services && config.cni_daemon.translate_services;
-        let loaded = if is_wanted { Datapath::load(&system.dir).await.map(Some) } else { Ok(None) };
+        let loaded = if is_wanted {
+            Datapath::load(&system.dir, config.cni_daemon.record_flows).await.map(Some)
+        } else {
+            Ok(None)
+        };
         let refusal = loaded.as_ref().err().map(|error| format!("{error:#}"));
         let datapath = loaded.unwrap_or_default();
         // An agent that lacks privileges must live to say so in its probes.
@@ -102,8 +117,16 @@ impl Proxy {
         if !config.serves_node_ports() {
             stop_forwarding(system).await.unwrap_or_else(warn);
         }
+        let (mut flows, advice) = (None, service.health.condition("proxy", Probe::Advice));
+        advice.pass();
         let (links, counters, maps) = match datapath {
-            Some(Datapath { links, counters, maps }) => (Some(links), Some(counters), Some(maps)),
+            Some(Datapath { links, counters, maps, attempts }) => {
+                if config.cni_daemon.record_flows {
+                    let flows = flows.insert(Flows::new(&mut service.registry)).clone();
+                    service.spawn(flows.collect(attempts, links.clone(), index.clone()));
+                }
+                (Some(links), Some(counters), Some(maps))
+            }
             None => (None, None, None),
         };
         let place = Place {
@@ -125,6 +148,8 @@ impl Proxy {
             services: Mutex::new(Services::new(node, place, maps)?),
             needs: watch::Sender::default(),
             host_changed: Notify::new(),
+            flows,
+            advice,
             metrics: Metrics::new(&mut service.registry, counters),
         }))
     }

@@ -44,7 +44,6 @@ use kuryr_runtime::{
     Service, Stop,
     controller::Handle,
     k8s::Cluster,
-    process::grpc::RuntimeDir,
     stream::{
         shared::SharedIndex,
         store::RecordStore,
@@ -127,7 +126,7 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("ipam-port", stop);
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let dir = service.claim(&config.default.runtime_dir)?;
     let ports = [config.health_server.port, config.prometheus_exporter.controller_exporter_port];
     if !config.kubernetes.pods {
         return service.idle(dir, "enabled_handlers has no handler for pods", ports).await;
@@ -147,6 +146,8 @@ pub async fn run(
     else {
         return service.wait().await;
     };
+    service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
+    service.health.report(cloud.outages());
 
     let (client, events, settings) = (cluster.client, start.events, Settings::new(&config));
     let index = SharedIndex::new(Index::new(config.clone()));

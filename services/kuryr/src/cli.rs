@@ -1,7 +1,9 @@
 //! The command line.
 
+mod local;
 mod operator;
 mod pool;
+mod traffic;
 
 use std::{
     ffi::OsString,
@@ -11,7 +13,7 @@ use std::{
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use kuryr_config::{Source, Sources};
 
-pub use self::{operator::*, pool::*};
+pub use self::{local::*, operator::*, pool::*, traffic::*};
 
 /// Neutron ports for Kubernetes pods, and Octavia load balancers for Services.
 #[derive(Debug, Parser)]
@@ -27,8 +29,14 @@ pub enum Command {
     Init(InitArgs),
     /// Check the cloud and the nodes, and say how to fix each finding
     Doctor(OperatorArgs),
-    /// Show the services, the ports, and all that is stuck
-    Status(OperatorArgs),
+    /// Show each part's replicas, and all that waits or is degraded; exits with 0 only if all is well
+    Status(StatusArgs),
+    /// Follow a connection, and name the first thing that stops it
+    Explain(ExplainArgs),
+    /// List pods' connections that were refused or never answered
+    Flows(FlowsArgs),
+    /// Send real packets in a throw-away namespace, and give a likely cause for each failure
+    Connectivity(ConnectivityArgs),
     /// Show an object's cloud resources, and what it waits for
     Describe(DescribeArgs),
     /// List drift and orphans, and change nothing
@@ -64,8 +72,11 @@ pub enum Command {
     Pool(PoolArgs),
     /// Show where this node sends the connections to each Service; run it beside the agent
     Table(TableArgs),
-    /// Say whether policy allows a connection, and whether Neutron agrees; run it beside the policy service
-    Explain(ExplainArgs),
+    /// Have every replica compare the cloud with the cluster now, and repair it
+    Sweep(SweepArgs),
+    /// What other commands run inside a pod
+    #[command(subcommand, hide = true)]
+    Local(Local),
     /// Remove what a stopped Kuryr has left; pods lose their network
     Uninstall(UninstallArgs),
 }
@@ -83,19 +94,23 @@ impl Command {
             | Self::Policy(config)
             | Self::Agent(config)
             | Self::Controller(config)
-            | Self::CheckConfig(config)
-            | Self::Uninstall(UninstallArgs { config, .. })
-            | Self::Downgrade(DowngradeArgs { config, .. }) => Some(config),
+            | Self::CheckConfig(config) => Some(config),
+            Self::Uninstall(UninstallArgs { settings, .. })
+            | Self::Downgrade(DowngradeArgs { settings, .. }) => Some(&mut settings.config),
             Self::Doctor(operator)
-            | Self::Status(operator)
+            | Self::Status(StatusArgs { operator, .. })
+            | Self::Explain(ExplainArgs { operator, .. })
+            | Self::Flows(FlowsArgs { operator, .. })
+            | Self::Connectivity(ConnectivityArgs { operator, .. })
+            | Self::Sweep(SweepArgs { operator, .. })
             | Self::Audit(operator)
             | Self::Describe(DescribeArgs { operator, .. })
             | Self::Purge(PurgeArgs { operator, .. })
             | Self::Upgrade(Upgrade::Check(operator) | Upgrade::Convert(operator)) => {
-                Some(&mut operator.config)
+                Some(&mut operator.settings.config)
             }
             Self::Init(_) | Self::Completion { .. } | Self::Crds | Self::InstallCni(_) => None,
-            Self::Pool(_) | Self::Explain(_) | Self::Table(_) => None,
+            Self::Pool(_) | Self::Local(_) | Self::Table(_) => None,
         }
     }
 }
@@ -113,7 +128,7 @@ pub struct UninstallArgs {
     #[arg(long)]
     pub yes: bool,
     #[command(flatten)]
-    pub config: ConfigArgs,
+    pub settings: SettingsArgs,
     /// For `cluster`; by default $KUBECONFIG, then ~/.kube/config
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
@@ -140,22 +155,6 @@ pub struct TableArgs {
     pub runtime_dir: PathBuf,
     #[arg(short, long, value_enum, default_value_t = Output::Table)]
     pub output: Output,
-}
-
-#[derive(Debug, Args)]
-pub struct ExplainArgs {
-    /// The pod that connects
-    #[arg(value_name = "[NAMESPACE/]POD")]
-    pub source: String,
-    /// The pod that it connects to
-    #[arg(value_name = "[NAMESPACE/]POD")]
-    pub destination: String,
-    /// Such as 80, or 53/UDP
-    #[arg(value_name = "PORT[/PROTOCOL]")]
-    pub port: String,
-    /// The policy service's [DEFAULT] runtime_dir
-    #[arg(long, value_name = "DIR", default_value = "/run/kuryr")]
-    pub runtime_dir: PathBuf,
 }
 
 #[derive(Debug, Args)]
@@ -247,6 +246,6 @@ mod tests {
         Cli::command().debug_assert();
         let line = "kuryr-k8s-status --config-file a upgrade check --config-file b";
         let Command::Upgrade(Upgrade::Check(args)) = parse(line.split(' ').map(Into::into)) else { panic!() };
-        assert_eq!(format!("{:?}", args.config.sources.paths), r#"[File("a"), File("b")]"#);
+        assert_eq!(format!("{:?}", args.settings.config.sources.paths), r#"[File("a"), File("b")]"#);
     }
 }

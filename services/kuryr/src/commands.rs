@@ -1,16 +1,19 @@
 //! One module for each group of commands.
 
 mod audit;
+mod connectivity;
 mod describe;
 mod doctor;
 mod downgrade;
 mod explain;
+mod flows;
 mod init;
 mod install;
 mod pool;
 mod purge;
 mod serve;
 mod status;
+mod sweep;
 mod table;
 mod uninstall;
 mod upgrade;
@@ -20,7 +23,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::{
-    cli::{self, Command, Upgrade},
+    cli::{self, Command, Local, Upgrade},
     terminal::print,
 };
 use serve::Role;
@@ -36,7 +39,20 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Upgrade(Upgrade::Convert(args)) => block_on(upgrade::convert(args)),
         Command::Downgrade(args) => block_on(downgrade::run(args)),
         Command::Init(args) => block_on(init::run(args)),
-        Command::Status(args) => block_on(status::run(args)),
+        Command::Status(args) => return block_on(status::run(args)),
+        Command::Connectivity(args) => return block_on(connectivity::run(args)),
+        Command::Flows(args) => block_on(flows::run(args)),
+        Command::Sweep(args) => block_on(sweep::run(args)),
+        Command::Local(Local::Started) => serve::succession::await_start(),
+        Command::Local(Local::Flows { namespace, pod, follow }) => {
+            block_on(flows::of_this_node(kuryr_proto::ListFlowsRequest { namespace, pod, follow }))
+        }
+        Command::Local(Local::Ports) => block_on(describe::ports_of_this_node()),
+        Command::Local(Local::Sweep { service, max_orphans }) => {
+            block_on(sweep::of_this_host(&service, max_orphans))
+        }
+        Command::Local(Local::Echo) => block_on(connectivity::packets::echo()),
+        Command::Local(Local::Call { kind, target }) => block_on(connectivity::packets::call(kind, &target)),
         Command::Describe(args) => block_on(describe::run(args)),
         Command::Purge(args) => block_on(purge::run(args)),
         Command::Completion { shell } => print(&cli::completion(shell)),

@@ -3,15 +3,19 @@
 mod cli;
 mod commands;
 mod distribution;
+mod installation;
 mod inventory;
 mod kube_proxy;
 mod node_groups;
 mod node_local_dns;
 mod operator;
+mod parts;
 mod platform;
+mod pods;
 mod snapshot;
 mod terminal;
 mod waits;
+mod way;
 
 use std::process::ExitCode;
 

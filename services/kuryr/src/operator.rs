@@ -1,30 +1,22 @@
-//! How an operator's command reaches the cluster, the installation's settings and the cloud.
+//! How an operator's command reaches the cluster.
 
-use std::{collections::BTreeMap, fmt::Debug, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::{
-    apps::v1::Deployment,
-    coordination::v1::Lease,
-    core::v1::{ConfigMap, Secret},
-};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Service};
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use kuryr_cloud::Cloud;
-use kuryr_config::{Config, Source, Sources};
+use kuryr_config::Sources;
+use kuryr_proto::ObjectName;
 use kuryr_runtime::{
     k8s::{Cluster, failed, finalizers::Object, from_kubeconfig, status},
     process::grpc::socket_path,
     sharding::lease::{RENEWAL, ROLE_LABEL},
 };
 use serde::de::DeserializeOwned;
-use tempfile::TempDir;
+
 use tonic::transport::{Channel, Endpoint};
 
-/// Of the workloads, their ConfigMap and their Secret.
-pub const NAMESPACE: &str = "kube-system";
-/// Where the manifests mount the Secret.
-pub const CREDENTIALS: &str = "/etc/kuryr-credentials";
 /// Neutron's, each with its flag of `openstack quota set`.
 pub const QUOTAS: [(&str, &str); 6] = [
     ("port", "--ports"),
@@ -45,69 +37,17 @@ pub async fn kube_config(kubeconfig: Option<&Path>) -> Result<kube::Config> {
     Ok(config)
 }
 
-/// As the operator. With no kubeconfig, as the services of the given configuration.
+/// As the operator. In one of our pods, or with no kubeconfig, as the services of the given configuration.
 pub async fn connect(kubeconfig: Option<&Path>, sources: &Sources) -> Result<Client> {
+    if let Some(own) = crate::installation::mounted().filter(|_| kubeconfig.is_none()) {
+        return Ok(Cluster::new(&own.load()?.kubernetes).await?.client);
+    }
     match kube_config(kubeconfig).await {
         Err(_) if kubeconfig.is_none() && !sources.paths.is_empty() => {
             Ok(Cluster::new(&sources.load()?.kubernetes).await?.client)
         }
         config => kuryr_runtime::k8s::operator_client(config?),
     }
-}
-
-pub struct Installation {
-    pub config: Config,
-    /// The files that the configuration names, if it is the cluster's.
-    _copies: Option<TempDir>,
-}
-
-impl Installation {
-    pub fn of(config: Config) -> Self {
-        Self { config, _copies: None }
-    }
-
-    /// From the given files, or else from the cluster.
-    pub async fn read(client: &Client, sources: &Sources) -> Result<Self> {
-        if !sources.paths.is_empty() {
-            return Ok(Self::of(sources.load()?));
-        }
-        let (files, dir) = (deployed_files(client).await?, tempfile::tempdir()?);
-        for (name, content) in &files {
-            let text = String::from_utf8_lossy(content).replace(CREDENTIALS, &dir.path().to_string_lossy());
-            std::fs::write(dir.path().join(name), text)?;
-        }
-        let names = ["kuryr.conf", "credentials.conf"].into_iter().filter(|name| files.contains_key(*name));
-        let paths = names.map(|name| Source::File(dir.path().join(name))).collect();
-        let config =
-            Sources { paths, ..sources.clone() }.load().context("the installation's configuration")?;
-        Ok(Self { config, _copies: Some(dir) })
-    }
-
-    /// Makes no call.
-    pub fn cloud(&self) -> Result<Cloud> {
-        let section = self.config.neutron.clone();
-        Ok(Cloud::new(Arc::new(move || Ok(section.clone())), &mut Default::default())?)
-    }
-}
-
-/// Those of our ConfigMap and Secret, or of the original's ConfigMap.
-async fn deployed_files(client: &Client) -> Result<BTreeMap<String, Vec<u8>>> {
-    let ours = Api::<Deployment>::namespaced(client.clone(), NAMESPACE).get_opt("kuryr-ipam-port").await;
-    let volumes =
-        ours.map_err(failed("find the installation"))?.and_then(|it| it.spec?.template.spec?.volumes);
-    let volumes = volumes.unwrap_or_default();
-    let name =
-        volumes.iter().find_map(|volume| Some(&*volume.config_map.as_ref()?.name)).unwrap_or("kuryr-config");
-    let map = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE).get_opt(name).await;
-    let map = map.map_err(failed("read the configuration"))?.and_then(|map| map.data);
-    let map = map.context("the cluster has no configuration of Kuryr's; pass --config-file")?;
-    let mut files = BTreeMap::from_iter(map.into_iter().map(|(name, text)| (name, text.into_bytes())));
-    for name in volumes.iter().filter_map(|volume| volume.secret.as_ref()?.secret_name.as_ref()) {
-        let secret = Api::<Secret>::namespaced(client.clone(), NAMESPACE).get(name).await;
-        let data = secret.map_err(failed("read the credentials"))?.data.unwrap_or_default();
-        files.extend(data.into_iter().map(|(name, bytes)| (name, bytes.0)));
-    }
-    Ok(files)
 }
 
 /// All of a kind, in every namespace.
@@ -155,6 +95,12 @@ pub async fn dial(runtime_dir: &Path, service: &str, called: &str, advice: &str)
     let socket = socket_path(runtime_dir, service);
     let channel = Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await;
     channel.map_err(|_| anyhow!("no {called} answers at {}; {advice}", socket.display()))
+}
+
+/// The watcher's form of a Service lacks most selectors.
+pub async fn selector_of(client: &Client, service: &ObjectName) -> Result<BTreeMap<String, String>> {
+    let found = Api::<Service>::namespaced(client.clone(), &service.namespace).get(&service.name).await;
+    Ok(found.map_err(failed("read the Service"))?.spec.and_then(|spec| spec.selector).unwrap_or_default())
 }
 
 pub async fn leases(client: &Client) -> Result<Vec<Lease>> {

@@ -1,6 +1,7 @@
 //! What an object that is not served yet waits for. No I/O.
 
-use kuryr_proto::{Namespace, ObjectName, Pod, Service, pod::Life};
+use kuryr_proto::{Namespace, NetworkPolicy, Node, ObjectName, Pod, Service, ServicePort, pod::Life};
+use kuryr_records::{group_set::Owner, ledger::Port};
 
 use crate::snapshot::Snapshot;
 
@@ -21,6 +22,9 @@ impl Snapshot {
             (Life::Live, Some(port)) if pod.addresses.is_empty() => {
                 format!("kubelet and the agent on {} to plug the port {}", pod.node, port.id)
             }
+            (Life::Live, _) if pod.has_finalizer && self.has_lost_port(pod) => {
+                return Some("its deletion: its port is gone from Neutron".into());
+            }
             (Life::Live, None) if pod.addresses.is_empty() => {
                 let network = self.namespaces.get(&pod.namespace).and_then(|it| self.wait_of_namespace(it));
                 match (self.ledgers.get(&pod.node), network) {
@@ -34,6 +38,68 @@ impl Snapshot {
             _ => return None,
         };
         Some(self.because(wait, "ipam-port", &pod.uid))
+    }
+
+    fn has_lost_port(&self, pod: &Pod) -> bool {
+        let has_its_address =
+            |port: &&Port| port.addresses.iter().any(|it| pod.addresses.contains(&it.ip.to_string()));
+        let is_known = self.ledgers.get(&pod.node).is_some_and(Result::is_ok);
+        is_known && !pod.addresses.is_empty() && !self.held_by(pod).iter().any(has_its_address)
+    }
+
+    /// It has its port, and nothing says that its network is what holds it up.
+    pub fn waits_for_kubelet(&self, pod: &Pod) -> bool {
+        pod.life() == Life::Live
+            && pod.addresses.is_empty()
+            && !self.held_by(pod).is_empty()
+            && !self.warnings.contains_key(&pod.uid)
+    }
+
+    pub fn wait_of_node(&self, node: &Node) -> Option<String> {
+        match self.ledgers.get(&node.name) {
+            Some(Err(problem)) => Some(format!("a readable KuryrNode: {problem}")),
+            _ => (!node.ready).then(|| "kubelet to report it Ready".into()),
+        }
+    }
+
+    pub fn wait_of_policy(&self, policy: &NetworkPolicy) -> Option<String> {
+        let record = |owner: Owner| self.group_sets.get(&owner.to_string());
+        // Without this one, policies are not enforced.
+        record(Owner::Defaults)?;
+        let is_complete =
+            record(Owner::Policy(policy.uid.clone())).is_some_and(|it| it.generation >= policy.generation);
+        (!is_complete).then(|| self.because("its security groups".into(), "policy", &policy.uid))
+    }
+
+    /// Why this port of a Service has no ready backend, if so. It needs the slices.
+    pub fn lack_of_backends(&self, service: &Service, port: &ServicePort) -> Option<String> {
+        let slices = Vec::from_iter(self.slices_of(service));
+        let offering =
+            slices.iter().filter(|slice| slice.ports.iter().any(|it| it.name == port.name && it.port > 0));
+        let endpoints = Vec::from_iter(offering.flat_map(|slice| &slice.endpoints));
+        if endpoints.iter().any(|it| it.ready) {
+            return None;
+        }
+        let selector =
+            Vec::from_iter(service.selector.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
+        let is_selected = |pod: &&Pod| {
+            pod.namespace == service.namespace
+                && service.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+        };
+        let selected =
+            Vec::from_iter(self.pods.values().filter(is_selected).filter(|pod| pod.life() == Life::Live));
+        let has_name = |pod: &&Pod| {
+            pod.named_ports.iter().any(|it| it.name == port.target && it.protocol == port.protocol)
+        };
+        Some(match () {
+            () if !endpoints.is_empty() => format!("none of its {} endpoints is ready", endpoints.len()),
+            () if selector.is_empty() => "it has no selector, and no EndpointSlice has an address".into(),
+            () if selected.is_empty() => format!("no pod matches its selector {selector}"),
+            () if port.target.parse::<u16>().is_err() && !selected.iter().any(has_name) => {
+                format!("none of its {} pods has a port named {}", selected.len(), port.target)
+            }
+            () => format!("none of its {} pods has an address yet", selected.len()),
+        })
     }
 
     pub fn wait_of_service(&self, service: &Service) -> Option<String> {
@@ -80,9 +146,10 @@ mod tests {
     #[test]
     fn only_a_service_that_is_to_have_a_load_balancer_waits_for_one() {
         let mut cluster = Snapshot::default();
-        cluster
-            .workers
-            .extend(["watcher", "lb"].map(|role| (role.into(), Workers { replicas: 1, shards: 8 })));
+        cluster.workers.extend(
+            ["watcher", "lb"]
+                .map(|role| (role.into(), Workers { replicas: 1, shards: 8, ..Workers::default() })),
+        );
         let wait = |kind: &str, has_finalizer| {
             let (r#type, cluster_ips) = (kind.into(), vec!["10.96.0.9".into()]);
             cluster.wait_of_service(&Service { r#type, cluster_ips, has_finalizer, ..Service::default() })
@@ -95,14 +162,33 @@ mod tests {
     }
 
     #[test]
+    fn a_service_without_backends_names_the_selector_or_the_target_port_that_is_mistyped() {
+        let (mut cluster, labels) =
+            (Snapshot::default(), |value: &str| [("app".to_owned(), value.to_owned())].into());
+        let named_ports = vec![ServicePort { name: "http".into(), ..ServicePort::default() }];
+        cluster.add(Body::Pod(Pod {
+            labels: labels("web"),
+            named_ports,
+            life: Life::Live.into(),
+            ..Pod::default()
+        }));
+        let lack = |app, target: &str| {
+            let port = ServicePort { target: target.into(), ..ServicePort::default() };
+            cluster.lack_of_backends(&Service { selector: labels(app), ..Service::default() }, &port).unwrap()
+        };
+        assert_eq!(lack("wbe", "http"), "no pod matches its selector app=wbe");
+        assert_eq!(lack("web", "htpp"), "none of its 1 pods has a port named htpp");
+    }
+
+    #[test]
     fn a_pod_s_wait_is_traced_to_the_first_thing_that_is_missing() {
         let (mut cluster, name) = (Snapshot::default(), || "shop".to_owned());
         let life = Life::Live.into();
         let mut pod = Pod { namespace: name(), uid: "uid".into(), node: "n".into(), life, ..Pod::default() };
         cluster.warnings.insert("uid".into(), "PortQuotaExceeded: full".into());
-        cluster.workers.insert("watcher".into(), Workers { replicas: 1, shards: 0 });
+        cluster.workers.insert("watcher".into(), Workers { replicas: 1, shards: 0, ..Workers::default() });
         assert_eq!(cluster.wait_of_pod(&pod).unwrap(), "a port: ipam-port is not running");
-        cluster.workers.insert("ipam-port".into(), Workers { replicas: 1, shards: 8 });
+        cluster.workers.insert("ipam-port".into(), Workers { replicas: 1, shards: 8, ..Workers::default() });
         assert_eq!(cluster.wait_of_pod(&pod).unwrap(), "a port: PortQuotaExceeded: full");
         cluster.add(Body::Namespace(Namespace { name: name(), ..Default::default() }));
         let network =

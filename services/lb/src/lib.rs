@@ -34,7 +34,6 @@ use kuryr_runtime::{
     Service, Stop,
     controller::Handle,
     k8s::Cluster,
-    process::grpc::RuntimeDir,
     stream::{
         shared::SharedIndex,
         store::RecordStore,
@@ -77,7 +76,7 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("lb", stop);
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let dir = service.claim(&config.default.runtime_dir)?;
     let ports = [config.lb.health_port, config.lb.metrics_port];
     if !config.kubernetes.services && !config.kubernetes.pods {
         return service.idle(dir, "enabled_handlers has no handler for pods or Services", ports).await;
@@ -94,6 +93,8 @@ pub async fn run(
     else {
         return service.wait().await;
     };
+    service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
+    service.health.report(cloud.outages());
 
     let (client, events) = (cluster.client, start.events);
     let index = SharedIndex::new(Index::new(config.clone()));
@@ -145,6 +146,13 @@ pub async fn run(
         ingress: (ingress.clone(), ingress.run(&mut service, &shards, 1, of_ingress)),
         limit: start.limit,
         shards,
+    });
+    service.health.report(move || {
+        let problems = services.inspect(|name, state| {
+            let has_failed = state?.found.as_ref()?.balancer.provisioning_status == "ERROR";
+            has_failed.then(|| format!("service {name}: Octavia has its load balancer in ERROR"))
+        });
+        std::collections::BTreeSet::from_iter(problems).into_iter().take(3)
     });
     let period = config.kubernetes.watch_reconcile_period;
     service

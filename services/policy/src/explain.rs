@@ -1,11 +1,11 @@
 //! What Kubernetes says of one connection, straight from its specification. It shares no logic with `desired`,
 //! so that each can check the other.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use kuryr_proto::{
-    NetworkPolicy, Pod,
+    Namespace, NetworkPolicy, ObjectName, Pod,
     network_policy::{Peer, Ports},
 };
 
@@ -13,6 +13,19 @@ use crate::{
     index::{Index, within},
     model::rule::Direction,
 };
+
+/// What the verdict rests on, beside the two pods.
+#[derive(Clone, Copy)]
+pub struct Objects<'a> {
+    pub policies: &'a BTreeMap<ObjectName, NetworkPolicy>,
+    pub namespaces: &'a BTreeMap<String, Namespace>,
+}
+
+impl<'a> From<&'a Index> for Objects<'a> {
+    fn from(index: &'a Index) -> Self {
+        Self { policies: &index.policies, namespaces: &index.namespaces }
+    }
+}
 
 /// A pod at one of its addresses, or an address outside the cluster.
 #[derive(Clone, Copy, Debug)]
@@ -52,15 +65,16 @@ impl<'a> Connection<'a> {
     }
 
     /// A connection needs both directions' consent.
-    pub fn judge<'c>(&self, index: &'c Index, direction: Direction) -> Verdict<'c> {
+    pub fn judge<'c>(&self, objects: impl Into<Objects<'c>>, direction: Direction) -> Verdict<'c> {
+        let objects = objects.into();
         let ((own, other), mut verdict) = (self.ends(direction), Verdict::default());
         let Some(pod) = own.pod else { return verdict };
-        for policy in within(&index.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
+        for policy in within(objects.policies, &pod.namespace).filter(|policy| policy.selects(pod)) {
             let all = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
             let Some(all) = all else { continue };
             verdict.isolated_by.push(policy);
             let allowing = all.rules.iter().position(|rule| {
-                (rule.peers.is_empty() || rule.peers.iter().any(|peer| is_peer(index, policy, peer, other)))
+                (rule.peers.is_empty() || rule.peers.iter().any(|peer| is_peer(objects, policy, peer, other)))
                     && (rule.ports.is_empty() || rule.ports.iter().any(|ports| self.is_on(ports)))
             });
             verdict.allowed_by = verdict.allowed_by.or(allowing.map(|at| (policy, at)));
@@ -80,13 +94,13 @@ impl<'a> Connection<'a> {
     }
 }
 
-fn is_peer(index: &Index, policy: &NetworkPolicy, peer: &Peer, other: End) -> bool {
+fn is_peer(objects: Objects, policy: &NetworkPolicy, peer: &Peer, other: End) -> bool {
     if !peer.cidr.is_empty() {
         let holds = |text: &String| text.parse::<IpNet>().is_ok_and(|block| block.contains(&other.address));
         return holds(&peer.cidr) && !peer.except.iter().any(holds);
     }
     other.pod.is_some_and(|pod| {
-        let in_namespace = match (&peer.namespaces, index.namespaces.get(&pod.namespace)) {
+        let in_namespace = match (&peer.namespaces, objects.namespaces.get(&pod.namespace)) {
             (None, _) => pod.namespace == policy.namespace,
             (Some(selector), namespace) => namespace.is_some_and(|it| selector.matches(&it.labels)),
         };

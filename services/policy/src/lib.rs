@@ -17,7 +17,7 @@ mod api;
 mod controller;
 mod desired;
 mod diff;
-mod explain;
+pub mod explain;
 mod index;
 mod model;
 mod takeover;
@@ -32,7 +32,6 @@ use kuryr_runtime::{
     Service, Stop,
     controller::Handle,
     k8s::Cluster,
-    process::grpc::RuntimeDir,
     stream::{
         shared::SharedIndex,
         store::RecordStore,
@@ -41,10 +40,13 @@ use kuryr_runtime::{
 };
 use tokio::time::Instant;
 
-pub use crate::takeover::preview;
 use crate::{
     controller::{GroupController, sweep::Sweep},
     index::Index,
+};
+pub use crate::{
+    model::rule::{Direction, Packet, Remote, Rule},
+    takeover::preview,
 };
 
 const WORKERS: usize = 16;
@@ -57,7 +59,7 @@ pub async fn run(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("policy", stop);
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let dir = service.claim(&config.default.runtime_dir)?;
     let ports = [config.policy.health_port, config.policy.metrics_port];
     if !config.kubernetes.pods {
         return service.idle(dir, "enabled_handlers has no handler for pods", ports).await;
@@ -75,6 +77,8 @@ pub async fn run(
     else {
         return service.wait().await;
     };
+    service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
+    service.health.report(cloud.outages());
 
     let (index, queue) = (SharedIndex::new(Index::default()), groups.clone());
     let records = RecordStore::start(&mut service, &cluster.client, &index, Index::set_records);

@@ -22,18 +22,17 @@ use kuryr_config::Config;
 use kuryr_runtime::{
     Service, Stop,
     k8s::{Cluster, events::Events},
-    process::grpc::RuntimeDir,
     stream::directory::{Directory, Listing, fingerprint},
 };
 use tonic::{service::Routes, transport::Identity};
 
-pub use crate::listing::list_once;
+pub use crate::listing::{Forbidden, list_once};
 use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server, throttle::Throttle};
 
 /// Watches the whole cluster, for any subscriber that may read it.
 pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()> {
     let mut service = Service::new("watcher", stop);
-    let dir = RuntimeDir::claim(&config.default.runtime_dir, service.name)?;
+    let dir = service.claim(&config.default.runtime_dir)?;
     let mirrors = mirror_cluster(&mut service, &config, &cluster);
     let (client, timeout) = (cluster.client.clone(), config.lb.readiness_gate_timeout);
     let events =
@@ -120,7 +119,7 @@ pub async fn run_for_node(
     stop: Stop,
 ) -> Result<()> {
     let mut service = Service::new("watcher", stop);
-    let dir = RuntimeDir::claim(runtime_dir, service.name)?;
+    let dir = service.claim(runtime_dir)?;
     let mut mirrors = Mirrors::new(&mut service, config, cluster);
     mirrors.add::<n::Pod>(&mut service, Some(format!("spec.nodeName={node}")));
     mirrors.add::<n::KuryrNode>(&mut service, Some(format!("metadata.name={node}")));

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{Client, api::ListParams, core::Request};
 use kuryr_proto::{Key, Kind, object::Body};
@@ -25,9 +25,14 @@ struct Page<T> {
 }
 
 pub fn request<T: Watched>() -> Request {
+    request_in::<T>(None)
+}
+
+fn request_in<T: Watched>(namespace: Option<&str>) -> Request {
+    let within = namespace.map(|name| format!("namespaces/{name}/")).unwrap_or_default();
     Request::new(match resource(T::KIND).unwrap_or_default() {
-        ("", plural) => format!("/api/v1/{plural}"),
-        (group, plural) => format!("/apis/{group}/{}/{plural}", T::VERSION),
+        ("", plural) => format!("/api/v1/{within}{plural}"),
+        (group, plural) => format!("/apis/{group}/{}/{within}{plural}", T::VERSION),
     })
 }
 
@@ -36,10 +41,20 @@ type Listed = (HashMap<Key, Packed>, u64);
 
 /// `deadline` is that of one page.
 pub async fn list<T: Watched>(client: &Client, fields: Option<String>, deadline: Duration) -> Result<Listed> {
+    list_in::<T>(client, None, fields, deadline).await
+}
+
+async fn list_in<T: Watched>(
+    client: &Client,
+    namespace: Option<&str>,
+    fields: Option<String>,
+    deadline: Duration,
+) -> Result<Listed> {
     let mut listed = HashMap::new();
     let mut params = ListParams { field_selector: fields, ..ListParams::default().limit(PAGE) };
     loop {
-        let page = timeout(deadline, client.request::<Page<T>>(request::<T>().list(&params)?)).await??;
+        let page =
+            timeout(deadline, client.request::<Page<T>>(request_in::<T>(namespace).list(&params)?)).await??;
         listed
             .extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body.into())));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -57,30 +72,59 @@ pub async fn version<T: Watched>(client: &Client, fields: Option<String>, deadli
     Ok(page.metadata.resource_version.unwrap_or_default().parse()?)
 }
 
+/// The caller lacks the right to that list.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+impl std::fmt::Display for Forbidden {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Forbidden {}
+
 /// For a command that looks once. A kind whose CRD is missing has no objects.
-pub async fn list_once(client: &Client, kind: Kind, field_selector: Option<String>) -> Result<Vec<Body>> {
+pub async fn list_once(
+    client: &Client,
+    kind: Kind,
+    namespace: Option<&str>,
+    fields: Option<String>,
+) -> Result<Vec<Body>> {
+    let is_name = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+    ensure!(
+        namespace.is_none_or(is_name),
+        "{:?} is not the name of a namespace",
+        namespace.unwrap_or_default()
+    );
     let deadline = Duration::from_secs(60);
     let listed = match kind {
-        Kind::Pod => list::<n::Pod>(client, field_selector, deadline).await,
-        Kind::Node => list::<n::Node>(client, field_selector, deadline).await,
-        Kind::Namespace => list::<n::Namespace>(client, field_selector, deadline).await,
-        Kind::Service => list::<n::Service>(client, field_selector, deadline).await,
-        Kind::EndpointSlice => list::<n::EndpointSlice>(client, field_selector, deadline).await,
-        Kind::NetworkPolicy => list::<n::NetworkPolicy>(client, field_selector, deadline).await,
-        Kind::Ingress => list::<n::Ingress>(client, field_selector, deadline).await,
-        Kind::OpenshiftRoute => list::<n::OpenshiftRoute>(client, field_selector, deadline).await,
-        Kind::KuryrNode => list::<n::KuryrNode>(client, field_selector, deadline).await,
-        Kind::KuryrPort => list::<n::KuryrPort>(client, field_selector, deadline).await,
-        Kind::KuryrNetwork => list::<n::KuryrNetwork>(client, field_selector, deadline).await,
-        Kind::KuryrGroupSet => list::<n::KuryrGroupSet>(client, field_selector, deadline).await,
-        Kind::KuryrLoadBalancer => list::<n::KuryrLoadBalancer>(client, field_selector, deadline).await,
+        Kind::Pod => list_in::<n::Pod>(client, namespace, fields, deadline).await,
+        Kind::Node => list_in::<n::Node>(client, namespace, fields, deadline).await,
+        Kind::Namespace => list_in::<n::Namespace>(client, namespace, fields, deadline).await,
+        Kind::Service => list_in::<n::Service>(client, namespace, fields, deadline).await,
+        Kind::EndpointSlice => list_in::<n::EndpointSlice>(client, namespace, fields, deadline).await,
+        Kind::NetworkPolicy => list_in::<n::NetworkPolicy>(client, namespace, fields, deadline).await,
+        Kind::Ingress => list_in::<n::Ingress>(client, namespace, fields, deadline).await,
+        Kind::OpenshiftRoute => list_in::<n::OpenshiftRoute>(client, namespace, fields, deadline).await,
+        Kind::KuryrNode => list_in::<n::KuryrNode>(client, namespace, fields, deadline).await,
+        Kind::KuryrPort => list_in::<n::KuryrPort>(client, namespace, fields, deadline).await,
+        Kind::KuryrNetwork => list_in::<n::KuryrNetwork>(client, namespace, fields, deadline).await,
+        Kind::KuryrGroupSet => list_in::<n::KuryrGroupSet>(client, namespace, fields, deadline).await,
+        Kind::KuryrLoadBalancer => list_in::<n::KuryrLoadBalancer>(client, namespace, fields, deadline).await,
         _ => bail!("no command reads the kind {kind:?}"),
     };
     match listed {
         Ok((objects, _)) => Ok(objects.values().filter_map(|it| it.unpack().body).collect()),
         Err(error) if error.downcast_ref().and_then(status) == Some(404) => Ok(Vec::new()),
         Err(error) => {
-            bail!("cannot list {}: {}", resource(kind).unwrap_or_default().1, describe(error.as_ref()))
+            let text =
+                format!("cannot list {}: {}", resource(kind).unwrap_or_default().1, describe(error.as_ref()));
+            Err(if error.downcast_ref().and_then(status) == Some(403) {
+                Forbidden(text).into()
+            } else {
+                anyhow!(text)
+            })
         }
     }
 }

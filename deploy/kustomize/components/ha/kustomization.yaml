@@ -11,17 +11,14 @@ replicas:
 patches:
   - target: {kind: Deployment, labelSelector: app.kubernetes.io/name=kuryr}
     patch: |
+      # With one node left, the second replica waits for another.
+      - {op: add, path: /spec/template/spec/topologySpreadConstraints/0/minDomains, value: 2}
       - op: add
         path: /spec/template/spec/affinity/podAntiAffinity
         value:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - {topologyKey: kubernetes.io/hostname}
           preferredDuringSchedulingIgnoredDuringExecution:
             - {weight: 100, podAffinityTerm: {topologyKey: topology.kubernetes.io/zone}}
-      # Each service's own selector. Kubernetes 1.30 would drop matchLabelKeys.
-      - op: copy
-        from: /spec/selector
-        path: /spec/template/spec/affinity/podAntiAffinity/requiredDuringSchedulingIgnoredDuringExecution/0/labelSelector
+      # Each service's own selector. Here, Kubernetes 1.30 would drop matchLabelKeys.
       - op: copy
         from: /spec/selector
         path: /spec/template/spec/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution/0/podAffinityTerm/labelSelector

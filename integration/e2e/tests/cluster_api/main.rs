@@ -71,7 +71,7 @@ fn a_new_cluster_comes_up_unaided_and_shares_its_nodes_and_services_with_the_clo
     await_ready(&guarded.start("a", NODE5));
     let node_group = || {
         let sets = kube::list(&format!("{KURYR}/kuryrgroupsets"));
-        let set = sets.iter().find(|set| set["spec"]["subject"] == "node/node5").expect("the node's");
+        let set = sets.iter().find(|set| set["spec"]["subject"] == NODE5.name).expect("the node's");
         let id = set["spec"]["groups"].as_object().and_then(|all| all.values().next()).expect("a group");
         let group = neutron::get("security_group", id.text());
         (group["id"].clone(), group["security_group_rules"].items().len())

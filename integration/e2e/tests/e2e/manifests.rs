@@ -42,10 +42,12 @@ fn a_replica_avoids_only_its_own_service_with_no_field_that_kubernetes_1_30_drop
     for pod in
         pod_specs().iter().filter(|pod| pod["metadata"]["labels"]["app.kubernetes.io/component"] != "agent")
     {
-        let term =
-            &pod["spec"]["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][0];
-        assert_eq!(term["labelSelector"]["matchLabels"], pod["metadata"]["labels"]);
-        assert!(!pod.to_string().contains("matchLabelKeys"));
+        let (affinity, spread) = (&pod["spec"]["affinity"], &pod["spec"]["topologySpreadConstraints"][0]);
+        let term = &affinity["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0]["podAffinityTerm"];
+        for selector in [&term["labelSelector"], &spread["labelSelector"]] {
+            assert_eq!(selector["matchLabels"], pod["metadata"]["labels"]);
+        }
+        assert!(!affinity.to_string().contains("matchLabelKeys"));
     }
 }
 

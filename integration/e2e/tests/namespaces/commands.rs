@@ -6,6 +6,7 @@ use kuryr_integration::{
     command::{cmd, kubectl, kuryr},
     env, kube, neutron,
     node::NODE1,
+    parse,
     proxy::Faults,
     wait::{eventually, such_that},
     workload::{IPAM_PORT, LB},
@@ -37,6 +38,16 @@ mod slow {
         shows(&format!("describe pod a -n {name}"), &["nothing", &port.id, "ACTIVE", port.ip(), &group]);
         shows(&format!("describe service {name}/web"), &[balancer.id(), &floating_ip, port.ip()]);
         shows(&format!("describe namespace {name}"), &[&network, &group, balancer.id()]);
+        shows(&format!("describe networkpolicy open -n {name}"), &["Selects:      a", &group]);
+        shows(
+            &format!("describe node {}", NODE1.name),
+            &[&port.id, &format!("held by {name}/a, in use, programmed"), "(all)"],
+        );
+        shows(&format!("describe service {name}/web"), &[&format!("Node port:    {}", web.node_port(0))]);
+        lab.service("typo").with("selector", json!({"app": "wbe"})).create();
+        shows(&format!("describe service {name}/typo"), &["no pod matches its selector app=wbe"]);
+        lab.service("nameless").with("ports", json!([{"port": 80, "targetPort": "htpp"}])).create();
+        shows(&format!("describe service {name}/nameless"), &["has a port named htpp"]);
         shows(&format!("get kuryrports -n {name}"), &[&port.id, port.ip(), NODE1.name]);
         shows(&format!("get kuryrloadbalancers -n {name}"), &[&web.ip, &floating_ip, balancer.id()]);
         shows(&format!("get kuryrnetworkpolicies -n {name}"), &[&group, "Ingress"]);
@@ -52,7 +63,7 @@ mod slow {
         shows(&format!("describe service late -n {name}"), &["a load balancer: lb is not running"]);
         shows(&format!("describe pod a -n {name}"), &["Cloud error", "503"]);
         lab.neutron().heal();
-        let status = kuryr("status -o json").json();
+        let status = parse(&kuryr("status -o json").outcome().stdout);
         assert!(status["waiting"].items().iter().any(|it| it["name"] == format!("{name}/late")), "{status}");
 
         let orphan = neutron::provide(&lab, "port", neutron::marked_port(&kube::cluster_id(), NODE1.name));

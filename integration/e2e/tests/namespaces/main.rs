@@ -15,6 +15,7 @@ mod interruptions;
 mod life_cycle;
 mod monitoring;
 mod networks;
+mod operating;
 mod policy;
 mod refusals;
 mod safe_defaults;

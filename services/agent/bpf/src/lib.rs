@@ -23,6 +23,12 @@ pub const FIRST_LINK: u32 = 2;
 /// By their indices in `refusals`.
 pub const REFUSALS: [&str; 3] = ["no_backend", "table_full", "no_port"];
 
+/// The other values of `attempts`.
+pub const WAITING: u32 = 3;
+pub const REFUSED: u32 = 4;
+/// The global that turns `attempts` on.
+pub const RECORDS_ATTEMPTS: &str = "records_attempts";
+
 macro_rules! shared {
     ($($(#[$doc:meta])* $name:ident, $size:literal { $($visibility:vis $field:ident: $type:ty),* })*) => {$(
         $(#[$doc])*
@@ -53,6 +59,10 @@ shared! {
     Link, 16 { pub node: u64, pub mac: [u8; 6], unused: u16 }
     /// The key of a route, without its length.
     Route, 20 { pub link: u32, pub destination: Address }
+    Tuple, 36 { source: Address, destination: Address, source_port: [u8; 2], destination_port: [u8; 2] }
+    FlowKey, 40 { pub tuple: Tuple, pub link: u16, pub protocol: u8, unused: u8 }
+    /// One direction of a translated connection.
+    Flow, 52 { lock: u32, pub to: Tuple, state: [u8; 12] }
 }
 
 impl From<IpAddr> for Address {
@@ -91,6 +101,16 @@ impl Frontend {
 
     pub fn at(&self) -> SocketAddr {
         SocketAddr::new(self.address.into(), u16::from_be_bytes(self.port))
+    }
+}
+
+impl Tuple {
+    pub fn source(&self) -> SocketAddr {
+        SocketAddr::new(self.source.into(), u16::from_be_bytes(self.source_port))
+    }
+
+    pub fn destination(&self) -> SocketAddr {
+        SocketAddr::new(self.destination.into(), u16::from_be_bytes(self.destination_port))
     }
 }
 

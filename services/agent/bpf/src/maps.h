@@ -65,3 +65,11 @@ struct direct { u32 seen[2]; };
 MAP(direct_udp, LRU_HASH, struct flow_key, struct direct, 1 << 13, 0);
 // The ports of a datagram, for its later fragments.
 MAP(fragments, LRU_HASH, struct datagram, u32, 1 << 12, 0);
+
+// What both write.
+
+// Connections that have had no answer yet, or a refusal, by their first packet as its sender wrote it.
+enum fate { WAITING = REFUSALS, REFUSED };
+MAP(attempts, LRU_HASH, struct flow_key, u32, 1 << 13, 0);
+// The outbound keys of UDP that has come in, so that only a first datagram counts as an attempt.
+MAP(heard_udp, LRU_HASH, struct flow_key, u8, 1 << 14, 0);

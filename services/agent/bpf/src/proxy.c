@@ -135,7 +135,14 @@ INLINE int translate_error(struct __sk_buff *skb, const struct packet *p, bool o
 	struct flow_key key = quoted.key;
 	reverse(&key.tuple, &quoted.key.tuple);
 	struct flow *flow = map_lookup(&flows, &key);
-	if (!fits(flow, outbound) || !same(&p->key.tuple.destination, &key.tuple.destination))
+	bool is_translated = fits(flow, outbound);
+	if (!outbound && type == (p->ipv6 ? 1 : 3)) {
+		struct flow_key sent = quoted.key;
+		if (is_translated)
+			reverse(&sent.tuple, &flow->to);
+		note_failure(&sent, REFUSED);
+	}
+	if (!is_translated || !same(&p->key.tuple.destination, &key.tuple.destination))
 		return TC_CONTINUE;
 
 	// A router on the way keeps its own address.
@@ -245,6 +252,8 @@ SECTION("classifier") int kuryr_egress(struct __sk_buff *skb)
 	bool may_start = p.key.protocol == TCP ? (p.tcp_flags & (SYN | ACK | RST)) == SYN : !p.is_later_fragment;
 	if (!may_start && !fits(flow, true))
 		return TC_CONTINUE;
+	if (may_start)
+		note_attempt(&p);
 	u32 time = now();
 	// Each SYN picks anew, so a retry gets past a dead backend. UDP looks at its pool once in a tick.
 	bool is_settled = flow && (!may_start || flow->is_reply || (p.key.protocol == UDP && flow->seen == time));
@@ -271,9 +280,11 @@ SECTION("classifier") int kuryr_ingress(struct __sk_buff *skb)
 		u32 time = now();
 		if (!has_expired(&p.key, flow, time)) {
 			touch(flow, &p, time);
+			note_answer(&p, &flow->to);
 			return rewrite(skb, &p, &flow->to) ? TC_CONTINUE : TC_DROP;
 		}
 	}
+	note_answer(&p, &p.key.tuple);
 	if (p.key.protocol == UDP && map_lookup(&nodes, &p.key.tuple.source)) {
 		struct flow_key answer = p.key;
 		reverse(&answer.tuple, &p.key.tuple);

@@ -1,6 +1,6 @@
 // Turns a packet into the answer of a closed port.
 #pragma once
-#include "packet.h"
+#include "attempts.h"
 
 INLINE u16 fold(u32 sum)
 {
@@ -64,6 +64,7 @@ INLINE int refuse(struct __sk_buff *skb, const struct packet *p, u32 why)
 	u64 *count = map_lookup(&refusals, &why);
 	if (count)
 		*count += 1;
+	note_failure(&p->key, why);
 	bool made = p->key.protocol == TCP ? make_reset(skb, p) : make_unreachable(skb, p);
 	return made ? turn_around(skb) : TC_DROP;
 }

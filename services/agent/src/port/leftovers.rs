@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, fs, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use kuryr_config::Config;
-use kuryr_runtime::{Service, Stop, process::grpc::RuntimeDir};
+use kuryr_runtime::{Service, Stop, process::runtime_dir::RuntimeDir};
 use tokio::time::timeout;
 
 use crate::{

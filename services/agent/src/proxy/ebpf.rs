@@ -5,8 +5,9 @@ pub mod filters;
 pub mod links;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs, io,
+    net::SocketAddr,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::Arc,
@@ -20,7 +21,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray},
     programs::SchedClassifier,
 };
-use kuryr_bpf::{self as bpf, Address, Endpoint, Frontend, Member, PoolId};
+use kuryr_bpf::{self as bpf, Address, Endpoint, FlowKey, Frontend, Member, PoolId};
 use nix::{
     errno::Errno,
     mount::{MntFlags, MsFlags, mount, umount2},
@@ -33,12 +34,19 @@ use crate::system::netns::Netns;
 
 /// In the agent's runtime directory. Each node has a file system of its own there, so it needs none on /sys.
 const MOUNT: &str = "bpf";
+const MOST_ATTEMPTS: usize = 1 << 13;
 const REFILL_MILLISECONDS: u32 = 50;
 
 pub struct Datapath {
     pub links: Links,
     pub counters: Counters,
     pub maps: ServiceMaps,
+    pub attempts: Attempts,
+}
+
+pub struct Attempts {
+    attempts: HashMap<MapData, FlowKey, u32>,
+    flows: HashMap<MapData, FlowKey, bpf::Flow>,
 }
 
 pub struct ServiceMaps {
@@ -56,9 +64,10 @@ pub struct Counters {
 
 impl Datapath {
     /// Fails unless the kernel takes both the program and its filters.
-    pub async fn load(dir: &Path) -> Result<Self> {
+    pub async fn load(dir: &Path, records_attempts: bool) -> Result<Self> {
         let root = dir.join(MOUNT);
-        let datapath = tokio::task::spawn_blocking(move || Self::open(&root)).await??;
+        let datapath =
+            tokio::task::spawn_blocking(move || Self::open(&root, records_attempts.into())).await??;
         let programs = datapath.links.programs.clone();
         let trial = async move |handle: &rtnetlink::Handle| {
             let loopback = crate::system::links::get(handle, "lo").await?.index;
@@ -69,7 +78,7 @@ impl Datapath {
         Ok(datapath)
     }
 
-    fn open(root: &Path) -> Result<Self> {
+    fn open(root: &Path, records_attempts: u32) -> Result<Self> {
         fs::create_dir_all(root)?;
         if statfs(root)?.filesystem_type() != BPF_FS_MAGIC {
             mount(Some("bpf"), root, Some("bpf"), MsFlags::empty(), Some("mode=700"))
@@ -77,7 +86,11 @@ impl Datapath {
         }
         let pins = pins(root);
         fs::create_dir_all(&pins)?;
-        let mut ebpf = EbpfLoader::new().btf(None).default_map_pin_directory(pins).load(bpf::PROGRAM)?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global(bpf::RECORDS_ATTEMPTS, &records_attempts, true)
+            .default_map_pin_directory(pins)
+            .load(bpf::PROGRAM)?;
         let (egress, egress_id) = program(&mut ebpf, bpf::EGRESS)?;
         let programs = Programs { egress, egress_id, ingress: program(&mut ebpf, bpf::INGRESS)?.0 };
         let usage = Arc::new(map(&mut ebpf, "usage")?);
@@ -85,6 +98,7 @@ impl Datapath {
         Ok(Self {
             links: Links::new(programs, links, routes, Arc::clone(&usage))?,
             counters: Counters { usage, refusals: map(&mut ebpf, "refusals")? },
+            attempts: Attempts { attempts: map(&mut ebpf, "attempts")?, flows: map(&mut ebpf, "flows")? },
             maps: ServiceMaps {
                 frontends: map(&mut ebpf, "frontends")?,
                 pools: map(&mut ebpf, "pools")?,
@@ -196,6 +210,20 @@ impl ServiceMaps {
 
     pub fn set_node(&mut self, address: Address, node: Option<bpf::Node>) -> Result<()> {
         put(&mut self.nodes, address, node)
+    }
+}
+
+impl Attempts {
+    /// Each with its fate. A key that goes meanwhile makes the kernel begin again, so the walk has a limit.
+    pub fn all(&self) -> BTreeMap<FlowKey, u32> {
+        self.attempts.iter().take(MOST_ATTEMPTS).flatten().collect()
+    }
+
+    /// Gives the backend too, if the connection was translated.
+    pub fn take(&mut self, key: &FlowKey) -> Option<SocketAddr> {
+        let _ = self.attempts.remove(key);
+        let backend = self.flows.get(key, 0).ok()?.to.destination();
+        (backend.port() > 0 && backend != key.tuple.destination()).then_some(backend)
     }
 }
 

@@ -97,7 +97,6 @@ struct Keeper {
     listeners: Listeners,
     /// Of this round, each with the reason of its Event.
     problems: Vec<(&'static str, String)>,
-    logged: Vec<String>,
 }
 
 impl Proxy {
@@ -122,12 +121,14 @@ impl Proxy {
                 None => {}
             }
             for (reason, problem) in &keeper.problems {
-                if !keeper.logged.contains(problem) {
-                    tracing::warn!("{problem}");
-                }
                 self.events.warning(self.subject.clone(), reason, problem.clone());
             }
-            keeper.logged = keeper.problems.drain(..).map(|(_, problem)| problem).collect();
+            let problems = Vec::from_iter(keeper.problems.drain(..).map(|(_, problem)| problem));
+            if problems.is_empty() {
+                self.advice.pass()
+            } else {
+                self.advice.fail(problems.join("\n"))
+            }
             sleep(PAUSE).await;
             tokio::select! {
                 changed = needs.changed() => changed?,

@@ -7,16 +7,49 @@ use ipnet::Ipv4Net;
 
 use super::{ConfigArgs, Output};
 
-/// With no configuration given, that of the installation is read from the cluster.
+/// With none of these, the installation's settings are read from the cluster.
+#[derive(Debug, Args)]
+pub struct SettingsArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    /// The folder of a kustomize overlay, whose settings and credentials to use
+    #[arg(short = 'k', long, value_name = "DIR", conflicts_with_all = ["config_file", "config_dir"])]
+    pub overlay: Option<PathBuf>,
+    /// The entry of clouds.yaml to log in with, in place of the installation's credentials
+    #[arg(long, value_name = "NAME")]
+    pub cloud: Option<String>,
+}
+
 #[derive(Debug, Args)]
 pub struct OperatorArgs {
     #[command(flatten)]
-    pub config: ConfigArgs,
+    pub settings: SettingsArgs,
     /// By default $KUBECONFIG, then ~/.kube/config
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     #[arg(short, long, value_enum, default_value_t = Output::Table)]
     pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct StatusArgs {
+    /// Block until all is well
+    #[arg(long)]
+    pub wait: bool,
+    /// How long to wait at most, such as 90s or 10m
+    #[arg(long, value_name = "TIME", default_value = "5m", requires = "wait")]
+    pub timeout: jiff::SignedDuration,
+    #[command(flatten)]
+    pub operator: OperatorArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct SweepArgs {
+    /// Consent to the deletion of so many orphans of one kind, where [kubernetes] max_orphans holds them back
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    pub max_orphans: u32,
+    #[command(flatten)]
+    pub operator: OperatorArgs,
 }
 
 #[derive(Debug, Args)]
@@ -41,6 +74,10 @@ pub enum Described {
     Service,
     #[value(alias = "ns")]
     Namespace,
+    #[value(name = "networkpolicy", alias = "netpol")]
+    NetworkPolicy,
+    #[value(alias = "no")]
+    Node,
 }
 
 #[derive(Debug, Args)]
@@ -48,9 +85,6 @@ pub struct PurgeArgs {
     /// By default that of the kubeconfig's cluster; without either, the IDs in the cloud are listed
     #[arg(long, value_name = "ID")]
     pub cluster_id: Option<String>,
-    /// An entry of clouds.yaml, in place of a configuration
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["config_file", "config_dir"])]
-    pub cloud: Option<String>,
     /// Do not ask
     #[arg(long)]
     pub yes: bool,
@@ -137,7 +171,7 @@ pub struct DowngradeArgs {
     #[arg(long)]
     pub yes: bool,
     #[command(flatten)]
-    pub config: ConfigArgs,
+    pub settings: SettingsArgs,
     /// By default $KUBECONFIG, then ~/.kube/config
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,

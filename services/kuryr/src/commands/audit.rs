@@ -22,8 +22,9 @@ use serde::Serialize;
 
 use crate::{
     cli::OperatorArgs,
+    installation::Installation,
     inventory::{Inventory, Resource},
-    operator::{Installation, connect},
+    operator::connect,
     snapshot::Snapshot,
     terminal::{progress, table},
 };
@@ -45,8 +46,8 @@ fn drift(kind: &'static str, id: &str, details: String) -> Difference {
 }
 
 pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
-    let installation = Installation::read(&client, &args.config.sources).await?;
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
+    let installation = Installation::read(&client, &args.settings).await?;
     let id = cluster_id(&client, &installation.config.kubernetes).await?;
     let inventory = Inventory::new(&installation.config, &installation.cloud()?, &id).await?;
     let mut found = compare(&client, &installation.config, &inventory).await?;

@@ -1,23 +1,26 @@
 //! `kuryr describe`: an object, joined through its records to what the cloud has now.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use kube::Client;
 use kuryr_cloud::{Priority, neutron::Neutron, octavia::Octavia};
-use kuryr_proto::ObjectName;
+use kuryr_proto::{Kind, ListPortsRequest, ObjectName, agent_client::AgentClient};
+use kuryr_records::group_set::Owner;
+
 use serde::Serialize;
-use tokio::time::timeout;
 
 use super::table::{self as node_table, Entry};
 use crate::{
-    cli::{DescribeArgs, Described},
-    operator::{Installation, connect},
+    cli::{DescribeArgs, Described, Output},
+    installation::Installation,
+    operator::{connect, dial, selector_of},
+    pods,
     snapshot::Snapshot,
     terminal::{plain, table},
 };
 
 const MISSING: &str = "MISSING";
-const NODE_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +28,8 @@ struct Description {
     name: String,
     waits_for: Option<String>,
     last_warning: Option<String>,
+    /// What else is worth knowing, by its heading.
+    facts: Vec<(&'static str, String)>,
     resources: Vec<Resource>,
     /// Why the resources are not all there.
     cloud_error: Option<String>,
@@ -47,16 +52,23 @@ struct Reader<'a> {
     neutron: Neutron,
     octavia: Octavia,
     found: Vec<Resource>,
+    /// For a node: what its agent says of each port.
+    wired: BTreeMap<String, String>,
 }
 
 pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: DescribeArgs) -> Result<()> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
     let key = match (kind, name.split_once('/')) {
         (Described::Namespace, _) => ObjectName::new(&name, &name),
         (_, Some((namespace, name))) => ObjectName::new(namespace, name),
         (_, None) => ObjectName::new(namespace.as_deref().unwrap_or(client.default_namespace()), &name),
     };
-    let cluster = &Snapshot::read(&client, Some(&key.namespace)).await?;
+    let within = (!matches!(kind, Described::Node)).then_some(&*key.namespace);
+    let (mut cluster, mut facts) = (Snapshot::read(&client, within).await?, Vec::new());
+    if matches!(kind, Described::Service) {
+        add_backends(&client, &mut cluster, &key).await?;
+    }
+    let cluster = &cluster;
     let (name, uid, waits_for) = match kind {
         Described::Pod => {
             let pod =
@@ -65,7 +77,39 @@ pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: D
         }
         Described::Service => {
             let service = cluster.services.get(&key).with_context(|| format!("there is no Service {key}"))?;
-            (format!("service {key}"), &service.uid, cluster.wait_of_service(service))
+            let node_ports = service
+                .node_ports
+                .iter()
+                .map(|it| format!("{} for {}/{}", it.node_port, it.port, it.protocol));
+            facts.extend(node_ports.map(|it| ("Node port", it)));
+            let lack = |port| {
+                Some(format!(
+                    "a backend for its port {}: {}",
+                    (port as &kuryr_proto::ServicePort).port,
+                    cluster.lack_of_backends(service, port)?
+                ))
+            };
+            let lack = service.ports.iter().filter(|_| service.r#type != "ExternalName").find_map(lack);
+            (format!("service {key}"), &service.uid, cluster.wait_of_service(service).or(lack))
+        }
+        Described::NetworkPolicy => {
+            let policy =
+                cluster.policies.get(&key).with_context(|| format!("there is no NetworkPolicy {key}"))?;
+            let pods =
+                Vec::from_iter(cluster.pods.values().filter(|pod| policy.selects(pod)).map(|pod| &*pod.name));
+            let ways = [("ingress", &policy.ingress), ("egress", &policy.egress)];
+            let ways = ways
+                .iter()
+                .filter_map(|(way, all)| Some(format!("{way}, with {} rules", all.as_ref()?.rules.len())));
+            facts.push(("Selects", if pods.is_empty() { "no pod".into() } else { pods.join(" ") }));
+            facts.extend(ways.map(|it| ("Isolates", it)));
+            (format!("networkpolicy {key}"), &policy.uid, cluster.wait_of_policy(policy))
+        }
+        Described::Node => {
+            let node = cluster.nodes.get(&name).with_context(|| format!("there is no node {name}"))?;
+            // An agent's Events have the name in place of the UID.
+            let uid = if cluster.warnings.contains_key(&node.uid) { &node.uid } else { &node.name };
+            (format!("node {name}"), uid, cluster.wait_of_node(node))
         }
         Described::Namespace => {
             let namespace =
@@ -73,36 +117,64 @@ pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: D
             (format!("namespace {name}"), &namespace.uid, cluster.wait_of_namespace(namespace))
         }
     };
+    let (mut on_node, mut table, mut wired) = (None, Vec::new(), BTreeMap::new());
+    let asked = match kind {
+        Described::Service => node_table::of_service(&client, node.as_deref(), &key)
+            .await
+            .map(|(name, entries)| (on_node, table) = (Some(name), entries)),
+        Described::Node => wired_ports(&client, &key.name).await.map(|ports| wired = ports),
+        _ => Ok(()),
+    };
+    let node_error = asked.err().map(|error| format!("{error:#}"));
     // What it waits for is worth most when the cloud is down.
     let mut resources = Vec::new();
     let read = async {
-        let installation = Installation::read(&client, &args.config.sources).await?;
+        let installation = Installation::read(&client, &args.settings).await?;
         let cloud = installation.cloud()?;
         let (neutron, octavia) =
             (cloud.neutron(Priority::Urgent), cloud.octavia(&installation.config.octavia_defaults));
-        let mut reader = Reader { cluster, neutron, octavia, found: Vec::new() };
+        let mut reader = Reader { cluster, neutron, octavia, found: Vec::new(), wired };
         let result = match kind {
             Described::Pod => reader.pod(&key).await,
             Described::Service => reader.service(&key).await,
             Described::Namespace => reader.namespace(&key.namespace).await,
+            Described::NetworkPolicy => reader.group_set(Owner::Policy(uid.clone())).await,
+            Described::Node => reader.node(&key.name).await,
         };
         resources = reader.found;
         result
     };
     let cloud_error = read.await.err().map(|error| format!("{error:#}"));
     let last_warning = cluster.warnings.get(uid).cloned();
-    let (mut on_node, mut table, mut node_error) = (None, Vec::new(), None);
-    if matches!(kind, Described::Service) {
-        let read = timeout(NODE_DEADLINE, node_table::of_service(&client, node.as_deref(), &key)).await;
-        match read.context("the node does not answer").flatten() {
-            Ok((name, entries)) => (on_node, table) = (Some(name), entries),
-            Err(error) => node_error = Some(format!("{error:#}")),
-        }
-    }
     let node = on_node;
     let description =
-        Description { name, waits_for, last_warning, resources, cloud_error, node, table, node_error };
+        Description { name, waits_for, last_warning, facts, resources, cloud_error, node, table, node_error };
     args.output.show(&description, || description.for_people())
+}
+
+async fn add_backends(client: &Client, cluster: &mut Snapshot, key: &ObjectName) -> Result<()> {
+    let Some(service) = cluster.services.get_mut(key) else { return Ok(()) };
+    service.selector = selector_of(client, key).await?;
+    let slices = kuryr_watcher::list_once(client, Kind::EndpointSlice, Some(&key.namespace), None).await?;
+    slices.into_iter().for_each(|body| cluster.add(body));
+    Ok(())
+}
+
+async fn wired_ports(client: &Client, node: &str) -> Result<BTreeMap<String, String>> {
+    let agent = pods::agent(client, Some(node)).await?;
+    Ok(serde_json::from_str(&pods::run(client, &agent, &["local", "ports"], node_table::DEADLINE).await?)?)
+}
+
+pub async fn ports_of_this_node() -> Result<()> {
+    let mut agent =
+        AgentClient::new(dial(Path::new(pods::RUNTIME_DIR), "agent", "agent", "it is starting").await?);
+    let reply =
+        agent.list_ports(ListPortsRequest {}).await.map_err(|status| anyhow!("{}", status.message()))?;
+    let ports = reply.into_inner().ports.into_iter().map(|port| {
+        let place = if port.attachment.is_some() { "in use" } else { "in no sandbox" };
+        (port.id, format!("{place}, {}", if port.programmed { "programmed" } else { "not programmed" }))
+    });
+    Output::Json.show(&BTreeMap::from_iter(ports), String::new)
 }
 
 impl Description {
@@ -121,7 +193,8 @@ impl Description {
         let on_node =
             |node| format!("\nOn the node {}:\n{}", plain(node), node_table::for_people(&self.table));
         let on_node = self.node.as_deref().map(on_node).unwrap_or_default();
-        String::from_iter(lines.into_iter().filter_map(line)) + "\n" + &resources + &on_node
+        let facts = self.facts.iter().map(|(key, text)| (*key, Some(text.as_str())));
+        String::from_iter(lines.into_iter().chain(facts).filter_map(line)) + "\n" + &resources + &on_node
     }
 }
 
@@ -208,6 +281,38 @@ impl Reader<'_> {
         Ok(())
     }
 
+    async fn node(&mut self, name: &str) -> Result<()> {
+        let cluster = self.cluster;
+        if let Some(Ok(ledger)) = cluster.ledgers.get(name) {
+            let own = ledger.host.iter().map(|host| (&host.port_id, "the node's own".to_owned()));
+            let of_pods = ledger.ports.iter().map(|port| {
+                let holder = port.holder.as_ref().map(|it| format!(" by {}/{}", it.namespace, it.name));
+                (&port.id, format!("{:?}{}", port.state, holder.unwrap_or_default()).to_lowercase())
+            });
+            for some in Vec::from_iter(own.chain(of_pods)).chunks(kuryr_cloud::neutron::VALUES_PER_FILTER) {
+                let found = self
+                    .neutron
+                    .ports(&Vec::from_iter(some.iter().map(|(id, _)| ("id", id.as_str()))))
+                    .await?;
+                for (id, state) in some {
+                    let port = found.iter().find(|port| port.id == **id);
+                    let addresses =
+                        port.iter().flat_map(|it| &it.fixed_ips).map(|it| it.ip_address.to_string());
+                    let details =
+                        Vec::from_iter(addresses.chain([state.clone()]).chain(self.wired.remove(*id)))
+                            .join(", ");
+                    self.note("port", id, port.map(|port| (&*port.status, details)));
+                }
+            }
+        }
+        self.group_set(Owner::Node(cluster.nodes[name].uid.clone())).await
+    }
+
+    async fn group_set(&mut self, owner: Owner) -> Result<()> {
+        let record = self.cluster.group_sets.get(&owner.to_string());
+        self.groups(&Vec::from_iter(record.iter().flat_map(|it| it.groups.values().cloned()))).await
+    }
+
     async fn subnet(&mut self, id: &str) -> Result<()> {
         let found = self.neutron.subnets(&[("id", id)]).await?.pop();
         self.note("subnet", id, found.map(|subnet| ("", subnet.cidr.to_string())));
@@ -217,7 +322,11 @@ impl Reader<'_> {
     async fn groups(&mut self, ids: &[String]) -> Result<()> {
         for id in ids {
             let found = self.neutron.security_groups(&[("id", id)]).await?.pop();
-            let title = |name: &str| name.split(' ').next().unwrap_or_default().to_owned();
+            // Several groups of one owner differ only in the key at the name's end.
+            let title = |name: &str| match (name.split_once(' '), name.rsplit_once('/')) {
+                (Some((title, _)), Some((_, key))) => format!("{title} ({key})"),
+                _ => name.to_owned(),
+            };
             let found = found.map(|it| ("", format!("{}, {} rules", title(&it.name), it.rules.len())));
             self.note("security group", id, found);
         }

@@ -2,7 +2,7 @@
 
 mod account;
 pub mod changes;
-mod layout;
+pub mod layout;
 mod nodes;
 
 use std::process::ExitCode;
@@ -15,8 +15,9 @@ use kuryr_proto::Node;
 
 use crate::{
     cli::OperatorArgs,
+    installation::Installation,
     kube_proxy, node_local_dns,
-    operator::{Installation, connect},
+    operator::connect,
     snapshot::Snapshot,
     terminal::{Finding, Verdict, exit_code, plain, progress},
 };
@@ -53,8 +54,8 @@ impl Report {
 }
 
 pub async fn run(args: OperatorArgs) -> Result<ExitCode> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
-    let installation = Installation::read(&client, &args.config.sources).await?;
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
+    let installation = Installation::read(&client, &args.settings).await?;
     let (config, mut report) = (&installation.config, Report::default());
     let cluster = Snapshot::read(&client, None).await?;
     report.add("configuration", Ok(configuration(config)));

@@ -27,22 +27,25 @@ use serde_json::json;
 
 use crate::{
     cli::{Downgrade, DowngradeArgs},
+    installation::Installation,
     inventory::{Inventory, Resource},
-    operator::{Installation, api_of, connect, list_all, require_stopped},
+    operator::{api_of, connect, list_all, require_stopped},
     snapshot::Snapshot,
     terminal::{Consent, print},
 };
 
 pub async fn run(args: DowngradeArgs) -> Result<()> {
-    let (sources, consent) = (&args.config.sources, Consent(args.yes));
+    let (sources, consent) = (&args.settings.config.sources, Consent(args.yes));
     if let Downgrade::Node = args.step {
-        let node = kuryr_agent::Leftovers::find(Arc::new(sources.load()?), &host_name()?).await?;
+        let node =
+            kuryr_agent::Leftovers::find(Arc::new(Installation::on_host(&args.settings)?), &host_name()?)
+                .await?;
         if consent.to_remove("idle ports' links, the node ports, and the agent's hold on running pods")? {
             node.hand_back().await?;
         }
     } else {
         let client = &connect(args.kubeconfig.as_deref(), sources).await?;
-        let installation = Installation::read(client, sources).await?;
+        let installation = Installation::read(client, &args.settings).await?;
         let config = &installation.config;
         let (cloud, id) = (installation.cloud()?, cluster_id(client, &config.kubernetes).await?);
         let inventory = &Inventory::new(config, &cloud, &id).await?;

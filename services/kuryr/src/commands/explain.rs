@@ -1,50 +1,26 @@
-//! `kuryr explain`. The policy service has both the cluster and the cloud in reach, so this only asks it.
+//! `kuryr explain`. It needs only the caller's own rights, and tells as much as those show.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use kuryr_proto::{ExplainRequest, explain_response::Side, policy_client::PolicyClient};
+use anyhow::{Result, ensure};
 
-use crate::{cli::ExplainArgs, operator::dial, terminal::print};
+use crate::{
+    cli::ExplainArgs,
+    installation::Installation,
+    operator::connect,
+    terminal::progress,
+    way::{self, Name},
+};
 
-pub async fn run(ExplainArgs { source, destination, port, runtime_dir }: ExplainArgs) -> Result<()> {
-    let (number, protocol) = port.split_once('/').unwrap_or((&port, "TCP"));
-    let (number, protocol) =
-        (number.parse().with_context(|| format!("{port:?} is not a port"))?, protocol.to_uppercase());
-    let advice = "with policy on, run `kubectl exec -n kube-system deploy/kuryr-policy -- kuryr explain ...`";
-    let channel = dial(&runtime_dir, "policy", "policy service", advice).await?;
-    let request = ExplainRequest {
-        source: source.clone(),
-        destination: destination.clone(),
-        protocol: protocol.clone(),
-        port: number,
-    };
-    let answer = PolicyClient::new(channel).explain(request).await;
-    let answer = answer.map_err(|status| anyhow!("{}", status.message()))?.into_inner();
-    let (egress, ingress) = (answer.egress.unwrap_or_default(), answer.ingress.unwrap_or_default());
-    print(&format!(
-        "{source} ({}) to {destination} ({}) on {number}/{protocol}: {}\negress: {}\ningress: {}\n",
-        answer.source_address,
-        answer.destination_address,
-        if egress.allowed && ingress.allowed { "allowed" } else { "denied" },
-        describe(&egress, &source),
-        describe(&ingress, &destination),
-    ))?;
-    ensure!(agrees(&egress) && agrees(&ingress), "Neutron disagrees with the policies");
+pub async fn run(ExplainArgs { from, to, port, namespace, operator: args }: ExplainArgs) -> Result<()> {
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
+    let namespace = namespace.as_deref().unwrap_or(client.default_namespace());
+    let (from, to, busy) =
+        (Name::parse(&from, namespace)?, Name::parse(&to, namespace)?, progress("Following it", 0));
+    let installation = Installation::read(&client, &args.settings).await;
+    let way =
+        way::trace(&client, installation.as_ref().map_err(|error| format!("{error:#}")), &from, &to, &port)
+            .await?;
+    drop(busy);
+    args.output.show(&way, || way.to_string())?;
+    ensure!(way.has_neutron_s_consent(), "Neutron disagrees with the policies");
     Ok(())
-}
-
-fn agrees(side: &Side) -> bool {
-    side.allowed != side.rule_id.is_empty()
-}
-
-fn describe(side: &Side, pod: &str) -> String {
-    let verdict = match (side.isolated_by.is_empty(), side.allowed) {
-        (true, _) => format!("allowed, as no policy isolates {pod}"),
-        (false, true) => format!("allowed by rule {} of the policy {}", side.policy_rule, side.policy),
-        (false, false) => format!("denied, as no rule of {} allows it", side.isolated_by.join(" or ")),
-    };
-    let rule = match side.rule_id.as_str() {
-        "" => "no rule of the port's groups allows it".to_owned(),
-        id => format!("the rule {id} of the group {}", side.group_id),
-    };
-    format!("{verdict}\n  Neutron {}: {rule}", if agrees(side) { "agrees" } else { "disagrees" })
 }

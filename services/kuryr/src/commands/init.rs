@@ -15,8 +15,9 @@ use serde::Serialize;
 use crate::{
     cli::{InitArgs, LoadBalancers, Output},
     distribution::Distribution,
+    installation::Installation,
     node_groups,
-    operator::{Installation, kube_config},
+    operator::kube_config,
     snapshot::Snapshot,
     terminal::table,
 };
@@ -70,7 +71,13 @@ pub async fn run(args: InitArgs) -> Result<()> {
         let (text, secrets) =
             (overlay::configuration(&api_root, &built), overlay::credentials(&args.cloud, login)?);
         match &image {
-            Some(image) => overlay::write(&args, image, distribution.component, &text, secrets, &mut steps)?,
+            Some(image) => {
+                let has_room_for_two = cluster.nodes.values().filter(|node| !node.cordoned).count() > 1;
+                let components = Vec::from_iter(
+                    distribution.component.into_iter().chain(has_room_for_two.then_some("ha")),
+                );
+                overlay::write(&args, image, &components, &text, secrets, &mut steps)?
+            }
             None => in_cluster::store(&client, args.dry_run, &text, secrets, &mut steps).await?,
         }
         anyhow::Ok((built, Config::from_text(&text)?))

@@ -10,26 +10,24 @@ use kuryr_runtime::k8s::cluster_id;
 
 use crate::{
     cli::PurgeArgs,
+    installation::Installation,
     inventory::{Inventory, Resource},
-    operator::{Installation, connect, require_stopped},
+    operator::{connect, require_stopped},
     snapshot::Snapshot,
     terminal::{is_confirmed, table},
 };
 
-pub async fn run(
-    PurgeArgs { cluster_id: named, cloud, yes, even_active, operator: args }: PurgeArgs,
-) -> Result<()> {
-    let (sources, client) =
-        (&args.config.sources, connect(args.kubeconfig.as_deref(), &args.config.sources).await);
-    let installation = match (cloud, &client) {
-        (Some(name), _) => {
-            let mut config = Config::from_text("")?;
-            config.neutron.cloud = Some(name);
-            Installation::of(config)
+pub async fn run(PurgeArgs { cluster_id: named, yes, even_active, operator: args }: PurgeArgs) -> Result<()> {
+    let (settings, client) =
+        (&args.settings, connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await);
+    let installation = match (Installation::given(settings)?, &client) {
+        (Some(given), _) => given,
+        // The cluster may be another than the one to purge.
+        (None, _) if settings.cloud.is_some() => {
+            Installation::of(Config::from_text("")?).logging_in(settings)?
         }
-        (None, _) if !sources.paths.is_empty() => Installation::of(sources.load()?),
-        (None, Ok(client)) => Installation::read(client, sources).await?,
-        (None, Err(_)) => bail!("with no cluster to ask, pass --cloud or --config-file"),
+        (None, Ok(client)) => Installation::read(client, settings).await?,
+        (None, Err(_)) => bail!("with no cluster to ask, pass --cloud, or the overlay's folder with -k"),
     };
     let (config, cloud) = (&installation.config, installation.cloud()?);
     let live = match &client {

@@ -1,5 +1,7 @@
 //! Runs one service, or several in one process.
 
+pub mod succession;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -24,21 +26,31 @@ pub enum Role {
     Controller,
 }
 
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Watcher => "watcher",
+            Self::IpamPort => "ipam-port",
+            Self::Lb => "lb",
+            Self::Policy => "policy",
+            Self::Agent => "agent",
+            Self::Controller => "controller",
+        }
+    }
+
+    fn calls_cloud(self) -> bool {
+        !matches!(self, Self::Watcher | Self::Agent)
+    }
+}
+
 pub async fn run(role: Role, sources: Sources) -> Result<()> {
     let config = Arc::new(sources.load()?);
     let mut warnings = config.warnings.clone();
-    if matches!(role, Role::IpamPort | Role::Lb | Role::Policy | Role::Controller) {
+    if role.calls_cloud() {
         config.require_controller()?;
         warnings.extend(config.controller_warnings());
     }
-    let name = match role {
-        Role::Watcher => "kuryr-watcher",
-        Role::IpamPort => "kuryr-ipam-port",
-        Role::Lb => "kuryr-lb",
-        Role::Policy => "kuryr-policy",
-        Role::Agent => "kuryr-agent",
-        Role::Controller => "kuryr-controller",
-    };
+    let name = format!("kuryr-{}", role.name()).leak();
     let telemetry = Telemetry::start(name, &config)?;
     tracing::info!("{name} {} is starting", env!("CARGO_PKG_VERSION"));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -50,6 +62,8 @@ pub async fn run(role: Role, sources: Sources) -> Result<()> {
 async fn serve(role: Role, config: Arc<Config>, sources: Sources, stop: Stop) -> Result<()> {
     let cluster = Cluster::new(&config.kubernetes).await?;
     let (runtime_dir, node) = (&config.default.runtime_dir, host_name()?);
+    let turn = succession::await_turn(role, &config, &cluster, &sources, &node);
+    let Some(()) = stop.run_until_cancelled(turn).await.transpose()? else { return Ok(()) };
     let (agent_dir, cloud) = (runtime_dir.join("agent"), Origin::Files(sources));
     let local = |dir| Source::Local(socket_path(dir, "watcher"));
     let shared = || {

@@ -1,23 +1,29 @@
 //! `kuryr status`. It reads only the cluster, so it works while the cloud is down.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use kube::Client;
 use kuryr_records::ledger::Counts;
 use kuryr_runtime::sharding::shards;
 use serde::Serialize;
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    cli::OperatorArgs,
+    cli::StatusArgs,
     operator::connect,
-    snapshot::{Snapshot, Workers},
-    terminal::table,
+    parts::{self, Part},
+    snapshot::Snapshot,
+    terminal::{plain, progress, table},
 };
+
+const PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Status {
-    services: BTreeMap<String, Workers>,
+    well: bool,
+    services: BTreeMap<String, Part>,
     nodes: usize,
     ready_nodes: usize,
     ports: Counts,
@@ -35,45 +41,94 @@ struct Waiting {
     waits_for: String,
 }
 
-pub async fn run(args: OperatorArgs) -> Result<()> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
-    let status = Status::of(&Snapshot::read(&client, None).await?);
-    args.output.show(&status, || status.for_people())
+pub async fn run(StatusArgs { wait, timeout, operator: args }: StatusArgs) -> Result<ExitCode> {
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
+    let (start, busy) = (Instant::now(), progress("Reading the cluster", 0));
+    let status = loop {
+        let (asked, status) = (Instant::now(), Status::read(&client).await);
+        if !wait || status.as_ref().is_ok_and(|it| it.well) || start.elapsed() >= timeout.unsigned_abs() {
+            break status?;
+        }
+        let first = status.map_or_else(|error| Some(format!("{error:#}")), |it| it.problems().next());
+        busy.set_message(format!("Waiting: {:.100}", plain(&first.unwrap_or_default())));
+        // A large cluster takes long to list, and is listed less often.
+        sleep(PAUSE.max(2 * asked.elapsed())).await;
+    };
+    drop(busy);
+    args.output.show(&status, || status.for_people())?;
+    Ok(ExitCode::from(u8::from(!status.well)))
+}
+
+fn waiting(cluster: &Snapshot) -> Vec<Waiting> {
+    let mut all = Vec::new();
+    let mut add = |kind, name: &dyn ToString, wait: Option<String>| {
+        all.extend(wait.map(|waits_for| Waiting { kind, name: name.to_string(), waits_for }));
+    };
+    cluster.nodes.iter().for_each(|(name, it)| add("node", name, cluster.wait_of_node(it)));
+    cluster.namespaces.iter().for_each(|(name, it)| add("namespace", name, cluster.wait_of_namespace(it)));
+    for (name, pod) in
+        cluster.pods.iter().filter(|(_, it)| !it.node.is_empty() && !cluster.waits_for_kubelet(it))
+    {
+        add("pod", name, cluster.wait_of_pod(pod));
+    }
+    cluster.services.iter().for_each(|(name, it)| add("service", name, cluster.wait_of_service(it)));
+    cluster.policies.iter().for_each(|(name, it)| add("networkpolicy", name, cluster.wait_of_policy(it)));
+    let records = cluster.networks.keys().chain(cluster.ports.keys()).chain(cluster.balancers.keys());
+    let mut vanished =
+        Vec::from_iter(records.map(|it| &it.namespace).filter(|it| !cluster.namespaces.contains_key(*it)));
+    vanished.sort();
+    vanished.dedup();
+    for name in vanished {
+        add(
+            "namespace",
+            name,
+            Some("a namespace of this name, without which its records cannot be removed".into()),
+        );
+    }
+    all
 }
 
 impl Status {
-    fn of(cluster: &Snapshot) -> Self {
-        let entry = |kind, name: String, wait: Option<String>| Some(Waiting { kind, name, waits_for: wait? });
-        let namespaces = cluster.namespaces.iter();
-        let namespaces = namespaces
-            .filter_map(|(name, it)| entry("namespace", name.clone(), cluster.wait_of_namespace(it)));
-        let pods = cluster.pods.iter().filter(|(_, pod)| !pod.node.is_empty());
-        let pods = pods.filter_map(|(name, pod)| entry("pod", name.to_string(), cluster.wait_of_pod(pod)));
-        let services = cluster.services.iter();
-        let services =
-            services.filter_map(|(name, it)| entry("service", name.to_string(), cluster.wait_of_service(it)));
-        let mut workers = cluster.workers.clone();
-        workers.entry("watcher".into()).or_default();
+    async fn read(client: &Client) -> Result<Self> {
+        let cluster = &Snapshot::read_quietly(client, None).await?;
+        let (services, waiting) = (parts::read(client, cluster).await?, waiting(cluster));
         let sum =
             |count: fn(Counts) -> u32| cluster.ledgers().map(|(_, ledger)| count(ledger.counts())).sum();
         let (held, idle, in_transit) = (sum(|it| it.held), sum(|it| it.idle), sum(|it| it.in_transit));
-        Self {
-            services: workers,
+        Ok(Self {
+            well: waiting.is_empty() && services.values().all(|part| part.problems.is_empty()),
+            services,
             nodes: cluster.nodes.len(),
             ready_nodes: cluster.nodes.values().filter(|node| node.ready).count(),
             ports: Counts { held, idle, in_transit },
             networks: cluster.networks.len(),
             load_balancers: cluster.balancers.values().filter(|it| !it.load_balancer_id.is_empty()).count(),
             security_groups: cluster.group_sets.values().map(|set| set.groups.len()).sum(),
-            waiting: namespaces.chain(pods).chain(services).collect(),
-        }
+            waiting,
+        })
+    }
+
+    fn problems(&self) -> impl Iterator<Item = String> {
+        let of_parts = self
+            .services
+            .iter()
+            .flat_map(|(name, part)| part.problems.iter().map(move |it| format!("{name}: {it}")));
+        of_parts.chain(
+            self.waiting.iter().map(|it| format!("{} {} waits for {}", it.kind, it.name, it.waits_for)),
+        )
     }
 
     fn for_people(&self) -> String {
-        let services = self.services.iter().map(|(name, Workers { replicas, shards })| {
+        let services = self.services.iter().map(|(name, part)| {
+            let has_shards = part.replicas > 0 && name != "watcher";
             let shards =
-                if name == "watcher" { String::new() } else { format!("{shards}/{}", shards::COUNT) };
-            [name.clone(), replicas.to_string(), shards]
+                if has_shards { format!("{}/{}", part.shards, shards::COUNT) } else { String::new() };
+            [
+                name.clone(),
+                part.wanted.map(|it| it.to_string()).unwrap_or_default(),
+                part.ready.to_string(),
+                shards,
+            ]
         });
         let Counts { held, idle, in_transit } = self.ports;
         let totals = [
@@ -83,12 +138,9 @@ impl Status {
             self.load_balancers.to_string(),
             self.security_groups.to_string(),
         ];
-        let waiting =
-            self.waiting.iter().map(|it| [format!("{} {}", it.kind, it.name), it.waits_for.clone()]);
-        let services = table(["SERVICE", "REPLICAS", "SHARDS"], services);
+        let services = table(["PART", "WANTED", "READY", "SHARDS"], services);
         let totals = table(["READY NODES", "PORTS", "NETWORKS", "LOAD BALANCERS", "GROUPS"], [totals]);
-        let waiting = table(["OBJECT", "WAITS FOR"], waiting);
-        let waiting = if self.waiting.is_empty() { "Nothing waits.\n" } else { &waiting };
-        format!("{services}\n{totals}\n{waiting}")
+        let problems = String::from_iter(self.problems().map(|line| plain(&line) + "\n"));
+        format!("{services}\n{totals}\n{}", if self.well { "All is well.\n" } else { &problems })
     }
 }

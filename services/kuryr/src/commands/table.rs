@@ -1,21 +1,21 @@
 //! `kuryr table`: where a node sends the connections to each Service. Only its agent knows, so this asks it.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
 use futures::TryStreamExt;
-use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client,
-    api::{AttachParams, ListParams},
-};
+use kube::Client;
 use kuryr_proto::{Kind, ListTableRequest, ObjectName, TableEntry, agent_client::AgentClient};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncReadExt;
 
 use crate::{
     cli::TableArgs,
     operator::dial,
+    pods,
     terminal::{self, plain},
 };
+
+pub const DEADLINE: Duration = Duration::from_secs(10);
 
 /// A Service, or a pod with hostPorts.
 #[derive(Serialize, Deserialize)]
@@ -85,21 +85,10 @@ pub async fn of_service(
     node: Option<&str>,
     service: &ObjectName,
 ) -> Result<(String, Vec<Entry>)> {
-    let pods = Api::<Pod>::namespaced(client.clone(), "kube-system");
-    let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
-    let agents =
-        ListParams::default().labels("app.kubernetes.io/name=kuryr,app.kubernetes.io/component=agent");
-    let agents = pods.list(&agents.fields(&format!("status.phase=Running{on_node}")).limit(1)).await?;
-    let agent =
-        agents.into_iter().next().context("no agent's pod runs there; on the node, run `kuryr table`")?;
-    let (name, service) = (agent.metadata.name.unwrap_or_default(), service.to_string());
-    let command = ["kuryr", "table", "--output=json", "--", &service];
-    let mut process =
-        pods.exec(&name, command, &AttachParams::default().container("agent").stderr(false)).await?;
-    let mut json = Vec::new();
-    process.stdout().context("no output")?.read_to_end(&mut json).await?;
-    ensure!(!json.is_empty(), "the agent {name} does not answer");
-    let mut entries: Vec<Entry> = serde_json::from_slice(&json)?;
+    let agent = pods::agent(client, node).await?;
+    let json =
+        pods::run(client, &agent, &["table", "--output=json", "--", &service.to_string()], DEADLINE).await?;
+    let mut entries: Vec<Entry> = serde_json::from_str(&json)?;
     entries.retain(|entry| entry.object.starts_with("service "));
-    Ok((agent.spec.and_then(|spec| spec.node_name).unwrap_or_default(), entries))
+    Ok((pods::node_of(&agent).to_owned(), entries))
 }

@@ -3,26 +3,31 @@
 mod gates;
 mod kubernetes;
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, ResourceExt};
 use kuryr_runtime::{host_name, k8s::cluster_id};
 
 pub use self::{gates::remove_gates, kubernetes::remove_leases};
 use crate::{
     cli::{Uninstall, UninstallArgs},
+    installation::{Installation, NAMESPACE},
     inventory::Inventory,
-    operator::{Installation, connect, require_stopped},
+    operator::{connect, list, require_stopped},
     terminal::{Consent, print},
 };
 
 pub async fn run(args: UninstallArgs) -> Result<()> {
-    let (config, consent) = (std::sync::Arc::new(args.config.sources.load()?), Consent(args.yes));
+    let consent = Consent(args.yes);
     match args.part {
         Uninstall::Cluster => {
-            config.require_controller()?;
-            let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
-            let cloud = Installation::of((*config).clone()).cloud()?;
-            let inventory =
-                Inventory::new(&config, &cloud, &cluster_id(&client, &config.kubernetes).await?).await?;
+            let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
+            let installation = Installation::read(&client, &args.settings).await?;
+            let (config, cloud) = (&installation.config, installation.cloud()?);
+            let mut inventory =
+                Inventory::new(config, &cloud, &cluster_id(&client, &config.kubernetes).await?).await?;
             inventory.require_lent_router_unused().await?;
             if args.yes {
                 require_stopped(&client).await?;
@@ -30,9 +35,20 @@ pub async fn run(args: UninstallArgs) -> Result<()> {
             remove_gates(&client, consent).await?;
             // First, since admission webhooks lose their network with the cloud's part.
             kubernetes::remove(&client, consent).await?;
-            inventory.remove_if(consent, &inventory.list().await?).await?;
+            let ours = inventory.list().await?;
+            inventory.with_init = true;
+            let of_init = inventory.list().await?.len().saturating_sub(ours.len());
+            inventory.with_init = false;
+            inventory.remove_if(consent, &ours).await?;
+            if of_init > 0 {
+                print(&format!(
+                    "{of_init} resources that `kuryr init` made stay in the cloud; `kuryr purge` removes them\n"
+                ))?;
+            }
+            name_old_settings(&client).await?;
         }
         Uninstall::Node => {
+            let config = Arc::new(Installation::on_host(&args.settings)?);
             let node = kuryr_agent::Leftovers::find(config.clone(), &host_name()?).await?;
             // First, so that the runtime stops calling.
             for path in super::install::files(&args.bin_dir, &config.cni_daemon.cni_conf_dir) {
@@ -46,4 +62,18 @@ pub async fn run(args: UninstallArgs) -> Result<()> {
         }
     }
     print(if args.yes { "done\n" } else { "nothing has changed; add --yes, and pods lose their network\n" })
+}
+
+/// kustomize makes one for each version of kuryr.conf, and deletes only the last. Nothing but the name marks them.
+async fn name_old_settings(client: &Client) -> Result<()> {
+    let maps = list(&Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE), Default::default()).await?;
+    let names =
+        Vec::from_iter(maps.iter().map(|it| it.name_any()).filter(|name| name.starts_with("kuryr-config")));
+    if names.is_empty() {
+        return Ok(());
+    }
+    print(&format!(
+        "earlier settings stay; to remove them: kubectl -n {NAMESPACE} delete configmap {}\n",
+        names.join(" ")
+    ))
 }

@@ -10,15 +10,16 @@ use comfy_table::{Table, presets};
 
 use crate::{
     cli::OperatorArgs,
-    operator::{Installation, connect},
+    installation::Installation,
+    operator::connect,
     snapshot::Snapshot,
     terminal::{Finding, exit_code, plain, progress, table},
 };
 
 pub async fn check(args: OperatorArgs) -> Result<ExitCode> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
     let (cluster, installation) =
-        (Snapshot::read(&client, None).await?, Installation::read(&client, &args.config.sources).await?);
+        (Snapshot::read(&client, None).await?, Installation::read(&client, &args.settings).await?);
     let mut findings = legacy::Legacy::read(&client, &cluster, &installation.config).await?.findings();
     let problems = super::doctor::configuration(&installation.config);
     findings.extend(problems.into_iter().map(|finding| Finding { check: "Configuration", ..finding }));
@@ -45,9 +46,9 @@ fn as_the_original_s(findings: &[Finding]) -> String {
 }
 
 pub async fn convert(args: OperatorArgs) -> Result<()> {
-    let client = connect(args.kubeconfig.as_deref(), &args.config.sources).await?;
+    let client = connect(args.kubeconfig.as_deref(), &args.settings.config.sources).await?;
     let (cluster, installation) =
-        (Snapshot::read(&client, None).await?, Installation::read(&client, &args.config.sources).await?);
+        (Snapshot::read(&client, None).await?, Installation::read(&client, &args.settings).await?);
     let legacy = legacy::Legacy::read(&client, &cluster, &installation.config).await?;
     let (bar, mut written) = (progress("Converting", legacy.records.len()), Vec::new());
     for record in bar.wrap_iter(legacy.records.iter()) {

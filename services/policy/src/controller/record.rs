@@ -24,7 +24,7 @@ use kuryr_runtime::{
     },
     stream::store::{Edit, RecordStore},
 };
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 /// The generation and the group that a KuryrNetworkPolicy shows.
 pub type Shown = (i64, String);
@@ -113,12 +113,7 @@ impl Record<'_> {
         if *shown == Some((policy.generation, id.clone())) {
             return Ok(());
         }
-        let expression = |Term { key, values, negated }: &Term| {
-            let operator = [["In", "NotIn"], ["Exists", "DoesNotExist"]][usize::from(values.is_empty())]
-                [usize::from(*negated)];
-            json!({"key": key, "operator": operator, "values": values})
-        };
-        let selector = json!({"matchExpressions": Vec::from_iter(policy.pods.iter().flat_map(|it| &it.terms).map(expression))});
+        let selector = selector_as_written(policy);
         let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
         let spec = mirror::Spec {
             pod_selector: selector.clone(),
@@ -143,5 +138,46 @@ impl Record<'_> {
         applied.map_err(failed("write its KuryrNetworkPolicy"))?;
         *shown = Some((policy.generation, id));
         Ok(())
+    }
+}
+
+fn selector_as_written(policy: &proto::NetworkPolicy) -> Value {
+    let mut selector = Value::Object(Map::new());
+    let (mut terms, mut expressions) = (policy.pods.iter().flat_map(|it| &it.terms), Vec::new());
+    for Term { key, values, .. } in terms.by_ref().take(policy.match_labels as usize) {
+        selector["matchLabels"][key] = json!(values.first());
+    }
+    for Term { key, values, negated } in terms {
+        expressions.push(match values.is_empty() {
+            true => json!({"key": key, "operator": if *negated { "DoesNotExist" } else { "Exists" }}),
+            false => json!({"key": key, "operator": if *negated { "NotIn" } else { "In" }, "values": values}),
+        });
+    }
+    if !expressions.is_empty() {
+        selector["matchExpressions"] = json!(expressions);
+    }
+    selector
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_has_the_selector_in_the_form_that_it_was_written_in() {
+        let term = |key: &str| Term { key: key.into(), values: vec!["db".into()], negated: false };
+        let terms =
+            vec![term("app"), term("role"), Term { key: "old".into(), values: vec![], negated: true }];
+        let policy = proto::NetworkPolicy {
+            pods: Some(proto::Selector { terms }),
+            match_labels: 1,
+            ..Default::default()
+        };
+        let expressions = json!([{"key": "role", "operator": "In", "values": ["db"]}, {"key": "old", "operator": "DoesNotExist"}]);
+        assert_eq!(
+            selector_as_written(&policy),
+            json!({"matchLabels": {"app": "db"}, "matchExpressions": expressions})
+        );
+        assert_eq!(selector_as_written(&Default::default()), json!({}));
     }
 }

@@ -105,6 +105,7 @@ pub fn worlds() -> impl Strategy<Value = World> {
                 uid: format!("{number}"),
                 generation: 1,
                 has_finalizer: false,
+                match_labels: 0,
                 pods: Some(pods),
                 ingress: ingress.or_else(|| egress.is_none().then(Rules::default)),
                 egress,

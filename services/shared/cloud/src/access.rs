@@ -1,10 +1,11 @@
 //! Keeps one login for all callers, in step with the files that it came from.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::keystone::{self, Login};
 use crate::metrics::Metrics;
@@ -20,12 +21,23 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause after refused credentials, which Keystone may count towards a lockout, and between renewals.
 const LOGIN_PAUSE: Duration = Duration::from_secs(5);
 
+/// Between tries of new credentials that were refused. A lockout would end the old login too.
+const TRIAL_PAUSE: Duration = Duration::from_secs(60);
+/// How long a call waits to learn whether new settings work.
+const TRIAL_WAIT: Duration = Duration::from_secs(2);
+/// Work that fails is repeated sooner than this, so an older failure has no more bearing.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(45);
+
 pub(crate) struct Access {
     pub wire: Wire,
     /// `None` if they never change.
     settings: Option<Settings>,
     metrics: Metrics,
     account: Mutex<Arc<Account>>,
+    /// Changed settings, until Keystone has accepted them.
+    candidate: Mutex<Option<Arc<Account>>>,
+    /// Each service whose last call went unserved.
+    outages: Mutex<BTreeMap<&'static str, (Instant, String)>>,
     reloaded_at: Mutex<Instant>,
     /// Why the last reload failed. Held throughout a reload, so an older one cannot overtake a newer.
     reload_problem: Mutex<Option<String>>,
@@ -56,14 +68,61 @@ impl Access {
     ) -> Result<Access, Error> {
         let account = Account::new(Profile::load(section)?, wire.clone(), metrics.clone())?;
         let (account, reloaded_at) = (Mutex::new(account), Mutex::new(Instant::now()));
-        Ok(Access { wire, settings, metrics, account, reloaded_at, reload_problem: Mutex::default() })
+        let (candidate, outages, reload_problem) = Default::default();
+        Ok(Access { wire, settings, metrics, account, candidate, outages, reloaded_at, reload_problem })
     }
 
     pub async fn login(self: &Arc<Self>) -> Result<Arc<Login>, Error> {
         if self.claim_reload() {
             self.reload().await;
         }
-        self.account().login().await
+        self.working_login().await
+    }
+
+    async fn working_login(&self) -> Result<Arc<Login>, Error> {
+        match self.account().login().await {
+            Err(_) if self.try_candidate(LOGIN_PAUSE).await.is_ok_and(|adopted| adopted) => {
+                self.account().login().await
+            }
+            login => login,
+        }
+    }
+
+    /// Says whether it has replaced the account in use. A refusal stands for `pause`.
+    async fn try_candidate(&self, pause: Duration) -> Result<bool, Error> {
+        let Some(candidate) = self.candidate.lock().clone() else { return Ok(false) };
+        if let Some(Failure { at, error }) = &*candidate.last_failure.lock().await
+            && at.elapsed() < if error.kind == ErrorKind::Unauthorized { pause } else { LOGIN_PAUSE }
+        {
+            return Err(error.clone());
+        }
+        candidate.clone().login().await?;
+        let mut waiting = self.candidate.lock();
+        if waiting.take_if(|it| Arc::ptr_eq(it, &candidate)).is_some() {
+            *self.account.lock() = candidate;
+            tracing::info!("the cloud settings have changed; the new ones are in use");
+        }
+        Ok(true)
+    }
+
+    /// Fails while the files have settings that cannot be used.
+    pub async fn adopt_new_settings(self: &Arc<Self>) -> Result<(), String> {
+        self.reload().await;
+        self.reload_problem.lock().clone().map_or(Ok(()), Err)?;
+        self.try_candidate(TRIAL_PAUSE).await.map(drop).map_err(|error| error.to_string())
+    }
+
+    pub fn note_outcome(&self, service: &'static str, error: Option<&Error>) {
+        match error.filter(|it| matches!(it.kind, ErrorKind::Unavailable | ErrorKind::Unauthorized)) {
+            Some(error) => self.outages.lock().insert(service, (Instant::now(), error.to_string())),
+            None => self.outages.lock().remove(service),
+        };
+    }
+
+    pub fn outages(&self) -> Vec<String> {
+        let outages = self.outages.lock();
+        let recent = outages.iter().filter(|(_, (at, _))| at.elapsed() < OUTAGE_MEMORY);
+        recent.map(|(service, (_, error))| format!("the last call to {service} failed: {error}")).collect()
     }
 
     /// A login in place of one that a service has rejected. All who saw the rejection share it.
@@ -77,7 +136,7 @@ impl Access {
                 tracing::info!("the cloud rejected the token; logging in again");
             }
         }
-        self.account().login().await
+        self.working_login().await
     }
 
     fn account(&self) -> Arc<Account> {
@@ -98,25 +157,37 @@ impl Access {
         let this = self.clone();
         let reload = tokio::task::spawn_blocking(move || {
             let mut known = this.reload_problem.lock();
-            let problem = this.read_files(&settings).err().map(|error| error.to_string());
+            let is_new = this.read_files(&settings);
+            let problem = is_new.as_ref().err().map(ToString::to_string);
             if let Some(problem) = problem.as_ref().filter(|&problem| known.as_ref() != Some(problem)) {
                 tracing::warn!("keeping the cloud settings in use, as the new ones are unusable: {problem}");
             }
             *known = problem;
+            is_new.unwrap_or_default()
         });
-        if let Err(error) = reload.await {
-            tracing::warn!("the cloud settings were not reloaded: {error}");
+        match reload.await {
+            Ok(true) => {
+                let this = self.clone();
+                let _ =
+                    timeout(TRIAL_WAIT, tokio::spawn(async move { this.try_candidate(TRIAL_PAUSE).await }))
+                        .await;
+            }
+            Ok(false) => {}
+            Err(error) => tracing::warn!("the cloud settings were not reloaded: {error}"),
         }
     }
 
-    fn read_files(&self, settings: &Settings) -> Result<(), Error> {
+    /// Says whether they have settings that are yet to be tried.
+    fn read_files(&self, settings: &Settings) -> Result<bool, Error> {
         let profile = Profile::load(&settings().map_err(Error::config)?)?;
-        if profile != self.account().profile {
-            let account = Account::new(profile, self.wire.clone(), self.metrics.clone())?;
-            *self.account.lock() = account;
-            tracing::info!("the cloud settings have changed; logging in with the new ones");
+        let mut candidate = self.candidate.lock();
+        if profile == self.account().profile {
+            *candidate = None;
+        } else if candidate.as_ref().is_none_or(|it| it.profile != profile) {
+            *candidate = Some(Account::new(profile, self.wire.clone(), self.metrics.clone())?);
+            return Ok(true);
         }
-        Ok(())
+        Ok(false)
     }
 }
 

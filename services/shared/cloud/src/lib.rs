@@ -132,6 +132,17 @@ impl Cloud {
         Ok(identity::Identity { client, auth_url: login.auth_url.clone(), account: login.account.clone() })
     }
 
+    /// Changes to the login that the files now have, once it works. Until then this fails, and the old one serves.
+    pub async fn adopt_new_settings(&self) -> Result<(), String> {
+        self.access.adopt_new_settings().await
+    }
+
+    /// Gives a function that names the services whose last call went unserved.
+    pub fn outages(&self) -> impl Fn() -> Vec<String> + use<> {
+        let access = self.access.clone();
+        move || access.outages()
+    }
+
     /// Has or gets a valid token. Nothing is sent while a fresh one is cached.
     pub async fn authenticate(&self) -> Result<Account, Error> {
         Ok(self.access.login().await?.account.clone())

@@ -35,20 +35,25 @@ impl tower::Service<Arc<Call>> for Transport {
     fn call(&mut self, call: Arc<Call>) -> Self::Future {
         let this = self.clone();
         Box::pin(async move {
-            let login = this.access.login().await?;
-            match this.send(&login, &call).await {
-                // The service has not looked at the request, so even a create may be sent again.
-                Err(error) if error.status == Some(StatusCode::UNAUTHORIZED) => {
-                    let login = this.access.replace(&login).await?;
-                    this.send(&login, &call).await
-                }
-                result => result,
-            }
+            let result = this.send_logged_in(&call).await;
+            this.access.note_outcome(call.service.name, result.as_ref().err());
+            result
         })
     }
 }
 
 impl Transport {
+    async fn send_logged_in(&self, call: &Call) -> Result<Reply, Error> {
+        let login = self.access.login().await?;
+        match self.send(&login, call).await {
+            // The service has not looked at the request, so even a create may be sent again.
+            Err(error) if error.status == Some(StatusCode::UNAUTHORIZED) => {
+                self.send(&*self.access.replace(&login).await?, call).await
+            }
+            result => result,
+        }
+    }
+
     async fn send(&self, login: &Login, call: &Call) -> Result<Reply, Error> {
         let misconfigured = |error| call.error(ErrorKind::Config, error);
         let session = &login.session;

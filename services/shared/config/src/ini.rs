@@ -89,7 +89,7 @@ impl Parser<'_> {
     /// option. A line that sets a known option is never meant that way.
     fn continues(&self, text: &str, indent: usize) -> bool {
         self.open.is_some_and(|open| indent > open)
-            && !split(text).is_some_and(|(key, _)| options::is_known_key(key))
+            && !split(text).is_some_and(|(key, _)| options::is_known_key(&key.to_lowercase()))
     }
 
     fn header(&mut self, text: &str, indent: usize, origin: Origin) {
@@ -117,7 +117,7 @@ impl Parser<'_> {
             }
             (Some((key, value)), Section::Named(section)) => {
                 let section = section.clone();
-                self.entries.push(Entry { section, key: key.into(), value: value.into(), origin });
+                self.entries.push(Entry { section, key: key.to_lowercase(), value: value.into(), origin });
                 self.open = Some(indent);
             }
         }

@@ -269,7 +269,8 @@ sections! { |s|
         pub docker_mode: bool,
         pub netns_proc_dir: Option<PathBuf>,
         pub cni_conf_dir: PathBuf,
-        pub translate_services: bool,
+        pub record_flows: bool,
+pub translate_services: bool,
         pub node_ports: bool,
         pub external_ip_ranges: Vec<IpNet>,
     }

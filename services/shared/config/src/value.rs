@@ -15,8 +15,11 @@ pub(crate) enum Kind {
     Switch(bool, Feature),
     /// Inclusive bounds.
     Int(i64, i64),
+    /// 0 for none, or one that every IPv4 host takes.
+    Mtu,
     Text,
     Path,
+    AbsolutePath,
     Secret,
     /// One word, such as a Keystone ID or the name of a link.
     Word,
@@ -83,7 +86,7 @@ impl Kind {
     /// Whether `#` can be part of a value, so that nothing may be taken for a comment.
     pub fn is_free_text(self) -> bool {
         match self {
-            Self::Text | Self::Path | Self::Secret => true,
+            Self::Text | Self::Path | Self::AbsolutePath | Self::Secret => true,
             Self::List(item) => item.is_free_text(),
             _ => false,
         }
@@ -131,6 +134,8 @@ impl Kind {
                 _ => None,
             },
             Self::Int(min, max) => word.parse().ok().filter(|n| (min..=max).contains(n)).map(Value::Int),
+            Self::Mtu => Self::Int(0, 0).scalar(text).or_else(|| Self::Int(576, 65_535).scalar(text)),
+            Self::AbsolutePath => Self::Path.scalar(text).filter(|_| text.starts_with('/')),
             Self::Word => word_if(made_of(255, |c| c.is_ascii_alphanumeric() || "._-/:".contains(c))),
             Self::Uuid => is_uuid(word).then(|| Value::Text(word.to_ascii_lowercase())),
             Self::Url => word_if(is_url(word)),
@@ -252,6 +257,8 @@ impl fmt::Display for Kind {
             Self::Int(min, max) => write!(f, "a whole number from {min} to {max}"),
             Self::Text => f.write_str("text"),
             Self::Path => f.write_str("a path"),
+            Self::AbsolutePath => f.write_str("an absolute path"),
+            Self::Mtu => f.write_str("0, or a whole number from 576 to 65535"),
             Self::Secret => f.write_str("a secret"),
             Self::Word => f.write_str("one word"),
             Self::Uuid => f.write_str("a UUID"),

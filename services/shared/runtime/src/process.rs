@@ -5,6 +5,7 @@ pub mod budget;
 pub mod clock;
 pub mod grpc;
 pub mod health;
+pub mod runtime_dir;
 pub mod service;
 pub mod telemetry;
 pub mod tls;

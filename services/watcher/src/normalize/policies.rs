@@ -24,13 +24,15 @@ impl Watched for NetworkPolicy {
         let covers = |direction: &str| spec.policy_types.iter().flatten().any(|each| each == direction);
         let ingress = spec.ingress.into_iter().flatten().map(|each| rule(each.from, each.ports));
         let egress = spec.egress.into_iter().flatten().map(|each| rule(each.to, each.ports));
+        let pods = spec.pod_selector.unwrap_or_default();
         Body::NetworkPolicy(proto::NetworkPolicy {
             has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
             generation: metadata.generation.unwrap_or_default(),
-            pods: Some(selector(spec.pod_selector.unwrap_or_default())),
+            match_labels: pods.match_labels.as_ref().map_or(0, |labels| labels.len() as u32),
+            pods: Some(selector(pods)),
             ingress: covers("Ingress").then(|| Rules { rules: ingress.collect() }),
             egress: covers("Egress").then(|| Rules { rules: egress.collect() }),
         })

@@ -78,6 +78,12 @@ impl Links {
         Ok(())
     }
 
+    /// `None` for the node's own link.
+    pub fn mac_of_pod(&self, number: u32) -> Option<String> {
+        let link = self.registry.lock().known.get(&number)?.link;
+        (link.node == 0).then(|| mac_text(&link.mac))
+    }
+
     /// Forgets the pods' links whose MACs are out of use. Their connections then expire at once.
     pub fn retain(&self, is_used: impl Fn(&str) -> bool) -> Result<()> {
         self.registry.lock().remove(|link| link.node == 0 && !is_used(&mac_text(&link.mac)))

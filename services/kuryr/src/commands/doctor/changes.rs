@@ -120,7 +120,7 @@ async fn endpoints(client: &Client, cluster: &Snapshot, routes: &[Routing]) -> R
     let mut holders = Holders::default();
     for kind in [Kind::KuryrNode, Kind::Node, Kind::Service, Kind::Pod] {
         for body in
-            list_once(client, kind, (kind == Kind::Pod).then(|| "spec.hostNetwork=true".into())).await?
+            list_once(client, kind, None, (kind == Kind::Pod).then(|| "spec.hostNetwork=true".into())).await?
         {
             holders.set(&body.key(), Some(&body));
             if let Body::Pod(pod) = &body {
@@ -136,7 +136,7 @@ async fn endpoints(client: &Client, cluster: &Snapshot, routes: &[Routing]) -> R
         public.extend(backends.map(|it| ObjectName::new(&route.namespace, &it.service)));
     }
     let mut names = BTreeSet::new();
-    for body in list_once(client, Kind::EndpointSlice, None).await? {
+    for body in list_once(client, Kind::EndpointSlice, None, None).await? {
         let Body::EndpointSlice(slice) = body else { continue };
         let name = ObjectName::new(&slice.namespace, &slice.service);
         let mut addresses = slice.endpoints.iter().filter_map(|it| parse_ip(&it.address));
@@ -159,7 +159,7 @@ async fn routes(client: &Client, config: &Config) -> Result<Vec<Routing>> {
     ];
     let mut routes = Vec::new();
     for kind in kinds.into_iter().flatten() {
-        for body in list_once(client, kind, None).await? {
+        for body in list_once(client, kind, None, None).await? {
             let (Body::Ingress(it) | Body::OpenshiftRoute(it)) = body else { continue };
             routes.extend(["", router::NAME].contains(&&*it.class).then_some(it));
         }

@@ -4,8 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use kuryr_cloud::{abilities::OVN, neutron::Subnet};
-use kuryr_config::{GroupsDriver, VifDriver};
+use kuryr_cloud::{
+    abilities::OVN,
+    neutron::{Neutron, Subnet},
+};
+use kuryr_config::{Config, GroupsDriver, VifDriver};
 use kuryr_lb::Discovery;
 use kuryr_runtime::k8s::cluster_ip_ranges;
 
@@ -24,29 +27,9 @@ struct Layout {
     stateless_groups: Vec<String>,
 }
 
-impl Doctor<'_> {
-    pub(super) fn discovery(&self) -> Discovery<'_> {
-        Discovery { config: self.config, neutron: &self.neutron, octavia: &self.octavia, client: self.client }
-    }
-
-    pub(super) async fn check_layout(&self, report: &mut Report) {
-        let mut layout = match self.layout().await {
-            Ok(layout) => layout,
-            Err(error) => return report.add("resources", Err(error)),
-        };
-        report.add("resources", Ok(std::mem::take(&mut layout.missing)));
-        report.add("groups", Ok(self.stateless_groups(&layout)));
-        report.add("network types", self.network_types(&layout).await);
-        report.add("ranges", Ok(self.overlaps(&layout)));
-        report.add("service subnet", self.service_subnets(&layout).await);
-        report.add("routes", self.routes(&layout).await);
-        report.add("MTU", self.mtus(&layout).await);
-        let pods = Vec::from_iter(layout.pods.iter().map(|it| it.cidr).chain(layout.pools));
-        report.add("node groups", self.node_groups(&pods).await);
-    }
-
-    async fn layout(&self) -> Result<Layout> {
-        let (neutron, config, mut layout) = (&self.neutron, self.config, Layout::default());
+impl Layout {
+    async fn read(neutron: &Neutron, config: &Config) -> Result<Self> {
+        let mut layout = Self::default();
         let (defaults, own_subnets) = (&config.neutron_defaults, config.kubernetes.namespace_subnets);
         let mut note = |exists: bool, kind: &str, id: &String| {
             let fix =
@@ -82,8 +65,34 @@ impl Doctor<'_> {
         if let Some(id) = config.namespace_subnet.pod_router.as_ref().filter(|_| own_subnets) {
             note(!neutron.routers(&[("id", id)]).await?.is_empty(), "router", id);
         }
-        layout.cluster_ips = cluster_ip_ranges(self.client).await;
         Ok(layout)
+    }
+}
+
+/// Says which of the resources that the configuration names are not there.
+pub async fn missing_resources(neutron: &Neutron, config: &Config) -> Result<Vec<String>> {
+    Ok(Layout::read(neutron, config).await?.missing.into_iter().map(|finding| finding.details).collect())
+}
+
+impl Doctor<'_> {
+    pub(super) fn discovery(&self) -> Discovery<'_> {
+        Discovery { config: self.config, neutron: &self.neutron, octavia: &self.octavia, client: self.client }
+    }
+
+    pub(super) async fn check_layout(&self, report: &mut Report) {
+        let mut layout = match Layout::read(&self.neutron, self.config).await {
+            Ok(layout) => Layout { cluster_ips: cluster_ip_ranges(self.client).await, ..layout },
+            Err(error) => return report.add("resources", Err(error)),
+        };
+        report.add("resources", Ok(std::mem::take(&mut layout.missing)));
+        report.add("groups", Ok(self.stateless_groups(&layout)));
+        report.add("network types", self.network_types(&layout).await);
+        report.add("ranges", Ok(self.overlaps(&layout)));
+        report.add("service subnet", self.service_subnets(&layout).await);
+        report.add("routes", self.routes(&layout).await);
+        report.add("MTU", self.mtus(&layout).await);
+        let pods = Vec::from_iter(layout.pods.iter().map(|it| it.cidr).chain(layout.pools));
+        report.add("node groups", self.node_groups(&pods).await);
     }
 
     fn stateless_groups(&self, layout: &Layout) -> Vec<Finding> {

@@ -13,7 +13,7 @@ use kuryr_runtime::k8s::failed;
 use serde::Serialize;
 
 use super::Step;
-use crate::operator::{NAMESPACE, Namespaced};
+use crate::{installation::NAMESPACE, operator::Namespaced};
 
 pub async fn store(
     client: &Client,

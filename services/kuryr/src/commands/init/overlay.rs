@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use kuryr_cloud::Delegation;
 use kuryr_cloud::abilities::OVN;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Step, cloud::Built};
-use crate::{cli::InitArgs, operator::CREDENTIALS};
+use crate::{cli::InitArgs, installation::CREDENTIALS};
 
 static MANIFESTS: [(&str, Dir); 2] = [
     ("base", include_dir!("$CARGO_MANIFEST_DIR/../../deploy/kustomize/base")),
@@ -22,7 +22,7 @@ static MANIFESTS: [(&str, Dir); 2] = [
 ];
 
 /// An entry of kustomize's `images`.
-pub struct Image(serde_json::Value);
+pub struct Image(Value);
 
 impl Image {
     pub fn parse(reference: &str) -> Result<Self> {
@@ -80,12 +80,12 @@ pub fn configuration(api_root: &str, built: &Built) -> String {
     text
 }
 
-fn kustomization(image: &Image, component: Option<&str>, secrets: &[String]) -> String {
+fn kustomization(image: &Image, components: &[&str], secrets: &[String]) -> String {
     format!(
         "apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [base]
-# Add components/ha for two replicas, and components/monitoring for Prometheus.
+# components/ha gives two replicas, and components/monitoring is for Prometheus.
 components: [{}]
 images:
   - {}
@@ -97,10 +97,26 @@ secretGenerator:
     files: [{}]
     options: {{disableNameSuffixHash: true}}
 ",
-        component.map(|name| format!("components/{name}")).unwrap_or_default(),
+        Vec::from_iter(components.iter().map(|name| format!("components/{name}"))).join(", "),
         image.0,
         secrets.join(", ")
     )
+}
+
+/// An operator's kustomization.yaml with this image, and all else as it was. `None` if it has that already.
+fn with_image(present: &str, Image(wanted): &Image) -> Result<Option<String>> {
+    let is_ours = |entry: &Value| entry["name"] == "kuryr";
+    let parsed: Value =
+        serde_saphyr::from_str(present).context("cannot read the overlay's kustomization.yaml")?;
+    if parsed["images"].as_array().into_iter().flatten().find(|it| is_ours(it)) == Some(wanted) {
+        return Ok(None);
+    }
+    let mut entries = present.lines().filter_map(|line| line.trim().strip_prefix("- "));
+    let entry = entries
+        .find(|text| text.starts_with('{') && serde_saphyr::from_str(text).is_ok_and(|it| is_ours(&it)));
+    let advice =
+        || format!("the overlay's kustomization.yaml has another image; under `images`, write: - {wanted}");
+    Ok(Some(present.replacen(entry.with_context(advice)?, &wanted.to_string(), 1)))
 }
 
 /// The files of the Secret.
@@ -117,7 +133,7 @@ pub fn credentials(cloud: &str, login: Option<Delegation>) -> Result<Vec<(&'stat
 pub fn write(
     args: &InitArgs,
     image: &Image,
-    component: Option<&str>,
+    components: &[&str],
     configuration: &str,
     secrets: Vec<(&str, Vec<u8>)>,
     steps: &mut Vec<Step>,
@@ -126,13 +142,23 @@ pub fn write(
         Vec::from_iter(secrets.into_iter().map(|(name, content)| (format!("secret/{name}"), content)));
     let names = Vec::from_iter(secrets.iter().map(|(name, _)| name.clone()));
     let own = [
-        ("kustomization.yaml", kustomization(image, component, &names)),
+        ("kustomization.yaml", kustomization(image, components, &names)),
         ("kuryr.conf", configuration.to_owned()),
         (".gitignore", "secret/\n".to_owned()),
     ];
     let mut note = |path: &Path, outcome| {
         steps.push(Step { kind: "file", name: path.display().to_string(), id: String::new(), outcome });
     };
+    let path = args.dir.join(own[0].0);
+    if let Ok(present) = fs::read_to_string(&path)
+        && let Some(text) = with_image(&present, image)?
+    {
+        if !args.dry_run {
+            write_private(&path, text.as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        note(&path, if args.dry_run { "would get the new image" } else { "has the new image" });
+    }
     let own = own.map(|(name, text)| (name.to_owned(), text.into_bytes()));
     for (name, content) in own.into_iter().chain(secrets) {
         let path = args.dir.join(&name);
@@ -169,6 +195,16 @@ mod tests {
     use kuryr_config::{Config, VifDriver};
 
     use super::*;
+
+    #[test]
+    fn a_new_image_enters_an_edited_overlay_or_the_command_fails() {
+        let [old, new] = ["k:1", "k:2"].map(|it| Image::parse(it).unwrap());
+        let edited = |image| kustomization(image, &["monitoring"], &[]) + "# mine\n";
+        assert_eq!(with_image(&edited(&old), &new).unwrap(), Some(edited(&new)));
+        let in_lines = "images:\n- name: kuryr\n  newName: k\n  newTag: \"1\"\n";
+        assert_eq!(with_image(in_lines, &old).unwrap(), None);
+        assert!(with_image(in_lines, &new).unwrap_err().to_string().contains("another image"));
+    }
 
     #[test]
     fn a_registry_s_port_is_no_tag() {

@@ -16,7 +16,7 @@ use kuryr_proto::{ObjectName, object::Body, pod::Life};
 use kuryr_records::annotations::NODE_ADDRESSES;
 
 use crate::{
-    operator::Installation,
+    installation::Installation,
     snapshot::Snapshot,
     terminal::{Finding, progress},
 };

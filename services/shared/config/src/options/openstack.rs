@@ -86,7 +86,7 @@ pub const NEUTRON_DEFAULTS: &[Opt] = &[
         .added(),
     opt("pod_security_groups", List(&Uuid), "", "The IDs of the security groups for pods."),
     opt("ovs_bridge", Word, "", "The bridge to plug into if Neutron names none, usually br-int."),
-    opt("network_device_mtu", Int(0, 65_535), "0", 
+    opt("network_device_mtu", Mtu, "0", 
         "A cap on the MTU of pods' interfaces, and the MTU of namespaces' networks; 0 for none.").optional(),
     opt("resource_tags", List(&Text), "", "Tags to put on what Kuryr creates."),
     opt("service_subnet", Uuid, "",

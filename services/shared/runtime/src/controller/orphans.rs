@@ -57,7 +57,7 @@ impl Collector<'_> {
             let message = format!(
                 "{count} {kind} bear this cluster's mark, and Kubernetes knows nothing of them. That is over \
                  max_orphans, so none is deleted. If etcd was wiped or restored by mistake, put that right; \
-                 otherwise call each replica's Sweep with {{\"max_orphans\": {count}}}"
+                 otherwise run `kuryr sweep --max-orphans {count}`"
             );
             tracing::warn!("{message}");
             let subject = Subject::namespace("kube-system", "");

@@ -27,6 +27,8 @@ use crate::{Stop, process::backoff::Backoff};
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(20));
 
+/// So many failures in a row are more than a conflict or a lost reply.
+const LASTING: u32 = 3;
 const REVISITS: usize = 64;
 /// However much news there is, one turn in so many goes to the keys that were put behind it.
 const TURNS: usize = 8;
@@ -63,13 +65,21 @@ struct Entry {
     running: bool,
     timer: Option<Instant>,
     backoff: Backoff,
+    /// Why it keeps failing.
+    problem: Option<Box<str>>,
     waiters: Vec<oneshot::Sender<()>>,
 }
 
 impl<K: Key> State<K> {
     fn want(&mut self, key: K) -> &mut Entry {
-        let new =
-            || Entry { wanted: false, running: false, timer: None, backoff: BACKOFF, waiters: Vec::new() };
+        let new = || Entry {
+            wanted: false,
+            running: false,
+            timer: None,
+            backoff: BACKOFF,
+            problem: None,
+            waiters: Vec::new(),
+        };
         let entry = self.entries.entry(key.clone()).or_insert_with(new);
         if let Some(at) = entry.timer.take() {
             self.timers.remove(&(at, key.clone()));
@@ -116,6 +126,8 @@ impl<K: Key> State<K> {
             }
             Err(_) => Some(entry.backoff.failed()),
         };
+        let lasting = outcome.as_ref().err().filter(|_| entry.backoff.failures() >= LASTING);
+        entry.problem = lasting.map(|error| format!("{error:#}").into());
         if entry.wanted {
             self.ready.push_back(key);
         } else if let Some(wait) = wait {
@@ -224,6 +236,14 @@ impl<K: Key> Queue<K> {
             }
         }
         running.join_all().await;
+    }
+
+    /// The first few keys that keep failing, each with its error.
+    pub(super) fn problems(&self) -> Vec<String> {
+        let state = self.state.lock();
+        let failing = state.entries.iter().filter_map(|(key, entry)| Some((key, entry.problem.as_ref()?)));
+        let first = BTreeSet::from_iter(failing).into_iter().take(3);
+        first.map(|(key, problem)| format!("{} {key}: {problem}", self.name)).collect()
     }
 
     async fn run_one(&self, key: K, deadline: Duration, work: impl Future<Output = Outcome>) {

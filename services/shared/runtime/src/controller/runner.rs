@@ -101,7 +101,8 @@ impl<C: Controller> Handle<C> {
 
     /// Starts the controller. It lets the reconciles under way finish when the service stops.
     pub fn run(&self, service: &mut Service, shards: &Shards, workers: usize, controller: C) -> Arc<C> {
-        let controller = Arc::new(controller);
+        let (controller, queue) = (Arc::new(controller), self.queue.clone());
+        service.health.report(move || queue.problems());
 
         let (handle, own, mut moving) = (self.clone(), controller.clone(), shards.clone());
         service.spawn(async move {

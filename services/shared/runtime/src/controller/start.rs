@@ -1,6 +1,6 @@
 //! What the services that write to the cloud have in common: how they start, and when they sweep.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use anyhow::{Result, ensure};
 use kuryr_config::Kubernetes;
@@ -11,11 +11,14 @@ use tonic::service::Routes;
 use crate::{
     Service,
     controller::{orphans::DeletionLimit, takeover},
-    k8s::{Cluster, cluster_id, events::Events},
+    k8s::{
+        Cluster, cluster_id,
+        events::{Events, Subject},
+    },
     process::{
         backoff::Backoff,
-        grpc::RuntimeDir,
         health::{Condition, Probe},
+        runtime_dir::RuntimeDir,
     },
     sharding::{
         lease::Leases,
@@ -25,6 +28,7 @@ use crate::{
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+const NEW_CREDENTIALS: Duration = Duration::from_secs(3);
 const FIRST_SHARDS: Duration = Duration::from_millis(500);
 
 /// What a service knows before it decides anything.
@@ -76,6 +80,13 @@ impl Service {
         let withheld = Gauge::default();
         let help = "Orphans that wait for the operator's word";
         self.registry.register("kuryr_orphans_withheld", help, withheld.clone());
+        let count = withheld.clone();
+        self.health.report(move || {
+            let count = Some(count.get()).filter(|count| *count > 0);
+            count.map(|count| {
+                format!("{count} orphans are not deleted until you consent; see `kuryr sweep --help`")
+            })
+        });
         let limit = DeletionLimit { max_orphans: settings.max_orphans, withheld, events: events.clone() };
         self.serve_http(ports[0], ports[1]).await?;
         let (name, leases) =
@@ -108,6 +119,32 @@ impl Service {
             Start { cluster_id: id, snapshot, follows_original, candidate, events, limit }
         };
         Ok(self.stop.run_until_cancelled(learn).await)
+    }
+
+    /// `adopt` takes up changed credentials, or says why the cloud refuses them.
+    pub fn follow_credentials<S: Clone + Send + 'static, E: Display + Send, F>(
+        &mut self,
+        events: &Events,
+        cloud: S,
+        adopt: impl Fn(S) -> F + Send + 'static,
+    ) where
+        F: Future<Output = Result<(), E>> + Send,
+    {
+        let (events, condition, name) =
+            (events.clone(), self.health.condition("credentials", Probe::Advice), self.name);
+        condition.pass();
+        self.spawn(async move {
+            loop {
+                sleep(NEW_CREDENTIALS).await;
+                let adopted = adopt(cloud.clone()).await;
+                let adopted = adopted
+                    .map_err(|error| format!("{name} keeps its old login, since the new one fails: {error}"));
+                condition.set(&adopted);
+                if let Err(message) = adopted {
+                    events.warning(Subject::namespace("kube-system", ""), "KuryrCredentialsRefused", message);
+                }
+            }
+        });
     }
 
     /// Sweeps at the start, on the timer, and when shards move, for what their last holder left unrecorded.

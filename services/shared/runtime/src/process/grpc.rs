@@ -1,13 +1,13 @@
 //! gRPC servers: each with reflection and health, and one per service on a root-only Unix socket.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tokio::net::{TcpStream, UnixListener};
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
@@ -18,7 +18,7 @@ use tonic_health::ServingStatus;
 
 use crate::{
     Service,
-    process::{health::Probe, service::listen},
+    process::{health::Probe, runtime_dir::RuntimeDir, service::listen},
 };
 
 /// How often each end of a stream checks that the other is there, and how long it waits for the answer.
@@ -31,30 +31,13 @@ pub fn socket_path(runtime_dir: &Path, service: &str) -> PathBuf {
     runtime_dir.join(service).join("grpc.sock")
 }
 
-/// A service's private directory. No second process can have it while this one lives.
-pub struct RuntimeDir {
-    pub path: PathBuf,
-    socket: PathBuf,
-    lock: File,
-}
-
-impl RuntimeDir {
-    pub fn claim(runtime_dir: &Path, service: &str) -> Result<Self> {
-        let path = runtime_dir.join(service);
-        let lock = fs::create_dir_all(&path)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o700)))
-            .and_then(|()| File::create(path.join("lock")))
-            .with_context(|| {
-                format!("cannot use {}; run as root, or set [DEFAULT] runtime_dir", path.display())
-            })?;
-        lock.try_lock().map_err(|_| {
-            anyhow!("another {service} uses {}; stop it, or set [DEFAULT] runtime_dir", path.display())
-        })?;
-        Ok(Self { socket: socket_path(runtime_dir, service), path, lock })
-    }
-}
-
 impl Service {
+    pub fn claim(&self, runtime_dir: &Path) -> Result<RuntimeDir> {
+        let dir = RuntimeDir::claim(runtime_dir, self.name)?;
+        self.health.dir.get_or_init(|| dir.path.clone());
+        Ok(dir)
+    }
+
     /// Serves on the directory's socket. Calls under way are drained at a stop.
     pub fn serve_locally(&mut self, dir: RuntimeDir, routes: Routes) -> Result<()> {
         // The lock proves that any socket here is a dead process's.
@@ -66,8 +49,8 @@ impl Service {
             .with_context(|| format!("cannot listen on {}", dir.socket.display()))?;
         let server = Server::builder().add_routes(self.with_introspection(routes)?);
         let stop = self.stop.clone().cancelled_owned();
+        self.dir = Some(dir);
         self.spawn_draining(async move {
-            let _lock = dir.lock;
             Ok(server.serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop).await?)
         });
         Ok(())
@@ -118,20 +101,4 @@ impl Service {
 
 fn pascal_case(name: &str) -> String {
     name.split('-').flat_map(|word| [word[..1].to_uppercase(), word[1..].to_owned()]).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_runtime_directory_is_private_and_has_one_user_at_a_time() {
-        let root = tempfile::tempdir().unwrap();
-        let first = RuntimeDir::claim(root.path(), "agent").unwrap();
-        assert_eq!(fs::metadata(&first.path).unwrap().permissions().mode() & 0o777, 0o700);
-        let refusal = RuntimeDir::claim(root.path(), "agent").err().unwrap().to_string();
-        assert!(refusal.starts_with("another agent uses"), "{refusal}");
-        drop(first);
-        RuntimeDir::claim(root.path(), "agent").unwrap();
-    }
 }

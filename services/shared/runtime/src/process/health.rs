@@ -1,9 +1,17 @@
 //! Named conditions behind `/ready`, `/alive`, `/advice` and gRPC health. A probe only reads them, so it costs no call.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use axum::{Router, http::StatusCode, routing::get};
+use parking_lot::Mutex;
 use tokio::sync::watch;
+
+use crate::process::runtime_dir;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Probe {
@@ -15,10 +23,19 @@ pub enum Probe {
     Alive,
 }
 
+const MOST_TROUBLES: usize = 12;
+const TROUBLE_CHARS: usize = 600;
+
 type Failures = BTreeMap<String, (Probe, String)>;
 
+type Report = Box<dyn Fn() -> Vec<String> + Send>;
+
 #[derive(Clone, Default)]
-pub struct Health(watch::Sender<Failures>);
+pub struct Health {
+    failures: watch::Sender<Failures>,
+    reports: Arc<Mutex<Vec<Report>>>,
+    pub(crate) dir: Arc<OnceLock<PathBuf>>,
+}
 
 #[derive(Clone)]
 pub struct Condition {
@@ -31,27 +48,46 @@ impl Health {
     /// A condition of `probe`. The service is not ready until it is first set.
     pub fn condition(&self, name: impl Into<String>, probe: Probe) -> Condition {
         let name = name.into();
-        self.0.send_modify(|failures| drop(failures.insert(name.clone(), (Probe::Ready, "starting".into()))));
+        self.failures
+            .send_modify(|failures| drop(failures.insert(name.clone(), (Probe::Ready, "starting".into()))));
         Condition { health: self.clone(), name, probe }
     }
 
     /// The reasons why the probe fails, one a line.
     pub fn check(&self, probe: Probe) -> Result<(), String> {
-        let failures = self.0.borrow();
+        let failures = self.failures.borrow();
         let failing = failures.iter().filter(|(_, (of, _))| *of >= probe);
         let lines: Vec<_> = failing.map(|(name, (_, reason))| format!("{name}: {reason}")).collect();
         if lines.is_empty() { Ok(()) } else { Err(lines.join("\n")) }
     }
 
+    /// Adds to `troubles`. No probe shows it, since pods can read those, and this may name other tenants' objects.
+    pub fn report<T: IntoIterator<Item = String>>(&self, report: impl Fn() -> T + Send + 'static) {
+        self.reports.lock().push(Box::new(move || report().into_iter().collect()));
+    }
+
+    /// All that is not well, one a line, for `kuryr status`.
+    pub(crate) fn troubles(&self) -> String {
+        let reports = Vec::from_iter(self.reports.lock().iter().flat_map(|report| report()));
+        let lines = self.check(Probe::Advice).err().into_iter().chain(reports).take(MOST_TROUBLES);
+        Vec::from_iter(lines.map(|line| String::from_iter(line.chars().take(TROUBLE_CHARS)))).join("\n")
+    }
+
+    /// A successor on this host is probed at our port, and replaces us only once it passes.
+    fn answer(&self, probe: Probe) -> Result<(), String> {
+        let is_awaited = || self.dir.get().is_some_and(|dir| runtime_dir::has_successor(dir));
+        self.check(probe).or_else(|why| if probe == Probe::Ready && is_awaited() { Ok(()) } else { Err(why) })
+    }
+
     pub(crate) fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
-        self.0.subscribe()
+        self.failures.subscribe()
     }
 
     pub(crate) fn router(&self) -> Router {
         let answer = |probe| {
             let health = self.clone();
             get(move || async move {
-                match health.check(probe) {
+                match health.answer(probe) {
                     Ok(()) => (StatusCode::OK, "ok".to_owned()),
                     Err(reasons) => (StatusCode::INTERNAL_SERVER_ERROR, reasons),
                 }
@@ -66,7 +102,7 @@ impl Health {
 
 impl Condition {
     pub fn pass(&self) {
-        self.health.0.send_if_modified(|failures| {
+        self.health.failures.send_if_modified(|failures| {
             let changed = failures.remove(&self.name).is_some();
             if changed {
                 tracing::info!("{}: ok", self.name);
@@ -78,7 +114,7 @@ impl Condition {
     /// Logs the reason too, if it is news.
     pub fn fail(&self, reason: impl Display) {
         let failure = (self.probe, format!("{reason:#}"));
-        self.health.0.send_if_modified(|failures| {
+        self.health.failures.send_if_modified(|failures| {
             let changed = failures.get(&self.name) != Some(&failure);
             if changed {
                 tracing::warn!("{}: {}", self.name, failure.1);

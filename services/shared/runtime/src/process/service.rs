@@ -18,7 +18,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::process::health::Health;
+use crate::process::{health::Health, runtime_dir::RuntimeDir};
 
 pub type Stop = tokio_util::sync::CancellationToken;
 
@@ -33,11 +33,20 @@ pub struct Service {
     pub registry: Registry,
     pub stop: Stop,
     tasks: JoinSet<Result<()>>,
+    /// Kept until all tasks have ended, since a successor starts as soon as it is free.
+    pub(crate) dir: Option<RuntimeDir>,
 }
 
 impl Service {
     pub fn new(name: &'static str, stop: Stop) -> Self {
-        Self { name, health: Health::default(), registry: Registry::default(), stop, tasks: JoinSet::new() }
+        Self {
+            name,
+            health: Health::default(),
+            registry: Registry::default(),
+            stop,
+            tasks: JoinSet::new(),
+            dir: None,
+        }
     }
 
     /// Runs a task that watches `stop` itself, and is waited for. An error or a panic stops the service.
@@ -84,6 +93,7 @@ impl Service {
         self.stop.cancel();
         if timeout(DRAIN, async { while self.tasks.join_next().await.is_some() {} }).await.is_err() {
             tracing::warn!("{} stops with work still under way after {DRAIN:?}", self.name);
+            self.tasks.abort_all();
         }
         result.context(self.name)
     }

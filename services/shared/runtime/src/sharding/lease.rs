@@ -16,9 +16,15 @@ use kube::{
 };
 use tokio::time::{Instant, timeout};
 
-use crate::k8s::{describe, status, version};
+use crate::{
+    k8s::{describe, status, version},
+    process::health::Health,
+};
 
 pub const ROLE_LABEL: &str = "kuryr.openstack.org/role";
+
+/// On a replica's own Lease: what is not well, one a line.
+pub const TROUBLES: &str = "kuryr.openstack.org/troubles";
 
 /// A Lease that has not changed for this long is a dead replica's.
 pub const DURATION: Duration = Duration::from_secs(8);
@@ -30,11 +36,12 @@ const CALL_DEADLINE: Duration = Duration::from_secs(4);
 pub struct Leases {
     api: Api<Lease>,
     role: &'static str,
+    pub(crate) health: Health,
 }
 
 impl Leases {
     pub fn new(client: Client, namespace: &str, role: &'static str) -> Self {
-        Self { api: Api::namespaced(client, namespace), role }
+        Self { api: Api::namespaced(client, namespace), role, health: Health::default() }
     }
 
     pub(crate) fn api(&self) -> &Api<Lease> {
@@ -93,7 +100,10 @@ impl Leases {
     /// It lists nothing: a busy API server puts only the other calls on Leases first.
     pub(crate) async fn renew(&self, draft: &Lease, last: &mut Option<Lease>) -> Result<bool> {
         let name = draft.name_any();
-        let mut written = self.write(last.as_ref().unwrap_or(draft).clone(), Some(&name)).await?;
+        let mut own = last.as_ref().unwrap_or(draft).clone();
+        own.annotations_mut().insert(TROUBLES.into(), self.health.troubles());
+        own.annotations_mut().retain(|key, text| key != TROUBLES || !text.is_empty());
+        let mut written = self.write(own, Some(&name)).await?;
         if written.is_none() {
             let present = call(&format!("read the Lease {name}"), self.api.get_opt(&name)).await?;
             written = self.write(present.unwrap_or_else(|| draft.clone()), Some(&name)).await?;

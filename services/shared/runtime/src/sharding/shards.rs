@@ -59,7 +59,8 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn new(service: &mut Service, leases: Leases) -> Self {
+    pub fn new(service: &mut Service, mut leases: Leases) -> Self {
+        leases.health = service.health.clone();
         let (moved, liveness) = (Arc::new(Notify::new()), Arc::<Mutex<Liveness>>::default());
         service.spawn(notice_moves(leases.clone(), liveness.clone(), moved.clone()));
         Self { leases, liveness, moved }

@@ -1,0 +1,88 @@
+//! Runs this program in a pod. A service answers only on its own host, and the API server is the way there.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{AttachParams, AttachedProcess, ListParams},
+};
+use kuryr_runtime::k8s::failed;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    time::timeout,
+};
+
+use crate::{
+    installation::NAMESPACE,
+    operator::{api_of, list},
+};
+
+pub const OURS: &str = "app.kubernetes.io/name=kuryr";
+pub const COMPONENT: &str = "app.kubernetes.io/component";
+/// The manifests' `runtime_dir`.
+pub const RUNTIME_DIR: &str = "/run/kuryr";
+
+pub fn node_of(pod: &Pod) -> &str {
+    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
+}
+
+/// The pods of a component that have got past their start, at most one on a node.
+pub async fn serving(client: &Client, component: &str, node: Option<&str>) -> Result<Vec<Pod>> {
+    let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
+    let params = ListParams::default().labels(&format!("{OURS},{COMPONENT}={component}"));
+    let api = Api::<Pod>::namespaced(client.clone(), NAMESPACE);
+    let mut pods = list(&api, params.fields(&format!("status.phase=Running{on_node}"))).await?;
+    pods.retain(|pod| {
+        let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        pod.metadata.deletion_timestamp.is_none() && containers.all(|it| it.started == Some(true))
+    });
+    pods.sort_by(|a, b| node_of(a).cmp(node_of(b)));
+    pods.dedup_by(|a, b| node_of(a) == node_of(b));
+    Ok(pods)
+}
+
+pub async fn agent(client: &Client, node: Option<&str>) -> Result<Pod> {
+    serving(client, "agent", node).await?.into_iter().next().context("no agent's pod runs there")
+}
+
+/// Its input ends when the process that this gives is dropped.
+pub async fn spawn(
+    client: &Client,
+    pod: &Pod,
+    arguments: &[&str],
+    with_input: bool,
+) -> Result<AttachedProcess> {
+    let container = pod.spec.as_ref().and_then(|spec| spec.containers.first()).map(|it| it.name.clone());
+    let params = AttachParams { container, stdin: with_input, ..AttachParams::default() };
+    let (name, command) = (pod.name_any(), [&["kuryr"], arguments].concat());
+    api_of(client, pod)
+        .exec(&name, command, &params)
+        .await
+        .map_err(failed(&format!("run a command in {name}")))
+}
+
+/// Gives its output, or fails with its message.
+pub async fn run(client: &Client, pod: &Pod, arguments: &[&str], deadline: Duration) -> Result<String> {
+    let work = async {
+        let mut process = spawn(client, pod, arguments, false).await?;
+        let (output, errors) = tokio::try_join!(read_all(process.stdout()), read_all(process.stderr()))?;
+        let status = process.take_status().context("no status")?.await.context("the connection broke")?;
+        let why = Some(message(&errors)).filter(|it| !it.is_empty()).or(status.message.as_deref());
+        ensure!(status.status.as_deref() == Some("Success"), "{}", why.unwrap_or("the command failed"));
+        Ok(output)
+    };
+    timeout(deadline, work).await.map_err(|_| anyhow!("{} does not answer", pod.name_any()))?
+}
+
+pub async fn read_all(stream: Option<impl AsyncRead + Unpin>) -> Result<String> {
+    let mut text = String::new();
+    stream.context("no such stream")?.read_to_string(&mut text).await?;
+    Ok(text)
+}
+
+/// Of this program's standard error.
+pub fn message(errors: &str) -> &str {
+    errors.trim().trim_start_matches("error: ")
+}
