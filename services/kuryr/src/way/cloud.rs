@@ -152,16 +152,16 @@ impl Inspector {
 
     pub async fn route(&mut self, from: &End, to: &End) -> Result<Step> {
         let (source, destination) = (self.subnet(from).await?, self.subnet(to).await?);
-        let ports = [(from, &source), (to, &destination)]
-            .into_iter()
-            .filter_map(|(end, it)| Some((end, &it.as_ref()?.0)));
         // The ports of load balancers and of MACVLAN pods are never bound, and so always DOWN.
-        let mut bound = ports.filter(|(end, port)| {
-            port.device_owner == "trunk:subport"
-                || !port.host.is_empty()
-                || (end.pod.is_none() && port.device_owner.starts_with("compute:"))
-        });
-        if let Some((_, port)) = bound.find(|(_, port)| port.status != "ACTIVE") {
+        let is_down = |(end, port): &(&End, &Port)| {
+            let is_vms = end.pod.is_none() && port.device_owner.starts_with("compute:");
+            port.status != "ACTIVE"
+                && (is_vms || port.device_owner == "trunk:subport" || !port.host.is_empty())
+        };
+        let ends = [(from, &source), (to, &destination)];
+        if let Some((_, port)) =
+            ends.into_iter().filter_map(|(end, it)| Some((end, &it.as_ref()?.0))).find(is_down)
+        {
             let details = format!("the port {} is {}", port.id, port.status);
             return Ok(Step::stops(
                 ROUTING,
