@@ -9,6 +9,7 @@ mod translation;
 use anyhow::{Context, Result};
 use kube::Client;
 use kuryr_cloud::{Priority, abilities::OVN};
+use kuryr_config::GroupsDriver;
 use kuryr_policy::Direction;
 use kuryr_proto::Kind;
 
@@ -44,7 +45,8 @@ pub async fn trace(
             cloud.neutron(Priority::Urgent),
             cloud.octavia(&installation.config.octavia_defaults),
         );
-        follow(&cluster, Some(inspector), from, to, port).await
+        let is_policed = installation.config.kubernetes.groups_driver != GroupsDriver::Default;
+        follow(&cluster, Some(inspector), is_policed, from, to, port).await
     };
     let unasked = match installation {
         Ok(installation) => match with_cloud(installation).await {
@@ -53,7 +55,7 @@ pub async fn trace(
         },
         Err(why) => why,
     };
-    let mut way = follow(&cluster, None, from, to, port).await?;
+    let mut way = follow(&cluster, None, false, from, to, port).await?;
     way.notes.push(format!("This is Kubernetes' verdict alone, since Neutron cannot be asked: {unasked}"));
     if cluster.hidden.contains(&Kind::Pod) {
         way.notes.push(
@@ -67,6 +69,7 @@ pub async fn trace(
 async fn follow(
     cluster: &Snapshot,
     mut cloud: Option<Inspector>,
+    is_policed: bool,
     from: &Name,
     to: &Name,
     port: &str,
@@ -91,6 +94,15 @@ async fn follow(
         (Entrance::Node { node, forwarder }, cloud) => {
             if let Some(cloud) = cloud {
                 way.steps.splice(..0, hop(cluster, Some(cloud), &source, node, &protocol, port).await?);
+            }
+            if is_policed && forwarder.node.is_some() {
+                let details = "under policy, a node with no forwarding address admits no outside caller, who would pass for the node";
+                way.steps.push(Step::stops(
+                    "translation",
+                    details,
+                    "see `kuryr doctor`; a node that is no VM needs [host_port] subnets",
+                ));
+                return Ok(way.concluded());
             }
             caller = forwarder.clone();
         }

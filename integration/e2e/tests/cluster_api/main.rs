@@ -123,7 +123,7 @@ fn a_new_cluster_comes_up_unaided_and_shares_its_nodes_and_services_with_the_clo
         check(own_groups() == [2, 2], own_groups())
     });
 
-    kubectl("delete deployments,daemonsets -n kube-system --all --cascade foreground").run();
+    kubectl("delete deployments,daemonsets -n kube-system --all --cascade=foreground").run();
     within(SLOW, "purge succeeds", || kuryr("purge --cloud kuryr --yes --even-active").attempt());
     assert_eq!(own_groups(), [1, 1]);
     assert_eq!(neutron::routed_subnets().iter().filter(|id| **id == env("LAB_NODE_SUBNET")).count(), 1);

@@ -28,6 +28,8 @@ fn install_and_use(flags: &str) {
     application.isolate();
     application.is_isolated();
     ways.iter().for_each(|(ip, port)| outside.await_shut_out(ip, *port));
+    let way = kuryr(&format!("explain 203.0.113.9 {} {port}", NODE1.address)).run();
+    assert!(way.contains("the forwarding address of node1") && way.contains("Stopped by ingress"), "{way}");
 }
 
 mod slow {

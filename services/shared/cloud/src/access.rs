@@ -105,8 +105,11 @@ impl Access {
         Ok(true)
     }
 
-    /// Fails while the files have settings that cannot be used.
+    /// Fails while the files have settings that cannot be used. With no files, it never ends.
     pub async fn adopt_new_settings(self: &Arc<Self>) -> Result<(), String> {
+        if self.settings.is_none() {
+            std::future::pending::<()>().await;
+        }
         self.reload().await;
         self.reload_problem.lock().clone().map_or(Ok(()), Err)?;
         self.try_candidate(TRIAL_PAUSE).await.map(drop).map_err(|error| error.to_string())

@@ -70,7 +70,7 @@ mod slow {
         says(
             explain(&format!("{} {} {}", vm_port["id"].text(), NODE1.address, web.node_port(0))),
             ": denied",
-            &["backends see the caller as", &denial],
+            &["a node with no forwarding address"],
         );
         says(explain(&format!("node:{} a 7001", NODE1.name)), ": allowed", &["the pod's own node"]);
 

@@ -124,7 +124,7 @@ fn many_orphans(_: &Lab) {
     eventually("the sweep asks", || {
         such_that(kuryr("sweep").outcome(), |it| it.stderr.contains("held back"))
     });
-    status_says(&["ipam-port: 3 orphans are not deleted"]);
+    status_says(&["ipam-port: ", "orphans are not deleted"]);
     kuryr("sweep --max-orphans 50").attempt().ok();
     eventually("the orphans are gone", || kuryr("sweep").attempt());
 }

@@ -19,7 +19,6 @@ fn no_section_inherits_from_default() {
 fn unknown_names_get_the_nearest_known_one() {
     for (text, advice) in [
         ("[kubernetes]\napi_rot = x", "did you mean api_root?"),
-        ("[kubernetes]\nAPI_ROOT = x", "did you mean api_root?"),
         ("[kuberentes]\napi_root = x\nport_debug = 1", "did you mean [kubernetes]?"),
         ("[default]\ndebug = true", "did you mean [DEFAULT]?"),
         ("[kubernetes]\nzzz = x", "unknown option, ignored"),
@@ -30,6 +29,25 @@ fn unknown_names_get_the_nearest_known_one() {
             "{warnings:?}"
         );
     }
+}
+
+#[test]
+fn a_key_means_the_same_in_any_letter_case() {
+    let config = load("[cni_daemon]\nNode_Ports = false\n[DEFAULT]\nSTATE_DIR = /s");
+    assert!(
+        config.warnings.is_empty()
+            && !config.cni_daemon.node_ports
+            && config.default.state_dir.ends_with("s")
+    );
+}
+
+#[test]
+fn an_mtu_that_no_host_takes_and_a_relative_state_dir_are_refused() {
+    let refusal =
+        |text| kuryr_config::Config::from_text(text).err().map(|it| it.to_string()).unwrap_or_default();
+    assert!(refusal("[neutron_defaults]\nnetwork_device_mtu = 10").contains("576"));
+    assert!(refusal("[DEFAULT]\nstate_dir = state").contains("an absolute path"));
+    assert_eq!(refusal("[neutron_defaults]\nnetwork_device_mtu = 0"), "");
 }
 
 #[test]
