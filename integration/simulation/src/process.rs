@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 use futures::{FutureExt, future::LocalBoxFuture};
 use kuryr_cloud::Origin;
-use kuryr_runtime::{Stop, process::grpc::socket_path, stream::subscription::Source};
+use kuryr_runtime::{Stop, process::runtime_dir::socket_path, stream::subscription::Source};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::{sync::watch, task::JoinHandle};

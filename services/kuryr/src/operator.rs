@@ -10,7 +10,7 @@ use kuryr_config::Sources;
 use kuryr_proto::ObjectName;
 use kuryr_runtime::{
     k8s::{Cluster, failed, finalizers::Object, from_kubeconfig, status},
-    process::grpc::socket_path,
+    process::runtime_dir::socket_path,
     sharding::lease::{RENEWAL, ROLE_LABEL},
 };
 use serde::de::DeserializeOwned;

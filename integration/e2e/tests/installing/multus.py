@@ -48,7 +48,8 @@ for item in filter(None, annotations.get("k8s.v1.cni.cncf.io/networks", "").spli
 saved.write_text(json.dumps(delegates))
 results = []
 for ifname, config in delegates:
-    if subprocess.run(["nsenter", f"--net={netns}", "ip", "link", "show", ifname], capture_output=True, check=False).stdout:
+    show = ["nsenter", f"--net={netns}", "ip", "link", "show", ifname]
+    if subprocess.run(show, capture_output=True, check=False).stdout:
         fail(f"interface name {ifname} already exists")
     results.append(call(ifname, config))
 links = [json.loads(result)["interfaces"][-1] for result in results]

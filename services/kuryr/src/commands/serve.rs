@@ -11,7 +11,7 @@ use kuryr_config::{Config, Sources};
 use kuryr_runtime::{
     Stop, host_name,
     k8s::Cluster,
-    process::{grpc::socket_path, telemetry::Telemetry},
+    process::{runtime_dir::socket_path, telemetry::Telemetry},
     stop_on_signal,
     stream::subscription::Source,
 };

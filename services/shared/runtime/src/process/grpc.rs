@@ -3,7 +3,7 @@
 use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::Duration,
 };
 
@@ -26,10 +26,6 @@ pub(crate) const KEEPALIVE: Duration = Duration::from_secs(5);
 
 /// On one connection.
 const MOST_STREAMS: u32 = 8;
-
-pub fn socket_path(runtime_dir: &Path, service: &str) -> PathBuf {
-    runtime_dir.join(service).join("grpc.sock")
-}
 
 impl Service {
     pub fn claim(&self, runtime_dir: &Path) -> Result<RuntimeDir> {

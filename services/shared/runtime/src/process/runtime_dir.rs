@@ -9,11 +9,13 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::process::grpc::socket_path;
-
 const SUCCESSOR: &str = "successor";
 /// Time enough for kubelet to find the successor ready. A spare replica that waits for good must not count for good.
 const SUCCESSION: Duration = Duration::from_secs(30);
+
+pub fn socket_path(runtime_dir: &Path, service: &str) -> PathBuf {
+    runtime_dir.join(service).join("grpc.sock")
+}
 
 /// A service's private directory. No second process can have it while this one lives.
 pub struct RuntimeDir {
