@@ -24,6 +24,7 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "services": dict.fromkeys(("kube-proxy", "ours"), "services"),
     "services-10000": dict.fromkeys(("kube-proxy", "ours"), "services-10000"),
     "namespace": {"floor": "pods", "original": "namespace", "ours": "namespace"},
+    "guardrails": {"ours": "guardrails"},
     "policy-pods": {"ours": "policy-pods"},
     "policy": dict.fromkeys(("original", "ours"), "policy"),
     "namespace-100": {"ours": "namespace-100"},
@@ -32,7 +33,7 @@ SCENARIOS: dict[str, dict[str, str]] = {
 ON_REQUEST = ("service-flood", "services-10000", "namespace-100")
 # By step; the others need "flat".
 PROFILES = (
-    dict.fromkeys(("namespace", "policy-pods", "policy", "namespace-100"), "namespaces")
+    dict.fromkeys(("namespace", "guardrails", "policy-pods", "policy", "namespace-100"), "namespaces")
     | dict.fromkeys(("services", "services-10000"), "services")
     | {"nested": "nested"}
 )

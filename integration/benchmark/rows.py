@@ -207,6 +207,13 @@ def pods_under_policy(result: Result) -> Iterator[Row]:
     yield seconds(result, "↳ the slowest", "admitted_max_s")
 
 
+def pods_under_guardrails(result: Result) -> Iterator[Row]:
+    name, without = "without them", medians(result, "without_s")["ours"]
+    figure, target = "Warm pod start under ten cluster policies and an identity", f"≤ {SLACK} {TIMES} {name}"
+    yield Row(figure, "s", result, medians(result, "under_s"), target, SLACK * without, (name, without))
+    yield seconds(result, f"↳ {name}", "without_s")
+
+
 ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "pods": pods,
     "nested": nested,
@@ -218,6 +225,7 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "namespace-100": many_namespaces,
     "policy": policy,
     "policy-pods": pods_under_policy,
+    "guardrails": pods_under_guardrails,
     "memory": memory,
     "idle": idle,
     "services": among_few,

@@ -103,6 +103,26 @@ impl NetworkPolicy {
     }
 }
 
+impl cluster_network_policy::Pods {
+    /// `namespace` is the labels of the pod's namespace.
+    pub fn hold(&self, pod: &Pod, namespace: &std::collections::BTreeMap<String, String>) -> bool {
+        self.namespaces.as_ref().is_none_or(|it| it.matches(namespace))
+            && self.pods.as_ref().is_none_or(|it| it.matches(&pod.labels))
+    }
+}
+
+impl KuryrIdentity {
+    pub fn selects(&self, pod: &Pod) -> bool {
+        pod.namespace == self.namespace && self.pods.as_ref().is_some_and(|pods| pods.matches(&pod.labels))
+    }
+}
+
+impl network_policy::Peer {
+    pub fn is_pods(&self) -> bool {
+        self.cidr.is_empty() && self.groups.is_empty()
+    }
+}
+
 impl StatefulSet {
     pub fn has(&self, ordinal: u32) -> bool {
         ordinal.checked_sub(self.first_ordinal).is_some_and(|index| index < self.replicas)
@@ -174,6 +194,8 @@ impl object::Body {
             Self::IngressClass(class) => (Kind::IngressClass, "", &class.name),
             Self::OpenshiftRoute(each) => (Kind::OpenshiftRoute, each.namespace.as_str(), &each.name),
             Self::KuryrRouter(record) => (Kind::KuryrRouter, "", &record.name),
+            Self::ClusterNetworkPolicy(policy) => (Kind::ClusterNetworkPolicy, "", &policy.name),
+            Self::KuryrIdentity(each) => (Kind::KuryrIdentity, each.namespace.as_str(), &each.name),
             Self::KuryrGroupSet(record) => (Kind::KuryrGroupSet, "", &record.name),
             Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, policy.namespace.as_str(), &policy.name),
         }

@@ -27,7 +27,7 @@ spec:
     name: v1
     schema:
       openAPIV3Schema:
-        description: The security groups of one NetworkPolicy, node or namespace.
+        description: The security groups of one policy, identity, node or namespace.
         properties:
           spec:
             description: Only the policy service writes it. It is not namespaced, so that no tenant can.
@@ -66,13 +66,23 @@ spec:
                 items:
                   type: string
                 type: array
+              pending:
+                description: Those of the addresses that still lack a rule.
+                items:
+                  type: string
+                type: array
+              problem:
+                description: Why rules are missing, if they are not simply on their way.
+                type: string
               sources:
                 additionalProperties:
                   items:
                     type: string
                   type: array
                 default: {}
-                description: "For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody."
+                description: |-
+                  For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody.
+                  For the cluster: the ranges of pods and of Services, and the addresses among the pods' that are no pod's.
                 type: object
               subject:
                 default: ""
@@ -885,6 +895,9 @@ spec:
                       - Deleting
                       - Kept
                       type: string
+                    unadmitted:
+                      description: It is held, and enters no sandbox until the rules of its pod's peers name it.
+                      type: boolean
                   required:
                   - addresses
                   - binding
@@ -1157,3 +1170,88 @@ spec:
         type: object
     served: true
     storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: kuryridentities.openstack.org
+spec:
+  group: openstack.org
+  names:
+    kind: KuryrIdentity
+    plural: kuryridentities
+    shortNames:
+    - kid
+    singular: kuryridentity
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.securityGroupId
+      name: Group
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A set of pods, and a lasting security group with no rules whose members are
+          their ports.
+        properties:
+          spec:
+            properties:
+              podSelector:
+                description: Among the pods of this namespace. An empty one selects them all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          maxItems: 100
+                          nullable: true
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 100
+                    nullable: true
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    maxProperties: 100
+                    nullable: true
+                    type: object
+                type: object
+            required:
+            - podSelector
+            type: object
+          status:
+            nullable: true
+            properties:
+              securityGroupId:
+                description: What a rule names as its remote group.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: KuryrIdentity
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -8,6 +8,7 @@ resources:
   - gate.yaml
   - projects.yaml
   - service-status.yaml
+  - identities.yaml
   - watcher-rbac.yaml
   - watcher.yaml
   - ipam-port-rbac.yaml

@@ -147,6 +147,18 @@ pub fn remove_subport(trunk: &str, port: &str) {
     api("PUT", &format!("trunks/{trunk}/remove_subports")).arg("-d").arg(request).run();
 }
 
+/// Leaves the project no room for another security group rule, until the test ends or the result is called.
+pub fn use_up_rules(lab: &Lab) -> impl Fn() + use<> {
+    let quota = get("quota", &format!("{}/details", env("LAB_PROJECT")))["security_group_rule"].take();
+    let set = |limit: &Value| {
+        update("quota", &env("LAB_PROJECT"), json!({"security_group_rule": limit, "force": true}))
+    };
+    set(&quota["used"]);
+    let restore = move || set(&quota["limit"]);
+    lab.defer(restore.clone());
+    restore
+}
+
 /// The project's port quota, which gets its old limit back when the test ends.
 pub struct PortQuota(());
 

@@ -2,18 +2,59 @@
 
 import errno
 import os
+import random
 import select
 import socket
+import struct
 import sys
 import time
 
 PROBE_SECONDS = 0.5
 # Less than the second after which TCP repeats a SYN, which would hide its loss.
 STREAM_SECONDS = 0.95
+INIT, INIT_ACK = 1, 2
+
+
+def sctp_packet(source: int, destination: int, chunk: int) -> bytes:
+    """Made by hand, since the kernel may have no SCTP. Connection tracking checks the CRC32c."""
+    head = struct.pack("!HHI", source, destination, chunk - INIT)
+    body = struct.pack("!BBHIIHHI", chunk, 0, 20, 1, 1500, 1, 1, 1)
+    crc = 0xFFFFFFFF
+    for byte in head + bytes(4) + body:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return head + struct.pack("<I", crc ^ 0xFFFFFFFF) + body
+
+
+class Sctp(socket.socket):
+    own_port = 0
+
+    def __init__(self) -> None:
+        super().__init__(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_SCTP)
+
+    def receive(self) -> tuple[str, int, int, int]:
+        """Any SCTP packet: its sender, its ports and its first chunk's type."""
+        packet, (sender, _) = self.recvfrom(256)
+        source, destination, chunk = struct.unpack_from("!HH8xB", packet, 20)
+        return sender, source, destination, chunk
+
+
+def answer_sctp() -> None:
+    server = Sctp()
+    while True:
+        sender, source, destination, chunk = server.receive()
+        if chunk == INIT:
+            server.sendto(sctp_packet(destination, source, INIT_ACK), (sender, 0))
 
 
 def start(target: str) -> socket.socket:
     protocol, ip, port = target.split(",")
+    if protocol == "sctp":
+        raw = Sctp()
+        raw.own_port = random.randrange(10_000, 60_000)
+        raw.sendto(sctp_packet(raw.own_port, int(port), INIT), (ip, 0))
+        return raw
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     attempt = socket.socket(family, socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM)
     attempt.setblocking(False)
@@ -30,11 +71,12 @@ def answered(targets: list[str], seconds: float) -> list[bool]:
     attempts = [start(target) for target in targets]
     waiting, deadline = set(attempts), time.monotonic() + seconds
     while waiting:
-        udp = [attempt for attempt in waiting if attempt.type == socket.SOCK_DGRAM]
+        udp = [attempt for attempt in waiting if attempt.type != socket.SOCK_STREAM]
         tcp = [attempt for attempt in waiting if attempt.type == socket.SOCK_STREAM]
         replied, connected, _ = select.select(udp, tcp, [], max(0, deadline - time.monotonic()))
         if not replied and not connected:
             break
+        replied = [it for it in replied if not isinstance(it, Sctp) or it.receive()[2:] == (it.own_port, INIT_ACK)]
         waiting.difference_update(replied, connected)
     for target, attempt in zip(targets, attempts, strict=True):
         if code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -72,6 +114,8 @@ if __name__ == "__main__":
     command, *arguments = sys.argv[1:]
     if command == "echo":
         echo(int(arguments[0]))
+    elif command == "sctp":
+        answer_sctp()
     elif command == "talk":
         talk(arguments[0], int(arguments[1]))
     elif command == "stream":

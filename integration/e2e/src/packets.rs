@@ -10,12 +10,15 @@ use crate::{
 pub enum Port {
     Tcp(u16),
     Udp(u16),
+    /// An INIT and its answer, over IPv4.
+    Sctp(u16),
 }
 
 fn target(ip: &str, port: Port) -> String {
     match port {
         Port::Tcp(number) => format!("tcp,{ip},{number}"),
         Port::Udp(number) => format!("udp,{ip},{number}"),
+        Port::Sctp(number) => format!("sctp,{ip},{number}"),
     }
 }
 
@@ -45,6 +48,11 @@ impl Client {
     /// Answers UDP on the port, in both families.
     pub fn echo(&self, port: u16) -> Process {
         self.packets("echo").arg(port).spawn()
+    }
+
+    /// Answers an SCTP INIT on any port.
+    pub fn answer_sctp(&self) -> Process {
+        self.packets("sctp").spawn()
     }
 
     /// Keep both ends on one worker, for the reason given at [`crate::node::Pings`].

@@ -1,9 +1,9 @@
-//! NetworkPolicies, their groups, and the policy service.
+//! Policies, their groups, and the policy service.
 
 use serde_json::{Value, json};
 
 use crate::{
-    Json,
+    Json, Lab,
     command::Outcome,
     kube::{self, KURYR},
     namespace::Namespace,
@@ -107,6 +107,51 @@ impl Policy {
             such_that(self.group_set(), Value::is_null)?;
             such_that(self.groups(), Vec::is_empty)
         });
+    }
+}
+
+const CLUSTER_POLICIES: &str = "/apis/policy.networking.k8s.io/v1alpha2/clusternetworkpolicies";
+
+impl Lab {
+    /// Creates a ClusterNetworkPolicy until the test ends, or replaces its spec. Does not wait. It can regroup every pod,
+    /// so the test must be exclusive.
+    pub fn set_cluster_policy(&self, name: &str, spec: Value) -> ClusterPolicy {
+        let path = format!("{CLUSTER_POLICIES}/{name}");
+        if kube::get(&path).is_null() {
+            let version = "policy.networking.k8s.io/v1alpha2";
+            let object = json!({"apiVersion": version, "kind": "ClusterNetworkPolicy", "metadata": {"name": name}, "spec": spec});
+            kube::create(CLUSTER_POLICIES, &object);
+            let policy = ClusterPolicy(path.clone());
+            self.defer(move || policy.remove());
+        } else {
+            kube::patch(&path, &json!([{"op": "replace", "path": "/spec", "value": spec}]));
+        }
+        ClusterPolicy(path)
+    }
+}
+
+pub struct ClusterPolicy(String);
+
+impl ClusterPolicy {
+    /// Waits for our condition about its present version.
+    #[track_caller]
+    pub fn condition(&self) -> Value {
+        let is_current =
+            |it: &Value| it["status"]["conditions"][0]["observedGeneration"] == it["metadata"]["generation"];
+        let object =
+            eventually("the cluster policy has a condition", || such_that(kube::get(&self.0), is_current));
+        object["status"]["conditions"][0].clone()
+    }
+
+    /// If it is the last, this waits until the groups have gone too.
+    #[track_caller]
+    pub fn remove(&self) {
+        kube::delete(&self.0);
+        if kube::list(CLUSTER_POLICIES).is_empty() {
+            eventually("the cluster policies' groups have gone", || {
+                such_that(kube::get(&format!("{KURYR}/kuryrgroupsets/cluster")), Value::is_null)
+            });
+        }
     }
 }
 

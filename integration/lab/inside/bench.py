@@ -31,6 +31,7 @@ SCENARIOS: dict[str, Callable[[], Figures]] = {
     "services-10000": translation.among_many,
     "namespace": namespaces.first_and_later_pods,
     "policy-pods": policy.pods_under_policy,
+    "guardrails": policy.pods_under_guardrails,
 }
 # These redeploy ours with settings of their own.
 REDEPLOYING: dict[str, Callable[[], Figures]] = {

@@ -57,7 +57,7 @@ impl World {
                 let held =
                     ledger["spec"]["ports"].items().iter().find(|port| port["holder"]["uid"] == uid(pod));
                 held.into_iter()
-                    .filter(|entry| entry["recovered"] != true)
+                    .filter(|entry| entry["recovered"] != true && entry["unadmitted"] != true)
                     .for_each(|entry| self.start(pod, entry));
             } else {
                 self.report(pod);

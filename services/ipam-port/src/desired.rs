@@ -18,6 +18,7 @@ use kuryr_proto::{KuryrGroupSet, Machine, Node, ObjectName, Pod};
 use kuryr_records::{
     annotations::{EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, STICKY_IP},
     group_set::Owner,
+    guardrails::Guardrails,
     ledger::{Address, Keep, Port, Subnet},
 };
 use kuryr_runtime::multimap::MultiMap;
@@ -35,6 +36,7 @@ pub struct Inputs<'a> {
     pub config: &'a Config,
     pub namespaces: &'a BTreeMap<String, NamespaceEntry>,
     pub group_sets: &'a HashMap<Owner, KuryrGroupSet>,
+    pub guardrails: &'a Guardrails,
     pub machines: &'a BTreeMap<ObjectName, Machine>,
     pub node_addresses: &'a MultiMap<IpAddr, String>,
     /// The ledgers' copies.

@@ -1,5 +1,6 @@
 //! The cluster as the watcher shows it, what Neutron has answered, and each pod's desired ports by both.
 
+mod admission;
 mod backends;
 mod changes;
 mod ledgers;
@@ -13,11 +14,14 @@ use std::{
 };
 
 use kuryr_config::Config;
-use kuryr_proto::{Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life};
+use kuryr_proto::{
+    ClusterNetworkPolicy, Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life,
+};
 use kuryr_records::{
     StoredLedger,
     annotations::FLOATING_IP,
     group_set::{HOSTS, Owner, stand_ins},
+    guardrails::{Guardrails, Terrain},
     ledger::{Address, Port, Subnet},
 };
 use kuryr_runtime::{
@@ -25,7 +29,7 @@ use kuryr_runtime::{
     stream::{Change, shared::SharedIndex, store::Updates},
 };
 
-pub use self::{ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
+pub use self::{admission::Wait, ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
 use crate::{
     desired::{DesiredPorts, Inputs, resolve},
     model::{
@@ -89,6 +93,14 @@ pub struct Index {
     requesters: MultiMap<Lookup, Requester>,
     asked: BTreeMap<Requester, BTreeSet<Lookup>>,
     pub group_sets: HashMap<Owner, KuryrGroupSet>,
+    pub cluster_policies: BTreeMap<String, ClusterNetworkPolicy>,
+    guardrails: Guardrails,
+    /// They have changed in the present change.
+    has_new_guardrails: bool,
+    /// What the cluster's groups take for pods' addresses, while they may shut some pods out.
+    terrain: Option<Arc<Terrain>>,
+    /// The NetworkPolicies that name pods of other namespaces.
+    far_reaching: BTreeSet<ObjectName>,
     /// Those of the nodes' own ports, once policy has made them.
     pub host_groups: Option<Vec<String>>,
     pub machines: Arc<BTreeMap<ObjectName, Machine>>,
@@ -129,6 +141,11 @@ impl Index {
             requesters: MultiMap::default(),
             asked: BTreeMap::new(),
             group_sets: HashMap::new(),
+            cluster_policies: BTreeMap::new(),
+            guardrails: Guardrails::default(),
+            has_new_guardrails: false,
+            terrain: None,
+            far_reaching: BTreeSet::new(),
             machines: Arc::default(),
             node_addresses: MultiMap::default(),
             current_groups: MultiMap::default(),
@@ -170,7 +187,8 @@ impl Index {
 
     pub fn inputs(&self) -> Inputs<'_> {
         let Self { config, namespaces, group_sets, machines, node_addresses, subnets, answers, .. } = self;
-        Inputs { config, namespaces, group_sets, machines, node_addresses, subnets, answers }
+        let guardrails = &self.guardrails;
+        Inputs { config, namespaces, group_sets, guardrails, machines, node_addresses, subnets, answers }
     }
 
     pub fn namespace(&self, name: &str) -> &NamespaceEntry {
@@ -261,6 +279,10 @@ impl Index {
     pub fn change(&mut self, change: impl FnOnce(&mut Self, &mut Touched)) -> Touched {
         let mut touched = Touched::default();
         change(self, &mut touched);
+        if std::mem::take(&mut self.has_new_guardrails) {
+            self.guardrails = Guardrails::new(self.cluster_policies.values());
+            self.stale.extend(self.placements.keys().cloned());
+        }
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
             let desired = pod.map(|pod| {

@@ -78,11 +78,12 @@ fn kinds(config: &Config) -> Vec<Kind> {
     let settings = &config.kubernetes;
     let optional = [
         settings.services.then_some(Kind::EndpointSlice),
+        (settings.groups_driver == kuryr_config::GroupsDriver::Policy).then_some(Kind::ClusterNetworkPolicy),
         settings.extra_interfaces.then_some(Kind::AttachmentDefinition),
         settings.openshift_machines.then_some(Kind::Machine),
     ];
     let of_nodes = [Kind::Node, Kind::KuryrNode, Kind::Pod, Kind::KuryrPort];
-    let of_namespaces = [Kind::Namespace, Kind::StatefulSet, Kind::NetworkPolicy];
+    let of_namespaces = [Kind::Namespace, Kind::StatefulSet, Kind::NetworkPolicy, Kind::KuryrIdentity];
     // Also of features that are off, since what those have made still names addresses.
     let records = [Kind::KuryrLoadBalancer, Kind::KuryrRouter, Kind::KuryrNetwork, Kind::KuryrGroupSet];
     of_nodes.into_iter().chain(of_namespaces).chain(records).chain(optional.into_iter().flatten()).collect()

@@ -192,21 +192,14 @@ impl LookupController {
                 return self.claims.claim(address, namespace, uid, is_in_use).await.map(Answer::Claim);
             }
             Lookup::Group { project, name } => {
-                let by_id = is_uuid(name);
-                let by_name = [("name", &**name), ("project_id", project)];
-                let filters = if by_id { &[("id", &**name)][..] } else { &by_name };
-                let mut groups = neutron.security_groups(filters).await?;
-                groups.retain(|group| match by_id {
-                    true => group.id.eq_ignore_ascii_case(name),
-                    false => group.name == *name && group.project_id == *project,
-                });
+                let mut groups = neutron.find_groups(project, name).await?;
                 if groups.len() > 1 {
                     bail!("the project has several of that name; give the ID of one");
                 }
                 let Some(group) = groups.pop() else { return Ok(Answer::Missing) };
                 Some(Resource {
                     managed: Ownership::is_managed(&group.description),
-                    is_trusted: neutron.is_named_as_remote(&group.id).await?,
+                    is_trusted: !neutron.groups_naming(&group.id).await?.is_empty(),
                     id: group.id,
                     project: group.project_id,
                     port: None,

@@ -78,7 +78,7 @@ pub async fn read(client: &Client, cluster: &Snapshot) -> Result<BTreeMap<String
             None => Part { problems: vec!["it is not installed, or not running".into()], ..Part::default() },
         };
         let workers = workers.unwrap_or_default();
-        if role != "watcher" && workers.replicas > 0 && workers.shards < shards::COUNT as u32 {
+        if role != "watcher" && workers.replicas > 0 && workers.shards < shards::COUNT {
             part.problems.push(format!(
                 "only {} of its {} shards have a live replica",
                 workers.shards,

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Event};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use kuryr_proto::{
-    EndpointSlice, Kind, KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrPort, Namespace, NetworkPolicy,
-    Node, ObjectName, Pod, Service, object::Body,
+    ClusterNetworkPolicy, EndpointSlice, Kind, KuryrGroupSet, KuryrIdentity, KuryrLoadBalancer, KuryrNetwork,
+    KuryrPort, Namespace, NetworkPolicy, Node, ObjectName, Pod, Service, object::Body,
 };
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
 use kuryr_runtime::sharding::lease::{DURATION, ROLE_LABEL, TROUBLES, holder, is_replica};
@@ -21,10 +21,12 @@ use crate::{
     terminal::progress,
 };
 
-const OF_CLUSTER: [Kind; 4] = [Kind::Namespace, Kind::Node, Kind::KuryrNode, Kind::KuryrGroupSet];
+const OF_CLUSTER: [Kind; 5] =
+    [Kind::Namespace, Kind::Node, Kind::KuryrNode, Kind::KuryrGroupSet, Kind::ClusterNetworkPolicy];
 /// A pod with this warning has no sandbox. kubelet's others say nothing of its network.
 const NO_SANDBOX: &str = "FailedCreatePodSandBox";
-const OF_NAMESPACES: [Kind; 6] = [
+const OF_NAMESPACES: [Kind; 7] = [
+    Kind::KuryrIdentity,
     Kind::Pod,
     Kind::Service,
     Kind::NetworkPolicy,
@@ -47,6 +49,8 @@ pub struct Snapshot {
     /// The kinds that the caller may not list in the whole cluster.
     pub hidden: Vec<Kind>,
     pub policies: BTreeMap<ObjectName, NetworkPolicy>,
+    pub cluster_policies: BTreeMap<String, ClusterNetworkPolicy>,
+    pub identities: BTreeMap<ObjectName, KuryrIdentity>,
     pub ports: BTreeMap<ObjectName, KuryrPort>,
     pub networks: BTreeMap<ObjectName, KuryrNetwork>,
     pub balancers: BTreeMap<ObjectName, KuryrLoadBalancer>,
@@ -82,7 +86,7 @@ impl Snapshot {
     /// What decides a connection's way. Of a kind that the caller may not list everywhere, it has those in `namespaces`.
     pub async fn for_traffic(client: &Client, namespaces: &[&str]) -> Result<Self> {
         let mut snapshot = Self::default();
-        let of_cluster = [Kind::Namespace, Kind::Node, Kind::KuryrNode];
+        let of_cluster = [Kind::Namespace, Kind::Node, Kind::KuryrNode, Kind::ClusterNetworkPolicy];
         let others =
             [Kind::Pod, Kind::NetworkPolicy, Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer];
         for kind in of_cluster.into_iter().chain(others) {
@@ -117,7 +121,16 @@ impl Snapshot {
         let mut snapshot = Self::default();
         let kinds = OF_CLUSTER.map(|kind| (kind, None)).into_iter();
         for (kind, namespace) in kinds.chain(OF_NAMESPACES.map(|kind| (kind, namespace))) {
-            list_once(client, kind, namespace, None).await?.into_iter().for_each(|body| snapshot.add(body));
+            match list_once(client, kind, namespace, None).await {
+                // Rights are checked before a kind is looked for, and a cluster need not have these.
+                Err(error)
+                    if error.is::<Forbidden>()
+                        && matches!(kind, Kind::ClusterNetworkPolicy | Kind::KuryrIdentity) =>
+                {
+                    snapshot.hidden.push(kind)
+                }
+                objects => objects?.into_iter().for_each(|body| snapshot.add(body)),
+            }
         }
         ensure!(
             !snapshot.namespaces.is_empty(),
@@ -151,6 +164,8 @@ impl Snapshot {
             Body::Service(object) => drop(self.services.insert(name, object)),
             Body::EndpointSlice(object) => self.slices.push(object),
             Body::NetworkPolicy(object) => drop(self.policies.insert(name, object)),
+            Body::ClusterNetworkPolicy(object) => drop(self.cluster_policies.insert(key.name, object)),
+            Body::KuryrIdentity(object) => drop(self.identities.insert(name, object)),
             Body::KuryrPort(record) => drop(self.ports.insert(name, record)),
             Body::KuryrNetwork(record) => drop(self.networks.insert(name, record)),
             Body::KuryrLoadBalancer(record) => drop(self.balancers.insert(name, record)),

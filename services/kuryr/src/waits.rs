@@ -1,6 +1,9 @@
 //! What an object that is not served yet waits for. No I/O.
 
-use kuryr_proto::{Namespace, NetworkPolicy, Node, ObjectName, Pod, Service, ServicePort, pod::Life};
+use kuryr_proto::{
+    ClusterNetworkPolicy, KuryrIdentity, Namespace, NetworkPolicy, Node, ObjectName, Pod, Service,
+    ServicePort, pod::Life,
+};
 use kuryr_records::{group_set::Owner, ledger::Port};
 
 use crate::snapshot::Snapshot;
@@ -19,6 +22,9 @@ impl Snapshot {
         let wait = match (pod.life(), self.held_by(pod).first()) {
             (Life::Finished, _) if pod.has_finalizer => "the release of its port".into(),
             (Life::Live, _) if pod.node.is_empty() => return Some("the scheduler".into()),
+            (Life::Live, Some(port)) if port.unadmitted => {
+                return Some(self.because("the rules of its peers to name it".into(), "policy", &pod.uid));
+            }
             (Life::Live, Some(port)) if pod.addresses.is_empty() => {
                 format!("kubelet and the agent on {} to plug the port {}", pod.node, port.id)
             }
@@ -51,7 +57,7 @@ impl Snapshot {
     pub fn waits_for_kubelet(&self, pod: &Pod) -> bool {
         pod.life() == Life::Live
             && pod.addresses.is_empty()
-            && !self.held_by(pod).is_empty()
+            && self.held_by(pod).first().is_some_and(|port| !port.unadmitted)
             && !self.warnings.contains_key(&pod.uid)
     }
 
@@ -66,9 +72,38 @@ impl Snapshot {
         let record = |owner: Owner| self.group_sets.get(&owner.to_string());
         // Without this one, policies are not enforced.
         record(Owner::Defaults)?;
-        let is_complete =
-            record(Owner::Policy(policy.uid.clone())).is_some_and(|it| it.generation >= policy.generation);
+        let is_complete = record(Owner::Policy(policy.uid.clone()))
+            .is_some_and(|it| it.generation >= policy.generation && it.problem.is_empty());
         (!is_complete).then(|| self.because("its security groups".into(), "policy", &policy.uid))
+    }
+
+    pub fn wait_of_cluster_policy(&self, policy: &ClusterNetworkPolicy) -> Option<String> {
+        match policy.condition.as_ref().filter(|it| it.generation == policy.generation) {
+            Some(condition) => (!condition.holds).then(|| format!("its enforcement: {}", condition.message)),
+            None => Some(self.because("its security groups".into(), "policy", &policy.uid)),
+        }
+    }
+
+    pub fn wait_of_identity(&self, identity: &KuryrIdentity) -> Option<String> {
+        let wait =
+            if identity.deleting { "the deletion of its security group" } else { "its security group" };
+        (identity.deleting || identity.group.is_empty())
+            .then(|| self.because(wait.into(), "policy", &identity.uid))
+    }
+
+    /// A pod of the Service that does not start, since its callers' rules do not name it. It needs the selector.
+    pub fn unadmitted_backend(&self, service: &Service) -> Option<String> {
+        let is_backend = |pod: &&Pod| {
+            pod.namespace == service.namespace
+                && !service.selector.is_empty()
+                && service.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+        };
+        let pod = self
+            .pods
+            .values()
+            .filter(is_backend)
+            .find(|pod| self.held_by(pod).iter().any(|it| it.unadmitted))?;
+        Some(format!("its pod {}, which waits for {}", pod.name, self.wait_of_pod(pod)?))
     }
 
     /// Why this port of a Service has no ready backend, if so. It needs the slices.

@@ -57,6 +57,10 @@ pub async fn trace(
     };
     let mut way = follow(&cluster, None, false, from, to, port).await?;
     way.notes.push(format!("This is Kubernetes' verdict alone, since Neutron cannot be asked: {unasked}"));
+    if cluster.hidden.contains(&Kind::ClusterNetworkPolicy) {
+        way.notes
+            .push("You cannot see ClusterNetworkPolicies. If there are any, they can overrule this.".into());
+    }
     if cluster.hidden.contains(&Kind::Pod) {
         way.notes.push(
             "An address that is another namespace's pod counts as outside here, since you cannot see it."
@@ -149,14 +153,15 @@ async fn hop(
     }
     let mut steps = Vec::new();
     for direction in [Direction::Egress, Direction::Ingress] {
-        let (by_policy, mut by_groups) =
-            (policies::judge(cluster, from, to, direction, protocol, port), None);
+        let (mut groups, mut by_groups) = (None, None);
         if let Some(cloud) = &mut cloud {
+            groups = Some(cloud.groups_of(if direction == Direction::Egress { to } else { from }).await?);
             by_groups = cloud.filter(from, to, direction, protocol, port).await?;
             if direction == Direction::Ingress {
                 steps.push(cloud.route(from, to).await?);
             }
         }
+        let by_policy = policies::judge(cluster, [from, to], groups, direction, protocol, port);
         steps.extend(match (by_policy, by_groups) {
             (Some(step), Some(groups)) => Some(step.checked_against(groups)),
             (step, groups) => step.or(groups.map(Step::from)),

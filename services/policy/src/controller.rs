@@ -2,7 +2,9 @@
 
 mod claims;
 mod neutron;
+mod questions;
 mod record;
+mod reports;
 mod shares;
 mod site;
 pub mod sweep;
@@ -31,14 +33,19 @@ use kuryr_runtime::{
 };
 use tokio::time::Instant;
 
-use self::{neutron::Groups, record::Record, shares::Holdings};
+use self::{
+    neutron::Groups,
+    questions::{Knowledge, POLL},
+    record::Record,
+    shares::Holdings,
+};
 use crate::{
     desired::{
         Claim, Desired, ROUTER_LABEL,
         exposed::{self, Site},
         resolve,
     },
-    diff::{Observed, diff, named, published},
+    diff::{Observed, diff, named, pending, published},
     index::Shared,
     model::rule::Rule,
     takeover,
@@ -77,6 +84,7 @@ pub struct State {
     defaults: Option<BTreeSet<Rule>>,
     /// For `Owner::Exposed`. It is read again after each sweep.
     site: Option<Site>,
+    knowledge: Knowledge,
 }
 
 /// Each resource's ID, with what it holds.
@@ -101,6 +109,7 @@ impl Controller for GroupController {
     }
 
     fn abandon(&self, owner: &Owner) {
+        self.index.lock().follow(owner, Default::default());
         self.holdings.lock().values_mut().for_each(|all| {
             all.remove(owner);
         });
@@ -108,6 +117,7 @@ impl Controller for GroupController {
 
     fn receive(state: &mut State, message: Message) {
         state.site = None;
+        state.knowledge.doubt();
         match message {
             Message::Listed(found)
                 if state.observed.as_ref().map(sweep::contents).as_ref() == Some(&found) => {}
@@ -117,6 +127,21 @@ impl Controller for GroupController {
     }
 
     async fn reconcile(&self, state: &mut State, Context { key: owner, .. }: &Context<Self>) -> Outcome {
+        let shown = self.to_report(owner);
+        let outcome = match self.hold_identity(owner).await {
+            Ok(false) => self.keep_groups(state, owner).await,
+            held => held.map(|_| Some(POLL)),
+        };
+        if let (Err(error), Some(subject)) = (&outcome, self.index.lock().subject(owner)) {
+            self.events.warning(subject, "KuryrPolicyError", format!("{error:#}"));
+        }
+        let reported = self.report(owner, shown, &outcome).await;
+        outcome.and_then(|wake| reported.map(|()| wake))
+    }
+}
+
+impl GroupController {
+    async fn keep_groups(&self, state: &mut State, owner: &Owner) -> Outcome {
         let is_exposed = *owner == Owner::Exposed && exposed::is_needed(&self.index.lock(), &self.config);
         if is_exposed && state.site.is_none() {
             state.site = Some(
@@ -125,20 +150,34 @@ impl Controller for GroupController {
                     .context("cannot read the cluster's ranges and groups")?,
             );
         }
-        let (desired, stored, subject) = {
-            let (index, none) = (self.index.lock(), BTreeSet::new());
-            let is_early = self.started.elapsed() < takeover::PATIENCE;
-            if is_early && takeover::is_awaited(&index, &self.config, owner) {
-                return Ok(Some(RETRY));
-            }
-            let defaults = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none));
-            let Some(defaults) = defaults else { return Ok(None) };
-            let desired = match state.site.as_ref().filter(|_| is_exposed) {
-                Some(site) => exposed::resolve(&index, &self.config, site).map(Some),
-                None => resolve(&index, &self.config, defaults, owner),
+        let begun = Instant::now();
+        let (desired, stored, subject) = loop {
+            let open = {
+                let (mut index, none) = (self.index.lock(), BTreeSet::new());
+                let is_early = self.started.elapsed() < takeover::PATIENCE;
+                if is_early && takeover::is_awaited(&index, &self.config, owner) {
+                    return Ok(Some(RETRY));
+                }
+                let defaults = state.defaults.as_ref().or((*owner != Owner::Defaults).then_some(&none));
+                let Some(defaults) = defaults else { return Ok(None) };
+                let answers = &state.knowledge.answers;
+                let desired = match state.site.as_ref().filter(|_| is_exposed) {
+                    Some(site) => exposed::resolve(&index, &self.config, answers, site).map(Some),
+                    None => resolve(&index, &self.config, defaults, answers, owner),
+                };
+                let planned = desired.as_ref().ok().and_then(Option::as_ref);
+                index.follow(owner, planned.map(|it| it.follows).unwrap_or_default());
+                match planned.map(|it| state.knowledge.open_questions(it, begun)).unwrap_or_default() {
+                    open if open.is_empty() => {
+                        break (desired, index.records.get(owner).cloned(), index.subject(owner));
+                    }
+                    open => open,
+                }
             };
-            (desired, index.records.get(owner).cloned(), index.subject(owner))
+            self.answer(open, &mut state.knowledge).await?;
         };
+        let poll = desired.iter().flatten().any(questions::needs_polling).then_some(POLL);
+        state.knowledge.keep_only(&desired.iter().flatten().flat_map(|it| &it.asked).collect());
         let version = stored.as_ref().map_or(0, |stored| stored.resource_version);
         // A restore of etcd takes the mirror back too.
         if std::mem::replace(&mut state.version, version) > version {
@@ -152,7 +191,7 @@ impl Controller for GroupController {
         let outcome = match desired {
             Ok(desired) if is_bare && desired.as_ref().is_none_or(Desired::is_empty) => {
                 desired.iter().flat_map(|it| &it.notes).for_each(|(reason, note)| warn(reason, note.clone()));
-                *state = State::default();
+                *state = State { knowledge: std::mem::take(&mut state.knowledge), ..State::default() };
                 Ok(None)
             }
             Ok(None) if !record.has_outlived_its_owner().await? => Ok(Some(RETRY)),
@@ -190,11 +229,9 @@ impl Controller for GroupController {
             }
             Err(why) => Err(anyhow!(why)),
         };
-        outcome.inspect_err(|error| warn("KuryrPolicyError", format!("{error:#}")))
+        outcome.map(|wake| wake.into_iter().chain(poll).min())
     }
-}
 
-impl GroupController {
     /// Asks to run again at once if rules are still to be added.
     async fn converge(&self, mut desired: Desired, record: &mut Record<'_>, state: &mut State) -> Outcome {
         let (owner, before) = (record.owner, record.spec());
@@ -209,9 +246,11 @@ impl GroupController {
         addresses.extend(desired.addresses.iter().map(IpAddr::to_string));
         let mut added = Ok(());
         if addresses.len() > before.addresses.len() {
-            let addresses = addresses.into_iter().collect();
-            added =
-                record.write(Spec { subject: desired.subject.clone(), addresses, ..before.clone() }).await;
+            let known = BTreeSet::from_iter(&before.addresses);
+            let new = addresses.iter().filter(|it| !known.contains(it));
+            let pending = BTreeSet::from_iter(new.chain(&before.pending).cloned()).into_iter().collect();
+            let (subject, addresses) = (desired.subject.clone(), addresses.into_iter().collect());
+            added = record.write(Spec { subject, addresses, pending, ..before.clone() }).await;
         }
         if let Some(policy) = taken_over.as_ref().filter(|_| added.is_ok()) {
             added = match record.original_group(policy).await {
@@ -259,6 +298,11 @@ impl GroupController {
             // The failure may last, and a port is not reused while its address is listed.
             let (mut spec, needed) = (record.spec(), &named(&groups.observed) | &desired.addresses);
             spec.addresses.retain(|text| text.parse().is_ok_and(|address| needed.contains(&address)));
+            spec.pending = pending(&desired, &due);
+            // The first cause stays: each write makes it try again at once.
+            if spec.problem.is_empty() && (!spec.pending.is_empty() || *owner == Owner::Cluster) {
+                spec.problem = format!("{error:#}").chars().take(500).collect();
+            }
             return record.write(spec).await.and(Err(error));
         }
         record.write(published(&desired, &groups.observed, &due)).await?;
@@ -270,9 +314,13 @@ impl GroupController {
             record.release(policy).await?;
         }
 
-        let is_carried = |id: &String| self.index.lock().is_carried(id);
-        let unhindered =
-            groups.delete(&due.retired_groups, is_carried).await.context("cannot delete a group")?;
+        let mut unused = due.retired_groups.clone();
+        unused.retain(|id| !self.index.lock().is_carried(id));
+        let is_ours = |id: &String| self.index.lock().is_recorded(id);
+        let kept = groups.delete(&unused, is_ours).await.context("cannot delete a group")?;
+        kept.named
+            .iter()
+            .for_each(|(id, naming)| self.tell_of_foreign_rules(owner, &desired.subject, id, naming));
         if !(due.retired_groups.is_empty() && due.retired_address_groups.is_empty()) {
             let deleted = groups.delete_address_groups(&changes(&groups)).await;
             deleted.context("cannot delete an address group")?;
@@ -280,12 +328,21 @@ impl GroupController {
         }
         self.tally(owner, &desired, &groups.observed);
         groups.tag().await?;
+        // Neutron has deleted the rules that named a group, with the group.
+        let is_gone = |id: &String| unused.contains(id) && !groups.observed.groups.contains_key(id);
+        let is_true = !groups
+            .observed
+            .groups
+            .values()
+            .flat_map(|it| &it.rules)
+            .flat_map(|it| &it.remote_group_id)
+            .any(is_gone);
         (state.observed, state.strays) =
-            (Some(groups.observed).filter(|it| *it != Observed::default()), Vec::new());
+            (Some(groups.observed).filter(|it| is_true && *it != Observed::default()), Vec::new());
         let shown = self.index.lock().mirrored_policy(owner).cloned();
         if let Some(policy) = shown {
             record.mirror(&policy, &mut state.mirrored).await?;
         }
-        Ok((!unhindered || !is_settled).then_some(RETRY))
+        Ok((kept.is_in_use || !is_settled).then_some(RETRY).or((!kept.named.is_empty()).then_some(POLL)))
     }
 }

@@ -1,10 +1,14 @@
 //! The groups that each owner is to have.
 
+pub mod cluster;
 pub mod exposed;
+mod limits;
+pub mod questions;
 mod router;
 mod services;
 #[cfg(test)]
 mod tests;
+mod vms;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,13 +18,17 @@ use std::{
 use ipnet::IpNet;
 use kuryr_config::{Config, GroupsDriver, ProjectDriver, VifDriver};
 use kuryr_proto::{NetworkPolicy, Node, ObjectName, network_policy};
-use kuryr_records::group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key};
+use kuryr_records::{
+    group_set::{EGRESS, INGRESS, Owner, SOLE, digest, named_port_key, policy_key},
+    guardrails::Limits,
+};
 use kuryr_runtime::k8s::events::Subject;
 use serde_json::json;
 
+use self::questions::{Answers, Question};
 pub use self::router::ROUTER_LABEL;
 use crate::{
-    index::{Index, peers::Peers},
+    index::{Follows, Index, peers::Peers},
     model::{
         numbered,
         rule::{Direction, Remote, Rule, Service},
@@ -56,6 +64,11 @@ pub struct Desired {
     pub shut_out: Vec<(Subject, u32)>,
     /// The rules that were asked for, with repeats. It stops just past the limit.
     pub size: usize,
+    /// What it needs to know from Neutron. It is not whole while one of these has no answer.
+    pub asked: BTreeSet<Question>,
+    pub follows: Follows,
+    /// Other owners' groups that pods are leaving. A rule that names one stays until it has gone.
+    pub lingering: BTreeSet<String>,
 }
 
 /// That an address is the floating IP of a Service's load balancer, or one of its amphorae's.
@@ -107,7 +120,7 @@ impl Desired {
         }
     }
 
-    fn is_too_large(&self) -> bool {
+    pub fn is_too_large(&self) -> bool {
         self.size > MOST_RULES
     }
 
@@ -129,13 +142,14 @@ pub fn resolve(
     index: &Index,
     config: &Config,
     defaults: &BTreeSet<Rule>,
+    answers: &Answers,
     owner: &Owner,
 ) -> Result<Option<Desired>, String> {
     let unnamed = ObjectName::new("", "");
-    let is_shared = matches!(owner, Owner::Defaults | Owner::Exposed | Owner::Router);
+    let is_shared = matches!(owner, Owner::Defaults | Owner::Exposed | Owner::Router | Owner::Cluster);
     let Some(name) = index.names.get(owner).or(is_shared.then_some(&unnamed)) else { return Ok(None) };
     let desired = Desired::nothing(owner, name.to_string().trim_start_matches('/').to_owned());
-    let (mut translator, mut tenant) = (Translator { index, config, desired }, None);
+    let (mut translator, mut tenant) = (Translator::new(index, config, answers, desired), None);
     match (owner, config.kubernetes.groups_driver) {
         (Owner::Defaults, GroupsDriver::Policy) => translator.halves(defaults),
         (Owner::Policy(_), GroupsDriver::Default | GroupsDriver::Namespace) => {
@@ -144,16 +158,29 @@ pub fn resolve(
         (Owner::Router, GroupsDriver::Policy | GroupsDriver::Namespace) => translator.router(),
         (Owner::Node(_), driver) => {
             // Quotas of groups are small, so a node gets one when it first needs it.
-            let mut pods = index.pods_on(&name.name);
             let needs_it =
                 |pod| index.is_exposed(pod) || (driver == GroupsDriver::Policy && index.is_isolated(pod));
-            if index.records.contains_key(owner) || pods.any(needs_it) {
+            if index.records.contains_key(owner) || index.pods_on(&name.name).any(needs_it) {
                 translator.node(&index.nodes[&name.name], index.host_addresses(&name.name));
+                let limits = index.pods_on(&name.name).filter_map(|pod| {
+                    let limits = index.standing(pod)?.node_limits();
+                    (!limits.is_empty() && needs_it(pod)).then(|| (SOLE.to_owned(), limits))
+                });
+                translator.limit(limits.collect());
             }
         }
         (Owner::Policy(_), GroupsDriver::Policy) => {
             translator.policy(&index.policies[name]);
             tenant = Some((&name.namespace, config.kubernetes.network_policy_project_driver));
+        }
+        (Owner::Cluster, GroupsDriver::Policy) if !index.guardrails.is_empty() => translator.cluster(),
+        (Owner::Identity(_), _) => {
+            index.identity(owner).into_iter().for_each(|identity| translator.identity(identity));
+            tenant = Some((&name.namespace, config.kubernetes.network_policy_project_driver));
+        }
+        (Owner::Namespace(_), GroupsDriver::Policy) => {
+            translator.chosen_groups(&name.name);
+            tenant = Some((&name.name, config.kubernetes.namespace_project_driver));
         }
         (Owner::Service(_), GroupsDriver::Policy) => translator.guard_listeners(&index.services[name]),
         (Owner::Namespace(_), GroupsDriver::Namespace)
@@ -163,6 +190,9 @@ pub fn resolve(
             tenant = Some((&name.name, config.kubernetes.namespace_project_driver));
         }
         _ => {}
+    }
+    if translator.desired.is_too_large() {
+        translator.desired.allow_nothing();
     }
     if translator.desired.is_empty() {
         return Ok(Some(translator.desired));
@@ -181,10 +211,17 @@ pub fn resolve(
 struct Translator<'a> {
     index: &'a Index,
     config: &'a Config,
+    answers: &'a Answers,
     desired: Desired,
+    /// The verdicts on peers that it has worked out.
+    work: usize,
 }
 
-impl Translator<'_> {
+impl<'a> Translator<'a> {
+    fn new(index: &'a Index, config: &'a Config, answers: &'a Answers, desired: Desired) -> Self {
+        Self { index, config, answers, desired, work: 0 }
+    }
+
     fn not_enforced(&mut self, why: &str) {
         self.desired.notes.insert(("KuryrPolicyNotEnforced", format!("it is not enforced: {why}")));
     }
@@ -232,14 +269,15 @@ impl Translator<'_> {
                 pod.node
             ));
         }
-        let mut seen = BTreeSet::new();
+        let (mut seen, mut limited) = (BTreeSet::new(), BTreeSet::<(String, Limits)>::new());
         for rule in policy.ingress.iter().flat_map(|all| &all.rules) {
             let peers = Peers::new(self.index, policy, rule);
             self.open(&main, Direction::Ingress, &numbered(rule), &peers);
             let names = BTreeMap::from_iter(rule.ports.iter().map(|it| ((&it.name, &it.protocol), it)));
             for (name, ports) in names {
                 // Past the limit, each name is gone through once more, for the groups that pods wait for.
-                if !seen.insert(name) && self.desired.is_too_large() {
+                let is_new = seen.insert(name);
+                if !is_new && self.desired.is_too_large() {
                     continue;
                 }
                 for number in BTreeSet::from_iter(selected.iter().flat_map(|pod| pod.numbers_of(ports))) {
@@ -247,6 +285,15 @@ impl Translator<'_> {
                     let service = Service::new(&ports.protocol, number, number);
                     let key = named_port_key(&main, ports, number);
                     self.open(&key, Direction::Ingress, &[service], &peers);
+                }
+                for pod in selected.iter().filter(|_| is_new) {
+                    let limits = self.index.standing(pod).map(|it| it.limits([true, false]));
+                    for limits in limits.filter(|it| !it.is_empty()).iter() {
+                        limited.extend(
+                            pod.numbers_of(ports)
+                                .map(|it| (named_port_key(&main, ports, it), limits.clone())),
+                        );
+                    }
                 }
             }
         }
@@ -259,9 +306,10 @@ impl Translator<'_> {
             self.admit_balancers(&policy.namespace, |pod| policy.selects(pod), &main);
         }
         self.open_services(policy, &main);
-        if self.desired.is_too_large() {
-            self.desired.allow_nothing();
-        }
+        let standings = BTreeSet::from_iter(selected.iter().filter_map(|pod| self.index.standing(pod)));
+        let directions = [policy.ingress.is_some(), policy.egress.is_some()];
+        limited.extend(standings.into_iter().map(|it| (main.clone(), it.limits(directions))));
+        self.limit(limited);
     }
 
     fn open(&mut self, group: &str, direction: Direction, services: &[Service], peers: &Peers) {
@@ -273,7 +321,9 @@ impl Translator<'_> {
             let rules = blocks.iter().map(|block| Rule::for_prefix(direction, service, *block));
             self.desired.allow(group, rules);
         }
-        if let Some(key) = peers.key().filter(|_| !services.is_empty()) {
+        self.open_to_vms(group, direction, services, peers);
+        // Also with no service, since a new pod waits to be listed by each policy that names it.
+        if let Some(key) = peers.key() {
             let addresses = peers.pods().into_iter().flat_map(|pod| self.index.addresses(pod));
             self.open_to_pods(group, direction, services, key, addresses.copied().collect());
         }
@@ -319,7 +369,8 @@ impl Translator<'_> {
                 self.desired.allow(group, rules);
             }
         }
-        self.desired.address_groups.extend(self.config.policy.address_groups.then_some((key, addresses)));
+        let is_named = self.config.policy.address_groups && !services.is_empty();
+        self.desired.address_groups.extend(is_named.then_some((key, addresses)));
     }
 
     fn node(&mut self, node: &Node, host_addresses: &[IpAddr]) {
@@ -343,7 +394,8 @@ impl Translator<'_> {
 
 fn has_too_many_entries(policy: &NetworkPolicy) -> bool {
     let entries = |rule: &network_policy::Rule| {
-        1 + rule.ports.len() + rule.peers.iter().map(|peer| 1 + peer.except.len()).sum::<usize>()
+        1 + rule.ports.len()
+            + rule.peers.iter().map(|peer| 1 + peer.except.len() + peer.groups.len()).sum::<usize>()
     };
     policy.rules().map(entries).sum::<usize>() > MOST_ENTRIES
 }

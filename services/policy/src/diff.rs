@@ -72,6 +72,7 @@ pub fn diff(desired: &Desired, observed: &Observed, recorded: &BTreeMap<String, 
             None => changes.new_groups.push(key.clone()),
         }
     }
+    let chosen = BTreeSet::from_iter(changes.groups.values().chain(address_groups.values()).cloned());
     let resolve = |rule: &Rule| {
         let id = |own: &BTreeMap<String, String>, key: &String| own.get(key).unwrap_or(key).clone();
         let remote = match &rule.remote {
@@ -81,17 +82,22 @@ pub fn diff(desired: &Desired, observed: &Observed, recorded: &BTreeMap<String, 
         };
         Rule { remote, ..rule.clone() }
     };
+    // Its members are moving to groups that the new rules name.
+    let is_left = |id: &String| observed.groups.contains_key(id) && !chosen.contains(id);
+    let lingers = |rule: &Rule| matches!(&rule.remote, Remote::Group(id) if is_left(id) || desired.lingering.contains(id));
     for (key, id) in &changes.groups {
         let (wanted, rules) =
             (BTreeSet::from_iter(desired.groups[key].iter().map(resolve)), &observed.groups[id].rules);
         let missing = &wanted - &rules.iter().map(Rule::from).collect();
         // A rule stays while the wider one that replaces it is missing.
-        let is_needed = |rule: Rule| wanted.contains(&rule) || missing.iter().any(|it| it.contains(&rule));
+        let is_needed = |rule: Rule| {
+            wanted.contains(&rule) || lingers(&rule) || missing.iter().any(|it| it.contains(&rule))
+        };
         let surplus = rules.iter().filter(|rule| !is_needed(Rule::from(*rule)));
         note(&mut changes.surplus_rules, id, surplus.map(|rule| rule.id.clone()));
         note(&mut changes.missing_rules, id, missing.into_iter());
     }
-    let is_chosen = |id: &String| changes.groups.values().chain(address_groups.values()).any(|own| own == id);
+    let is_chosen = |id: &String| chosen.contains(id);
     let rules = observed.groups.values().flat_map(|group| &group.rules);
     let named = BTreeSet::from_iter(rules.filter_map(|rule| rule.remote_address_group_id.as_ref()));
     changes.retired_groups = observed.groups.keys().filter(|id| !is_chosen(id)).cloned().collect();
@@ -114,6 +120,16 @@ pub fn named(observed: &Observed) -> BTreeSet<IpAddr> {
         .collect()
 }
 
+/// The pods' addresses that still lack a rule.
+pub fn pending(desired: &Desired, changes: &Changes) -> Vec<String> {
+    let in_rules = changes.missing_rules.iter().flat_map(|(_, rules)| rules).filter_map(Rule::host);
+    let in_groups = changes.missing_addresses.iter().flat_map(|(_, all)| all).map(IpNet::addr);
+    let lacks_groups = !(changes.new_groups.is_empty() && changes.new_address_groups.is_empty());
+    let lacking = BTreeSet::from_iter(in_rules.chain(in_groups));
+    let pending = desired.addresses.iter().filter(|it| lacks_groups || lacking.contains(it));
+    BTreeSet::from_iter(pending.map(IpAddr::to_string)).into_iter().collect()
+}
+
 /// The record, once no rule allows too much. A retired group's rules still hold for the ports that have it, so their
 /// addresses stay reserved.
 pub fn published(desired: &Desired, observed: &Observed, changes: &Changes) -> Spec {
@@ -131,6 +147,12 @@ pub fn published(desired: &Desired, observed: &Observed, changes: &Changes) -> S
         others: changes.retired_groups.iter().chain(observed.address_groups.keys()).cloned().collect(),
         addresses: BTreeSet::from_iter(addresses).into_iter().collect(),
         carriers: desired.carriers.clone(),
+        pending: pending(desired, changes),
+        problem: match () {
+            () if desired.is_too_large() => "it is too large, and allows nothing".into(),
+            () if !changes.missing_rules.is_empty() => "Neutron is still making its rules".into(),
+            () => String::new(),
+        },
         sources: desired.sources.iter().map(|(port, prefixes)| (port.clone(), texts(prefixes))).collect(),
     }
 }

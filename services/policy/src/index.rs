@@ -3,6 +3,7 @@
 mod changes;
 pub mod peers;
 mod reach;
+mod standings;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -10,14 +11,23 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::IpNet;
 use kuryr_proto::{
-    EndpointSlice, KuryrGroupSet, KuryrLoadBalancer, KuryrRouter, Namespace, NetworkPolicy, Node, ObjectName,
-    Pod, Service, ServicePort, pod::Life,
+    ClusterNetworkPolicy, EndpointSlice, KuryrGroupSet, KuryrIdentity, KuryrLoadBalancer, KuryrRouter,
+    Namespace, NetworkPolicy, Node, ObjectName, Pod, Service, ServicePort, pod::Life,
 };
-use kuryr_records::{annotations::FLOATING_IP, group_set::Owner};
+use kuryr_records::{
+    annotations::FLOATING_IP,
+    group_set::Owner,
+    guardrails::{Guardrails, Terrain},
+};
 use kuryr_runtime::{k8s::events::Subject, multimap::MultiMap, stream::shared::SharedIndex};
 
-use self::reach::Reach;
+pub use self::standings::Follows;
+use self::{reach::Reach, standings::Standings};
+
+/// The Service of the API server. Its load balancer can be one that the installer made, with no record.
+pub const API: (&str, &str) = ("default", "kubernetes");
 
 pub type Shared = Arc<SharedIndex<Index, BTreeSet<Owner>>>;
 
@@ -42,6 +52,10 @@ struct NodePorts {
     carried: BTreeSet<String>,
     /// Those of the node's own port.
     host_addresses: Vec<IpAddr>,
+    forwarding: Vec<IpAddr>,
+    /// Those of its ports' subnets.
+    ranges: BTreeSet<IpNet>,
+    networks: BTreeSet<String>,
 }
 
 /// Where one port of a Service leads.
@@ -59,6 +73,14 @@ pub struct Index {
     /// Without those on the host's network, and those that have finished.
     pods: BTreeMap<ObjectName, Pod>,
     pub policies: BTreeMap<ObjectName, NetworkPolicy>,
+    pub cluster_policies: BTreeMap<String, ClusterNetworkPolicy>,
+    pub guardrails: Guardrails,
+    standings: Standings,
+    /// As the cluster's record has it.
+    pub terrain: Option<Terrain>,
+    /// The ranges that pods' ports are in, with their nodes.
+    pub ranges: MultiMap<IpNet, String>,
+    identities: BTreeMap<ObjectName, KuryrIdentity>,
     pub services: BTreeMap<ObjectName, Service>,
     /// By Service, then by name.
     slices: BTreeMap<ObjectName, BTreeMap<String, EndpointSlice>>,
@@ -134,6 +156,30 @@ impl Index {
         self.ledgers.get(node).map_or(&[], |ports| &ports.host_addresses)
     }
 
+    /// Those from which the node itself sends, or at which it answers.
+    pub fn addresses_of_node<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = IpAddr> {
+        let listed = node.addresses.iter().map(String::as_str).chain(node.more_addresses.split(','));
+        let listed = listed.filter_map(|text| text.trim().parse().ok());
+        listed.chain(self.host_addresses(&node.name).iter().copied())
+    }
+
+    /// The IDs of those that pods' ports are on.
+    pub fn networks(&self) -> BTreeSet<String> {
+        BTreeSet::from_iter(self.ledgers.values().flat_map(|ports| &ports.networks))
+            .into_iter()
+            .cloned()
+            .collect()
+    }
+
+    pub fn forwarding_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.ledgers.values().flat_map(|ports| ports.forwarding.iter().copied())
+    }
+
+    /// Whether a record lists the group.
+    pub fn is_recorded(&self, group: &String) -> bool {
+        self.retiring.has(group) || self.records.values().any(|it| it.groups.values().any(|id| id == group))
+    }
+
     pub fn is_carried(&self, group: &str) -> bool {
         self.ledgers.values().any(|ledger| ledger.carried.contains(group))
     }
@@ -166,9 +212,17 @@ impl Index {
         self.homes.get(&address).flat_map(move |node| &self.ledgers[node].holders[&address])
     }
 
+    /// Several, where tenants' networks overlap.
+    pub fn pods_at(&self, address: IpAddr) -> impl Iterator<Item = &Pod> {
+        self.holders(address).filter_map(|name| self.pod(name))
+    }
+
+    pub fn is_in_a_ledger(&self, address: IpAddr) -> bool {
+        self.homes.has(&address)
+    }
+
     pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
-        let mut pods = self.holders(address).filter_map(|name| self.pod(name));
-        pods.find(|pod| pod.namespace == namespace && self.addresses(pod).contains(&address))
+        self.pods_at(address).find(|pod| pod.namespace == namespace && self.addresses(pod).contains(&address))
     }
 
     /// Whether it is the address of one of our ports that no running pod has.
@@ -178,6 +232,10 @@ impl Index {
 
     pub fn policy(&self, owner: &Owner) -> Option<&NetworkPolicy> {
         self.policies.get(self.names.get(owner).filter(|_| matches!(owner, Owner::Policy(_)))?)
+    }
+
+    pub fn identity(&self, owner: &Owner) -> Option<&KuryrIdentity> {
+        self.identities.get(self.names.get(owner).filter(|_| matches!(owner, Owner::Identity(_)))?)
     }
 
     /// A namespace that is being deleted takes no new KuryrNetworkPolicy.
@@ -192,8 +250,11 @@ impl Index {
             (Owner::Node(_), Some(name)) => self.nodes.get(&name.name).map(Subject::node),
             (Owner::Service(_), Some(name)) => self.services.get(name).map(Subject::service),
             (Owner::Namespace(uid), Some(name)) => Some(Subject::namespace(&name.name, uid)),
+            (Owner::Identity(uid), Some(it)) => {
+                Some(Subject::new("KuryrIdentity", &it.namespace, &it.name, uid))
+            }
             // These groups belong to no object, and every isolated pod waits for them.
-            (Owner::Defaults | Owner::Exposed, _) => {
+            (Owner::Defaults | Owner::Exposed | Owner::Cluster, _) => {
                 self.namespaces.get("kube-system").map(|it| Subject::namespace(&it.name, &it.uid))
             }
             _ => self.policy(owner).map(Subject::policy),
@@ -201,7 +262,11 @@ impl Index {
     }
 
     pub fn owners(&self) -> BTreeSet<Owner> {
-        let shared = self.router.iter().map(|_| Owner::Router).chain([Owner::Defaults, Owner::Exposed]);
+        let shared = self.router.iter().map(|_| Owner::Router).chain([
+            Owner::Defaults,
+            Owner::Exposed,
+            Owner::Cluster,
+        ]);
         self.names.keys().chain(self.records.keys()).cloned().chain(shared).collect()
     }
 }

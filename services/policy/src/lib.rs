@@ -1,10 +1,10 @@
-//! policy: keeps the security groups that NetworkPolicies come to. ipam-port puts them on the ports.
+//! policy: keeps the security groups that policies and identities come to. ipam-port puts them on the ports.
 //!
 //! A module imports only those above it. Those with `*` do no I/O and read no clock.
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `model`* | rules and their ports |
+//! | `model`* | rules and their ports; the order of a ClusterNetworkPolicy's |
 //! | `index`* | the cluster, and whose groups a change bears on |
 //! | `explain`* | Kubernetes' verdict on one connection |
 //! | `desired`* | each owner's groups |
@@ -67,7 +67,7 @@ pub async fn run(
     let cloud = Cloud::open(cloud, &mut service.registry)?;
     let groups = Handle::<GroupController>::new(&mut service.registry);
     let mut kinds = vec![Kind::Namespace, Kind::Node, Kind::Pod, Kind::KuryrNode];
-    kinds.extend([Kind::NetworkPolicy, Kind::KuryrGroupSet]);
+    kinds.extend([Kind::NetworkPolicy, Kind::ClusterNetworkPolicy, Kind::KuryrIdentity, Kind::KuryrGroupSet]);
     if config.kubernetes.services {
         kinds.extend([Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer]);
     }

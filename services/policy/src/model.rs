@@ -1,5 +1,6 @@
 //! Rules: those of security groups, and what the ports of a NetworkPolicy's rule take in.
 
+pub mod order;
 pub mod rule;
 
 use kuryr_proto::{Pod, network_policy};

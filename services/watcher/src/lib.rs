@@ -86,6 +86,8 @@ fn mirror_cluster(service: &mut Service, config: &Config, cluster: &Cluster) -> 
     mirrors.add::<n::Namespace>(service, None);
     mirrors.add::<n::StatefulSet>(service, None);
     mirrors.add::<n::NetworkPolicy>(service, None);
+    mirrors.add::<n::ClusterNetworkPolicy>(service, None);
+    mirrors.add::<n::KuryrIdentity>(service, None);
     // Also of features that are off, since what those have made must still be released.
     mirrors.add::<n::KuryrNetwork>(service, None);
     mirrors.add::<n::KuryrGroupSet>(service, None);

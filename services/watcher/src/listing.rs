@@ -105,6 +105,10 @@ pub async fn list_once(
         Kind::Service => list_in::<n::Service>(client, namespace, fields, deadline).await,
         Kind::EndpointSlice => list_in::<n::EndpointSlice>(client, namespace, fields, deadline).await,
         Kind::NetworkPolicy => list_in::<n::NetworkPolicy>(client, namespace, fields, deadline).await,
+        Kind::ClusterNetworkPolicy => {
+            list_in::<n::ClusterNetworkPolicy>(client, namespace, fields, deadline).await
+        }
+        Kind::KuryrIdentity => list_in::<n::KuryrIdentity>(client, namespace, fields, deadline).await,
         Kind::Ingress => list_in::<n::Ingress>(client, namespace, fields, deadline).await,
         Kind::OpenshiftRoute => list_in::<n::OpenshiftRoute>(client, namespace, fields, deadline).await,
         Kind::KuryrNode => list_in::<n::KuryrNode>(client, namespace, fields, deadline).await,

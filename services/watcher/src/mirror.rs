@@ -173,6 +173,8 @@ struct Mirror {
 enum Next {
     List,
     Watch,
+    /// For a CRD to be installed.
+    Wait,
 }
 
 impl Mirror {
@@ -188,6 +190,12 @@ impl Mirror {
                         !is_repeat && began.elapsed() > LIST_SPACING && *self.failed_at.lock() > Some(began);
                     if is_repeat { Next::List } else { next }
                 }),
+                Next::Wait => {
+                    failing_since = None;
+                    self.condition.pass();
+                    sleep(LIST_SPACING).await;
+                    Ok(Next::List)
+                }
                 Next::Watch => tokio::select! {
                     result = self.watch::<T>(&mut failing_since) => result,
                     () = async { sleep_until(may_list).await; self.progress.list_wanted.notified().await } => {
@@ -199,10 +207,11 @@ impl Mirror {
             match result {
                 Ok(step) => {
                     // Only a watch that has worked shows that the failures are over.
-                    if matches!(std::mem::replace(&mut next, step), Next::Watch) {
+                    if matches!(std::mem::replace(&mut next, step), Next::Watch | Next::Wait) {
                         backoff.reset();
                     }
                 }
+                Err(error) if is_uninstalled::<T>(&error) => next = Next::List,
                 Err(error) => {
                     *self.failed_at.lock() = Some(Instant::now());
                     let reason = self.explain(&error);
@@ -235,8 +244,11 @@ impl Mirror {
 
     async fn list<T: Watched>(&self) -> Result<Next> {
         let began = Instant::now();
-        let (listed, version) =
-            listing::list::<T>(&self.client, self.field_selector.clone(), self.timeout).await?;
+        let (listed, version, next) =
+            match listing::list::<T>(&self.client, self.field_selector.clone(), self.timeout).await {
+                Err(error) if is_uninstalled::<T>(&error) => (HashMap::new(), 0, Next::Wait),
+                listed => listed.map(|(listed, version)| (listed, version, Next::Watch))?,
+            };
         self.check_list(T::KIND, &listed).await?;
         let mut hub = self.hub.lock();
         hub.replace(T::KIND, listed);
@@ -244,7 +256,7 @@ impl Mirror {
         drop(hub);
         self.lists.inc();
         self.progress.state.send_replace(State { listed: Some(began), fault: None });
-        Ok(Next::Watch)
+        Ok(next)
     }
 
     /// A broken server can list nothing. Passed on, that would empty every pool and every policy's peers.
@@ -318,6 +330,10 @@ impl Mirror {
         }
         hub.advance(T::KIND, version);
     }
+}
+
+fn is_uninstalled<T: Watched>(error: &anyhow::Error) -> bool {
+    T::IS_OPTIONAL && error.downcast_ref().and_then(status) == Some(404)
 }
 
 /// The root of a pod's trace, if this change is the pod's arrival on a node.

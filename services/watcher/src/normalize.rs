@@ -1,5 +1,6 @@
 //! Reduces API objects to the fields in use. The rest is never even parsed.
 
+mod guardrails;
 mod machines;
 mod networks;
 mod policies;
@@ -21,9 +22,10 @@ use kuryr_runtime::k8s::version;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
+pub use guardrails::ClusterNetworkPolicy;
 pub use machines::Machine;
 pub use networks::{AttachmentDefinition, KuryrNetwork, Namespace, StatefulSet};
-pub use policies::{KuryrGroupSet, NetworkPolicy};
+pub use policies::{KuryrGroupSet, KuryrIdentity, NetworkPolicy};
 pub use routing::{Ingress, IngressClass, KuryrRouter, OpenshiftRoute};
 pub use services::{EndpointSlice, KuryrLoadBalancer, Service};
 
@@ -75,11 +77,15 @@ kinds! {
     StatefulSet: "apps", "statefulsets";
     NetworkPolicy: "networking.k8s.io", "networkpolicies";
     KuryrGroupSet: "openstack.org", "kuryrgroupsets";
+    ClusterNetworkPolicy: "policy.networking.k8s.io", "clusternetworkpolicies";
+    KuryrIdentity: "openstack.org", "kuryridentities";
     Machine: "machine.openshift.io", "machines";
 }
 
 pub trait Watched: OfKind + DeserializeOwned + Clone + Send + 'static {
     const VERSION: &str = "v1";
+    /// Without its CRD, it has no objects.
+    const IS_OPTIONAL: bool = false;
 
     /// Never fails: one bad record must not stop the stream of the others.
     fn normalize(self) -> Body;
@@ -299,6 +305,7 @@ impl Watched for Node {
             uid: metadata.uid.unwrap_or_default(),
             ready: holds(&status.conditions, "Ready"),
             cordoned: spec.unschedulable,
+            labels: metadata.labels.unwrap_or_default(),
             addresses,
         })
     }

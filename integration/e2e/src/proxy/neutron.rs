@@ -28,6 +28,8 @@ pub struct Faults {
     pub expired_tokens: Vec<String>,
     /// Before a port create reaches Neutron.
     pub create_delay: Duration,
+    /// The same for a create of security group rules.
+    pub rule_delay: Duration,
     /// So many port creates succeed, and then their connection closes with no reply.
     pub replies_to_lose: u32,
     /// Port creates succeed, and their client waits for a reply until it hangs up.
@@ -166,6 +168,8 @@ impl NeutronProxy {
         } else {
             if creates {
                 thread::sleep(faults.create_delay);
+            } else if call.writes_to("security-group-rules") {
+                thread::sleep(faults.rule_delay);
             }
             request.forward(9696).unwrap_or_else(|_| Response::error(502))
         };

@@ -1,4 +1,4 @@
-"""Scenarios about NetworkPolicy."""
+"""Scenarios about policies."""
 
 import os
 import statistics
@@ -18,6 +18,8 @@ from .probe import Client
 from .workload import BACKENDS, SPARE, arrivals
 
 POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{NAMESPACE}/networkpolicies"
+CLUSTER_POLICIES = "/apis/policy.networking.k8s.io/v1alpha2/clusternetworkpolicies"
+IDENTITIES = f"{KURYR}/namespaces/{NAMESPACE}/kuryridentities"
 CYCLES, STARTS = 3, 5
 NO_SWEEP_S = 3600
 
@@ -151,3 +153,52 @@ def pods_under_policy() -> Figures:
         "admitted_s": statistics.median(admissions),
         "admitted_max_s": max(admissions),
     }
+
+
+def set_guardrails() -> None:
+    """Ten for every pod of the namespace, in both tiers and directions. One keeps the strangers from all of them."""
+    own = {"matchLabels": {"kubernetes.io/metadata.name": NAMESPACE}}
+    for n in range(10):
+        app = "stranger" if n == 0 else f"other-{n}"
+        peers = [{"pods": {"namespaceSelector": own, "podSelector": {"matchLabels": {"app": app}}}}]
+        action = ("Deny", "Accept", "Pass")[n % 3]
+        rules = {"egress": [{"action": action, "to": peers}]} if n % 2 else {"ingress": [{"action": action, "from": peers}]}
+        spec = {"tier": "Admin" if n < 7 else "Baseline", "priority": n, "subject": {"namespaces": own}, **rules}
+        kind = {"apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy"}
+        api("POST", CLUSTER_POLICIES, {**kind, "metadata": {"name": f"bench-{n}"}, "spec": spec})
+    kind, selector = {"apiVersion": "openstack.org/v1", "kind": "KuryrIdentity"}, {"matchLabels": {"app": "known"}}
+    api("POST", IDENTITIES, {**kind, "metadata": {"name": "known"}, "spec": {"podSelector": selector}})
+    until("the identity has its group", lambda: "status" in api("GET", f"{IDENTITIES}/known"), 60, pause=0.2)
+
+
+def pods_under_guardrails() -> Figures:
+    """Cluster policies bear on every pod, so the starts without them come before and after."""
+    before, known, after = ([f"{app}-{n}" for n in range(STARTS + 1)] for app in ("before", "known", "after"))
+
+    def starts(names: list[str]) -> list[float]:
+        workload.start(names[:1])
+        return [warm_start(name, names[0]) for name in names[1:]]
+
+    prepare("stranger-0", *before, *known, *after)
+    without, stranger = starts(before), Client("stranger-0")
+    workload.remove(before)
+    try:
+        set_guardrails()
+        settle()
+        under = starts(known)
+        # Or the figure would be that of no policy and no identity.
+        stranger.sees(workload.addresses(known), is_open=False)
+        if api("GET", f"{IDENTITIES}/known")["status"]["securityGroupId"] not in port_of(known[-1])["groups"]:
+            raise Failure("the pods lack their identity")
+        workload.remove(known)
+    finally:
+        api("DELETE", CLUSTER_POLICIES)
+        api("DELETE", IDENTITIES)
+    until("the groups have gone", lambda: "cluster" not in group_sets(), 120, pause=0.5)
+    without += starts(after)
+    workload.remove(["stranger-0", *after])
+    return {"under_s": statistics.median(under), "without_s": statistics.median(without)}
+
+
+def group_sets() -> list[str]:
+    return [record["metadata"]["name"] for record in api("GET", f"{KURYR}/kuryrgroupsets")["items"]]

@@ -252,7 +252,9 @@ impl Cni {
         network: &str,
     ) -> Result<Vec<Attachment>> {
         let (limit, mut indexes) = (self.system.config.cni_daemon.vif_annotation_timeout, self.index.clone());
-        let are_ready = |ports: &[&Port]| !ports.is_empty() && ports.iter().all(|port| !port.recovered);
+        let are_ready = |ports: &[&Port]| {
+            !ports.is_empty() && ports.iter().all(|port| !port.recovered && !port.unadmitted)
+        };
         let is_decided = |index: &Index| index.has_ended(caller) || are_ready(&index.ports_of(caller));
         let _ = timeout(limit, indexes.wait_for(is_decided)).await;
         let index = indexes.borrow();
@@ -261,7 +263,10 @@ impl Cni {
         }
         let ports = index.ports_of(caller);
         let Some(ledger) = index.ledger().filter(|_| are_ready(&ports)) else {
-            let advice = "see the pod's Events, and that ipam-port is running";
+            let advice = match ports.iter().any(|port| port.unadmitted) {
+                true => "the rules of its peers do not name it yet; see the pod's Events",
+                false => "see the pod's Events, and that ipam-port is running",
+            };
             let message =
                 format!("no port after {limit:?}: {}", index.problem().as_deref().unwrap_or(advice));
             return Err(self.timed_out(&index, caller, "CNITimeoutKuryrPortRegistry", message));

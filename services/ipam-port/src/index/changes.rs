@@ -3,13 +3,14 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use kuryr_proto::{
-    EndpointSlice, Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName, Pod, StatefulSet,
-    object::Body,
+    ClusterNetworkPolicy, EndpointSlice, Key, Kind, KuryrGroupSet, KuryrNetwork, KuryrPort, Node, ObjectName,
+    Pod, StatefulSet, object::Body,
 };
 use kuryr_records::{
     Record,
     annotations::{ATTACHMENTS, FLOATING_IP},
     group_set::Owner,
+    guardrails::Terrain,
 };
 
 use super::{
@@ -63,7 +64,21 @@ impl Index {
             Kind::StatefulSet => self.set_stateful_set(key, object!(StatefulSet), touched),
             Kind::NetworkPolicy => {
                 let policy = object!(NetworkPolicy);
+                let peers = policy.iter().flat_map(|it| it.rules()).flat_map(|rule| &rule.peers);
+                match peers.into_iter().any(|peer| peer.namespaces.is_some()) {
+                    true => self.far_reaching.insert(key),
+                    false => self.far_reaching.remove(&key),
+                };
                 self.edit_namespace(namespace, touched, |it| drop(put(&mut it.policies, name, policy)))
+            }
+            Kind::ClusterNetworkPolicy => {
+                let policy =
+                    object!(ClusterNetworkPolicy).map(|it| ClusterNetworkPolicy { condition: None, ..it });
+                self.has_new_guardrails |= put(&mut self.cluster_policies, name, policy.clone()) != policy;
+            }
+            Kind::KuryrIdentity => {
+                let identity = object!(KuryrIdentity);
+                self.edit_namespace(namespace, touched, |it| drop(put(&mut it.identities, name, identity)))
             }
             Kind::EndpointSlice => self.set_slice(key, object!(EndpointSlice).as_ref(), touched),
             Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute => {}
@@ -204,6 +219,11 @@ impl Index {
         let before = self.group_sets.remove(&owner).unwrap_or_default();
         let after = record.clone().unwrap_or_default();
         self.group_sets.extend(record.map(|record| (owner.clone(), record)));
+        self.wake_unadmitted(&before, &after, touched);
+        if owner == Owner::Cluster && before.sources != after.sources {
+            self.terrain = Terrain::read(&after).map(Arc::new);
+            touched.nodes.extend(self.nodes_where(|node| node.ports().iter().any(|port| port.unadmitted)));
+        }
         let regrouped = before.carriers.keys().chain(after.carriers.keys()).filter(|pod| {
             before.groups != after.groups || before.carriers.get(*pod) != after.carriers.get(*pod)
         });
@@ -235,6 +255,17 @@ impl Index {
         let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
         let pods: Vec<_> = match owner {
             Owner::Defaults => self.placements.keys().cloned().collect(),
+            // Its keys never change their meaning, so most pods have no news.
+            Owner::Cluster => {
+                let is_gone = |id: &&String| !self.current_groups.has(id);
+                let gone = BTreeSet::from_iter(before.groups.values().filter(is_gone));
+                let all = self.nodes.values().flat_map(|node| &node.desired);
+                all.filter(|(_, it)| {
+                    it.groups_to_come || it.groups.iter().flatten().any(|id| gone.contains(id))
+                })
+                .map(|(pod, _)| pod.clone())
+                .collect()
+            }
             Owner::Node(_) => self.node(subject).pods.keys().cloned().collect(),
             _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
         };

@@ -7,9 +7,12 @@ use std::{
 };
 
 use kuryr_proto::{ObjectName, pod::Life};
-use kuryr_records::ledger::{Address, Keep, Port, State, Subnet};
+use kuryr_records::{
+    guardrails::Terrain,
+    ledger::{Address, Keep, Port, State, Subnet},
+};
 
-use super::{Index, NodeEntry};
+use super::{Index, NodeEntry, Wait};
 
 /// Sets of strings hold the IDs of this node's ports.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +41,12 @@ pub struct Surroundings {
     pub passing_groups: BTreeSet<String>,
     /// The addresses that no port has, in subnets that this node's pods wait for, where that is known.
     pub unused: BTreeMap<String, u64>,
+    /// The UIDs of the waiting pods that a policy names as peers.
+    pub peers: BTreeSet<String>,
+    /// Held ports that such a policy has yet to admit.
+    pub unadmitted: BTreeMap<String, Wait>,
+    /// Set while a rule may shut pods out. One at another address than a pod's would slip past it.
+    pub terrain: Option<Arc<Terrain>>,
 }
 
 impl Surroundings {
@@ -52,6 +61,11 @@ impl Index {
         let node = self.node(name);
         let (referred, listed) = (self.referred(node), self.listed(node));
         let mut around = Surroundings { referred, listed, open: self.open.clone(), ..Default::default() };
+        around.terrain = self.terrain.clone().filter(|_| self.guardrails.may_shut_out_pods());
+        for port in node.ports().iter().filter(|port| port.unadmitted && port.interface().is_empty()) {
+            let wait = node.pod_on(port).and_then(|pod| self.wait_of(pod, port));
+            around.unadmitted.extend(wait.map(|wait| (port.id.clone(), wait)));
+        }
         let others = |nodes: &mut dyn Iterator<Item = &String>| -> Vec<&NodeEntry> {
             nodes.filter(|other| *other != name).map(|other| &**self.node(other)).collect()
         };
@@ -81,6 +95,7 @@ impl Index {
             around.arrivals.extend(ledger.ports.iter().filter(coming).map(with_subnets));
         }
         for pod in node.waiting() {
+            around.peers.extend(self.naming(pod).next().map(|_| pod.uid.clone()));
             if !others(&mut self.kept_on.get(&pod.object_name())).is_empty() {
                 around.kept_elsewhere.insert(pod.object_name());
             }

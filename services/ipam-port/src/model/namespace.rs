@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use kuryr_config::Config;
-use kuryr_proto::{KuryrNetwork, Namespace, NetworkPolicy, Pod, StatefulSet};
+use kuryr_proto::{KuryrIdentity, KuryrNetwork, Namespace, NetworkPolicy, Pod, StatefulSet};
 use kuryr_records::annotations::NETWORK;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +14,7 @@ pub struct NamespaceEntry {
     pub attachments: BTreeMap<String, Option<String>>,
     pub stateful_sets: BTreeMap<String, StatefulSet>,
     pub policies: BTreeMap<String, NetworkPolicy>,
+    pub identities: BTreeMap<String, KuryrIdentity>,
 }
 
 impl NamespaceEntry {

@@ -1,6 +1,6 @@
 //! The policy barrier. Watches of two kinds have no order, so the index can have a pod and lack a policy that was
-//! there before it. One list of the namespace's policies shows whether it does. Likewise, it can lack a running
-//! pod's address.
+//! there before it. Lists of the namespace's and the cluster's policies show whether it does. Likewise, it can lack
+//! a running pod's address.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,12 +8,15 @@ use std::{
 };
 
 use anyhow::Result;
-use futures::future::try_join_all;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::{Api, Client, api::ListParams};
+use futures::future::{try_join, try_join_all};
+use k8s_openapi::api::{core::v1::Namespace, networking::v1::NetworkPolicy};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DynamicObject, ListParams, ObjectList, PartialObjectMeta},
+};
 use kuryr_config::GroupsDriver;
-use kuryr_records::ledger::State;
-use kuryr_runtime::k8s::failed;
+use kuryr_records::{guardrails, ledger::State};
+use kuryr_runtime::k8s::{failed, status};
 
 use crate::{
     index::Shared,
@@ -22,6 +25,12 @@ use crate::{
 
 /// Before the recovery ends.
 const LAST_LOOK: Duration = Duration::from_secs(1);
+
+fn versions<K: Clone>(list: ObjectList<PartialObjectMeta<K>>) -> BTreeSet<(String, i64)> {
+    list.into_iter()
+        .map(|it| (it.metadata.uid.unwrap_or_default(), it.metadata.generation.unwrap_or(0)))
+        .collect()
+}
 
 pub struct Barrier<'a> {
     pub index: &'a Shared,
@@ -37,23 +46,54 @@ impl Barrier<'_> {
         }
         cleared.retain(|uid| waiting.values().any(|uids| uids.contains(uid)));
         waiting.retain(|_, uids| uids.iter().any(|uid| !cleared.contains(uid)));
-        let checks = waiting.keys().map(async |namespace| {
-            if self.index.lock().config.kubernetes.groups_driver != GroupsDriver::Policy {
-                return Ok(true);
-            }
-            let api = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
-            let live = api.list_metadata(&ListParams::default()).await;
-            let live = live.map_err(failed("list the NetworkPolicies"))?.into_iter().map(|it| it.metadata);
-            let live = live.map(|it| (it.uid.unwrap_or_default(), it.generation.unwrap_or(0)));
-            let index = self.index.lock();
-            let known =
-                index.namespace(namespace).policies.values().map(|it| (it.uid.clone(), it.generation));
-            anyhow::Ok(BTreeSet::from_iter(live) == BTreeSet::from_iter(known))
-        });
-        let current = try_join_all(checks.collect::<Vec<_>>()).await?;
+        let is_enforced = self.index.lock().config.kubernetes.groups_driver == GroupsDriver::Policy;
+        let mut current = vec![true; waiting.len()];
+        if is_enforced && !waiting.is_empty() {
+            let checks = Vec::from_iter(waiting.keys().map(|namespace| self.has_policies_of(namespace)));
+            let (has_guardrails, checked) =
+                try_join(self.has_cluster_policies(), try_join_all(checks)).await?;
+            current = checked.into_iter().map(|it| it && has_guardrails).collect();
+        }
         let pods = waiting.into_values().zip(&current);
         cleared.extend(pods.filter(|(_, current)| **current).flat_map(|(uids, _)| uids));
         Ok(current.into_iter().all(|current| current))
+    }
+
+    /// Its labels say which ClusterNetworkPolicies apply.
+    async fn has_policies_of(&self, namespace: &str) -> Result<bool> {
+        let (api, all) =
+            (Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace), ListParams::default());
+        let needs_labels = !self.index.lock().cluster_policies.is_empty();
+        let object = async {
+            match needs_labels {
+                true => Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await,
+                false => Ok(None),
+            }
+        };
+        let (live, object) =
+            try_join(api.list_metadata(&all), object).await.map_err(failed("list the NetworkPolicies"))?;
+        let index = self.index.lock();
+        let entry = index.namespace(namespace);
+        let known = entry.policies.values().map(|it| (it.uid.clone(), it.generation));
+        Ok(versions(live) == known.collect()
+            && (needs_labels || index.cluster_policies.is_empty())
+            && object.is_none_or(|live| entry.object.as_ref().is_some_and(|it| it.labels == *live.labels())))
+    }
+
+    async fn has_cluster_policies(&self) -> Result<bool> {
+        let api = Api::<DynamicObject>::all_with(self.client.clone(), &guardrails::resource());
+        let live = match api.list_metadata(&ListParams::default()).await {
+            Err(error) if status(&error) == Some(404) => BTreeSet::new(),
+            live => versions(live.map_err(failed("list the ClusterNetworkPolicies"))?),
+        };
+        Ok(live
+            == self
+                .index
+                .lock()
+                .cluster_policies
+                .values()
+                .map(|it| (it.uid.clone(), it.generation))
+                .collect())
     }
 
     /// While a lost ledger is being rebuilt, a stalled watch must not hide that a pod runs on one of its ports.

@@ -1,5 +1,6 @@
 //! One node's next ledger, and the calls to Neutron that it permits. No I/O, and no clock.
 
+mod admission;
 mod calls;
 mod cooling;
 mod creates;
@@ -114,6 +115,7 @@ pub fn plan(input: &Input, state: &mut NodeState) -> Plan {
     planner.reunite();
     planner.end_cooling();
     planner.move_kept_ports();
+    planner.admit();
     let needs = planner.serve();
     planner.follow_holders();
     let pools = planner.size_pools();
@@ -185,6 +187,7 @@ fn enter(port: &mut Port, state: State, now: Timestamp) {
     // The agent takes a cooling port off its switch, so Neutron must report it ACTIVE anew.
     port.active &= state != State::Cooling || !port.binding.kind.is_on_switch();
     (port.state, port.since, port.holder, port.recovered) = (state, now, None, false);
+    port.unadmitted = false;
 }
 
 /// For a port that a running pod may yet turn out to have.

@@ -14,8 +14,9 @@ use kuryr_config::{Config, GroupsDriver};
 use kuryr_ipam_port::Reservation;
 use kuryr_records::{
     annotations::SECURITY_GROUPS,
-    group_set::memberships,
+    guardrails::Guardrails,
     ledger::{self, State},
+    membership::{additions, memberships},
 };
 use kuryr_runtime::k8s::cluster_id;
 use serde::Serialize;
@@ -136,6 +137,8 @@ fn drifted(resources: &[Resource], cluster: &Snapshot, config: &Config) -> Vec<D
         (!id.is_empty() && !present.contains_key(&**id))
             .then(|| drift(kind, id, format!("of {owner}: it is missing, or has lost its mark")))
     };
+    let is_enforced = config.kubernetes.groups_driver == GroupsDriver::Policy;
+    let guardrails = Guardrails::new(cluster.cluster_policies.values().filter(|_| is_enforced));
     let mut found = Vec::new();
     for (node, ledger) in &cluster.ledgers {
         let Ok(ledger) = ledger.as_ref().map_err(|why| found.push(drift("KuryrNode", node, why.to_string())))
@@ -146,7 +149,7 @@ fn drifted(resources: &[Resource], cluster: &Snapshot, config: &Config) -> Vec<D
             let owner = port.holder.as_ref().map_or(node.clone(), |holder| holder.pod().to_string());
             found.extend(match present.get(&*port.id) {
                 Some(Resource::Port(seen)) => change(port, seen)
-                    .or_else(|| lacking_group(port, node, cluster, config))
+                    .or_else(|| lacking_group(port, node, cluster, &guardrails, config))
                     .map(|it| drift("port", &port.id, format!("of {owner}: {it}"))),
                 _ => lost("port", &port.id, owner),
             });
@@ -175,19 +178,28 @@ fn drifted(resources: &[Resource], cluster: &Snapshot, config: &Config) -> Vec<D
 }
 
 /// A ledger follows Neutron, so it can agree with a port that is wrong.
-fn lacking_group(port: &ledger::Port, node: &str, cluster: &Snapshot, config: &Config) -> Option<String> {
+fn lacking_group(
+    port: &ledger::Port,
+    node: &str,
+    cluster: &Snapshot,
+    guardrails: &Guardrails,
+    config: &Config,
+) -> Option<String> {
     let pod = cluster.pods.get(&port.holder.as_ref()?.pod())?;
     let policies = cluster.policies.values().filter(|it| {
         it.namespace == pod.namespace && config.kubernetes.groups_driver == GroupsDriver::Policy
     });
-    let wanted: Vec<_> = match memberships(pod, &cluster.nodes.get(node)?.uid, policies) {
-        Some(all) => all
-            .iter()
-            .filter_map(|it| cluster.group_sets.get(&it.owner.to_string())?.groups.get(&it.key))
-            .collect(),
-        None if pod.annotations.contains_key(SECURITY_GROUPS) => Vec::new(),
-        None => config.neutron_defaults.pod_security_groups.iter().collect(),
+    let standing =
+        guardrails.standing(pod, &cluster.namespaces.get(&pod.namespace)?.labels, policies.clone());
+    let has_chosen =
+        pod.annotations.contains_key(SECURITY_GROUPS) && !policies.clone().any(|it| it.selects(pod));
+    let (made, mut wanted) = match memberships(pod, &cluster.nodes.get(node)?.uid, policies, &standing) {
+        _ if has_chosen => Default::default(),
+        Some(all) => (all, Vec::new()),
+        None => (Vec::new(), config.neutron_defaults.pod_security_groups.iter().collect()),
     };
+    let made = made.into_iter().chain(additions(&standing));
+    wanted.extend(made.filter_map(|it| cluster.group_sets.get(&it.owner.to_string())?.groups.get(&it.key)));
     wanted.into_iter().find(|id| !port.groups.contains(id)).map(|id| format!("it lacks the group {id}"))
 }
 

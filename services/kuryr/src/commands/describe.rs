@@ -90,7 +90,11 @@ pub async fn run(DescribeArgs { kind, name, namespace, node, operator: args }: D
                 ))
             };
             let lack = service.ports.iter().filter(|_| service.r#type != "ExternalName").find_map(lack);
-            (format!("service {key}"), &service.uid, cluster.wait_of_service(service).or(lack))
+            (
+                format!("service {key}"),
+                &service.uid,
+                cluster.wait_of_service(service).or(cluster.unadmitted_backend(service)).or(lack),
+            )
         }
         Described::NetworkPolicy => {
             let policy =

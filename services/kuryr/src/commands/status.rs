@@ -73,6 +73,10 @@ fn waiting(cluster: &Snapshot) -> Vec<Waiting> {
     }
     cluster.services.iter().for_each(|(name, it)| add("service", name, cluster.wait_of_service(it)));
     cluster.policies.iter().for_each(|(name, it)| add("networkpolicy", name, cluster.wait_of_policy(it)));
+    cluster.identities.iter().for_each(|(name, it)| add("kuryridentity", name, cluster.wait_of_identity(it)));
+    for (name, policy) in &cluster.cluster_policies {
+        add("clusternetworkpolicy", name, cluster.wait_of_cluster_policy(policy));
+    }
     let records = cluster.networks.keys().chain(cluster.ports.keys()).chain(cluster.balancers.keys());
     let mut vanished =
         Vec::from_iter(records.map(|it| &it.namespace).filter(|it| !cluster.namespaces.contains_key(*it)));

@@ -37,7 +37,17 @@ impl Inventory {
 
     /// Names each, and removes them only with consent.
     pub async fn remove_if(&self, consent: Consent, resources: &[Resource]) -> Result<()> {
-        resources.iter().try_for_each(|resource| consent.to_remove(resource).map(drop))?;
+        let ours = Vec::from_iter(resources.iter().map(|it| it.label().id));
+        for resource in resources {
+            consent.to_remove(resource)?;
+            let Resource::Group(group) = resource else { continue };
+            for other in
+                self.neutron.groups_naming(&group.id).await?.iter().filter(|id| !ours.contains(&id.as_str()))
+            {
+                consent
+                    .to_remove(format!("with it, the rules that name it in the security group {other}"))?;
+            }
+        }
         if consent.0 { self.remove(resources).await } else { Ok(()) }
     }
 

@@ -82,6 +82,14 @@ impl Inspector {
         Ok(self.groups[id].clone())
     }
 
+    pub async fn groups_of(&mut self, end: &End) -> Result<Vec<SecurityGroup>> {
+        let mut groups = Vec::new();
+        for id in self.port(end).await?.into_iter().flat_map(|port| port.security_groups) {
+            groups.extend(self.group(&id).await?);
+        }
+        Ok(groups)
+    }
+
     /// What the groups on one side do. `None` if that side has no port.
     pub async fn filter(
         &mut self,
@@ -247,9 +255,8 @@ impl Inspector {
             Some(pool) => self.octavia.members(pool).await?,
             None => Vec::new(),
         };
-        let is_member = |(end, _): &&(End, u32)| {
-            members.iter().any(|it| it.address.to_string() == end.address.to_string())
-        };
+        let is_member =
+            |(end, _): &&(End, u32)| members.iter().any(|it| it.address.parse() == Ok(end.address));
         let ranges = &listener.allowed_cidrs;
         let admits = ranges.is_empty()
             || ranges.iter().any(|it| it.parse::<IpNet>().is_ok_and(|it| it.contains(&source.address)));

@@ -5,9 +5,10 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
+use kuryr_cloud::neutron::SecurityGroup;
 use kuryr_policy::{
     Direction,
-    explain::{self, Connection, Objects},
+    explain::{self, Connection, Objects, Place},
 };
 use kuryr_proto::Pod;
 use serde_json::{Value, json};
@@ -30,11 +31,11 @@ pub fn stage(direction: Direction) -> &'static str {
     if direction == Direction::Egress { "egress" } else { "ingress" }
 }
 
-/// `None` if that side is no pod.
+/// `None` if that side is no pod. `groups` are those of the other side's port, if Neutron can be asked.
 pub fn judge(
     cluster: &Snapshot,
-    from: &End,
-    to: &End,
+    [from, to]: [&End; 2],
+    groups: Option<Vec<SecurityGroup>>,
     direction: Direction,
     protocol: &str,
     port: u32,
@@ -45,9 +46,26 @@ pub fn judge(
     };
     let connection = Connection { source: end(from), destination: end(to), protocol, port };
     let (stage, pod) = (stage(direction), connection.ends(direction).0.pod?);
+    let (other, is_unasked) = (if direction == Direction::Egress { to } else { from }, groups.is_none());
+    let places =
+        &[(other.address, Place { node: other.node.clone(), groups: groups.unwrap_or_default() })].into();
+    let Snapshot { policies, namespaces, cluster_policies, nodes, .. } = cluster;
     let verdict =
-        connection.judge(Objects { policies: &cluster.policies, namespaces: &cluster.namespaces }, direction);
-    let other = if direction == Direction::Egress { to } else { from };
+        connection.judge(Objects { policies, namespaces, cluster_policies, nodes, places }, direction);
+    if let Some((policy, at, accepts)) = verdict.ruled_by {
+        let rule = format!("rule {} of the ClusterNetworkPolicy {}", at + 1, policy.name);
+        let denied = format!("denied by {rule}");
+        return Some(match (accepts, policy.is_baseline) {
+            (true, _) => Step::passes(stage, format!("accepted by {rule}")),
+            (false, true) => Step::stops(stage, denied, allowing(&connection, direction)),
+            (false, false) => {
+                Step::stops(stage, denied, "only an administrator can allow it, by an earlier rule")
+            }
+        });
+    }
+    let peers = verdict.isolated_by.iter().flat_map(|it| it.rules()).flat_map(|rule| &rule.peers);
+    let unless = peers.flat_map(|peer| &peer.groups).next().filter(|_| is_unasked && other.pod.is_none());
+    let unless = unless.map(|it| format!(", unless by a security group such as {it}")).unwrap_or_default();
     let names = Vec::from_iter(verdict.isolated_by.iter().map(|policy| policy.object_name().to_string()));
     Some(match verdict.allowed_by {
         _ if names.is_empty() => {
@@ -61,7 +79,7 @@ pub fn judge(
         }
         None => Step::stops(
             stage,
-            format!("denied, as no rule of {} allows it", names.join(" or ")),
+            format!("denied, as no rule of {} allows it{unless}", names.join(" or ")),
             allowing(&connection, direction),
         ),
     })
@@ -130,7 +148,7 @@ mod tests {
         [Body::Pod(db), Body::Pod(bare), Body::NetworkPolicy(closed)]
             .into_iter()
             .for_each(|it| cluster.add(it));
-        let step = judge(&cluster, &from, &to, Direction::Ingress, "TCP", 5432).unwrap();
+        let step = judge(&cluster, [&from, &to], None, Direction::Ingress, "TCP", 5432).unwrap();
         assert_eq!(step.details, "denied, as no rule of shop/closed allows it");
         let policy: Value = serde_saphyr::from_str(step.fix.split_once('\n').unwrap().1).unwrap();
         assert_eq!(policy["spec"]["podSelector"], json!({"matchLabels": {"app": "db"}}));

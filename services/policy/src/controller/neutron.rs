@@ -1,6 +1,6 @@
 //! One owner's groups in Neutron: reading them, and making the changes of a diff.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::future::join_all;
 use kuryr_cloud::{
@@ -26,6 +26,15 @@ pub struct Groups<'a> {
     pub neutron: &'a Neutron,
     pub ownership: &'a Ownership,
     pub observed: Observed,
+}
+
+/// The groups that could not be deleted.
+#[derive(Default)]
+pub struct Kept {
+    /// Neutron knows of a port with one of them that no ledger shows.
+    pub is_in_use: bool,
+    /// Each with somebody else's groups whose rules name it.
+    pub named: Vec<(String, BTreeSet<String>)>,
 }
 
 fn filters<'a>(key: &'a str, values: &'a [String]) -> impl Iterator<Item = Vec<(&'a str, &'a str)>> {
@@ -154,16 +163,24 @@ impl Groups<'_> {
         outcome
     }
 
-    /// False if Neutron knows of a port with one of them that no ledger shows.
-    pub async fn delete(&mut self, ids: &[String], in_use: impl Fn(&String) -> bool) -> Result<bool, Error> {
-        let mut unhindered = true;
-        for id in Vec::from_iter(ids.iter().filter(|id| !in_use(id))) {
+    /// One that somebody else's rule names only loses its own rules, since that rule would go with it.
+    pub async fn delete(&mut self, ids: &[String], is_ours: impl Fn(&String) -> bool) -> Result<Kept, Error> {
+        let mut kept = Kept::default();
+        for id in ids {
+            let mut naming = self.neutron.groups_naming(id).await?;
+            naming.retain(|other| !self.observed.groups.contains_key(other) && !is_ours(other));
+            if let Some(group) = self.observed.groups.get_mut(id).filter(|_| !naming.is_empty()) {
+                let rules = group.rules.iter().map(|it| it.id.clone()).collect();
+                self.neutron.delete_rules(group, &rules).await?;
+                kept.named.push((id.clone(), naming));
+                continue;
+            }
             match self.neutron.delete(&self.observed.groups[id]).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => unhindered = false,
+                Err(error) if error.kind() == ErrorKind::Conflict => kept.is_in_use = true,
                 deleted => deleted.map(|()| drop(self.observed.groups.remove(id)))?,
             }
         }
-        Ok(unhindered)
+        Ok(kept)
     }
 
     pub async fn delete_address_groups(&mut self, changes: &Changes) -> Result<(), Error> {

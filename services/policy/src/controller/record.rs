@@ -13,7 +13,7 @@ use kube::{
 };
 use kuryr_proto::{self as proto, ObjectName, selector::Term};
 use kuryr_records::{
-    KuryrGroupSet, KuryrNetworkPolicy,
+    KuryrGroupSet, KuryrIdentity, KuryrNetworkPolicy,
     group_set::{Owner, Spec, policy_key},
     network_policy as mirror,
 };
@@ -74,7 +74,10 @@ impl Record<'_> {
         let (uid, live) = match self.owner {
             // No pod can carry groups that no record lists.
             _ if name.is_empty() => return Ok(false),
-            Owner::Defaults | Owner::Exposed | Owner::Router => return Ok(true),
+            Owner::Defaults | Owner::Exposed | Owner::Router | Owner::Cluster => return Ok(true),
+            Owner::Identity(uid) => {
+                (uid, live_uid::<KuryrIdentity>(Api::namespaced(client, namespace), name).await?)
+            }
             Owner::Node(uid) => (uid, live_uid::<core::Node>(Api::all(client), name).await?),
             Owner::Namespace(uid) => (uid, live_uid::<core::Namespace>(Api::all(client), name).await?),
             Owner::Policy(uid) => {

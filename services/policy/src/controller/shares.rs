@@ -13,7 +13,11 @@ use crate::{desired::Desired, diff::Observed};
 pub type Holdings = Mutex<HashMap<String, HashMap<Owner, [usize; 2]>>>;
 
 fn namespace_of<'a>(owner: &Owner, desired: &'a Desired) -> Option<&'a str> {
-    desired.subject.split_once('/').filter(|_| matches!(owner, Owner::Policy(_))).map(|it| it.0)
+    desired
+        .subject
+        .split('/')
+        .next()
+        .filter(|_| matches!(owner, Owner::Policy(_) | Owner::Identity(_) | Owner::Namespace(_)))
 }
 
 impl GroupController {

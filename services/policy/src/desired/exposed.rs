@@ -9,7 +9,7 @@ use kuryr_proto::Pod;
 use kuryr_records::group_set::{EGRESS, HOSTS, INGRESS, Owner, digest};
 use serde_json::json;
 
-use super::{Desired, Translator};
+use super::{Desired, Translator, questions::Answers};
 use crate::{
     index::{Index, within},
     model::rule::{Direction, Remote, Rule, Service},
@@ -35,11 +35,18 @@ pub fn is_needed(index: &Index, config: &Config) -> bool {
     has_hosts(config) || index.exposed_pods().next().is_some()
 }
 
-pub fn resolve(index: &Index, config: &Config, site: &Site) -> Result<Desired, String> {
+pub fn resolve(index: &Index, config: &Config, answers: &Answers, site: &Site) -> Result<Desired, String> {
     let project = config.neutron_defaults.project_of(ProjectDriver::Default, None)?;
     let desired = Desired { project, ..Desired::nothing(&Owner::Exposed, String::new()) };
-    let mut translator = Translator { index, config, desired };
+    let mut translator = Translator::new(index, config, answers, desired);
     translator.exposed(site);
+    let mut limited = BTreeSet::new();
+    for (pod, standing) in index.exposed_pods().filter_map(|pod| Some((pod, index.standing(pod)?))) {
+        let keys = translator.desired.carriers.get(&pod.carrier()).into_iter().flatten().cloned();
+        let keys = keys.chain([INGRESS.to_owned()]).filter(|_| standing.has_defaults[0]);
+        limited.extend(keys.map(|key| (key, standing.limits([true, false]))));
+    }
+    translator.limit(limited);
     Ok(translator.desired)
 }
 

@@ -129,7 +129,14 @@ impl Translator<'_> {
         for port in service.ports.iter().filter(|_| hides && self.config.octavia_defaults.enforce_sg_rules) {
             let backends = self.index.backends(service, port);
             let admitted = |backend: &Backend| {
-                let sources = backend.pod.and_then(|pod| self.sources_of(pod, &port.protocol, backend.port));
+                let sources = backend.pod.and_then(|pod| {
+                    let sources = self.sources_of(pod, &port.protocol, backend.port);
+                    self.guarded_sources(
+                        pod,
+                        Service::new(&port.protocol, backend.port, backend.port),
+                        sources,
+                    )
+                });
                 is_limited |= sources.is_some();
                 sources.unwrap_or_else(prefixes::everyone)
             };

@@ -1,6 +1,7 @@
 //! Holds the planned groups, read as Neutron reads them, to the specification's verdict.
 
 mod export;
+mod guardrails;
 
 use kuryr_proto::{
     EndpointSlice, Namespace, Pod, Selector, Service as KubeService, ServicePort,
@@ -12,8 +13,8 @@ use kuryr_proto::{
 };
 use kuryr_records::{
     Ledger,
-    group_set::memberships,
     ledger::{Address, Holder, Port, State, Subnet},
+    membership::memberships,
 };
 use kuryr_runtime::stream::Change;
 use proptest::{
@@ -136,7 +137,8 @@ impl World {
                 ..Port::idle(format!("{:0>11}", pod.uid), Default::default())
             }
         };
-        let subnets = vec![Subnet { id: "s".into(), ..Subnet::default() }];
+        let subnets =
+            vec![Subnet { id: "s".into(), cidr: "10.0.0.0/22".parse().unwrap(), ..Subnet::default() }];
         let ledger = Ledger { subnets, ports: self.pods.iter().map(port).collect(), ..Ledger::default() };
         let node = Node {
             name: "node".into(),
@@ -165,7 +167,9 @@ fn desired_sets(index: &Index, address_groups: bool) -> BTreeMap<Owner, Desired>
     index
         .owners()
         .into_iter()
-        .map(|owner| (owner.clone(), resolve(index, config, defaults, &owner).unwrap().unwrap()))
+        .map(|owner| {
+            (owner.clone(), resolve(index, config, defaults, &Answers::new(), &owner).unwrap().unwrap())
+        })
         .map(|(owner, mut desired)| {
             desired.grant(|_, _| true);
             (owner, desired)
@@ -175,7 +179,7 @@ fn desired_sets(index: &Index, address_groups: bool) -> BTreeMap<Owner, Desired>
 
 /// What Neutron does, on a port that carries what ipam-port would give it.
 fn passes(index: &Index, desired_sets: &BTreeMap<Owner, Desired>, pod: &Pod, packet: Packet) -> bool {
-    memberships(pod, "node", index.policies.values()).is_none_or(|memberships| {
+    memberships(pod, "node", index.policies.values(), &Default::default()).is_none_or(|memberships| {
         memberships.iter().any(|membership| {
             let desired = &desired_sets[&membership.owner];
             let holds = |remote: &Remote| matches!(remote, Remote::AddressGroup(key) if desired.address_groups[key].contains(&packet.remote));
@@ -475,7 +479,10 @@ fn at_the_limit_a_pod_has_a_group_for_each_named_port_however_often_its_policy_n
         (Some(Rules { rules: vec![network_policy::Rule { ports, peers: Vec::new() }] }), None);
     let desired = desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
     assert_eq!((desired.groups.len(), desired.notes.len()), (1 + 100 * tenths, 0));
-    assert_eq!(memberships(&pod, "node", world.policies.iter()).unwrap().len(), 3 + 100 * tenths);
+    assert_eq!(
+        memberships(&pod, "node", world.policies.iter(), &Default::default()).unwrap().len(),
+        3 + 100 * tenths
+    );
 }
 
 #[test]
@@ -508,7 +515,7 @@ fn only_groups_that_admit_everything_get_stand_ins() {
         defaults: defaults.map(|(id, rules)| (id.to_owned(), rules)).into(),
         inside: vec!["10.0.0.0/8".parse().unwrap()],
     };
-    let desired = exposed::resolve(&Index::default(), &config, &site).unwrap();
+    let desired = exposed::resolve(&Index::default(), &config, &Answers::new(), &site).unwrap();
     assert_eq!(Vec::from_iter(desired.carriers.values().map(Vec::len)), [2, 0, 0]);
     let admits = |remote: &str, port| {
         let packet =

@@ -2,22 +2,49 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use kuryr_proto::{Key, Kind, KuryrGroupSet, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body};
-use kuryr_records::{Ledger, group_set::Owner, ledger::Holder, router};
+use kuryr_proto::{
+    ClusterNetworkPolicy, Key, Kind, KuryrGroupSet, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body,
+};
+use kuryr_records::{Ledger, group_set::Owner, guardrails::Terrain, ledger::Holder, router};
 use kuryr_runtime::stream::{Change, store::Updates};
 
-use super::{Holding, Index, NodePorts, peers::Peers, takes_part, within};
+use super::{API, Holding, Index, NodePorts, peers::Peers, takes_part, within};
 
 type Touched = BTreeSet<Owner>;
 
 impl Index {
     pub fn apply(&mut self, changes: Vec<Change>) -> Touched {
         let mut touched = Touched::new();
-        for change in changes {
-            let (key, body) = change.into_parts();
-            self.set(key, body, &mut touched);
+        let mut has_new_guardrails = false;
+        for (key, body) in changes.into_iter().map(Change::into_parts) {
+            match key.kind {
+                Kind::ClusterNetworkPolicy => {
+                    has_new_guardrails |= self.set_cluster_policy(key.name, body, &mut touched)
+                }
+                _ => self.set(key, body, &mut touched),
+            }
+        }
+        if has_new_guardrails {
+            self.review_guardrails(&mut touched);
         }
         touched
+    }
+
+    /// Whether more than its status has changed.
+    fn set_cluster_policy(&mut self, name: String, body: Option<Body>, touched: &mut Touched) -> bool {
+        let after = if let Some(Body::ClusterNetworkPolicy(policy)) = body { Some(policy) } else { None };
+        let before = self.cluster_policies.remove(&name);
+        self.cluster_policies.extend(after.clone().map(|policy| (name, policy)));
+        touched.insert(Owner::Cluster);
+        let spec = |policy| ClusterNetworkPolicy { condition: None, ..policy };
+        before.map(spec) != after.map(spec)
+    }
+
+    fn restand(&mut self, namespace: &str, touched: &mut Touched) {
+        for name in self.review_standings_in(namespace, touched) {
+            self.touch_pod(&self.pods[&name], touched);
+            touched.extend(self.exposed.contains(&name).then_some(Owner::Exposed));
+        }
     }
 
     fn set(&mut self, Key { kind, namespace, name }: Key, body: Option<Body>, touched: &mut Touched) {
@@ -40,6 +67,14 @@ impl Index {
                 let node = if let Some(Body::Node(node)) = body { Some(node) } else { None };
                 let owners = replace(&mut self.nodes, name, node, |node| Owner::Node(node.uid.clone()));
                 self.rename(key, owners, touched);
+                touched.extend(self.standings.following_terrain.iter().cloned());
+            }
+            (Kind::KuryrIdentity, body) => {
+                let identity = if let Some(Body::KuryrIdentity(it)) = body { Some(it) } else { None };
+                let owners = replace(&mut self.identities, key.clone(), identity, |it| {
+                    Owner::Identity(it.uid.clone())
+                });
+                self.rename(key, owners, touched);
             }
             (Kind::Namespace, body) => {
                 let object = if let Some(Body::Namespace(object)) = body { Some(object) } else { None };
@@ -49,6 +84,7 @@ impl Index {
                 });
                 self.rename(key, owners, touched);
                 self.link_namespace(&name);
+                self.restand(&name, touched);
                 self.touch_policies(&name, touched, |_| true);
             }
             (Kind::NetworkPolicy, body) => {
@@ -58,6 +94,8 @@ impl Index {
                 self.link_policy(&key);
                 self.rename(key, owners, touched);
                 self.pods_in(&namespace).for_each(|pod| self.touch_node_of(pod, touched));
+                self.restand(&namespace, touched);
+                touched.extend(self.namespaces.get(&namespace).map(|it| Owner::Namespace(it.uid.clone())));
                 self.touch_services(&namespace, touched);
                 self.touch_router(&namespace, touched);
             }
@@ -90,6 +128,7 @@ impl Index {
                     Some(Body::KuryrLoadBalancer(record)) => self.balancers.insert(key.clone(), record),
                     _ => self.balancers.remove(&key),
                 };
+                touched.extend(self.standings.following_balancers.iter().cloned());
                 self.touch_users_of(&key, touched);
             }
             (Kind::KuryrRouter, body) if name == router::NAME => {
@@ -107,6 +146,10 @@ impl Index {
             let before = self.records.remove(&owner);
             for (record, present) in [(&before, false), (&record, true)] {
                 record.iter().flat_map(|it| &it.others).for_each(|id| self.retiring.set(id, &owner, present));
+            }
+            if owner == Owner::Cluster {
+                self.terrain = record.as_deref().and_then(Terrain::read);
+                touched.extend(self.standings.following_terrain.iter().cloned());
             }
             self.records.extend(record.map(|record| (owner.clone(), record)));
             touched.insert(owner);
@@ -127,6 +170,8 @@ impl Index {
             self.touch_pod(pod, touched);
         }
         self.pods.extend(pod.map(|pod| (key.clone(), pod.trimmed())));
+        self.review_standing(&key, touched);
+        self.pods.get(&key).into_iter().for_each(|pod| self.touch_node_of(pod, touched));
         self.review_exposure(key, touched);
     }
 
@@ -142,6 +187,17 @@ impl Index {
         for (one, other, present) in [(&before, &after, false), (&after, &before, true)] {
             let alone = one.holders.keys().filter(|address| !other.holders.contains_key(address));
             alone.for_each(|address| self.homes.set(address, &node, present));
+        }
+        before.ranges.iter().for_each(|range| self.ranges.set(range, &node, false));
+        after.ranges.iter().for_each(|range| self.ranges.set(range, &node, true));
+        let is_unknown = |terrain: &Terrain| {
+            let mut new = after.holders.keys().filter(|it| !before.holders.contains_key(it));
+            new.any(|address| !terrain.may_be_pod(*address))
+        };
+        if (&before.host_addresses, &before.forwarding) != (&after.host_addresses, &after.forwarding)
+            || self.terrain.as_ref().is_some_and(is_unknown)
+        {
+            touched.extend(self.standings.following_terrain.iter().cloned());
         }
         if before.host_addresses != after.host_addresses {
             touched.extend(self.nodes.get(&node).map(|node| Owner::Node(node.uid.clone())));
@@ -170,6 +226,7 @@ impl Index {
             policy.selects(pod)
                 || policy.rules().any(|rule| Peers::new(self, policy, rule).may_concern(pod, rule))
         });
+        touched.extend(self.standings.following_pods.iter().cloned());
         self.touch_node_of(pod, touched);
         self.touch_router(&pod.namespace, touched);
         touched.extend(self.namespaces.get(&pod.namespace).map(|it| Owner::Namespace(it.uid.clone())));
@@ -182,7 +239,8 @@ impl Index {
 
     fn touch_node_of(&self, pod: &Pod, touched: &mut Touched) {
         let owner = self.nodes.get(&pod.node).map(|node| Owner::Node(node.uid.clone()));
-        touched.extend(owner.filter(|owner| !self.records.contains_key(owner)));
+        let is_limited = self.standing(pod).is_some_and(|it| !it.node_limits().is_empty());
+        touched.extend(owner.filter(|owner| is_limited || !self.records.contains_key(owner)));
     }
 
     fn touch_policies(
@@ -202,6 +260,9 @@ impl Index {
     }
 
     fn touch_users_of(&self, service: &ObjectName, touched: &mut Touched) {
+        if self.balancers.contains_key(service) || (&*service.namespace, &*service.name) == API {
+            touched.extend(self.standings.following_balancers.iter().cloned());
+        }
         touched.extend(self.policies_using(service).map(|policy| Owner::Policy(policy.uid.clone())));
         touched.extend(self.services.get(service).map(|service| Owner::Service(service.uid.clone())));
         touched.extend(self.namespaces.get(&service.namespace).map(|it| Owner::Namespace(it.uid.clone())));
@@ -222,7 +283,8 @@ fn replace<K: Ord, T>(
 
 /// The pods of a ledger that cannot be read are nobody's peers.
 fn ports_of(record: KuryrNode) -> NodePorts {
-    let Ledger { ports, host, addresses, .. } = Ledger::from_wire(record).unwrap_or_default();
+    let Ledger { ports, host, addresses, forwarding, subnets, .. } =
+        Ledger::from_wire(record).unwrap_or_default();
     let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
         let (holder, addresses) =
             (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
@@ -243,6 +305,9 @@ fn ports_of(record: KuryrNode) -> NodePorts {
         }
     }
     NodePorts {
+        forwarding: host.iter().flat_map(|host| host.forwarding.clone()).chain(forwarding).collect(),
+        networks: subnets.iter().map(|subnet| subnet.network_id.clone()).collect(),
+        ranges: subnets.iter().map(|subnet| subnet.cidr).collect(),
         host_addresses: host
             .iter()
             .flat_map(|host| &host.addresses)

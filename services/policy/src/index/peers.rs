@@ -20,15 +20,17 @@ use crate::index::Index;
 
 pub struct Peers<'a> {
     index: &'a Index,
-    policy: &'a NetworkPolicy,
+    pub policy: &'a NetworkPolicy,
     selectors: Vec<&'a Peer>,
+    /// Security groups, by name or ID.
+    pub groups: BTreeSet<&'a String>,
     /// Each with its exceptions. With no peers at all, every address.
     blocks: Vec<(IpNet, Vec<IpNet>)>,
 }
 
 impl<'a> Peers<'a> {
     pub fn new(index: &'a Index, policy: &'a NetworkPolicy, rule: &'a Rule) -> Self {
-        let (selectors, blocks): (Vec<_>, Vec<_>) = rule.peers.iter().partition(|peer| peer.cidr.is_empty());
+        let (selectors, blocks): (Vec<_>, Vec<_>) = rule.peers.iter().partition(|peer| peer.is_pods());
         let read = |peer: &Peer| {
             // An exception that cannot be read must not widen the block.
             let holes = peer.except.iter().map(|text| prefixes::parse(text)).collect::<Option<Vec<_>>>()?;
@@ -37,7 +39,13 @@ impl<'a> Peers<'a> {
         let everyone = rule.peers.is_empty().then(prefixes::everyone).into_iter().flatten();
         let blocks =
             blocks.into_iter().filter_map(read).chain(everyone.map(|all| (all, Vec::new()))).collect();
-        Self { index, policy, selectors, blocks }
+        Self {
+            index,
+            policy,
+            selectors,
+            blocks,
+            groups: rule.peers.iter().flat_map(|peer| &peer.groups).collect(),
+        }
     }
 
     pub fn have_blocks(&self) -> bool {

@@ -12,6 +12,11 @@ pub enum Direction {
     Egress,
 }
 
+impl Direction {
+    /// In the order of the pairs of a `Standing`.
+    pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remote {
     Any,
@@ -39,7 +44,7 @@ impl Service {
         Self { protocol: Some(protocol.to_lowercase()), ports: (port(first), port(last)) }
     }
 
-    fn range(&self) -> RangeInclusive<u32> {
+    pub fn range(&self) -> RangeInclusive<u32> {
         self.ports.0.map_or(0, u32::from)..=self.ports.1.map_or(u32::MAX, u32::from)
     }
 

@@ -2,6 +2,10 @@
 
 /// The operator's. A namespace's name follows, or `*`.
 pub const GRANT: &str = "kuryr-namespace=";
+/// The operator's too. It lets a namespace's policies name a group, but not its pods join it.
+pub const PEER_GRANT: &str = "kuryr-peer-of=";
+/// In a NetworkPolicy's peer, a selector of this label alone names security groups.
+pub const GROUP_LABEL: &str = "openstack.org/security-group";
 /// Ours, on a floating IP. The UID of the namespace that first used it follows.
 const CLAIM: &str = "kuryr-claim=";
 
@@ -11,6 +15,10 @@ fn values<'a>(tags: &'a [String], key: &'a str) -> impl Iterator<Item = &'a str>
 
 pub fn is_granted(tags: &[String], namespace: &str) -> bool {
     values(tags, GRANT).any(|name| name == namespace || name == "*")
+}
+
+pub fn is_peer_of(tags: &[String], namespace: &str) -> bool {
+    values(tags, PEER_GRANT).any(|name| name == namespace || name == "*")
 }
 
 pub fn is_claimed(tags: &[String]) -> bool {

@@ -1,9 +1,9 @@
-//! KuryrGroupSet: the security groups that policy keeps for one owner, and which of them a pod carries.
+//! KuryrGroupSet: the security groups that policy keeps for one owner, and their keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kube::CustomResource;
-use kuryr_proto::{self as proto, NetworkPolicy, Pod, network_policy::Ports};
+use kuryr_proto::{self as proto, NetworkPolicy, network_policy::Ports};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ pub const HOSTS: &str = "hosts";
 /// Only the policy service writes it. It is not namespaced, so that no tenant can.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrGroupSet", shortname = "kgs")]
-#[kube(doc = "The security groups of one NetworkPolicy, node or namespace.")]
+#[kube(doc = "The security groups of one policy, identity, node or namespace.")]
 #[kube(printcolumn = r#"{"name": "Subject", "type": "string", "jsonPath": ".spec.subject"}"#)]
 #[kube(printcolumn = r#"{"name": "Groups", "type": "string", "jsonPath": ".spec.groups"}"#)]
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
@@ -36,16 +36,24 @@ pub struct Spec {
     /// Each pod address that a rule names, or is about to. None of these is given to another pod.
     pub addresses: Vec<String>,
     /// For a Service: the sources that all backends admit, by PROTOCOL/PORT. Other ports admit nobody.
+    /// For the cluster: the ranges of pods and of Services, and the addresses among the pods' that are no pod's.
     pub sources: BTreeMap<String, Vec<String>>,
     /// The keys of the groups that a pod carries where no selector says so, by NAMESPACE/NAME/UID; and of those that
     /// stand in for a group of pod_security_groups, by its ID.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carriers: BTreeMap<String, Vec<String>>,
+    /// Those of the addresses that still lack a rule.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pending: Vec<String>,
+    /// Why rules are missing, if they are not simply on their way.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub problem: String,
 }
 
 impl From<KuryrGroupSet> for proto::KuryrGroupSet {
     fn from(KuryrGroupSet { metadata, spec }: KuryrGroupSet) -> Self {
-        let Spec { subject, generation, groups, others, addresses, sources, carriers } = spec;
+        let Spec { subject, generation, groups, others, addresses, sources, carriers, pending, problem } =
+            spec;
         let sources = sources.into_iter().map(|(port, prefixes)| (port, proto::Prefixes { prefixes }));
         Self {
             resource_version: crate::version(&metadata),
@@ -57,6 +65,8 @@ impl From<KuryrGroupSet> for proto::KuryrGroupSet {
             groups,
             others,
             addresses,
+            pending,
+            problem,
         }
     }
 }
@@ -66,7 +76,8 @@ impl From<proto::KuryrGroupSet> for Spec {
         let proto::KuryrGroupSet { subject, generation, groups, others, addresses, sources, .. } = record;
         let sources = sources.into_iter().map(|(port, sources)| (port, sources.prefixes)).collect();
         let carriers = record.carriers.into_iter().map(|(pod, carried)| (pod, carried.keys)).collect();
-        Self { subject, generation, groups, others, addresses, sources, carriers }
+        let (pending, problem) = (record.pending, record.problem);
+        Self { subject, generation, groups, others, addresses, sources, carriers, pending, problem }
     }
 }
 
@@ -77,6 +88,9 @@ pub enum Owner {
     /// What stands in for `pod_security_groups` on ports that outside can reach.
     Exposed,
     Router,
+    /// What the ClusterNetworkPolicies come to, all together.
+    Cluster,
+    Identity(String),
     Node(String),
     Namespace(String),
     Policy(String),
@@ -90,6 +104,8 @@ impl Owner {
             Some(("namespace", uid)) => Some(Self::Namespace(uid)),
             Some(("policy", uid)) => Some(Self::Policy(uid)),
             Some(("service", uid)) => Some(Self::Service(uid)),
+            Some(("identity", uid)) => Some(Self::Identity(uid)),
+            _ if name == "cluster" => Some(Self::Cluster),
             _ if name == "exposed" => Some(Self::Exposed),
             _ if name == "router" => Some(Self::Router),
             _ => (name == "defaults").then_some(Self::Defaults),
@@ -103,6 +119,8 @@ impl std::fmt::Display for Owner {
             Self::Defaults => f.write_str("defaults"),
             Self::Exposed => f.write_str("exposed"),
             Self::Router => f.write_str("router"),
+            Self::Cluster => f.write_str("cluster"),
+            Self::Identity(uid) => write!(f, "identity.{uid}"),
             Self::Node(uid) => write!(f, "node.{uid}"),
             Self::Namespace(uid) => write!(f, "namespace.{uid}"),
             Self::Policy(uid) => write!(f, "policy.{uid}"),
@@ -124,14 +142,6 @@ pub fn stand_ins(exposed: Option<&proto::KuryrGroupSet>, defaults: &[String]) ->
     Some(groups)
 }
 
-/// One group that a pod is to carry.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Membership {
-    pub owner: Owner,
-    pub key: String,
-    pub generation: i64,
-}
-
 /// Short, and the same in every release.
 pub fn digest(content: &serde_json::Value) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, content.to_string().as_bytes());
@@ -143,7 +153,7 @@ pub fn terms(selector: Option<&proto::Selector>) -> serde_json::Value {
     selector.map(|selector| selector.terms.iter().map(term).collect()).unwrap_or_default()
 }
 
-fn named_ingress_ports(policy: &NetworkPolicy) -> impl Iterator<Item = &Ports> {
+pub(crate) fn named_ingress_ports(policy: &NetworkPolicy) -> impl Iterator<Item = &Ports> {
     let rules = policy.ingress.iter().flat_map(|ingress| &ingress.rules);
     rules.flat_map(|rule| &rule.ports).filter(|ports| !ports.name.is_empty())
 }
@@ -158,28 +168,4 @@ pub fn policy_key(policy: &NetworkPolicy) -> String {
 
 pub fn named_port_key(policy_key: &str, ports: &Ports, number: u32) -> String {
     format!("{policy_key}-{}-{}-{number}", ports.name, ports.protocol)
-}
-
-/// `None` for a pod that none of the policies selects.
-pub fn memberships<'a>(
-    pod: &Pod,
-    node_uid: &str,
-    policies: impl Iterator<Item = &'a NetworkPolicy>,
-) -> Option<Vec<Membership>> {
-    let (mut all, mut open) = (Vec::new(), [Some(INGRESS), Some(EGRESS)]);
-    for policy in policies.filter(|policy| policy.selects(pod)) {
-        let main = policy_key(policy);
-        let names = BTreeMap::from_iter(named_ingress_ports(policy).map(|it| ((&it.name, &it.protocol), it)));
-        let named = names.into_values().flat_map(|ports| pod.numbers_of(ports).map(move |it| (ports, it)));
-        let keys: Vec<_> = named.map(|(ports, number)| named_port_key(&main, ports, number)).collect();
-        let (owner, generation) = (Owner::Policy(policy.uid.clone()), policy.generation);
-        let membership = |key| Membership { owner: owner.clone(), key, generation };
-        all.extend(keys.into_iter().chain([main]).map(membership));
-        open = [open[0].filter(|_| policy.ingress.is_none()), open[1].filter(|_| policy.egress.is_none())];
-    }
-    all.first()?;
-    let shared = open.into_iter().flatten().map(|half| (Owner::Defaults, half));
-    let shared = shared.chain([(Owner::Node(node_uid.to_owned()), SOLE)]);
-    all.extend(shared.map(|(owner, key)| Membership { owner, key: key.to_owned(), generation: 0 }));
-    Some(all)
 }

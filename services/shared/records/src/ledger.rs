@@ -141,6 +141,9 @@ pub struct Port {
     /// has a group that is not its pod's, and enters no new sandbox.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub recovered: bool,
+    /// It is held, and enters no sandbox until the rules of its pod's peers name it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unadmitted: bool,
 }
 
 /// The member of a StatefulSet that a port stays with.
@@ -335,6 +338,7 @@ impl Port {
             keep: None,
             floating: None,
             recovered: false,
+            unadmitted: false,
         }
     }
 

@@ -6,15 +6,19 @@
 //! Ingresses and Routes ── KuryrRouter
 //! Namespace ── KuryrNetworks
 //! NetworkPolicy ── KuryrGroupSet (the truth about groups) ── mirrored in ──> KuryrNetworkPolicy
+//! KuryrIdentity, or all ClusterNetworkPolicies ── KuryrGroupSet
 //! ```
 
 pub mod annotations;
 pub mod binding;
 pub mod grants;
 pub mod group_set;
+pub mod guardrails;
+pub mod identity;
 pub mod kuryr_port;
 pub mod ledger;
 pub mod load_balancer;
+pub mod membership;
 pub mod network;
 pub mod network_policy;
 pub mod prefixes;
@@ -30,6 +34,7 @@ use k8s_openapi::{
 use kube::CustomResourceExt;
 
 pub use group_set::KuryrGroupSet;
+pub use identity::KuryrIdentity;
 pub use kuryr_port::KuryrPort;
 pub use ledger::{KuryrNode, Ledger};
 pub use load_balancer::KuryrLoadBalancer;
@@ -74,6 +79,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         // The original writes status with the object, and a ledger changes in one compare-and-swap.
         version.subresources = None;
     }
+    crds.push(KuryrIdentity::crd());
     crds
 }
 

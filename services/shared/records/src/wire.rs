@@ -101,7 +101,7 @@ twins! { |it|
     Route as proto::Route { destination, gateway }
     Port as proto::Port {
         id, mac, addresses, project, groups, binding, holder, active, name, qos_policy, bespoke, keep,
-        floating, recovered;
+        floating, recovered, unadmitted;
         write { state: port::State::from(it.state).into(), since_ms: it.since.as_millisecond() }
         read { state: state(&it)?, since: time(it.since_ms)? }
     }

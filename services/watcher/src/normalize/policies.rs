@@ -1,4 +1,4 @@
-//! NetworkPolicies and their records.
+//! NetworkPolicies, identities and their records.
 
 pub use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::{
@@ -13,9 +13,11 @@ use kuryr_proto::{
 };
 
 pub use kuryr_records::KuryrGroupSet;
-use kuryr_records::network_policy::FINALIZER;
+use kuryr_records::{grants::GROUP_LABEL, identity, network_policy::FINALIZER};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::{Watched, protocol};
+use super::{Object, Watched, protocol};
 
 impl Watched for NetworkPolicy {
     fn normalize(self) -> Body {
@@ -39,6 +41,31 @@ impl Watched for NetworkPolicy {
     }
 }
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct IdentitySpec {
+    pod_selector: Value,
+}
+
+pub type KuryrIdentity = Object<IdentitySpec, Value>;
+
+impl Watched for KuryrIdentity {
+    const IS_OPTIONAL: bool = true;
+
+    fn normalize(self) -> Body {
+        let Self { metadata, spec, status } = self;
+        Body::KuryrIdentity(proto::KuryrIdentity {
+            has_finalizer: metadata.finalizers.iter().flatten().any(|it| it == identity::FINALIZER),
+            deleting: metadata.deletion_timestamp.is_some(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            pods: checked_selector(&spec.pod_selector),
+            group: status["securityGroupId"].as_str().unwrap_or_default().to_owned(),
+        })
+    }
+}
+
 impl Watched for KuryrGroupSet {
     fn normalize(self) -> Body {
         Body::KuryrGroupSet(self.into())
@@ -48,8 +75,17 @@ impl Watched for KuryrGroupSet {
 fn rule(peers: Option<Vec<NetworkPolicyPeer>>, ports: Option<Vec<NetworkPolicyPort>>) -> Rule {
     let peers = peers.into_iter().flatten().map(|peer| {
         let block = peer.ip_block.unwrap_or_default();
+        let pods = peer.pod_selector.map(selector);
+        if let (Some([term]), None) = (pods.as_ref().map(|it| &it.terms[..]), &peer.namespace_selector)
+            && term.key == GROUP_LABEL
+            && !term.negated
+            && !term.values.is_empty()
+        {
+            return Peer { groups: term.values.clone(), ..Peer::default() };
+        }
         Peer {
-            pods: peer.pod_selector.map(selector),
+            pods,
+            groups: Vec::new(),
             namespaces: peer.namespace_selector.map(selector),
             cidr: block.cidr,
             except: block.except.unwrap_or_default(),
@@ -65,6 +101,16 @@ fn rule(peers: Option<Vec<NetworkPolicyPeer>>, ports: Option<Vec<NetworkPolicyPo
         Ports { protocol: protocol(ports.protocol), name, first, last }
     });
     Rule { peers: peers.collect(), ports: ports.collect() }
+}
+
+/// The API server does not check those in custom resources.
+pub(super) fn checked_selector(written: &Value) -> Option<Selector> {
+    let written = LabelSelector::deserialize(written).ok()?;
+    let is_valid = written.match_expressions.iter().flatten().all(|each| {
+        let has_values = each.values.as_ref().is_some_and(|values| !values.is_empty());
+        (if has_values { ["In", "NotIn"] } else { ["Exists", "DoesNotExist"] }).contains(&&*each.operator)
+    });
+    is_valid.then(|| selector(written))
 }
 
 fn selector(selector: LabelSelector) -> Selector {

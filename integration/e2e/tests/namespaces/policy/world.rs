@@ -50,12 +50,13 @@ pub struct Member {
     pub pod: Pod,
     pub client: Client,
     pub ips: Vec<String>,
-    _echo: Process,
+    servers: Vec<Process>,
 }
 
 pub struct World {
     namespaces: BTreeMap<String, Namespace>,
     members: BTreeMap<String, Member>,
+    ports: Vec<Port>,
 }
 
 impl World {
@@ -73,11 +74,20 @@ impl World {
             });
             pods.push(pod_spec(namespace, name).create());
         }
-        let mut world = Self { namespaces, members: BTreeMap::new() };
+        let mut world = Self { namespaces, members: BTreeMap::new(), ports: vec![TCP_1, TCP_2, UDP_1] };
         for pod in pods {
             world.join(pod);
         }
         world
+    }
+
+    /// Gives the table two ports of each protocol, for the pods that it has now.
+    pub fn with_all_protocols(mut self) -> Self {
+        for Member { client, servers, .. } in self.members.values_mut() {
+            servers.extend([client.echo(7002), client.answer_sctp()]);
+        }
+        self.ports.extend([Port::Udp(7002), Port::Sctp(7001), Port::Sctp(7002)]);
+        self
     }
 
     pub fn whole(lab: &Lab) -> Self {
@@ -87,8 +97,8 @@ impl World {
     /// Waits until the pod runs, and adds it to the table.
     pub fn join(&mut self, pod: Pod) {
         let (client, ips) = (Client::inside(&pod), pod.ips());
-        let _echo = client.echo(7001);
-        self.members.insert(pod.name.clone(), Member { pod, client, ips, _echo });
+        let servers = vec![client.echo(7001)];
+        self.members.insert(pod.name.clone(), Member { pod, client, ips, servers });
     }
 
     pub fn start(&mut self, name: &str) {
@@ -164,7 +174,7 @@ impl World {
         let mut cells = vec![(OUTSIDE, control.as_str(), Port::Tcp(*OUTSIDE_PORT))];
         for (to, member) in self.members.iter().filter(|(to, _)| to.as_str() != from) {
             for ip in &member.ips {
-                cells.extend([TCP_1, TCP_2, UDP_1].map(|port| (to.as_str(), ip.as_str(), port)));
+                cells.extend(self.ports.iter().map(|port| (to.as_str(), ip.as_str(), *port)));
             }
         }
         let answered = self.client(from).probe(cells.iter().map(|&(_, ip, port)| (ip, port)))?;

@@ -6,7 +6,7 @@ use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::ledger::{Address, Port, State};
 use kuryr_runtime::k8s::events::{LONG_WAIT, WAITING};
 
-use super::{Input, Planner, Served, enter, hold, is_free};
+use super::{Input, Planner, Served, admission::passes_for_outside, enter, hold, is_free};
 use crate::{
     desired::{Interface, Reason},
     model::class::{Class, PortRequest},
@@ -35,7 +35,7 @@ enum Search {
 impl<'a> Planner<'a> {
     /// A pod gets all its ports in one write or none, so the agent never sees a part of them.
     pub(super) fn serve(&mut self) -> Vec<Need<'a>> {
-        let Input { entry, now, .. } = *self.input;
+        let Input { entry, around, now, .. } = *self.input;
         let cooling = self.plan.ledger.ports.iter().filter(|port| port.state == State::Cooling);
         let recovered = cooling.map(|port| port.since).max();
         if self.state.recovery != Recovery::None || recovered.is_some_and(|recovered| !self.due(recovered)) {
@@ -49,6 +49,7 @@ impl<'a> Planner<'a> {
         waiting.retain(|pod| {
             self.state.cleared.contains(&pod.uid) && self.patient.iter().all(|it| it.uid != pod.uid)
         });
+        waiting.retain(|pod| !self.awaits_own_groups(pod));
         if !waiting.is_empty() && self.awaits_confirmation() {
             return Vec::new();
         }
@@ -87,7 +88,10 @@ impl<'a> Planner<'a> {
             let since = self.state.kept_waiting.get(&pod.uid).copied();
             let warm = found.iter().all(|(at, _)| pooled(*at)) && since.is_none();
             for (at, interface) in found {
-                hold(&mut self.plan.ledger.ports[at], pod, interface, now);
+                let port = &mut self.plan.ledger.ports[at];
+                hold(port, pod, interface, now);
+                port.unadmitted = (interface.name.is_empty() && around.peers.contains(&pod.uid))
+                    || passes_for_outside(around, port);
             }
             self.plan.served.push(Served { pod: pod.clone(), warm, since: since.unwrap_or(now) });
         }

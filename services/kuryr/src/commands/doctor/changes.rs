@@ -194,7 +194,7 @@ async fn groups(config: &Config, cluster: &Snapshot, neutron: &Neutron) -> Resul
         let Some(group) = neutron.security_groups(&[("id", &id)]).await?.pop() else { continue };
         let lacking =
             Vec::from_iter(namespaces.into_iter().filter(|name| !is_granted(&group.tags, name)).cloned());
-        if !lacking.is_empty() && neutron.is_named_as_remote(&id).await? {
+        if !lacking.is_empty() && !neutron.groups_naming(&id).await?.is_empty() {
             let tags = String::from_iter(lacking.iter().map(|name| format!(" --tag {GRANT}{name}")));
             let details = format!(
                 "new pods of these namespaces will be refused the group {:?}, which a rule names as its remote",

@@ -75,7 +75,8 @@ impl Flow {
         let name = ObjectName::new(&self.namespace, &self.pod);
         let is_known = cluster.pods.contains_key(&name);
         let from = End { pod: Some(name), ..End::new("", self.source) };
-        let judge = |way| policies::judge(cluster, &from, &to, way, &self.protocol, target.port().into());
+        let judge =
+            |way| policies::judge(cluster, [&from, &to], None, way, &self.protocol, target.port().into());
         let denial = [Direction::Egress, Direction::Ingress]
             .into_iter()
             .filter_map(judge)

@@ -62,12 +62,31 @@ pub struct Rule {
 }
 
 impl Neutron {
-    /// Whether a rule that this account can see names the group as its remote.
-    pub async fn is_named_as_remote(&self, group: &str) -> Result<bool> {
+    /// The groups with a rule that this account can see, and that names this group as its remote. Neutron deletes such
+    /// rules with it.
+    pub async fn groups_naming(&self, group: &str) -> Result<BTreeSet<String>> {
+        #[derive(Deserialize)]
+        struct Naming {
+            security_group_id: String,
+            remote_group_id: Option<String>,
+        }
         let mut call = self.call(Method::GET, RULE.one, &RULE.path(&[]));
         call.query = vec![("remote_group_id".into(), group.into())];
-        let rules: Vec<Rule> = self.client.list(call, &RULE.plural()).await?;
-        Ok(rules.iter().any(|rule| rule.remote_group_id.as_deref() == Some(group)))
+        let mut rules: Vec<Naming> = self.client.list(call, &RULE.plural()).await?;
+        rules.retain(|rule| rule.remote_group_id.as_deref() == Some(group));
+        Ok(rules.into_iter().map(|rule| rule.security_group_id).collect())
+    }
+
+    /// The group with this ID, or those with this name in the project.
+    pub async fn find_groups(&self, project: &str, name: &str) -> Result<Vec<SecurityGroup>> {
+        let by_id = name.len() == 36 && name.bytes().all(|it| it.is_ascii_hexdigit() || it == b'-');
+        let filters = if by_id { vec![("id", name)] } else { vec![("name", name), ("project_id", project)] };
+        let mut groups = self.security_groups(&filters).await?;
+        groups.retain(|group| match by_id {
+            true => group.id.eq_ignore_ascii_case(name),
+            false => group.name == name && group.project_id == project,
+        });
+        Ok(groups)
     }
 
     /// Adds the groups to somebody else's port, or takes them off. Its other groups stay, also if they change meanwhile.

@@ -63,7 +63,8 @@ impl Subject {
 
     fn api_version(&self) -> &'static str {
         match self.kind {
-            "KuryrNetwork" => "openstack.org/v1",
+            "KuryrNetwork" | "KuryrIdentity" => "openstack.org/v1",
+            "ClusterNetworkPolicy" => "policy.networking.k8s.io/v1alpha2",
             "NetworkPolicy" | "Ingress" => "networking.k8s.io/v1",
             "Route" => "route.openshift.io/v1",
             _ => "v1",
