@@ -29,3 +29,11 @@ metadata: {name: shop}
 spec:
   selector: {app: shop}
   ports: [{port: 80, targetPort: 8080}]
+---
+# Only for the VM's rule.
+apiVersion: openstack.org/v1
+kind: KuryrIdentity
+metadata: {name: shop}
+spec:
+  podSelector:
+    matchLabels: {app: shop}

@@ -11,7 +11,7 @@ use kube::{
 use kuryr_runtime::k8s::failed;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
-    time::timeout,
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
@@ -23,6 +23,9 @@ pub const OURS: &str = "app.kubernetes.io/name=kuryr";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// The manifests' `runtime_dir`.
 pub const RUNTIME_DIR: &str = "/run/kuryr";
+
+/// A kubelet that has just started answers before it knows its pods.
+const KUBELET_START: Duration = Duration::from_secs(10);
 
 pub fn node_of(pod: &Pod) -> &str {
     pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
@@ -65,13 +68,22 @@ pub async fn spawn(
 
 /// Gives its output, or fails with its message.
 pub async fn run(client: &Client, pod: &Pod, arguments: &[&str], deadline: Duration) -> Result<String> {
+    let begun = Instant::now();
     let work = async {
-        let mut process = spawn(client, pod, arguments, false).await?;
-        let (output, errors) = tokio::try_join!(read_all(process.stdout()), read_all(process.stderr()))?;
-        let status = process.take_status().context("no status")?.await.context("the connection broke")?;
-        let why = Some(message(&errors)).filter(|it| !it.is_empty()).or(status.message.as_deref());
-        ensure!(status.status.as_deref() == Some("Success"), "{}", why.unwrap_or("the command failed"));
-        Ok(output)
+        loop {
+            let mut process = spawn(client, pod, arguments, false).await?;
+            let (output, errors) = tokio::try_join!(read_all(process.stdout()), read_all(process.stderr()))?;
+            let status = process.take_status().context("no status")?.await.context("the connection broke")?;
+            if status.message.as_ref().is_some_and(|it| it.contains("unable to upgrade connection"))
+                && begun.elapsed() < KUBELET_START
+            {
+                sleep(KUBELET_START / 20).await;
+                continue;
+            }
+            let why = Some(message(&errors)).filter(|it| !it.is_empty()).or(status.message.as_deref());
+            ensure!(status.status.as_deref() == Some("Success"), "{}", why.unwrap_or("the command failed"));
+            return Ok(output);
+        }
     };
     timeout(deadline, work).await.map_err(|_| anyhow!("{} does not answer", pod.name_any()))?
 }

@@ -93,6 +93,7 @@ fn no_service_s_token_can_change_a_workload_and_no_tenant_can_choose_its_project
             "patch pods",
             "patch services",
             "patch networkpolicies",
+            "patch clusternetworkpolicies",
             "list secrets",
             "list secrets --all-namespaces",
             "get secrets -n kube-system",

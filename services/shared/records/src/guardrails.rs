@@ -187,8 +187,10 @@ impl Guardrails {
         policies.sort_by_key(|it| (it.is_baseline, it.priority, &it.name));
         for policy in policies {
             let Some(subject) = policy.subject.clone() else { continue };
-            let steps = [&policy.ingress, &policy.egress]
-                .map(|rules| Vec::from_iter(rules.iter().map(|rule| all.step(policy.is_baseline, rule))));
+            let steps = [&policy.ingress, &policy.egress].map(|rules| {
+                let steps = rules.iter().map(|rule| all.step(policy.is_baseline, rule));
+                Vec::from_iter(steps.filter(|step| step.has_addresses() || !step.pods.is_empty()))
+            });
             all.port_names.extend(steps[1].iter().flat_map(|step| step.names.clone()));
             all.policies.push((subject, steps));
         }

@@ -71,7 +71,7 @@ mod slow {
 
         let restore = neutron::use_up_rules(&lab);
         let new = server("new");
-        new.is_held_back(&["KuryrNotAdmitted"], "quota");
+        new.is_held_back(&["KuryrNotAdmitted"], "Quota exceeded");
         service.warns("KuryrNotAdmitted", &["its pod new", "quota"]);
         lab.start("bystander", NODE1).ip();
         assert_eq!(client.answers(&service.ips()[0], 80), Ok(["old:7001".to_owned()].into()));

@@ -36,12 +36,23 @@ pub async fn list(
     let routes = routes(client, config).await?;
     let found = [
         policies(config, cluster),
+        cluster_policies(config, cluster),
         floating_ips(config, cluster),
         open_ports(config, cluster),
         endpoints(client, cluster, &routes).await?,
         routing(&routes),
     ];
     Ok(found.into_iter().flatten().chain(groups(config, cluster, neutron).await?).collect())
+}
+
+fn cluster_policies(config: &Config, cluster: &Snapshot) -> Option<Finding> {
+    let is_enforced = config.kubernetes.groups_driver == GroupsDriver::Policy;
+    let dormant = cluster.cluster_policies.values().filter(|it| is_enforced && it.condition.is_none());
+    warning(
+        "these ClusterNetworkPolicies will be enforced",
+        "delete those that should not be",
+        dormant.map(|it| it.name.clone()),
+    )
 }
 
 fn policies(config: &Config, cluster: &Snapshot) -> Option<Finding> {

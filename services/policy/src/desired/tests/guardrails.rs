@@ -354,3 +354,32 @@ fn a_group_that_the_operator_has_not_granted_admits_nobody_and_says_how_to_grant
     assert_eq!([&granted, &refused].map(|it| it.groups.values().flatten().count()), [2, 0]);
     assert!(granted.notes.is_empty() && refused.notes.first().unwrap().1.contains("kuryr-peer-of=y"));
 }
+
+#[test]
+fn one_namespace_gets_groups_for_only_so_many_treatments_and_a_policy_names_only_so_many_groups() {
+    let http =
+        |port| vec![ServicePort { name: "http".into(), protocol: "TCP".into(), port, ..Default::default() }];
+    let peers = vec![Peer { groups: (0..150).map(|it| it.to_string()).collect(), ..Peer::default() }];
+    let egress = Some(Rules { rules: vec![network_policy::Rule { peers, ports: Vec::new() }] });
+    let world = World {
+        namespaces: vec![Namespace { name: "x".into(), ..Default::default() }],
+        pods: (1..100).map(|number| Pod { named_ports: http(number), ..pod("x", number) }).collect(),
+        policies: vec![NetworkPolicy {
+            namespace: "x".into(),
+            uid: "1".into(),
+            egress,
+            ..Default::default()
+        }],
+    };
+    let ports = vec![Ports { name: "http".into(), ..Ports::default() }];
+    let ingress = vec![Written {
+        action: Action::Accept.into(),
+        pods: vec![Pods::default()],
+        ports,
+        ..Written::default()
+    }];
+    let policy = ClusterNetworkPolicy { subject: Some(Pods::default()), ingress, ..Default::default() };
+    let sets = Cloud::plan(&mut world.index(vec![Body::ClusterNetworkPolicy(policy)]), false).sets;
+    assert_eq!((sets[&Owner::Cluster].groups.len(), sets[&Owner::Cluster].notes.len()), (32, 1));
+    assert_eq!(sets[&Owner::Policy("1".into())].asked.len(), 100);
+}
