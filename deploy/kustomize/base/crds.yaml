@@ -47,7 +47,8 @@ spec:
                   type: array
                 description: |-
                   The keys of the groups that a pod carries where no selector says so, by NAMESPACE/NAME/UID; and of those that
-                  stand in for a group of pod_security_groups, by its ID.
+                  stand in for a group of pod_security_groups, by its ID. For the cluster: the IDs of the groups that classes of peers
+                  have or had.
                 type: object
               generation:
                 default: 0

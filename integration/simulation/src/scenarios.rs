@@ -1,5 +1,6 @@
 //! The trials. Each needs a paused clock and a `LocalSet`, and gives a digest of all calls.
 
+pub mod guardrails;
 pub mod ownership;
 pub mod recovery;
 pub mod tenants;

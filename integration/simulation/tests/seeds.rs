@@ -68,6 +68,7 @@ fn replay() {
             "beside_the_original" => ownership::beside_the_original(seed).await,
             "orphans_of_two_replicas" => ownership::orphans_of_two_replicas(seed).await,
             "restored_etcd" => recovery::restored_etcd(seed).await,
+            "first_guardrail" => scenarios::guardrails::first_guardrail(seed).await,
             "late_policy" => recovery::late_policy(seed).await,
             "greedy_tenant" => tenants::greedy_tenant(seed).await,
             "shared_addresses" => tenants::shared_addresses(seed).await,
@@ -205,6 +206,11 @@ fn a_full_quota_pins_no_freed_port() {
 #[test]
 fn a_changed_port_is_not_reused_and_an_opened_pod_is_closed_again() {
     run_all("meddling_administrator", 0..2);
+}
+
+#[test]
+fn a_cluster_policy_cuts_no_allowed_connection_as_it_comes_and_goes() {
+    run_all("first_guardrail", 0..2);
 }
 
 #[test]

@@ -55,6 +55,7 @@ pub struct DesiredPorts {
     pub groups: Option<Vec<String>>,
     /// Some of its groups are not complete yet, and are left out.
     pub groups_to_come: bool,
+    pub transition: Transition,
     /// Empty for no limit.
     pub qos_policy: Option<String>,
     pub floating_ip: Option<FloatingIp>,
@@ -63,6 +64,21 @@ pub struct DesiredPorts {
     pub asked: BTreeSet<Lookup>,
     /// Those whose pools the main port can come from.
     pub pool_classes: Vec<Class>,
+}
+
+/// How far a pod's port is from the groups of the ClusterNetworkPolicies. Their rules admit pods by the groups of their
+/// classes, so all ports join those before any takes on new rules, and leave old ones after all have shed theirs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transition {
+    /// Some of the cluster's own groups are not complete yet.
+    pub is_early: bool,
+    /// That of its class, if its port has yet to join it.
+    pub lacking_class: Option<String>,
+    /// Its port has yet to take on rules that may name classes.
+    pub has_new_rules: bool,
+    pub has_old_rules: bool,
+    /// Those of classes that its port has, and is to leave.
+    pub left_classes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -202,7 +218,15 @@ impl Interface {
 /// `main_port` is the one that the pod holds already.
 pub fn resolve(inputs: Inputs, pod: &Pod, node: Option<&Node>, main_port: Option<&Port>) -> DesiredPorts {
     let tenant = Tenant::new(inputs, &pod.namespace);
-    let mut resolver = Resolver { tenant, pod, node, main_port, notes: Vec::new(), groups_to_come: false };
+    let mut resolver = Resolver {
+        tenant,
+        pod,
+        node,
+        main_port,
+        notes: Vec::new(),
+        groups_to_come: false,
+        transition: Transition::default(),
+    };
     let desired = DesiredPorts {
         project: resolver.part(|each| each.tenant.project(inputs.config.kubernetes.pod_project_driver)),
         interfaces: resolver.part(|each| match &*pod.problem {
@@ -214,6 +238,7 @@ pub fn resolve(inputs: Inputs, pod: &Pod, node: Option<&Node>, main_port: Option
         floating_ip: resolver.part(Resolver::floating_ip),
         keep: resolver.part(Resolver::keep),
         groups_to_come: resolver.groups_to_come,
+        transition: resolver.transition,
         notes: resolver.notes,
         asked: resolver.tenant.asked,
         pool_classes: Vec::new(),
@@ -227,6 +252,7 @@ struct Resolver<'a> {
     node: Option<&'a Node>,
     main_port: Option<&'a Port>,
     groups_to_come: bool,
+    transition: Transition,
     notes: Vec<(Reason, String)>,
 }
 

@@ -99,6 +99,10 @@ pub struct Index {
     has_new_guardrails: bool,
     /// What the cluster's groups take for pods' addresses, while they may shut some pods out.
     terrain: Option<Arc<Terrain>>,
+    /// The pods whose ports have yet to join the groups of their classes.
+    unclassed: BTreeSet<ObjectName>,
+    /// Those whose ports have yet to shed rules that may name classes.
+    unswapped: BTreeSet<ObjectName>,
     /// The NetworkPolicies that name pods of other namespaces.
     far_reaching: BTreeSet<ObjectName>,
     /// Those of the nodes' own ports, once policy has made them.
@@ -145,6 +149,8 @@ impl Index {
             guardrails: Guardrails::default(),
             has_new_guardrails: false,
             terrain: None,
+            unclassed: BTreeSet::new(),
+            unswapped: BTreeSet::new(),
             far_reaching: BTreeSet::new(),
             machines: Arc::default(),
             node_addresses: MultiMap::default(),
@@ -359,6 +365,21 @@ impl Index {
         let Some(node) = self.node_of(key).cloned() else { return };
         if self.node(&node).desired.get(key) == desired.as_ref() {
             return;
+        }
+        let transition = desired.as_ref().map(|it| it.transition.clone()).unwrap_or_default();
+        let mut has_ended = false;
+        for (pods, is_behind) in [
+            (&mut self.unclassed, transition.lacking_class.is_some()),
+            (&mut self.unswapped, transition.has_old_rules),
+        ] {
+            pods.extend(is_behind.then(|| key.clone()));
+            has_ended |= !is_behind && pods.remove(key) && pods.is_empty();
+        }
+        if has_ended {
+            let waits = |it: &Arc<DesiredPorts>| {
+                it.transition.has_new_rules || !it.transition.left_classes.is_empty()
+            };
+            touched.nodes.extend(self.nodes_where(|node| node.desired.values().any(waits)));
         }
         let before = put(&mut self.edit(&node, touched).desired, key, desired.clone());
         for (desired, present) in [(before, false), (desired, true)] {

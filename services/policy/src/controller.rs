@@ -132,6 +132,9 @@ impl Controller for GroupController {
             Ok(false) => self.keep_groups(state, owner).await,
             held => held.map(|_| Some(POLL)),
         };
+        if outcome.is_err() {
+            state.knowledge.doubt();
+        }
         if let (Err(error), Some(subject)) = (&outcome, self.index.lock().subject(owner)) {
             self.events.warning(subject, "KuryrPolicyError", format!("{error:#}"));
         }
@@ -219,7 +222,7 @@ impl GroupController {
                         self.converge(desired, &mut record, state),
                     )
                     .await;
-                if matches!(outcome, Ok(Some(Duration::ZERO))) {
+                if matches!(outcome, Ok(Some(Duration::ZERO))) && *owner != Owner::Cluster {
                     warn(
                         WAITING,
                         "Neutron is still making its rules; until then it allows less than it says".into(),
@@ -278,8 +281,8 @@ impl GroupController {
         }
         if added.is_ok() && !(due.missing_rules.is_empty() && due.missing_addresses.is_empty()) {
             // The original's group serves meanwhile.
-            let until =
-                (matches!(owner, Owner::Policy(_)) && taken_over.is_none()).then(|| Instant::now() + FILLING);
+            let until = (matches!(owner, Owner::Policy(_) | Owner::Cluster) && taken_over.is_none())
+                .then(|| Instant::now() + FILLING);
             let add = async {
                 let wanted = due.missing_rules.iter().map(|(_, rules)| rules.len()).sum();
                 let granted = self.admit(owner, Scarce::Rules, &desired, &groups.observed, wanted).await?;
@@ -305,8 +308,14 @@ impl GroupController {
             }
             return record.write(spec).await.and(Err(error));
         }
-        record.write(published(&desired, &groups.observed, &due)).await?;
-        if !due.missing_rules.is_empty() && matches!(owner, Owner::Policy(_)) && taken_over.is_none() {
+        // Running pods would swap their groups for the cluster's incomplete ones.
+        if *owner != Owner::Cluster || due.missing_rules.is_empty() {
+            record.write(published(&desired, &groups.observed, &due)).await?;
+        }
+        if !due.missing_rules.is_empty()
+            && matches!(owner, Owner::Policy(_) | Owner::Cluster)
+            && taken_over.is_none()
+        {
             state.observed = Some(groups.observed);
             return Ok(Some(Duration::ZERO));
         }

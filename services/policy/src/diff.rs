@@ -13,7 +13,7 @@ use kuryr_cloud::{
     Owned,
     neutron::{AddressGroup, SecurityGroup},
 };
-use kuryr_records::group_set::Spec;
+use kuryr_records::group_set::{CLASSES, Owner, Spec};
 
 use crate::{
     desired::Desired,
@@ -140,13 +140,17 @@ pub fn published(desired: &Desired, observed: &Observed, changes: &Changes) -> S
     let addresses =
         desired.addresses.iter().copied().chain(in_rules).chain(in_groups).map(|it| it.to_string());
     let texts = |prefixes: &BTreeSet<_>| prefixes.iter().map(ToString::to_string).collect();
+    let (mut carriers, of_classes) = (desired.carriers.clone(), format!(" {}/{CLASSES}-", Owner::Cluster));
+    for group in observed.groups.values().filter(|group| group.name.contains(&of_classes)) {
+        carriers.entry(CLASSES.into()).or_default().push(group.id.clone());
+    }
     Spec {
         subject: desired.subject.clone(),
         generation: desired.generation,
         groups: changes.groups.clone(),
         others: changes.retired_groups.iter().chain(observed.address_groups.keys()).cloned().collect(),
         addresses: BTreeSet::from_iter(addresses).into_iter().collect(),
-        carriers: desired.carriers.clone(),
+        carriers,
         pending: pending(desired, changes),
         problem: match () {
             () if desired.is_too_large() => "it is too large, and allows nothing".into(),

@@ -42,7 +42,9 @@ impl Neutron {
         } else if !self.with(RULE, "remote_address_group_id", id).is_empty() {
             return Err(fault(409, "AddressGroupInUse", id));
         }
-        for rule in self.with(RULE, &format!("{kind}_id"), id) {
+        let mut rules = self.with(RULE, &format!("{kind}_id"), id);
+        rules.extend(self.with(RULE, "remote_group_id", id));
+        for rule in rules {
             self.remove(RULE, rule["id"].text());
         }
         Ok(())
@@ -71,6 +73,10 @@ impl Neutron {
         rules.any(|rule| {
             let remote = match self.get("address_group", rule["remote_address_group_id"].text()) {
                 Ok(group) => group["addresses"].items().iter().any(holds),
+                Err(_) if rule["remote_group_id"].is_string() => self.all("port").any(|other| {
+                    other["fixed_ips"][0]["ip_address"] == peer.to_string()
+                        && other["security_groups"].items().contains(&rule["remote_group_id"])
+                }),
                 Err(_) => rule["remote_ip_prefix"].is_null() || holds(&rule["remote_ip_prefix"]),
             };
             let [first, last] =

@@ -3,7 +3,7 @@
 use kuryr_config::GroupsDriver;
 use kuryr_records::{
     annotations::{FLOATING_IP, SECURITY_GROUPS},
-    group_set::{INGRESS, Owner, SOLE, stand_ins},
+    group_set::{CLASSES, INGRESS, Owner, SOLE, stand_ins},
     guardrails::{Action, Limits, Standing},
     membership::{Membership, additions, memberships, of_defaults, of_node},
 };
@@ -35,12 +35,26 @@ impl Resolver<'_> {
                 set.groups.get(&key).filter(|id| set.generation == generation || carried.contains(id))
             });
             self.groups_to_come |= id.is_none();
+            self.transition.is_early |= id.is_none() && owner == Owner::Cluster;
+            match id.filter(|id| self.main_port.is_some() && !carried.contains(id)) {
+                Some(id) if standing.class.as_ref().is_some_and(|it| it.key == key) => {
+                    self.transition.lacking_class = Some(id.clone())
+                }
+                Some(_) => self.transition.has_new_rules |= owner == Owner::Cluster || Limits::is_in(&key),
+                None => {}
+            }
             groups.extend(id.cloned());
         }
         // The router is no pod, so only a rule that denies everything stops it.
         if !standing.rules[0].of_addresses().has(Action::Deny) {
             groups.extend(self.carried(&Owner::Router, &Limits::default()));
         }
+        let classes = sets.get(&Owner::Cluster).and_then(|set| set.carriers.get(CLASSES));
+        let is_class = |id: &&String| classes.is_some_and(|all| all.keys.contains(id));
+        let (left, old): (Vec<_>, Vec<_>) =
+            carried.iter().filter(|id| !groups.contains(id)).partition(is_class);
+        self.transition.has_old_rules = !old.is_empty() && carried.iter().any(|id| is_class(&id));
+        self.transition.left_classes = left.into_iter().cloned().collect();
         Ok(sorted(groups))
     }
 

@@ -47,6 +47,10 @@ pub struct Surroundings {
     pub unadmitted: BTreeMap<String, Wait>,
     /// Set while a rule may shut pods out. One at another address than a pod's would slip past it.
     pub terrain: Option<Arc<Terrain>>,
+    /// Some port of the cluster has yet to join the group of its class.
+    pub is_classing: bool,
+    /// Some port has yet to shed rules that may name a class.
+    pub is_swapping: bool,
 }
 
 impl Surroundings {
@@ -61,6 +65,7 @@ impl Index {
         let node = self.node(name);
         let (referred, listed) = (self.referred(node), self.listed(node));
         let mut around = Surroundings { referred, listed, open: self.open.clone(), ..Default::default() };
+        (around.is_classing, around.is_swapping) = (!self.unclassed.is_empty(), !self.unswapped.is_empty());
         around.terrain = self.terrain.clone().filter(|_| self.guardrails.may_shut_out_pods());
         for port in node.ports().iter().filter(|port| port.unadmitted && port.interface().is_empty()) {
             let wait = node.pod_on(port).and_then(|pod| self.wait_of(pod, port));

@@ -245,8 +245,10 @@ pub struct NodeState {
     pub create_queues: BTreeMap<PortRequest, CreateQueue>,
     /// Waiting pods whose policies the index is known to have.
     pub cleared: BTreeSet<String>,
-    /// Since when each held port has been waiting for groups to be completed.
-    pub awaiting_groups: BTreeMap<String, Timestamp>,
+    /// Since when each held port has been waiting for groups to be completed, and how long it may.
+    pub awaiting_groups: BTreeMap<String, (Timestamp, Duration)>,
+    /// Since when each has stayed in a class for the sake of others' old rules.
+    pub lingering: BTreeMap<String, Timestamp>,
     /// Since when each pod that found no port in the pool has been waiting.
     pub kept_waiting: BTreeMap<String, Timestamp>,
     pub refilling: bool,

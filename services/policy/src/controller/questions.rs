@@ -130,7 +130,9 @@ impl GroupController {
         let (networks, mut all) = (Vec::from_iter(networks), BTreeSet::new());
         for some in networks.chunks(VALUES_PER_FILTER) {
             let filters = some.iter().map(|id| ("network_id", id.as_str())).collect();
-            all.extend(self.others_addresses(filters, |port| some.contains(&port.network_id)).await?);
+            // Nothing ends at a router, and each namespace's would cost a rule in every other's groups.
+            let is_neighbour = |port: &Port| some.contains(&port.network_id) && !port.is_router_interface();
+            all.extend(self.others_addresses(filters, is_neighbour).await?);
         }
         Ok(all)
     }

@@ -1,6 +1,6 @@
 //! What policy tells users: an identity's group, a ClusterNetworkPolicy's condition, and why something waits.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
@@ -97,6 +97,8 @@ impl GroupController {
         };
         let problem = record.as_ref().map(|it| it.problem.clone()).filter(|it| !it.is_empty());
         let problem = outcome.as_ref().err().map(|error| format!("{error:#}")).or(problem);
+        // While Neutron makes the rules, the condition stays at its earlier generation.
+        let policies = policies.into_iter().filter(|_| !matches!(outcome, Ok(Some(Duration::ZERO))));
         for (policy, caveats) in policies {
             self.set_condition(&policy, caveats, problem.as_ref()).await?;
         }

@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
 };
 
 use ipnet::IpNet;
@@ -26,6 +26,7 @@ use crate::{
     },
 };
 
+const LINK_LOCAL: IpNet = IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10);
 /// For one of a tenant's plans. It takes under a second.
 const MOST_WORK: usize = 5_000_000;
 
@@ -62,6 +63,11 @@ impl Left {
     }
 }
 
+fn wider(remote: &Remote) -> impl Iterator<Item = Remote> {
+    let first = if let Remote::Prefix(prefix) = remote { Some(*prefix) } else { None };
+    std::iter::successors(first, IpNet::supernet).map(Remote::Prefix).chain([Remote::Any])
+}
+
 impl Knife<'_> {
     fn keeps(&self, address: IpAddr, class: Option<&PeerClass>, run: Run) -> bool {
         match self.order.decide(address, class, run) {
@@ -80,9 +86,11 @@ impl Knife<'_> {
         let terrain = &self.ground.terrain;
         let hides_pods = self.order.may_shut_out_pods(run);
         let hides_services = self.direction == Direction::Egress && self.order.may_deny_backends(run);
-        let mut cuts = Vec::new();
+        // Pods on one network can call each other by these.
+        let link_local = hides_pods.then_some(LINK_LOCAL);
+        let mut cuts = Vec::from_iter(link_local);
         if !prefixes::is_host(&whole) {
-            cuts = self.order.prefixes(run);
+            cuts.extend(self.order.prefixes(run));
             cuts.extend(terrain.services.iter().filter(|_| hides_services));
             let neighbours = terrain.neighbours.iter().copied().map(IpNet::from);
             cuts.extend(terrain.pods.iter().copied().chain(neighbours).filter(|_| hides_pods));
@@ -91,6 +99,7 @@ impl Knife<'_> {
         let work = kept.len() + cuts.len();
         kept.retain(|piece| {
             let is_hidden = (hides_pods && terrain.may_be_pod(piece.addr()))
+                || link_local.is_some_and(|range| range.contains(piece))
                 || (hides_services && terrain.services.iter().any(|range| range.contains(piece)));
             !is_hidden && self.keeps(piece.addr(), None, run)
         });
@@ -178,7 +187,10 @@ impl<'a> Translator<'a> {
     /// What is left of those of the rules that have the knife's direction.
     pub(super) fn cut(&mut self, knife: &Knife, rules: &BTreeSet<Rule>) -> Left {
         let (mut left, is_a_tenant_s) = (Left::default(), !self.desired.subject.is_empty());
-        for rule in rules.iter().filter(|rule| rule.direction == knife.direction) {
+        // One address cut out of an IP family that no pod has would cost up to 128 rules.
+        let is_in_use =
+            |rule: &&Rule| knife.ground.terrain.pods.iter().any(|it| it.addr().is_ipv6() == rule.ipv6);
+        for rule in rules.iter().filter(|rule| rule.direction == knife.direction).filter(is_in_use) {
             if self.desired.is_too_large()
                 || (is_a_tenant_s && self.work > MOST_WORK)
                 || left.outside.len() + left.pods.len() > MOST_RULES
@@ -187,14 +199,17 @@ impl<'a> Translator<'a> {
                 return Left::default();
             }
             let runs = knife.order.runs(&rule.service, knife.ground.classes.keys().copied());
-            let mut found: [BTreeMap<Remote, Vec<Run>>; 2] = Default::default();
-            for run in &runs {
-                for (found, remotes) in found.iter_mut().zip(self.remotes(knife, rule, *run)) {
-                    remotes.into_iter().for_each(|remote| found.entry(remote).or_default().push(*run));
-                }
-            }
-            for (left, found) in [&mut left.outside, &mut left.pods].into_iter().zip(found) {
-                for (remote, chosen) in found {
+            let found = Vec::from_iter(runs.iter().map(|run| self.remotes(knife, rule, *run)));
+            for (at, left) in [&mut left.outside, &mut left.pods].into_iter().enumerate() {
+                for remote in BTreeSet::from_iter(found.iter().flat_map(|it| &it[at])) {
+                    // Taking in the runs where a wider rule has it anyway often makes one rule of five.
+                    let wider = Vec::from_iter(wider(remote));
+                    let has_it = |it: &[BTreeSet<Remote>; 2]| {
+                        it[at].contains(remote) || wider.iter().any(|each| it[0].contains(each))
+                    };
+                    let chosen =
+                        runs.iter().zip(&found).filter(|(_, it)| has_it(it)).map(|(run, _)| *run).collect();
+                    self.work += runs.len();
                     let services = rejoin(&rule.service, runs.len(), chosen, rule.ipv6).into_iter();
                     left.extend(services.map(|service| Rule {
                         service,

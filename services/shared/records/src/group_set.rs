@@ -16,6 +16,9 @@ pub const EGRESS: &str = "egress";
 /// The key of the group that admits Services' clients to the hosts' own ports.
 pub const HOSTS: &str = "hosts";
 
+/// Among the cluster's carriers, the name of the list of its classes' groups. Their keys start with it too.
+pub const CLASSES: &str = "peers";
+
 /// Only the policy service writes it. It is not namespaced, so that no tenant can.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrGroupSet", shortname = "kgs")]
@@ -39,7 +42,8 @@ pub struct Spec {
     /// For the cluster: the ranges of pods and of Services, and the addresses among the pods' that are no pod's.
     pub sources: BTreeMap<String, Vec<String>>,
     /// The keys of the groups that a pod carries where no selector says so, by NAMESPACE/NAME/UID; and of those that
-    /// stand in for a group of pod_security_groups, by its ID.
+    /// stand in for a group of pod_security_groups, by its ID. For the cluster: the IDs of the groups that classes of peers
+    /// have or had.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carriers: BTreeMap<String, Vec<String>>,
     /// Those of the addresses that still lack a rule.

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{
     annotations::SECURITY_GROUPS,
-    group_set::{EGRESS, INGRESS, digest, terms},
+    group_set::{CLASSES, EGRESS, INGRESS, digest, terms},
     prefixes,
 };
 
@@ -109,6 +109,10 @@ impl Limits {
 
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub fn is_in(key: &str) -> bool {
+        key.contains('~')
     }
 
     /// The key of the group that has what these limits leave of another.
@@ -261,7 +265,7 @@ impl Guardrails {
             let ports =
                 named(&self.port_names).into_iter().map(|it| (it.name.clone(), it.protocol.clone(), it.port));
             let ports = BTreeSet::from_iter(ports);
-            let key = format!("peers-{}", digest(&json!([selectors, ports])));
+            let key = format!("{CLASSES}-{}", digest(&json!([selectors, ports])));
             standing.class = Some(PeerClass { key, selectors, ports });
         }
         standing
@@ -272,7 +276,7 @@ impl Guardrails {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Terrain {
     pub pods: Vec<IpNet>,
-    /// The addresses among those of VMs, nodes and routers.
+    /// The addresses among those of VMs and nodes.
     pub neighbours: BTreeSet<IpAddr>,
     pub services: Vec<IpNet>,
 }

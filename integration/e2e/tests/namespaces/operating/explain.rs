@@ -85,7 +85,11 @@ mod slow {
         assert!(as_tenant("caller kube-system/other 80").attempt().unwrap_err().contains("forbidden"));
 
         for (from, end) in [("caller", &client), (&*vm_name, &vm)] {
-            let stop = says(explain(&format!("{from} web 80")), ": denied", &[&denial]);
+            let stop = says(
+                explain(&format!("{from} web 80")),
+                ": denied",
+                &["ingress: denied", &format!("{name}/closed allows")],
+            );
             kubectl("apply -f -").input(stop["fix"].text().split_once('\n').unwrap().1).run();
             end.reaches(&web.ip, 80, &["a:7001"]);
             says(explain(&format!("{from} web 80")), ": allowed", &["allowed by rule 1 of the policy"]);

@@ -14,7 +14,11 @@ use super::{
     serve::Need,
 };
 use crate::{
-    model::{class::Class, driver},
+    desired::DesiredPorts,
+    model::{
+        class::{Class, sorted},
+        driver,
+    },
     node::state::{Audit, Job},
 };
 
@@ -22,6 +26,8 @@ use crate::{
 const PARALLEL_UPDATES: usize = 4;
 /// How long a running pod keeps its groups while those that replace them are being made.
 const GRACE: Duration = Duration::from_secs(30);
+/// One ClusterNetworkPolicy can need hundreds of groups, and bear on every pod.
+const GUARDRAILS_GRACE: Duration = Duration::from_secs(600);
 /// How long work that no pod needs gives way to pods that are starting.
 pub const COURTESY: Duration = Duration::from_secs(30);
 
@@ -81,13 +87,29 @@ impl Planner<'_> {
 
     fn time_graces(&mut self) {
         let (entry, now) = (self.input.entry, self.input.now);
-        let earlier = std::mem::take(&mut self.state.awaiting_groups);
-        let awaits = |port: &&Port| entry.desired_of_holder(port).is_some_and(|it| it.groups_to_come);
-        let awaiting = self.plan.ledger.ports.iter().filter(awaits);
-        self.state.awaiting_groups =
-            awaiting.map(|port| (port.id.clone(), earlier.get(&port.id).copied().unwrap_or(now))).collect();
-        for since in self.state.awaiting_groups.clone().into_values() {
-            self.due(since + GRACE);
+        let (earlier, lingering) =
+            (std::mem::take(&mut self.state.awaiting_groups), std::mem::take(&mut self.state.lingering));
+        for port in &self.plan.ledger.ports {
+            let Some(DesiredPorts { transition, groups_to_come, .. }) = entry.desired_of_holder(port) else {
+                continue;
+            };
+            if self.input.around.is_swapping && !transition.left_classes.is_empty() {
+                self.state.lingering.insert(port.id.clone(), lingering.get(&port.id).copied().unwrap_or(now));
+            }
+            let grace =
+                match transition.is_early || (transition.has_new_rules && self.input.around.is_classing) {
+                    true => GUARDRAILS_GRACE,
+                    false if *groups_to_come => GRACE,
+                    false => continue,
+                };
+            let running = earlier.get(&port.id).copied().filter(|(_, other)| *other == grace);
+            self.state.awaiting_groups.insert(port.id.clone(), running.unwrap_or((now, grace)));
+        }
+        for (since, grace) in self.state.awaiting_groups.clone().into_values() {
+            self.due(since + grace);
+        }
+        for since in self.state.lingering.clone().into_values() {
+            self.due(since + GUARDRAILS_GRACE);
         }
     }
 
@@ -148,8 +170,13 @@ impl Planner<'_> {
         // lack of marks shows that, so it gets none meanwhile.
         let awaiting = self.state.awaiting_groups.get(&id);
         let stays_unmarked = awaiting.is_some() && self.state.taken_over.contains(&id);
-        if stays_unmarked || awaiting.is_some_and(|since| self.input.now < *since + GRACE) {
-            class.groups.clone_from(&port.groups);
+        if stays_unmarked || awaiting.is_some_and(|(since, grace)| self.input.now < *since + *grace) {
+            let joined = desired.and_then(|it| it.transition.lacking_class.clone());
+            class.groups = sorted(port.groups.iter().cloned().chain(joined).collect());
+        }
+        if self.state.lingering.get(&id).is_some_and(|since| self.input.now < *since + GUARDRAILS_GRACE) {
+            let left = desired.iter().flat_map(|it| &it.transition.left_classes);
+            class.groups = sorted(class.groups.iter().chain(left).cloned().collect());
         }
         let unwanted = |present: &Floating| match desired.and_then(|desired| desired.floating_ip) {
             Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),

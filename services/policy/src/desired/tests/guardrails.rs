@@ -261,6 +261,9 @@ proptest! {
                     let verdict = Connection { source, destination, protocol, port }.judge(&after, direction);
                     let passes = admit(&rules, Packet { direction, remote: other.address, protocol, port }, class_of(&after, other.pod));
                     prop_assert!(!passes || verdict.ruled_by.is_none_or(|(.., accepts)| accepts), "{direction:?} {protocol} {port}");
+                    let is_denied_as_a_pod = verdict.ruled_by.is_some_and(|(.., accepts)| !accepts) && direction == Direction::Ingress;
+                    let remote = "fe80::1".parse().unwrap();
+                    prop_assert!(!is_denied_as_a_pod || !admit(&rules, Packet { direction, remote, protocol, port }, None), "by its link-local address");
                 }
             }
         }
@@ -382,4 +385,25 @@ fn one_namespace_gets_groups_for_only_so_many_treatments_and_a_policy_names_only
     let sets = Cloud::plan(&mut world.index(vec![Body::ClusterNetworkPolicy(policy)]), false).sets;
     assert_eq!((sets[&Owner::Cluster].groups.len(), sets[&Owner::Cluster].notes.len()), (32, 1));
     assert_eq!(sets[&Owner::Policy("1".into())].asked.len(), 100);
+}
+
+#[test]
+fn an_exception_for_one_port_adds_few_rules_to_a_deny() {
+    let rules = |actions: &[Action]| {
+        let ports = vec![Ports { protocol: "TCP".into(), first: 80, last: 80, ..Ports::default() }];
+        let rule = |action: &Action| Written {
+            action: (*action).into(),
+            networks: vec!["192.0.2.1/32".into()],
+            ports: if *action == Action::Pass { ports.clone() } else { Vec::new() },
+            ..Written::default()
+        };
+        let policy = ClusterNetworkPolicy {
+            subject: Some(Pods::default()),
+            egress: actions.iter().map(rule).collect(),
+            ..Default::default()
+        };
+        let world = World { namespaces: vec![Namespace::default()], pods: Vec::new(), policies: Vec::new() };
+        Cloud::plan(&mut world.index(vec![Body::ClusterNetworkPolicy(policy)]), false).count_rules()
+    };
+    assert_eq!(rules(&[Action::Pass, Action::Deny]), rules(&[Action::Deny]) + 1);
 }
