@@ -132,8 +132,8 @@ fn a_service_s_socket_refuses_a_message_of_over_4_mib() {
         grpcurl(NODE1, "agent", "-d @")
             .arg("kuryr.v1.Agent/Del")
             .input(request)
-            .attempt()
-            .unwrap_err()
+            .outcome()
+            .stderr
             .contains("OutOfRange")
     };
     assert_eq!([(4 << 20) - 100, 4 << 20].map(is_out_of_range), [false, true]);

@@ -51,7 +51,7 @@ mod slow {
         NODES.iter().for_each(|node| drop(node.script(move_paths).input(&multus).run()));
         init("").run();
         edit("kustomization.yaml", |text| {
-            text.replace("[components/okd]", "[components/okd, components/attachments]")
+            text.replace("components: [", "components: [components/attachments, ")
         });
         edit("kuryr.conf", |text| text + "[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces\n");
         apply();
@@ -104,7 +104,7 @@ mod slow {
             let _relays = NODES.map(|node| node.cmd(&relay).spawn());
             kubectl(&format!("taint nodes --all {taint}:NoExecute")).run();
             edit("kustomization.yaml", |_| {
-                overlay.replace("components: []", &format!("components: [components/{component}]"))
+                overlay.replace("components: [", &format!("components: [components/{component}, "))
             });
             apply();
             let pod = Namespace::lasting().pod("a").on_unattended(NODE1.name).create();

@@ -35,6 +35,8 @@ fn in_project() -> Vec<String> {
 pub fn begin() {
     cmd("/lab/leave-cloud").run();
     cmd("/lab/empty-project").run();
+    // As on any node that has passed kubeadm's checks.
+    NODES.iter().for_each(|node| drop(node.cmd("sysctl -w net.ipv4.ip_forward=1").run()));
 }
 
 pub fn init(flags: &str) -> Cmd {
@@ -103,7 +105,6 @@ mod slow {
         }
         let port = web.node_port(0);
         for node in NODES {
-            node.cmd("sysctl -w net.ipv4.ip_forward=1").run();
             Client::outside().reaches(node.address, port, &["a:7001"]);
         }
         await_nothing_amiss();

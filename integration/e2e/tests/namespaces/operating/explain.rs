@@ -97,7 +97,7 @@ mod slow {
 
         let group =
             neutron::provide(&lab, "security_group", json!({"name": name, "project_id": env("LAB_PROJECT")}));
-        let (id, _listener) = (vm_port["id"].text().to_owned(), vm.echo(5432));
+        let (id, _listener) = (vm_port["id"].text().to_owned(), vm.cmd("busybox httpd -f -p 5432").spawn());
         neutron::update("port", &id, json!({"security_groups": [group["id"]]}));
         lab.defer(move || neutron::update("port", &id, json!({"security_groups": []})));
         client.await_shut_out(&vm_ip, 5432);
