@@ -174,71 +174,77 @@ impl<'a> Cluster<'a> {
     }
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn a_deny_holds_from_the_first_packet_and_beats_a_policy_a_chosen_group_and_a_service() {
-    let lab = Lab::exclusive();
-    let cluster = Cluster { lab: &lab, world: World::of(&lab, &["xa", "ya", "xb"]) };
-    let (world, y) = (&cluster.world, cluster.of(&["y"]));
-    let (x, open) = (world.namespace("x"), env("LAB_POD_SECURITY_GROUP"));
-    let service = world.namespace("y").service("web").create();
-    world.client("xa").reaches(&service.ips()[0], 80, &["ya:7001"]);
-    let neighbour = x.first_network();
-    NODE2.plug_vm(&lab, "neighbour", &neighbour.status("netId"), &neighbour.address(250));
-    let vm = Client::in_namespace(NODE2, "neighbour");
-    x.enforce("open", ingress(pods("a"), json!([{}])));
-
-    let names = json!({"action": "Accept", "peers": [{"domainNames": ["example.org"]}]});
-    let policy = cluster.set("case", ("Admin", 1), [vec![rule("Deny", &y)], vec![names, rule("Deny", &y)]]);
-    let hasty = |name: &str, from, to: &str| {
-        let request = format!(
-            "(timeout 2 wget -qO- {} || echo blocked) >/www/first",
-            web::url(world.ip(to), HTTP_PORT)
-        );
-        pod_spec(world.namespace(from), name).beginning_with(&request)
-    };
-    // These come before any group can be complete.
-    let early = hasty("early-a", "x", "ya").labelled("pod", "a").create();
-    assert_eq!(first_answer(&early), "blocked");
-    world.shows("the Deny, and nothing else", |from, to, _| {
-        !matches!((from, to), ("xa", "ya") | ("ya", "xa"))
-    });
-    assert_eq!(first_answer(&hasty("denied", "y", "xa").create()), "blocked");
-    assert_eq!(first_answer(&hasty("allowed", "x", "xa").create()), "xa");
-    world.client("xa").await_shut_out(&service.ips()[0], 80);
-    assert_eq!(vm.fetch(world.ip("xa"), HTTP_PORT).as_deref(), Ok("xa"), "a VM among the pods is no pod");
-    let condition = policy.condition();
-    assert!(
-        condition["status"] == "False" && condition["message"].text().contains("domainNames"),
-        "{condition}"
-    );
-    let explained = kuryr(&format!("explain {}/ya {}/xa 7001", world.namespace("y").name, x.name)).outcome();
-    assert!(explained.stdout.contains("denied by rule 1 of the ClusterNetworkPolicy case"), "{explained:?}");
-
-    x.set_policy("open", ingress(pods("none"), json!([])));
-    let chosen = hasty("chosen", "x", "ya")
-        .labelled("pod", "a")
-        .annotated("openstack.org/kuryr-security-groups", &open)
-        .create();
-    assert_eq!(first_answer(&chosen), "blocked");
-    world.pod("xb").reaches(&chosen);
-    chosen.reaches(world.pod("xb"));
-    world.client("ya").await_shut_out(&chosen.ip(), HTTP_PORT);
-
-    policy.remove();
-    world.is_open();
-    eventually("no group is left of it", || {
-        let names =
-            neutron::list("security_group", "fields=name").into_iter().map(|it| it["name"].text().to_owned());
-        such_that(
-            Vec::from_iter(names.filter(|it| it.contains('~') || it.contains(" cluster/"))),
-            Vec::is_empty,
-        )
-    });
-}
-
 mod slow {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_deny_holds_from_the_first_packet_and_beats_a_policy_a_chosen_group_and_a_service() {
+        let lab = Lab::exclusive();
+        let cluster = Cluster { lab: &lab, world: World::of(&lab, &["xa", "ya", "xb"]) };
+        let (world, y) = (&cluster.world, cluster.of(&["y"]));
+        let (x, open) = (world.namespace("x"), env("LAB_POD_SECURITY_GROUP"));
+        let service = world.namespace("y").service("web").create();
+        world.client("xa").reaches(&service.ips()[0], 80, &["ya:7001"]);
+        let neighbour = x.first_network();
+        NODE2.plug_vm(&lab, "neighbour", &neighbour.status("netId"), &neighbour.address(250));
+        let vm = Client::in_namespace(NODE2, "neighbour");
+        x.enforce("open", ingress(pods("a"), json!([{}])));
+
+        let names = json!({"action": "Accept", "peers": [{"domainNames": ["example.org"]}]});
+        let policy =
+            cluster.set("case", ("Admin", 1), [vec![rule("Deny", &y)], vec![names, rule("Deny", &y)]]);
+        let hasty = |name: &str, from, to: &str| {
+            let request = format!(
+                "(timeout 2 wget -qO- {} || echo blocked) >/www/first",
+                web::url(world.ip(to), HTTP_PORT)
+            );
+            pod_spec(world.namespace(from), name).beginning_with(&request)
+        };
+        // These come before any group can be complete.
+        let early = hasty("early-a", "x", "ya").labelled("pod", "a").create();
+        assert_eq!(first_answer(&early), "blocked");
+        world.shows("the Deny, and nothing else", |from, to, _| {
+            !matches!((from, to), ("xa", "ya") | ("ya", "xa"))
+        });
+        assert_eq!(first_answer(&hasty("denied", "y", "xa").create()), "blocked");
+        assert_eq!(first_answer(&hasty("allowed", "x", "xa").create()), "xa");
+        world.client("xa").await_shut_out(&service.ips()[0], 80);
+        assert_eq!(vm.fetch(world.ip("xa"), HTTP_PORT).as_deref(), Ok("xa"), "a VM among the pods is no pod");
+        let condition = policy.condition();
+        assert!(
+            condition["status"] == "False" && condition["message"].text().contains("domainNames"),
+            "{condition}"
+        );
+        let explained =
+            kuryr(&format!("explain {}/ya {}/xa 7001", world.namespace("y").name, x.name)).outcome();
+        assert!(
+            explained.stdout.contains("denied by rule 1 of the ClusterNetworkPolicy case"),
+            "{explained:?}"
+        );
+
+        x.set_policy("open", ingress(pods("none"), json!([])));
+        let chosen = hasty("chosen", "x", "ya")
+            .labelled("pod", "a")
+            .annotated("openstack.org/kuryr-security-groups", &open)
+            .create();
+        assert_eq!(first_answer(&chosen), "blocked");
+        world.pod("xb").reaches(&chosen);
+        chosen.reaches(world.pod("xb"));
+        world.client("ya").await_shut_out(&chosen.ip(), HTTP_PORT);
+
+        policy.remove();
+        world.is_open();
+        eventually("no group is left of it", || {
+            let names = neutron::list("security_group", "fields=name")
+                .into_iter()
+                .map(|it| it["name"].text().to_owned());
+            such_that(
+                Vec::from_iter(names.filter(|it| it.contains('~') || it.contains(" cluster/"))),
+                Vec::is_empty,
+            )
+        });
+    }
 
     #[test]
     #[ignore = "needs the lab"]
