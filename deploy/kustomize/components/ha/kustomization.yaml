@@ -11,6 +11,8 @@ replicas:
 patches:
   - target: {kind: Deployment, labelSelector: app.kubernetes.io/name=kuryr}
     patch: |
+      # The other replica serves meanwhile, and the new pod finds a node even where old ones keep it off theirs.
+      - {op: replace, path: /spec/strategy/rollingUpdate/maxUnavailable, value: 1}
       # With one node left, the second replica waits for another.
       - {op: add, path: /spec/template/spec/topologySpreadConstraints/0/minDomains, value: 2}
       - op: add
