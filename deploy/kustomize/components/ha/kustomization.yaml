@@ -11,16 +11,19 @@ replicas:
 patches:
   - target: {kind: Deployment, labelSelector: app.kubernetes.io/name=kuryr}
     patch: |
-      # The other replica serves meanwhile, and the new pod finds a node even where old ones keep it off theirs.
+      # The other replica serves meanwhile, so two nodes are enough for a rollout.
       - {op: replace, path: /spec/strategy/rollingUpdate/maxUnavailable, value: 1}
-      # With one node left, the second replica waits for another.
-      - {op: add, path: /spec/template/spec/topologySpreadConstraints/0/minDomains, value: 2}
       - op: add
         path: /spec/template/spec/affinity/podAntiAffinity
         value:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - {topologyKey: kubernetes.io/hostname}
           preferredDuringSchedulingIgnoredDuringExecution:
             - {weight: 100, podAffinityTerm: {topologyKey: topology.kubernetes.io/zone}}
       # Each service's own selector. Here, Kubernetes 1.30 would drop matchLabelKeys.
       - op: copy
         from: /spec/selector
         path: /spec/template/spec/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution/0/podAffinityTerm/labelSelector
+      - op: copy
+        from: /spec/selector
+        path: /spec/template/spec/affinity/podAntiAffinity/requiredDuringSchedulingIgnoredDuringExecution/0/labelSelector

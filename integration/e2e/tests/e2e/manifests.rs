@@ -44,7 +44,8 @@ fn a_replica_avoids_only_its_own_service_with_no_field_that_kubernetes_1_30_drop
     {
         let (affinity, spread) = (&pod["spec"]["affinity"], &pod["spec"]["topologySpreadConstraints"][0]);
         let term = &affinity["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0]["podAffinityTerm"];
-        for selector in [&term["labelSelector"], &spread["labelSelector"]] {
+        let required = &affinity["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][0];
+        for selector in [&term["labelSelector"], &required["labelSelector"], &spread["labelSelector"]] {
             assert_eq!(selector["matchLabels"], pod["metadata"]["labels"]);
         }
         assert!(!affinity.to_string().contains("matchLabelKeys"));
