@@ -162,7 +162,8 @@ def set_guardrails() -> None:
         app = "stranger" if n == 0 else f"other-{n}"
         peers = [{"pods": {"namespaceSelector": own, "podSelector": {"matchLabels": {"app": app}}}}]
         action = ("Deny", "Accept", "Pass")[n % 3]
-        rules = {"egress": [{"action": action, "to": peers}]} if n % 2 else {"ingress": [{"action": action, "from": peers}]}
+        direction, side = ("egress", "to") if n % 2 else ("ingress", "from")
+        rules = {direction: [{"action": action, side: peers}]}
         spec = {"tier": "Admin" if n < 7 else "Baseline", "priority": n, "subject": {"namespaces": own}, **rules}
         kind = {"apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy"}
         api("POST", CLUSTER_POLICIES, {**kind, "metadata": {"name": f"bench-{n}"}, "spec": spec})

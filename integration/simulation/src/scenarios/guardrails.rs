@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kuryr_integration::kube::{name, uid};
 use serde_json::json;
 use tokio::time::Instant;
@@ -80,7 +80,7 @@ pub async fn first_guardrail(seed: u64) -> Result<u64> {
         let Some(sandbox) = world.running.get(uid(&hasty)) else { anyhow::bail!("it has not started") };
         let bad =
             &world.running[uid(&world.api.get("pods", &("b".into(), "bad".into())).unwrap_or_default())];
-        let port = world.cloud.neutron.get("port", &sandbox.port).ok().expect("its port");
+        let port = world.cloud.neutron.get("port", &sandbox.port).ok().context("its port is gone")?;
         assert!(
             !world.cloud.neutron.admits(port, "ingress", &bad.address),
             "it has started without the Deny"
