@@ -142,23 +142,22 @@ pub async fn run(
         networks: Handle::new(registry),
         budget: Arc::default(),
     };
-    let mut subscription = Subscription::new(&service, source, &kinds(&config), "");
-    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
-    else {
+    let subscription = Subscription::new(&service, source, &kinds(&config), "");
+    let index = SharedIndex::new(Index::new(config.clone()));
+    let ledgers = RecordStore::start(&mut service, &cluster.client, &index, Index::set_ledgers);
+    let records = RecordStore::start(&mut service, &cluster.client, &index, Index::set_networks);
+    let (shared, stores) = (index.clone(), (ledgers.clone(), records.clone()));
+    let apply = move |changes| {
+        let others = stores.0.observe(stores.1.observe(changes));
+        shared.change(|index| index.apply(others));
+    };
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, subscription, ports, apply).await? else {
         return service.wait().await;
     };
     service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
     service.health.report(cloud.outages());
 
     let (client, events, settings) = (cluster.client, start.events, Settings::new(&config));
-    let index = SharedIndex::new(Index::new(config.clone()));
-    let ledgers = RecordStore::start(&mut service, &client, &index, Index::set_ledgers);
-    let records = RecordStore::start(&mut service, &client, &index, Index::set_networks);
-    let (shared, stores) = (index.clone(), (ledgers.clone(), records.clone()));
-    service.follow(start.snapshot, subscription, move |changes| {
-        let others = stores.0.observe(stores.1.observe(changes));
-        shared.change(|index| index.apply(others));
-    });
     let waker = (handles.clone(), settings.clone());
     index.wake_with(move |touched| waker.0.wake(touched, &waker.1));
 

@@ -89,22 +89,21 @@ pub async fn run(
     let webhook = Webhook::start(&mut service, config.clone(), cluster.clone()).await?;
     let mut subscription = Subscription::new(&service, source, &kinds(&config), "");
     subscription.thin = Some(index::thin);
-    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
-    else {
+    let index = SharedIndex::new(Index::new(config.clone()));
+    let records = RecordStore::start(&mut service, &cluster.client, &index, Index::set_records);
+    let router = RecordStore::start(&mut service, &cluster.client, &index, Index::set_router);
+    let (shared, stores) = (index.clone(), (records.clone(), router.clone()));
+    let apply = move |changes| {
+        let others = stores.0.observe(stores.1.observe(changes));
+        shared.change(|index| index.apply(others));
+    };
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, subscription, ports, apply).await? else {
         return service.wait().await;
     };
     service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
     service.health.report(cloud.outages());
 
     let (client, events) = (cluster.client, start.events);
-    let index = SharedIndex::new(Index::new(config.clone()));
-    let records = RecordStore::start(&mut service, &client, &index, Index::set_records);
-    let router = RecordStore::start(&mut service, &client, &index, Index::set_router);
-    let (shared, stores) = (index.clone(), (records.clone(), router.clone()));
-    service.follow(start.snapshot, subscription, move |changes| {
-        let others = stores.0.observe(stores.1.observe(changes));
-        shared.change(|index| index.apply(others));
-    });
     let queues = (services.clone(), gates.clone(), ingress.clone());
     index.wake_with(move |touched: Touched| {
         queues.0.push_all(touched.services);

@@ -72,21 +72,21 @@ pub async fn run(
         kinds.extend([Kind::Service, Kind::EndpointSlice, Kind::KuryrLoadBalancer]);
     }
     kinds.extend(config.ingress.is_on().then_some(Kind::KuryrRouter));
-    let mut subscription = Subscription::new(&service, source, &kinds, "");
-    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, &mut subscription, ports).await?
-    else {
+    let subscription = Subscription::new(&service, source, &kinds, "");
+    let index = SharedIndex::new(Index::default());
+    let records = RecordStore::start(&mut service, &cluster.client, &index, Index::set_records);
+    let (shared, store) = (index.clone(), records.clone());
+    let apply = move |changes| {
+        let others = store.observe(changes);
+        shared.change(|index| index.apply(others));
+    };
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, subscription, ports, apply).await? else {
         return service.wait().await;
     };
     service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);
     service.health.report(cloud.outages());
 
-    let (index, queue) = (SharedIndex::new(Index::default()), groups.clone());
-    let records = RecordStore::start(&mut service, &cluster.client, &index, Index::set_records);
-    let (shared, store) = (index.clone(), records.clone());
-    service.follow(start.snapshot, subscription, move |changes| {
-        let others = store.observe(changes);
-        shared.change(|index| index.apply(others));
-    });
+    let queue = groups.clone();
     index.wake_with(move |owners| queue.push_all(owners));
 
     let tags = config.neutron_defaults.tags(&start.cluster_id);

@@ -24,7 +24,7 @@ use crate::{
         lease::Leases,
         shards::{Candidate, Shards},
     },
-    stream::{Change, Parts, subscription::Subscription},
+    stream::{Change, subscription::Subscription},
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
@@ -34,7 +34,6 @@ const FIRST_SHARDS: Duration = Duration::from_millis(500);
 /// What a service knows before it decides anything.
 pub struct Start {
     pub cluster_id: String,
-    pub snapshot: Parts,
     pub follows_original: bool,
     pub candidate: Candidate,
     pub events: Events,
@@ -42,22 +41,6 @@ pub struct Start {
 }
 
 impl Service {
-    /// Applies the snapshot now, and every later change as it comes.
-    pub fn follow(
-        &mut self,
-        snapshot: Parts,
-        mut subscription: Subscription,
-        apply: impl Fn(Vec<Change>) + Send + 'static,
-    ) {
-        snapshot.into_iter().for_each(&apply);
-        self.spawn(async move {
-            loop {
-                let changes = subscription.next().await;
-                apply(changes);
-            }
-        });
-    }
-
     /// For a service that the configuration turns off: it is ready, so that one set of manifests serves all.
     pub async fn idle(mut self, dir: RuntimeDir, why: &str, ports: [u16; 2]) -> Result<()> {
         tracing::info!("{why}, so {} has nothing to do", self.name);
@@ -68,13 +51,14 @@ impl Service {
 
     /// Serves the probes and the metrics on `ports`, then waits for the cluster's ID, the first whole snapshot and the
     /// original's end; `None` if the service is stopped first. Before these, nothing can be decided, and no shard should
-    /// be taken from a replica that works.
+    /// be taken from a replica that works. `apply` gets that snapshot, and from then on every change.
     pub async fn learn_cluster(
         &mut self,
         cluster: &Cluster,
         settings: &Kubernetes,
-        subscription: &mut Subscription,
+        mut subscription: Subscription,
         ports: [u16; 2],
+        apply: impl Fn(Vec<Change>) + Send + Sync + 'static,
     ) -> Result<Option<Start>> {
         let events = Events::start(self, cluster.client.clone(), "kuryr-controller", settings.use_events);
         let withheld = Gauge::default();
@@ -98,7 +82,12 @@ impl Service {
             let id = persist(&reachable, || cluster_id(&cluster.client, settings)).await;
             tracing::info!("this cluster's ID is {id}");
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
-            let mut snapshot = subscription.next_in_parts().await;
+            let mut has_traces = false;
+            let take_in = |part: Vec<Change>| {
+                has_traces |= takeover::has_left_traces(&part);
+                apply(part)
+            };
+            subscription.load(take_in).await;
             let look_for_original = || async move {
                 if takeover::has_been_succeeded(client, namespace).await? {
                     return Ok(false);
@@ -109,16 +98,20 @@ impl Service {
                 );
                 takeover::note_takeover(client, namespace).await.map(|()| true)
             };
-            if snapshot.iter().any(|part| takeover::has_left_traces(part))
-                && persist(&alone, look_for_original).await
-            {
+            if has_traces && persist(&alone, look_for_original).await {
                 // It has made ports and load balancers meanwhile.
-                snapshot = subscription.start_over().await;
+                subscription.load(&apply).await;
             }
             let follows_original = persist(&alone, || takeover::was_taken_over(client, namespace)).await;
-            Start { cluster_id: id, snapshot, follows_original, candidate, events, limit }
+            Start { cluster_id: id, follows_original, candidate, events, limit }
         };
-        Ok(self.stop.run_until_cancelled(learn).await)
+        let Some(start) = self.stop.run_until_cancelled(learn).await else { return Ok(None) };
+        self.spawn(async move {
+            loop {
+                apply(subscription.next().await);
+            }
+        });
+        Ok(Some(start))
     }
 
     /// `adopt` takes up changed credentials, or says why the cloud refuses them.

@@ -54,6 +54,12 @@ impl Assembler {
         Some(held_back.into_iter().map(|part| self.note(part)).collect())
     }
 
+    /// Gives what has come of the snapshot under way. If that one breaks off, the next undoes what is outdated.
+    pub fn release(&mut self) -> Parts {
+        let parts = self.held_back.as_mut().map(std::mem::take).unwrap_or_default();
+        parts.into_iter().map(|part| self.note(part)).collect()
+    }
+
     /// Says whether this part of a snapshot is news. A second word of an object is, since it may undo the first.
     fn check_off(&mut self, change: &Change) -> bool {
         let (key, body) = match change {
@@ -128,6 +134,7 @@ mod tests {
         #[test]
         fn however_streams_are_cut_the_subscriber_has_what_the_last_whole_one_said(
             steps in prop::collection::vec((0..6u8, 0..3u8, prop::option::of(0..2u8)), 0..60),
+            is_eager: bool,
         ) {
             let (mut assembler, mut said, mut copy) = (Assembler::default(), BTreeMap::new(), BTreeMap::new());
             let mut is_whole = false;
@@ -142,6 +149,7 @@ mod tests {
                 let changes = assembler.accept(message(name, state, action == 1 && !is_whole));
                 is_whole |= action == 1;
                 prop_assert_eq!(changes.is_some(), is_whole);
+                let changes = changes.or_else(|| is_eager.then(|| assembler.release()));
                 for change in changes.into_iter().flatten().flatten() {
                     match change {
                         Change::Upsert(body) => drop(copy.insert(body.key(), body)),

@@ -112,26 +112,38 @@ impl Subscription {
 
     pub async fn next_in_parts(&mut self) -> Parts {
         loop {
-            match self.receive().await {
-                Ok(Some(changes)) => {
-                    self.backoff.reset();
-                    self.condition.pass();
-                    return changes;
-                }
-                Ok(None) => {}
-                Err(error) => {
-                    let is_first = self.stream.take().is_some();
-                    self.condition.fail(error);
-                    sleep(self.backoff.failed().max(stagger(self.crowd, is_first))).await;
-                }
+            if let Some(changes) = self.try_next().await {
+                return changes;
             }
         }
     }
 
-    /// A new snapshot, for a caller that has dropped all that it was given.
-    pub(crate) async fn start_over(&mut self) -> Parts {
-        (self.stream, self.assembler) = (None, Assembler::default());
-        self.next_in_parts().await
+    /// Takes a new snapshot, and gives each part as it comes, for an index that nothing reads before this returns.
+    /// Held back, a snapshot would take as much room as the index.
+    pub(crate) async fn load(&mut self, mut apply: impl FnMut(Vec<Change>)) {
+        self.stream = None;
+        loop {
+            match self.try_next().await {
+                Some(rest) => return rest.into_iter().for_each(apply),
+                None => self.assembler.release().into_iter().for_each(&mut apply),
+            }
+        }
+    }
+
+    /// `None` after part of a snapshot, or after a failure and its pause.
+    async fn try_next(&mut self) -> Option<Parts> {
+        match self.receive().await {
+            Ok(changes) => changes.inspect(|_| {
+                self.backoff.reset();
+                self.condition.pass();
+            }),
+            Err(error) => {
+                let is_first = self.stream.take().is_some();
+                self.condition.fail(error);
+                sleep(self.backoff.failed().max(stagger(self.crowd, is_first))).await;
+                None
+            }
+        }
     }
 
     async fn receive(&mut self) -> Result<Option<Parts>> {
