@@ -12,10 +12,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Without the transport, the shim links no TLS.
     let generator = tonic_prost_build::configure().build_transport(false).btree_map(".");
     generator.clone().compile_fds(descriptors)?;
-    // The watcher's server once more, to send objects as it keeps them.
+    // The watcher once more, to send objects as it keeps them.
     let encoded = PathBuf::from(env::var("OUT_DIR")?).join("encoded");
     fs::create_dir_all(&encoded)?;
-    let server = generator.clone().build_client(false).out_dir(encoded).extern_path(".kuryr.v1", "crate");
+    let server = generator.clone().out_dir(encoded).extern_path(".kuryr.v1", "crate");
     let server = server.extern_path(".kuryr.v1.SubscribeResponse", "crate::encoded::SubscribeResponse");
     server.compile_fds(protox::compile(["kuryr/v1/watcher.proto"], ["."])?)?;
     generator.compile_fds(protox::compile(["kubelet/pod_resources.proto"], ["."])?)?;

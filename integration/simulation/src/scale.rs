@@ -4,6 +4,7 @@ mod agents;
 mod api;
 mod cluster;
 mod programs;
+mod proxies;
 mod server;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use tokio::time::{Instant, interval, sleep};
 
 use self::{
@@ -19,6 +21,7 @@ use self::{
     api::{Api, Real},
     cluster::{OPEN, PODS_PER_NODE, Shape},
     programs::Programs,
+    proxies::Proxies,
     server::Server,
 };
 use crate::{kubernetes::ApiServer, process::ROLES};
@@ -56,6 +59,7 @@ pub async fn measure(program: &str, nodes: usize, has_real_api: bool) -> Result<
     trial.start_under_policy().await?;
     trial.note_peak_memory("Peak memory since the cold start")?;
     trial.note("Watches on the API server", trial.server.watches());
+    trial.follow_services().await?;
     trial.agents.stop.cancel();
     trial.programs.discard_logs();
     Ok(trial.figures)
@@ -181,6 +185,40 @@ impl Trial {
         if offered == TARGET_RATE {
             self.note_processor_times("↳ CPU time for a pod, in ms", &before, 1000.0 / count as f64)?;
         }
+        Ok(())
+    }
+
+    /// A change is a new EndpointSlice with one endpoint, for a Service that is not there, so that only the watcher works.
+    async fn follow_services(&mut self) -> Result<()> {
+        const CHANGES: usize = 20;
+        let (agents, watcher_s) =
+            (self.shape.nodes, |it: &Self| anyhow::Ok(it.programs.processor_times()?[0]));
+        let (start, before) = (Instant::now(), watcher_s(self)?);
+        let proxies = Proxies::start(&self.programs.config()?, agents).await?;
+        let (time, bytes) =
+            ((watcher_s(self)? - before) / agents as u32, proxies.bytes.swap(0, Relaxed) / agents);
+        self.note("Every agent takes all Services at once", format!("{:.1?}", start.elapsed()));
+        self.note("↳ the watcher's CPU time and bytes for each", format!("{time:.1?}, {} KiB", bytes >> 10));
+
+        let before = watcher_s(self)?;
+        for number in 1..=CHANGES {
+            let metadata = json!({"namespace": OPEN, "name": format!("change-{number}")});
+            let endpoints = json!([{"addresses": ["192.0.2.1"]}]);
+            let slice = json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints});
+            self.server.api.create("endpointslices", slice).await;
+            self.until("every agent has the change", async |_| {
+                proxies.changes.load(Relaxed) >= number * agents
+            })
+            .await?;
+        }
+        let count = CHANGES * agents;
+        let (time, bytes) = ((watcher_s(self)? - before) / count as u32, proxies.bytes.load(Relaxed) / count);
+        self.note(
+            "One change: the watcher's CPU time and bytes for each agent",
+            format!("{time:.0?}, {bytes} B"),
+        );
+        self.note_peak_memory("↳ peak memory")?;
+        proxies.stop.cancel();
         Ok(())
     }
 

@@ -4,8 +4,9 @@
 //! objects that exist plus those that the subscriber knows, however slowly it reads.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::IpAddr,
+    ops::Bound,
     sync::Arc,
 };
 
@@ -52,6 +53,8 @@ pub struct Hub {
     pub vetting: Option<Vetting>,
     objects: HashMap<Arc<Key>, Packed>,
     by_node: HashMap<String, HashSet<Arc<Key>>>,
+    /// What proxies get. Every node has one, so each walks through these in place of a backlog of them all.
+    shared: BTreeSet<Arc<Key>>,
     versions: BTreeMap<Kind, u64>,
     /// By the node that they ask for, so that a change costs the same at any number of agents.
     subscribers: HashMap<String, HashMap<u64, Subscriber>>,
@@ -71,6 +74,8 @@ struct Subscriber {
     last_place: u64,
     /// The last place that belongs to the snapshot, until the marker is sent.
     snapshot_end: Option<u64>,
+    /// Where in `Hub::shared` a proxy's snapshot goes on, until it has reached the end.
+    cursor: Option<Bound<Arc<Key>>>,
     /// When the backlog last ceased to be empty, for a proxy's measure of its lag.
     changed_us: i64,
 }
@@ -82,6 +87,10 @@ struct Place {
 }
 
 impl Subscriber {
+    fn has_yet_to_reach(&self, key: &Arc<Key>) -> bool {
+        self.cursor.as_ref().is_some_and(|from| !matches!(from, Bound::Excluded(last) if key <= last))
+    }
+
     fn note(&mut self, key: &Arc<Key>, existed: bool, exists: bool) {
         match self.places.get(key) {
             // It came and went unseen.
@@ -158,9 +167,17 @@ impl Hub {
             }
         }
         let [before, after] = [&old, &new].map(|body| body.as_ref().and_then(Packed::for_proxy));
+        _ = match (before, after) {
+            (None, Some(_)) => self.shared.insert(key.clone()),
+            (Some(_), None) => self.shared.remove(&key),
+            _ => false,
+        };
         let (proxies, now) = if before == after { ("", 0) } else { (PROXIES, clock::now().as_microsecond()) };
         for node in HashSet::from(["", proxies, from.unwrap_or_default(), to.unwrap_or_default()]) {
             for subscriber in self.subscribers.get_mut(node).into_iter().flat_map(HashMap::values_mut) {
+                if subscriber.has_yet_to_reach(&key) {
+                    continue;
+                }
                 if node == PROXIES && subscriber.backlog.is_empty() {
                     subscriber.changed_us = now;
                 }
@@ -192,7 +209,8 @@ impl Hub {
     /// `wake` is notified whenever `take` may have something new.
     pub fn subscribe(&mut self, filter: Filter, wake: Arc<Notify>) -> SubscriberId {
         let mut candidates: Vec<_> = match filter.node.as_str() {
-            "" | PROXIES => self.by_node.iter().collect(),
+            "" => self.by_node.iter().collect(),
+            PROXIES => Vec::new(),
             node => self.by_node.get_key_value(node).into_iter().collect(),
         };
         // Node by node, a subscriber builds its index in half the time, since it stays within its caches.
@@ -200,6 +218,7 @@ impl Hub {
         self.last_id += 1;
         let id = SubscriberId(filter.node.clone(), self.last_id);
         let mut subscriber = Subscriber {
+            cursor: filter.is_for_proxy().then_some(Bound::Unbounded),
             filter,
             wake,
             backlog: BTreeMap::new(),
@@ -209,10 +228,8 @@ impl Hub {
             changed_us: 0,
         };
         for (_, keys) in candidates {
-            let filter = &subscriber.filter;
-            let is_shared = |key| !filter.is_for_proxy() || self.objects[key].for_proxy().is_some();
             let mut keys =
-                Vec::from_iter(keys.iter().filter(|key| filter.kinds.contains(&key.kind) && is_shared(*key)));
+                Vec::from_iter(keys.iter().filter(|key| subscriber.filter.kinds.contains(&key.kind)));
             keys.sort_unstable();
             keys.into_iter().for_each(|key| subscriber.note(key, false, true));
         }
@@ -235,6 +252,16 @@ impl Hub {
         let subscriber = self.subscribers.get_mut(&id.0)?.get_mut(&id.1)?;
         let (nodes, changed_us) = (self.nodes, subscriber.changed_us);
         let (mut message, mut bytes) = (SubscribeResponse { nodes, changed_us, ..Default::default() }, 0);
+        if let Some(from) = subscriber.cursor.take() {
+            for key in self.shared.range((from, Bound::Unbounded)) {
+                let Some(body) = subscriber.filter.view(key, &self.objects[key]) else { continue };
+                bytes += 8 + message.upserts.push_mut(body.to_vec()).len();
+                if bytes >= MESSAGE_BYTES {
+                    subscriber.cursor = Some(Bound::Excluded(key.clone()));
+                    break;
+                }
+            }
+        }
         while bytes < MESSAGE_BYTES {
             let Some((_, key)) = subscriber.backlog.pop_first() else { break };
             subscriber.places.remove(&key);
@@ -245,7 +272,8 @@ impl Hub {
             }
         }
         let next = subscriber.backlog.first_key_value().map_or(u64::MAX, |(number, _)| *number);
-        message.snapshot_complete = subscriber.snapshot_end.take_if(|end| next > *end).is_some();
+        message.snapshot_complete =
+            subscriber.snapshot_end.take_if(|end| next > *end && subscriber.cursor.is_none()).is_some();
         if message.snapshot_complete {
             subscriber.places.shrink_to_fit();
         }
@@ -345,6 +373,37 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        /// A message holds two of these Services.
+        #[test]
+        fn a_proxy_misses_no_change_that_comes_during_its_snapshot(
+            steps in prop::collection::vec((0..3u8, 0..8u8, 0..3usize), 0..20),
+        ) {
+            let service = |name: u8, ips| {
+                let (cluster_ips, uid) = (vec!["10.96.0.9".into(); ips], "u".repeat(MESSAGE_BYTES / 2));
+                Body::Service(Service { name: name.to_string(), cluster_ips, uid, ..Default::default() })
+            };
+            let (mut hub, mut copy, mut markers) = (Hub::default(), BTreeMap::new(), 0);
+            (1..7).for_each(|name| _ = put(&mut hub, service(name, 1)));
+            let id = hub.subscribe(Filter { kinds: vec![Kind::Service], node: PROXIES.into() }, Arc::default());
+            for (action, name, ips) in steps.into_iter().chain([(2, 0, 0); 10]) {
+                match action {
+                    0 => drop(put(&mut hub, service(name, ips))),
+                    1 => drop(hub.set(service(name, 0).key(), None)),
+                    _ => {
+                        let message = take(&mut hub, &id).unwrap_or_default();
+                        for removal in message.removals {
+                            prop_assert!(copy.remove(&Key::from(removal)).is_some());
+                        }
+                        copy.extend(message.upserts.into_iter().flat_map(|it| it.body).map(|it| (it.key(), it)));
+                        markers += u8::from(message.snapshot_complete);
+                        prop_assert!(!message.snapshot_complete || hub.shared.last().is_none_or(|last| copy.contains_key(last) || hub.subscribers[PROXIES][&id.1].places.contains_key(last)));
+                    }
+                }
+            }
+            let shared = hub.objects.values().filter(|it| it.for_proxy().is_some()).flat_map(|it| it.unpack().body);
+            prop_assert!(markers == 1 && copy == shared.map(|it| (it.key(), it)).collect());
+        }
 
         #[test]
         fn however_it_reads_a_subscriber_ends_with_exactly_its_objects(

@@ -48,7 +48,12 @@ fn encode(body: Body) -> Box<[u8]> {
 fn share(body: &Body) -> Share {
     match body {
         Body::Service(service) if !service.cluster_ips.is_empty() => Share::All,
-        Body::EndpointSlice(slice) if !slice.headless => Share::All,
+        Body::EndpointSlice(slice) if !slice.headless => {
+            // The pods' names would be half of all that a proxy gets.
+            let mut part = slice.clone();
+            part.endpoints.iter_mut().for_each(|endpoint| endpoint.pod.clear());
+            Share::Part(encode(Body::EndpointSlice(part)))
+        }
         Body::Node(node) => {
             let Node { name, ready, addresses, zone, .. } = node.clone();
             Share::Part(encode(Body::Node(Node { name, ready, addresses, zone, ..Node::default() })))

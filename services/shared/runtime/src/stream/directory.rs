@@ -90,7 +90,7 @@ impl Directory {
     }
 
     /// In random order, which spreads the subscribers.
-    pub(crate) async fn watchers(&self) -> Result<Vec<Listing>> {
+    pub async fn watchers(&self) -> Result<Vec<Listing>> {
         let leases = self.0.list().await?;
         let listings = leases.iter().filter_map(|lease| {
             let annotations = lease.annotations();
@@ -105,7 +105,7 @@ impl Directory {
 
 impl Listing {
     /// An endpoint that accepts this watcher's certificate and no other.
-    pub(crate) fn endpoint(&self) -> Result<Endpoint> {
+    pub fn endpoint(&self) -> Result<Endpoint> {
         let pin = Arc::new(Pin::new(self.fingerprint.clone()));
         Endpoint::from_shared(format!("https://{}", self.address))?
             .tls_config_with_verifier(ClientTlsConfig::new().domain_name("kuryr-watcher"), pin)
