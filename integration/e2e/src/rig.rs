@@ -163,6 +163,7 @@ impl Rig {
              kubernetes.api_root=https://{control}:{API_PORT}
              kubernetes.port_debug=true
              kubernetes.watch_read_timeout=5
+             namespace_subnet.spare_networks=0
              tracing.otlp_endpoint=http://{control}:{OTLP_PORT}
              vif_pool.ports_pool_min={MIN}
              vif_pool.ports_pool_batch={BATCH}

@@ -201,6 +201,12 @@ impl Story {
             "If-Match: revision_number=99",
             json!({"port": {"name": "a"}}),
         );
+        let (path, rename) =
+            (format!("/v2.0/networks/{network}"), |name: &str| json!({"network": {"name": name}}));
+        let read = self.call("network", "GET", &path, Value::Null);
+        let revision = format!("If-Match: revision_number={}", read["network"]["revision_number"]);
+        self.send("first to rename", "PUT", &path, &revision, rename("first"));
+        self.send("second to rename", "PUT", &path, &revision, rename("second"));
         self.delete("group in use", "security-groups", &group);
         self.delete("subnet in use", "subnets", &subnet);
         self.delete("network in use", "networks", &network);

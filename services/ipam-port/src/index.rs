@@ -13,7 +13,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use kuryr_config::Config;
+use kuryr_config::{Config, GroupsDriver};
 use kuryr_proto::{
     ClusterNetworkPolicy, Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life,
 };
@@ -23,6 +23,7 @@ use kuryr_records::{
     group_set::{HOSTS, Owner, stand_ins},
     guardrails::{Guardrails, Terrain},
     ledger::{Address, Port, Subnet},
+    network::{SPARE_NAMESPACE, is_spare},
 };
 use kuryr_runtime::{
     multimap::MultiMap,
@@ -31,8 +32,9 @@ use kuryr_runtime::{
 
 pub use self::{admission::Wait, ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
 use crate::{
-    desired::{DesiredPorts, Inputs, resolve},
+    desired::{DesiredPorts, Inputs, resolve, tenant::Tenant},
     model::{
+        class::{Class, sorted},
         lookup::{Answer, Lookup},
         namespace::NamespaceEntry,
     },
@@ -67,6 +69,8 @@ pub struct Snapshot {
     pub nodes: Vec<(String, Arc<NodeEntry>, BTreeSet<String>)>,
     pub unscheduled: Arc<NodeEntry>,
     pub open: Arc<BTreeSet<String>>,
+    /// Those of the pods that would first come to the spare networks.
+    pub spare_classes: Vec<Class>,
 }
 
 type Labels = BTreeMap<String, String>;
@@ -103,6 +107,8 @@ pub struct Index {
     unclassed: BTreeSet<ObjectName>,
     /// Those whose ports have yet to shed rules that may name classes.
     unswapped: BTreeSet<ObjectName>,
+    /// Those whose ports have yet to get their groups.
+    regrouping: BTreeSet<ObjectName>,
     /// The NetworkPolicies that name pods of other namespaces.
     far_reaching: BTreeSet<ObjectName>,
     /// Those of the nodes' own ports, once policy has made them.
@@ -151,6 +157,7 @@ impl Index {
             terrain: None,
             unclassed: BTreeSet::new(),
             unswapped: BTreeSet::new(),
+            regrouping: BTreeSet::new(),
             far_reaching: BTreeSet::new(),
             machines: Arc::default(),
             node_addresses: MultiMap::default(),
@@ -188,7 +195,29 @@ impl Index {
     pub fn snapshot(&self) -> Snapshot {
         let awaited = |node| &self.referred(node) | &self.listed(node);
         let nodes = self.nodes().map(|(name, node)| (name.clone(), self.node(name).clone(), awaited(node)));
-        Snapshot { nodes: nodes.collect(), unscheduled: self.node("").clone(), open: self.open.clone() }
+        let (unscheduled, open, spare_classes) =
+            (self.node("").clone(), self.open.clone(), self.spare_classes());
+        Snapshot { nodes: nodes.collect(), unscheduled, open, spare_classes }
+    }
+
+    pub fn spares(&self) -> impl Iterator<Item = &Arc<KuryrNetwork>> {
+        self.namespace(SPARE_NAMESPACE).networks.values().filter(|it| is_spare(it) && !it.deleting)
+    }
+
+    pub fn ready_spares(&self) -> impl Iterator<Item = &Arc<KuryrNetwork>> {
+        self.spares().filter(|it| !it.router_id.is_empty() && !it.subnets.is_empty())
+    }
+
+    /// None where each namespace has a group of its own.
+    fn spare_classes(&self) -> Vec<Class> {
+        let (settings, groups) = (&self.config.kubernetes, &self.config.neutron_defaults.pod_security_groups);
+        let project = Tenant::new(self.inputs(), SPARE_NAMESPACE).project(settings.pod_project_driver).ok();
+        let project = project.filter(|_| settings.groups_driver != GroupsDriver::Namespace);
+        let class = |spare: &Arc<KuryrNetwork>| {
+            let (subnets, groups) = (spare.subnets.iter().cloned().collect(), sorted(groups.clone()));
+            Some(Class { project: project.clone()?, subnets, groups, qos_policy: String::new() })
+        };
+        self.ready_spares().filter_map(class).collect()
     }
 
     pub fn inputs(&self) -> Inputs<'_> {
@@ -291,13 +320,18 @@ impl Index {
         }
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
+            let mut is_regrouping = false;
             let desired = pod.map(|pod| {
                 let pod = Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() };
                 let node = self.node(&pod.node);
                 let main_port = node.held_by(&pod).first().copied();
-                node.share(resolve(self.inputs(), &pod, node.node.as_ref(), main_port))
+                let desired = resolve(self.inputs(), &pod, node.node.as_ref(), main_port);
+                is_regrouping =
+                    main_port.zip(desired.groups.as_ref()).is_some_and(|(port, all)| port.groups != *all);
+                node.share(desired)
             });
             self.set_desired(&key, desired, &mut touched);
+            self.regrouping.extend(is_regrouping.then_some(key));
         }
         for name in &touched.nodes {
             if **self.node(name) == NodeEntry::default() {
@@ -349,8 +383,10 @@ impl Index {
             self.requesters.set(lookup, &requester, lookups.contains(lookup));
             if !self.requesters.has(lookup) {
                 self.answers.remove(lookup);
-            // What an earlier asker was told of a floating IP may be long out of date.
-            } else if self.answer(lookup).is_none() || matches!(lookup, Lookup::FloatingIp(_)) {
+            // What an earlier asker was told of a floating IP or a spare may be long out of date.
+            } else if self.answer(lookup).is_none_or(Answer::is_spare)
+                || matches!(lookup, Lookup::FloatingIp(_))
+            {
                 touched.lookups.insert(lookup.clone());
             }
         }
@@ -362,6 +398,7 @@ impl Index {
     fn set_desired(&mut self, key: &ObjectName, desired: Option<Arc<DesiredPorts>>, touched: &mut Touched) {
         let asked = desired.as_ref().map(|desired| desired.asked.clone()).unwrap_or_default();
         self.set_asked(Requester::Pod(key.clone()), asked, touched);
+        self.regrouping.remove(key);
         let Some(node) = self.node_of(key).cloned() else { return };
         if self.node(&node).desired.get(key) == desired.as_ref() {
             return;

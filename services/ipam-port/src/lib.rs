@@ -151,7 +151,8 @@ pub async fn run(
         let others = stores.0.observe(stores.1.observe(changes));
         shared.change(|index| index.apply(others));
     };
-    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, subscription, ports, apply).await? else {
+    let Some(start) = service.learn_cluster(&cluster, &config.kubernetes, subscription, ports, apply).await?
+    else {
         return service.wait().await;
     };
     service.follow_credentials(&start.events, cloud.clone(), async |it| it.adopt_new_settings().await);

@@ -149,7 +149,9 @@ impl Controller for LookupController {
         let answer = self.ask(lookup, if is_repeat { Priority::Background } else { Priority::Urgent }).await;
         let learnt = answer.as_ref().map_or_else(|error| Answer::Failed(format!("{error:#}")), Clone::clone);
         self.index.change(|it| it.change(|index, touched| index.learn(lookup, learnt, touched)));
-        let changeable = matches!(answer?, Answer::Missing | Answer::Resource(_) | Answer::Claim(Err(_)));
+        let answer = answer?;
+        let changeable = answer.is_spare()
+            || matches!(answer, Answer::Missing | Answer::Resource(_) | Answer::Claim(Err(_)));
         let index = self.index.lock();
         let repeats = changeable
             && !matches!(lookup, Lookup::QosPolicy { .. })
@@ -182,7 +184,7 @@ impl LookupController {
             // It becomes part of a URL.
             Lookup::Subnet(id) if !is_uuid(id) => None,
             Lookup::Subnet(id) => {
-                return match self.neutron.subnet(id, priority).await {
+                return match self.neutron.subnet_and_its_owner(id, priority).await {
                     Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
                     subnet => Ok(Answer::Subnet(subnet?)),
                 };

@@ -4,7 +4,7 @@ use kuryr_proto::{
     ClusterNetworkPolicy, KuryrIdentity, Namespace, NetworkPolicy, Node, ObjectName, Pod, Service,
     ServicePort, pod::Life,
 };
-use kuryr_records::{group_set::Owner, ledger::Port};
+use kuryr_records::{group_set::Owner, ledger::Port, network::is_spare};
 
 use crate::snapshot::Snapshot;
 
@@ -158,6 +158,8 @@ impl Snapshot {
         self.networks_of(&namespace.name).find_map(|network| {
             let wait = match network.deleting {
                 true => "the removal of ",
+                // Nothing waits for it, but its problem would be the next namespace's too.
+                false if is_spare(network) && network.problem.is_empty() => return None,
                 false if network.router_id.is_empty() && network.existing_subnets.is_empty() => "",
                 false if !network.problem.is_empty() => "",
                 false => return None,

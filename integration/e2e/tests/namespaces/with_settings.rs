@@ -3,4 +3,5 @@
 mod adopted_ports;
 mod all_options;
 mod ipv6;
+mod spares;
 mod subnet_mapping;

@@ -69,7 +69,9 @@ impl<'a> Tenant<'a> {
 
     /// With no check of who may use it.
     pub fn find_subnet(&mut self, id: &str) -> Resolved<Option<&'a Subnet>> {
-        if let Some(subnet) = self.inputs.subnets.get(id).filter(|subnet| !subnet.project.is_empty()) {
+        if let Some(subnet) =
+            self.inputs.subnets.get(id).filter(|it| !it.project.is_empty() && !it.is_spare())
+        {
             return Ok(Some(subnet));
         }
         let answer = self.ask(&Lookup::Subnet(id.to_owned()))?;

@@ -51,6 +51,8 @@ pub struct Surroundings {
     pub is_classing: bool,
     /// Some port has yet to shed rules that may name a class.
     pub is_swapping: bool,
+    /// Some running pod of the cluster has yet to get its groups.
+    pub is_regrouping: bool,
 }
 
 impl Surroundings {
@@ -66,6 +68,7 @@ impl Index {
         let (referred, listed) = (self.referred(node), self.listed(node));
         let mut around = Surroundings { referred, listed, open: self.open.clone(), ..Default::default() };
         (around.is_classing, around.is_swapping) = (!self.unclassed.is_empty(), !self.unswapped.is_empty());
+        around.is_regrouping = !self.regrouping.is_empty();
         around.terrain = self.terrain.clone().filter(|_| self.guardrails.may_shut_out_pods());
         for port in node.ports().iter().filter(|port| port.unadmitted && port.interface().is_empty()) {
             let wait = node.pod_on(port).and_then(|pod| self.wait_of(pod, port));

@@ -35,6 +35,12 @@ pub enum Answer {
     Failed(String),
 }
 
+impl Answer {
+    pub fn is_spare(&self) -> bool {
+        matches!(self, Self::Subnet(subnet) if subnet.is_spare())
+    }
+}
+
 /// A security group, floating IP or QoS policy.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resource {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use kuryr_config::Config;
 use kuryr_proto::{KuryrIdentity, KuryrNetwork, Namespace, NetworkPolicy, Pod, StatefulSet};
-use kuryr_records::annotations::NETWORK;
+use kuryr_records::{annotations::NETWORK, network::is_spare};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NamespaceEntry {
@@ -31,7 +31,8 @@ impl NamespaceEntry {
 
     /// The namespace's own network, then the others from the oldest.
     pub fn in_order(&self) -> Vec<&KuryrNetwork> {
-        let mut networks: Vec<_> = self.networks.values().map(Arc::as_ref).collect();
+        let mut networks: Vec<_> =
+            self.networks.values().map(Arc::as_ref).filter(|it| !is_spare(it)).collect();
         networks.sort_by_key(|network| (network.name != network.namespace, network.created));
         networks
     }

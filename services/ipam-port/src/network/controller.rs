@@ -2,6 +2,7 @@
 
 mod build;
 mod routers;
+mod spares;
 mod sweep;
 mod teardown;
 
@@ -12,8 +13,8 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kuryr_cloud::Priority;
 use kuryr_config::Config;
-use kuryr_proto::{KuryrNetwork, Namespace, ObjectName, kuryr_network::Usage};
-use kuryr_records::network::FINALIZER;
+use kuryr_proto::{KuryrNetwork, ObjectName, kuryr_network::Usage};
+use kuryr_records::network::{FINALIZER, SPARE_UID};
 use kuryr_runtime::{
     controller::{Context, Controller, Handle, Outcome},
     k8s::{
@@ -25,11 +26,12 @@ use kuryr_runtime::{
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::Instant};
 
+use self::build::Built;
 use crate::{
     desired::{Stall, tenant::Tenant},
     index::{Requester, Shared},
     live::CLOUD_DEADLINE,
-    model::network_name::NetworkName,
+    model::network_name::{NetworkName, spare_names},
     neutron::Client,
     node::controller::NodeController,
     pool::{budget::Scope, refresh::PoolBudget},
@@ -37,6 +39,9 @@ use crate::{
 
 /// Gathers the changes of a burst into one write of the counts, and keeps that write off a pod's path.
 const COUNT_DELAY: Duration = Duration::from_secs(2);
+/// After a spare is taken, the calls that no pod needs leave Neutron and the API server to the first one's start.
+const HEAD_START: Duration = Duration::from_secs(2);
+const SECOND_TRY: Duration = Duration::from_millis(100);
 
 pub struct NetworkController {
     pub config: Arc<Config>,
@@ -57,6 +62,8 @@ pub struct NetworkController {
 pub struct State {
     /// It must be compared with Neutron, even if it seems complete.
     is_doubted: bool,
+    /// But not before this.
+    rests_until: Option<Instant>,
     miscounted_since: Option<Instant>,
 }
 
@@ -107,21 +114,33 @@ impl Controller for NetworkController {
             let of_namespace = index.namespace(&key.namespace);
             (of_namespace.object.clone(), of_namespace.networks.get(&key.name).map(|it| (**it).clone()))
         };
-        let State { is_doubted, miscounted_since } = std::mem::take(state);
+        let State { is_doubted, rests_until, miscounted_since } = std::mem::take(state);
         let (Some(namespace), Some(mut record)) = (namespace, record) else { return Ok(None) };
-        let name = NetworkName { namespace_uid: namespace.uid.clone(), record: key.clone() };
+        let name = NetworkName::of(&record, &namespace.uid);
         let outcome = if record.deleting {
             self.release_network(&name, &record).await
-        } else if !self.config.kubernetes.namespace_subnets {
+        } else if !self.config.kubernetes.namespace_subnets
+            || (name.is_spare() && !spare_names(&self.config).contains(&key.name))
+        {
             return Ok(None);
         } else if !record.existing_subnets.is_empty() {
             self.check_existing(&mut record).await
-        } else if is_doubted || !self.seems_built(&namespace, &record).await {
+        } else if let Some(until) = rests_until.filter(|until| *until > Instant::now()) {
+            (state.is_doubted, state.rests_until) = (true, rests_until);
+            Ok(Some(until - Instant::now()))
+        } else if is_doubted || !self.seems_built(&name, &record).await {
             // Until it is built, also if this run is cut short.
             state.is_doubted = true;
-            self.build_network(&name, &mut record).await.map(|is_built| {
-                state.is_doubted = !is_built;
-                None
+            self.build_network(&name, &mut record).await.map(|built| match built {
+                Built::Whole => {
+                    state.is_doubted = false;
+                    None
+                }
+                Built::FromSpare => {
+                    state.rests_until = Some(Instant::now() + HEAD_START);
+                    Some(HEAD_START)
+                }
+                Built::Overtaken => Some(SECOND_TRY),
             })
         } else {
             Ok(None)
@@ -155,16 +174,16 @@ impl NetworkController {
     }
 
     /// The status is its users' to edit, so its subnets must prove to be the namespace's.
-    async fn seems_built(&self, namespace: &Namespace, record: &KuryrNetwork) -> bool {
+    async fn seems_built(&self, name: &NetworkName, record: &KuryrNetwork) -> bool {
         let mut built = record.has_finalizer && !record.router_id.is_empty() && record.problem.is_empty();
         built &= record.subnets.len() >= self.config.namespace_subnet.pools.len();
         for id in &record.subnets {
             let listed = self.index.lock().listed_subnet(id).cloned();
-            let subnet = match listed {
+            let subnet = match listed.filter(|subnet| subnet.is_spare() == name.is_spare()) {
                 None if built => self.neutron.subnet(id, Priority::Background).await.ok(),
                 listed => listed,
             };
-            built &= subnet.is_some_and(|subnet| subnet.namespace == namespace.uid);
+            built &= subnet.is_some_and(|subnet| subnet.namespace == name.namespace_uid);
         }
         built
     }
@@ -250,8 +269,9 @@ impl NetworkController {
 
     /// By a live read.
     async fn is_namespace(&self, name: &str, uid: &str) -> Result<bool> {
-        Ok(finalizers::live_uid(Api::<core::Namespace>::all(self.client.clone()), name).await?.as_deref()
-            == Some(uid))
+        Ok(uid == SPARE_UID
+            || finalizers::live_uid(Api::<core::Namespace>::all(self.client.clone()), name).await?.as_deref()
+                == Some(uid))
     }
 
     async fn add_finalizer(&self, record: &KuryrNetwork) -> Result<()> {

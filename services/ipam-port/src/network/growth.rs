@@ -1,8 +1,22 @@
 //! Whether a namespace needs another network. No I/O.
 
-use kuryr_proto::{KuryrNetwork, Pod, pod::Life};
+use std::sync::Arc;
 
-use crate::index::Index;
+use kuryr_proto::{KuryrNetwork, Pod, pod::Life};
+use kuryr_records::network::SPARE_NAMESPACE;
+
+use crate::{index::Index, model::network_name::spare_names};
+
+pub fn missing_spare(index: &Index, namespace: &str) -> Option<String> {
+    let entry =
+        Some(index.namespace(namespace)).filter(|it| namespace == SPARE_NAMESPACE && it.object.is_some())?;
+    spare_names(&index.config).into_iter().find(|name| !entry.networks.contains_key(name))
+}
+
+pub fn surplus_spare(index: &Index, namespace: &str) -> Option<Arc<KuryrNetwork>> {
+    let wanted = (namespace == SPARE_NAMESPACE).then(|| spare_names(&index.config))?;
+    index.spares().find(|spare| !wanted.contains(&spare.name)).cloned()
+}
 
 /// The name of the KuryrNetwork to add.
 pub fn next_network(index: &Index, name: &str) -> Option<String> {
@@ -37,8 +51,6 @@ pub fn next_network(index: &Index, name: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use kuryr_config::Config;
     use kuryr_proto::{Namespace, Node, object::Body};
     use kuryr_records::ledger::Subnet;
@@ -59,6 +71,36 @@ mod tests {
         index.change(|index, touched| {
             index.learn(&Lookup::Subnet(id.into()), Answer::Subnet(subnet), touched)
         });
+    }
+
+    #[test]
+    fn spares_that_other_settings_have_shaped_are_replaced() {
+        let index = |settings: &str, names: &[String]| {
+            let config =
+                format!("[kubernetes]\npod_subnets_driver = namespace\n[neutron_defaults]\n{settings}");
+            let (mut index, namespace) =
+                (Index::new(Arc::new(Config::from_text(&config).unwrap())), || SPARE_NAMESPACE.into());
+            let spare = |name: &String| KuryrNetwork {
+                namespace: namespace(),
+                name: name.clone(),
+                ..Default::default()
+            };
+            let own = Body::Namespace(Namespace { name: namespace(), ..Default::default() });
+            index.apply(names.iter().map(spare).map(Body::KuryrNetwork).chain([own]).map(Change::Upsert));
+            index
+        };
+        let due = |index: Index| {
+            [
+                missing_spare(&index, SPARE_NAMESPACE).is_some(),
+                surplus_spare(&index, SPARE_NAMESPACE).is_some(),
+            ]
+        };
+        let names = spare_names(&index("", &[]).config);
+        assert_eq!(due(index("", &names)), [false, false]);
+        assert_eq!(due(index("", &names[1..])), [true, false]);
+        assert_eq!(due(index("network_device_mtu = 1300", &names)), [true, true]);
+        assert_eq!(due(index("[namespace_subnet]\nspare_networks = 1", &names)), [false, true]);
+        assert!(index("", &names).namespace(SPARE_NAMESPACE).in_order().is_empty());
     }
 
     #[test]

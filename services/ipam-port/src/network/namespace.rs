@@ -1,4 +1,4 @@
-//! Adds the KuryrNetwork that a namespace lacks.
+//! Adds the KuryrNetwork that a namespace lacks, and keeps the spares' records to the settings.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use kuryr_runtime::{
     stream::store::{Conflict, Edit, RecordStore},
 };
 
-use super::growth::next_network;
+use super::growth::{missing_spare, next_network, surplus_spare};
 use crate::{desired::tenant::Tenant, index::Shared, live::API_DEADLINE};
 
 const SECOND_LOOK: Duration = Duration::from_secs(2);
@@ -35,9 +35,16 @@ impl Controller for NamespaceController {
     }
 
     async fn reconcile(&self, (): &mut (), Context { key: name, .. }: &Context<Self>) -> Outcome {
+        let surplus = surplus_spare(&self.index.lock(), name);
+        if let Some(spare) = surplus {
+            self.records.write(&ObjectName::new(name, &spare.name), Some(&spare), Edit::Delete).await?;
+            return Ok(Some(SECOND_LOOK));
+        }
         let mut record = {
             let index = self.index.lock();
-            let Some(wanted) = next_network(&index, name) else { return Ok(None) };
+            let Some(wanted) = next_network(&index, name).or_else(|| missing_spare(&index, name)) else {
+                return Ok(None);
+            };
             let tenant = Tenant::new(index.inputs(), name);
             let project_id = tenant.network_project().ok();
             let ns_labels = tenant.namespace.map(|it| it.labels.clone());

@@ -20,6 +20,14 @@ impl Client {
         }
     }
 
+    /// As `subnet`, but a spare is read again, since another replica may have given it to a namespace.
+    pub async fn subnet_and_its_owner(&self, id: &str, priority: Priority) -> Result<Subnet, Error> {
+        match self.subnets().get(id).filter(|subnet| !subnet.is_spare()) {
+            Some(subnet) => Ok(subnet.clone()),
+            None => self.read_subnet(id, priority).await,
+        }
+    }
+
     pub async fn read_subnet(&self, id: &str, priority: Priority) -> Result<Subnet, Error> {
         let neutron = self.cloud.neutron(priority);
         let subnet = neutron.subnet(id).await?;
@@ -57,7 +65,11 @@ impl Client {
             external: network.external,
             size,
         };
-        Arc::make_mut(&mut self.subnets.lock()).insert(subnet.id.clone(), subnet.clone());
+        self.note_subnet(subnet.clone());
         subnet
+    }
+
+    pub fn note_subnet(&self, subnet: Subnet) {
+        Arc::make_mut(&mut self.subnets.lock()).insert(subnet.id.clone(), subnet);
     }
 }

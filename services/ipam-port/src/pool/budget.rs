@@ -13,6 +13,9 @@ use crate::{
     pool::sizes::{self, Forecast, Grant, Sizing},
 };
 
+/// Up to so many nodes each keep a port on each spare network. With more, most of those would be made in vain.
+const MOST_NODES_FOR_SPARES: u32 = 10;
+
 /// Something that ports use up.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Scope {
@@ -47,6 +50,8 @@ pub struct Budget {
 struct Bid<'a> {
     node: &'a String,
     class: Class,
+    /// Where the budget does not reach to a port for each pool, the likeliest to get a pod go first.
+    is_likely: bool,
     spare: u32,
     desired_size: u32,
     granted: u32,
@@ -94,6 +99,7 @@ pub fn share_budget(
         let first = bids.len();
         bids.extend(pools.into_iter().map(|(class, pool)| Bid {
             node: name,
+            is_likely: pool.is_in_use || snapshot.spare_classes.contains(&class),
             class,
             spare: pool.spare(),
             desired_size: pool.desired_size(),
@@ -103,6 +109,7 @@ pub fn share_budget(
         limit(&mut bids, &own, LARGEST_POOL.into());
     }
 
+    bids.sort_by_key(|bid| !bid.is_likely);
     let mut scopes = BTreeMap::<_, Vec<_>>::new();
     for (at, bid) in bids.iter().enumerate() {
         Scope::all_of(&bid.class).for_each(|scope| scopes.entry(scope).or_default().push(at));
@@ -118,7 +125,7 @@ pub fn share_budget(
 
     // What is still to be trimmed counts against the budget until it is.
     let mut left = limits.budget.saturating_sub(bids.iter().map(|bid| bid.spare).sum());
-    for Bid { node, class, spare, desired_size, granted } in bids {
+    for Bid { node, class, spare, desired_size, granted, .. } in bids {
         let growth = granted.saturating_sub(spare);
         let stale = Scope::all_of(&class)
             .filter(|scope| desired_size > spare && room(scope).is_none_or(|room| !room.fresh));
@@ -168,5 +175,9 @@ fn forecast(snapshot: &Snapshot, sizing: &Sizing) -> BTreeMap<Class, Forecast> {
         };
         (share != Forecast::default()).then(|| (class.clone(), share))
     };
-    totals.into_iter().filter_map(share).collect()
+    let mut forecasts = BTreeMap::from_iter(totals.into_iter().filter_map(share));
+    for class in snapshot.spare_classes.iter().filter(|_| open <= MOST_NODES_FOR_SPARES) {
+        forecasts.entry(class.clone()).or_insert(Forecast { trend: 1, ..Forecast::default() });
+    }
+    forecasts
 }

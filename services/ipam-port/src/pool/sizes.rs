@@ -83,6 +83,8 @@ impl Demand {
 #[derive(Clone, Debug, Default)]
 pub struct Pool {
     pub demand: Demand,
+    /// It is the common class, or the node has pods of it.
+    pub is_in_use: bool,
     /// The positions in the ledger of the ports that are idle or soon will be.
     pub ports: Vec<usize>,
 }
@@ -139,7 +141,11 @@ impl Sizing<'_> {
         }
         let pooled = self.pooled_driver(node).is_some();
         signs.retain(|class, _| pooled && class.subnets.is_subset(self.open));
-        let pool = |signs| Pool { demand: Demand::of(&self.settings.limits, node, signs), ports: Vec::new() };
+        let pool = |signs: Signs| Pool {
+            demand: Demand::of(&self.settings.limits, node, signs),
+            is_in_use: signs.common || signs.live > 0,
+            ports: Vec::new(),
+        };
         let mut pools: BTreeMap<_, _> =
             signs.into_iter().map(|(class, signs)| (class.clone(), pool(signs))).collect();
         for (at, port) in ports.iter().enumerate() {

@@ -74,6 +74,7 @@ impl Handover<'_> {
             self.hand_over_ports(node, ledger?).await?;
         }
         self.inventory.remove_if(self.consent, &self.inventory.forwarding().await?).await?;
+        self.remove_spares().await?;
         self.hand_over_networks().await?;
         self.inventory.disown(self.consent).await?;
         // The original leaves this load balancer to the installer.
@@ -160,6 +161,19 @@ impl Handover<'_> {
         let vifs = vif::vifs(ledger, &self.cluster.held_by(pod), !pod.addresses.is_empty(), places);
         let created = api.create(&PostParams::default(), &KuryrPort::of(pod, vifs)).await;
         created.map(drop).map_err(failed(&format!("create the KuryrPort {key}")))
+    }
+
+    async fn remove_spares(&self) -> Result<()> {
+        let mut resources = self.inventory.list().await?;
+        resources.retain(|it| matches!(it, Resource::Network(it) if it.name.starts_with(network::SPARE_UID)));
+        self.inventory.remove_if(self.consent, &resources).await?;
+        let api = Api::<KuryrNetwork>::namespaced(self.client.clone(), network::SPARE_NAMESPACE);
+        for (key, record) in self.cluster.networks.iter().filter(|(_, record)| network::is_spare(record)) {
+            if self.consent.to_remove(format!("the KuryrNetwork {key}"))? {
+                finalizers::remove_record(&api, &key.name, &record.uid, network::FINALIZER).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn hand_over_networks(&self) -> Result<()> {

@@ -135,6 +135,7 @@ sections! { |s|
         pub pools: Vec<String> =
             s.text("pod_subnet_pool").into_iter().chain(s.text("pod_subnet_pool_v6")).collect(),
         pub create_in_advance: bool,
+        pub spare_networks: usize,
         pub max_networks: usize,
         pub router_per_project: bool,
     }

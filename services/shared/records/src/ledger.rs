@@ -306,6 +306,13 @@ impl Ledger {
     }
 }
 
+impl Subnet {
+    /// If so, a namespace may have taken it since this was read.
+    pub fn is_spare(&self) -> bool {
+        self.namespace == crate::network::SPARE_UID
+    }
+}
+
 impl Holder {
     pub fn pod(&self) -> ObjectName {
         ObjectName::new(&self.namespace, &self.name)

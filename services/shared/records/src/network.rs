@@ -10,6 +10,18 @@ use serde_json::json;
 
 pub const FINALIZER: &str = "kuryrnetwork.finalizers.kuryr.openstack.org";
 
+/// A spare is a network that waits for a namespace. Its record is here, where no tenant writes.
+pub const SPARE_NAMESPACE: &str = "kube-system";
+pub const SPARE_PREFIX: &str = "kuryr-spare-";
+/// Stands for the namespace's UID in a spare's name in Neutron, so that no pod may use it.
+pub const SPARE_UID: &str = "00000000-0000-0000-0000-000000000000";
+
+pub fn is_spare(record: &proto::KuryrNetwork) -> bool {
+    record.namespace == SPARE_NAMESPACE
+        && record.name.starts_with(SPARE_PREFIX)
+        && record.existing_subnets.is_empty()
+}
+
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "openstack.org", version = "v1", kind = "KuryrNetwork", namespaced, shortname = "kns")]
 #[kube(status = "Status", doc = "A network for the pods of its namespace.")]

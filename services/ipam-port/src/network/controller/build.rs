@@ -23,6 +23,14 @@ use kuryr_config::VifDriver;
 const SUBNET_FAILED: &str = "CreateSubnetFailed";
 const ROUTING_FAILED: &str = "AddingSubnetToRouterFailed";
 
+pub enum Built {
+    Whole,
+    /// Pods can start on it, and it has yet to be tidied.
+    FromSpare,
+    /// Another replica has named other subnets meanwhile, or another namespace has taken the spare.
+    Overtaken,
+}
+
 impl NetworkController {
     /// The best first. `recorded` is the ID in the KuryrNetwork, which only says where else to look.
     pub(super) async fn find_networks(
@@ -32,6 +40,9 @@ impl NetworkController {
     ) -> Result<Vec<Owned<Network>>> {
         let (namespace, ownership) = (&name.record.namespace, &self.neutron.ownership);
         let project = Tenant::new(self.index.lock().inputs(), namespace).network_project().ok();
+        // A spare's record still names its network for a moment after a namespace has taken it.
+        let is_shared = name.is_spare()
+            && self.index.lock().networks().filter(|it| it.network_id == recorded).count() > 1;
         let (neutron, name) = (self.neutron.urgent(), name.to_string());
         let mut found = neutron.networks(&[("name", &name)]).await?;
         if !recorded.is_empty() && found.iter().all(|each| each.id != recorded) {
@@ -42,6 +53,7 @@ impl NetworkController {
         for each in found {
             // Its project's members can rename it, and it would then be lost for good.
             let is_renamed = each.id == recorded
+                && !is_shared
                 && project.as_ref() == Some(&each.project_id)
                 && NetworkName::parse(&each.name).is_none();
             let marked =
@@ -57,29 +69,35 @@ impl NetworkController {
         Ok(networks)
     }
 
-    /// False if another replica has named other subnets meanwhile.
     pub(super) async fn build_network(
         &self,
         name: &NetworkName,
         record: &mut KuryrNetwork,
-    ) -> Result<bool, Problem> {
+    ) -> Result<Built, Problem> {
         let project = self.admit(name, record)?;
         if !record.has_finalizer {
             self.add_finalizer(record).await?;
         }
         let (neutron, text) = (self.neutron.urgent(), name.to_string());
-        let pools = self.config.namespace_subnet.pools.iter().map(|id| neutron.subnet_pool(id));
-        let (pools, found, is_current) = tokio::join!(
-            futures::future::try_join_all(pools),
+        let (spares, found, is_current) = tokio::join!(
+            self.find_spares(name, record),
             self.find_networks(name, &record.network_id),
             self.is_namespace(&record.namespace, &name.namespace_uid),
         );
         // Watches of two kinds have no order, so the record may be a namesake's. Its arrival queues the record again.
         if !is_current? {
-            return Ok(true);
+            return Ok(Built::Whole);
         }
-        let pools = pools.map_err(problem_of(SUBNET_FAILED))?;
         let mut found = found?;
+        // A network that someone else has named and marked like ours is in a project of theirs.
+        found.retain(|each| each.project_id == project || each.id == record.network_id);
+        let spare = spares?.into_iter().find(|spare| found.is_empty() && spare.network.project_id == project);
+        if let Some(spare) = spare {
+            return Ok(self.take_spare(name, record, spare).await?);
+        }
+
+        let pools = self.config.namespace_subnet.pools.iter().map(|id| neutron.subnet_pool(id));
+        let pools = futures::future::try_join_all(pools).await.map_err(problem_of(SUBNET_FAILED))?;
         let length = Some(record.prefix_length).filter(|length| *length > 0);
         if let Some((length, default)) = length.zip(pools.first().map(|pool| pool.default_length()))
             && length < default
@@ -88,8 +106,6 @@ impl NetworkController {
             return Err(Problem { reason: Reason::NotAllowed.event(), error });
         }
 
-        // A network that someone else has named and marked like ours is in a project of theirs.
-        found.retain(|each| each.project_id == project || each.id == record.network_id);
         let mut network = match found.first() {
             Some(network) => network.clone(),
             None => {
@@ -137,7 +153,7 @@ impl NetworkController {
             let mut status = addressing(&network.id, &described);
             status["routerId"] = json!(null);
             if !self.write_addressing(record, status).await? {
-                return Ok(false);
+                return Ok(Built::Overtaken);
             }
         }
         let router = self.route(&network, &subnets, !record.router_id.is_empty()).await;
@@ -149,11 +165,12 @@ impl NetworkController {
         }
 
         // The sweep comes back to whatever fails from here on.
+        self.vacate_spare(name, &network.id).await;
         present.retain(|twin| pools.iter().any(|pool| pool.id == twin.subnetpool_id));
         if let Err(error) = self.tidy(network, subnets, present, found.get(1..).unwrap_or_default()).await {
             tracing::warn!("KuryrNetwork {}: {error:#}", name.record);
         }
-        Ok(true)
+        Ok(Built::Whole)
     }
 
     async fn fit_to_trunks(&self, network: &mut Owned<Network>) -> Result<(), kuryr_cloud::Error> {
@@ -182,8 +199,9 @@ impl NetworkController {
             let subnet = index.listed_subnet(id).filter(|subnet| subnet.namespace == name.namespace_uid);
             subnet.is_some_and(|subnet| subnet.network_name == name.to_string())
         };
-        let within =
-            record.subnets.iter().any(is_its_own) || pooled.iter().take(limit).any(|it| it.uid == record.uid);
+        let within = name.is_spare()
+            || record.subnets.iter().any(is_its_own)
+            || pooled.iter().take(limit).any(|it| it.uid == record.uid);
         if !within {
             let why = format!("the namespace has its {limit} networks of max_networks");
             return refuse(Reason::NotAllowed, why);
@@ -199,8 +217,8 @@ impl NetworkController {
         }
     }
 
-    /// Marks the original's, sets the tags, which no create call takes, and deletes the twins that a lost reply
-    /// has left.
+    /// Marks the original's, renames a spare's subnets, sets the tags, which no create call takes, and deletes the
+    /// twins that a lost reply has left.
     async fn tidy(
         &self,
         mut network: Owned<Network>,
@@ -210,7 +228,11 @@ impl NetworkController {
     ) -> Result<()> {
         let (neutron, ownership) = (self.neutron.background(), &self.neutron.ownership);
         for mut subnet in Vec::from_iter(subnets.into_iter().filter_map(|it| network.subnet(it))) {
-            neutron.relabel(&mut subnet, &ownership.description, None).await?;
+            let is_outdated = subnet.name != network.name
+                && NetworkName::parse(&subnet.name).is_some_and(|it| it.is_spare());
+            neutron
+                .relabel(&mut subnet, &ownership.description, is_outdated.then_some(&network.name))
+                .await?;
             neutron.complete_tags(ownership, &mut subnet).await?;
         }
         neutron.relabel(&mut network, &ownership.description, None).await?;

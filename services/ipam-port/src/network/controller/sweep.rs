@@ -9,6 +9,7 @@ use kuryr_cloud::{
     neutron::{Network, Subnet},
 };
 use kuryr_proto::{KuryrNetwork, ObjectName};
+use kuryr_records::network::SPARE_UID;
 use kuryr_runtime::{
     controller::{
         Handle,
@@ -50,7 +51,8 @@ impl NetworkController {
             let own: Vec<_> = network.subnets.iter().filter_map(|id| subnets.get(id).copied()).collect();
             let in_order = |subnet: &&Subnet| {
                 let is_routed = routed.iter().any(|it| it.address_on(&subnet.id).is_some());
-                is_tagged(&subnet.tags) && record.subnets.contains(&subnet.id) && is_routed
+                let is_named = subnet.name == network.name || !subnet.name.starts_with(SPARE_UID);
+                is_named && is_tagged(&subnet.tags) && record.subnets.contains(&subnet.id) && is_routed
             };
             is_tagged(&network.tags) && own.len() == record.subnets.len() && own.iter().all(in_order)
         };
@@ -59,7 +61,7 @@ impl NetworkController {
             let index = self.index.lock();
             for record in index.networks() {
                 let (key, namespace) = (key_of(record), &index.namespace(&record.namespace).object);
-                let uid = namespace.as_ref().map(|it| it.uid.clone()).unwrap_or_default();
+                let uid = NetworkName::of(record, namespace.as_ref().map_or("", |it| &it.uid)).namespace_uid;
                 if record.existing_subnets.is_empty() {
                     let found = by_record.remove(&(uid, key.clone())).unwrap_or_default();
                     if !matches!(found[..], [network] if is_whole(record, network)) {

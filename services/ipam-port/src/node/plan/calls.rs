@@ -28,6 +28,9 @@ const PARALLEL_UPDATES: usize = 4;
 const GRACE: Duration = Duration::from_secs(30);
 /// One ClusterNetworkPolicy can need hundreds of groups, and bear on every pod.
 const GUARDRAILS_GRACE: Duration = Duration::from_secs(600);
+/// How long an idle port's update gives way to those of other nodes' pods, and how often it looks whether they are done.
+const YIELDING: Duration = Duration::from_secs(5);
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 /// How long work that no pod needs gives way to pods that are starting.
 pub const COURTESY: Duration = Duration::from_secs(30);
 
@@ -123,6 +126,11 @@ impl Planner<'_> {
         if regrouping {
             updates.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
         }
+        let (is_regrouping, now) = (self.input.around.is_regrouping, self.input.now);
+        updates.retain(|(job, port)| {
+            let is_idle = port.state == State::Changing && matches!(job, Job::Repair { urgent: false, .. });
+            !(is_idle && is_regrouping && now < port.since + YIELDING) || self.due(now + LOOK_AGAIN)
+        });
         let mut room = PARALLEL_UPDATES.saturating_sub(self.state.updates.len());
         for (job, port) in updates {
             let failed = self.state.failed_jobs.get(&port.id).filter(|failed| failed.job == job);

@@ -67,7 +67,7 @@ impl Planner<'_> {
             && !self.reserved.contains_key(&port.id)
     }
 
-    fn trim(&mut self, class: &Class, Pool { demand, ports: positions }: &Pool, ports: &mut [Port]) {
+    fn trim(&mut self, class: &Class, Pool { demand, ports: positions, .. }: &Pool, ports: &mut [Port]) {
         let Input { settings, grants, now, .. } = *self.input;
         let grant = grants.get(class).copied().unwrap_or_default();
         let is_cut = grant.granted < grant.desired_size;

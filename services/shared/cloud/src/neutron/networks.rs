@@ -29,6 +29,7 @@ resources! {
         pub tags: Vec<String>,
         pub created_at: String,
         pub segments: Vec<Segment>,
+        pub revision_number: u64,
     }
 
     pub struct Segment {
@@ -147,6 +148,12 @@ impl Neutron {
 
     pub async fn create_network(&self, label: Label<'_>, mtu: Option<u32>) -> Result<Owned<Network>> {
         self.create(label.with(json!({ "mtu": mtu }))).await.map(Owned)
+    }
+
+    /// Fails as `Stale` if it has changed since it was read, so of several who try, one succeeds.
+    pub async fn rename_if_unchanged(&self, Owned(own): &mut Owned<Network>, name: &str) -> Result<()> {
+        *own = self.update(&own.id, json!({"name": name}), Some(own.revision_number)).await?;
+        Ok(())
     }
 
     /// Lowers its MTU to this, if it is above. A create cannot ask for that, not knowing the cloud's largest.

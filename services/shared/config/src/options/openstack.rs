@@ -131,6 +131,8 @@ pub const NAMESPACE_SUBNET: &[Opt] = &[
     opt("pod_subnet_pool_v6", Uuid, "", "For dual stack: the ID of an IPv6 pool.").added().of(NamespaceSubnets),
     opt("create_in_advance", Bool, "false", "Give every namespace a network, without waiting for its first pod.")
         .added().of(NamespaceSubnets),
+    opt("spare_networks", Int(0, 100), "2", "The routed networks that are kept ready for new namespaces.")
+        .added().of(NamespaceSubnets),
     opt("max_networks", POSITIVE, "8", "The most networks that one namespace takes from the pool.")
         .added().of(NamespaceSubnets),
     opt("router_per_project", Bool, "false", "Give new subnets a router of their project as their gateway.")

@@ -1,0 +1,90 @@
+//! Gives a namespace a spare: a network that was made and routed in advance.
+//!
+//! A network is the namespace's whose name it bears. So one conditional rename hands it over, whoever else tries, and
+//! both records catch up with that like with any other state of Neutron's.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use kuryr_cloud::{ErrorKind, Mark, Owned, Priority, neutron::Network};
+use kuryr_proto::KuryrNetwork;
+use kuryr_records::{ledger::Subnet, network::SPARE_UID};
+use kuryr_runtime::{k8s::events::Subject, stream::store::Edit};
+use serde_json::json;
+
+use super::{NetworkController, addressing, build::Built, key_of};
+use crate::model::{
+    class::sorted,
+    network_name::{NetworkName, spare_names},
+};
+
+pub struct Spare {
+    record: Arc<KuryrNetwork>,
+    pub network: Owned<Network>,
+    subnets: Vec<Subnet>,
+}
+
+impl NetworkController {
+    /// Those that Neutron still has as their records say, if this record could take one.
+    pub(super) async fn find_spares(&self, name: &NetworkName, record: &KuryrNetwork) -> Result<Vec<Spare>> {
+        let (wanted, mut spares) = (spare_names(&self.config), Vec::new());
+        let ready =
+            Vec::from_iter(self.index.lock().ready_spares().filter(|it| wanted.contains(&it.name)).cloned());
+        if ready.is_empty() || name.is_spare() || record.prefix_length > 0 || !record.network_id.is_empty() {
+            return Ok(spares);
+        }
+        let ids = Vec::from_iter(ready.iter().map(|it| ("id", it.network_id.as_str())));
+        for network in
+            self.neutron.urgent().marked::<Network>(&self.neutron.ownership, Mark::Cluster, &ids).await?
+        {
+            let is_its = |record: &&Arc<KuryrNetwork>| {
+                network.name == NetworkName::of(record, SPARE_UID).to_string()
+                    && sorted(network.subnets.clone()) == sorted(record.subnets.clone())
+            };
+            let Some(record) = ready.iter().find(is_its).cloned() else { continue };
+            let mut subnets = Vec::new();
+            for id in &record.subnets {
+                subnets.push(self.neutron.subnet(id, Priority::Urgent).await?);
+            }
+            if subnets.iter().all(Subnet::is_spare) {
+                spares.push(Spare { record, network, subnets });
+            }
+        }
+        Ok(spares)
+    }
+
+    pub(super) async fn take_spare(
+        &self,
+        name: &NetworkName,
+        record: &mut KuryrNetwork,
+        spare: Spare,
+    ) -> Result<Built> {
+        let Spare { record: former, mut network, mut subnets } = spare;
+        match self.neutron.urgent().rename_if_unchanged(&mut network, &name.to_string()).await {
+            Err(error) if error.kind() == ErrorKind::Stale => return Ok(Built::Overtaken),
+            renamed => renamed?,
+        }
+        for subnet in &mut subnets {
+            (subnet.network_name, subnet.namespace) = (name.to_string(), name.namespace_uid.clone());
+            self.neutron.note_subnet(subnet.clone());
+        }
+        let mut status = addressing(&network.id, &subnets);
+        (status["routerId"], status["problem"]) = (json!(former.router_id), json!(null));
+        if !self.write_addressing(record, status).await? {
+            return Ok(Built::Overtaken);
+        }
+        let message = format!("the network {} is on the router {}", network.id, former.router_id);
+        self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
+        Ok(Built::FromSpare)
+    }
+
+    /// Blanks the record that had the network before, which then gets a new one.
+    pub(super) async fn vacate_spare(&self, name: &NetworkName, network_id: &str) {
+        let former = self.index.lock().spares().find(|it| it.network_id == network_id).cloned();
+        let Some(former) = former.filter(|_| !name.is_spare()) else { return };
+        let blank = Edit::Patch(json!({"status": null}));
+        if let Err(error) = self.records.write(&key_of(&former), Some(&former), blank).await {
+            tracing::warn!("KuryrNetwork {}: {error:#}", key_of(&former));
+        }
+    }
+}
