@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from .results import PEERS, Result, Results
 
 SLACK = 1.25
+WARM, STOCKED_BURST, BURST_CPU, FIRST_POD = 1.1, 1.15, 1.1, 2
+WARM_PERCENT = 90
 COLD_ALLOWANCE_S = 0.3
 ADMISSION_S = 0.5
 OCTAVIA_CONCURRENCY = 4  # the default of [octavia_defaults] max_concurrent_requests
@@ -25,6 +26,7 @@ class Row:
     target: str = ""
     limit: float | None = None  # unknown if a peer that it rests on was not run
     alone: tuple[str, float] | None = None  # a yardstick from our own lab, such as the cloud by itself
+    key: str = ""  # of the figure in each round, if the values are its medians
     ratios: dict[str, float] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -36,7 +38,12 @@ class Row:
     @property
     def is_rate(self) -> bool:
         """More is better."""
-        return self.unit.endswith("/s")
+        return self.unit.endswith(("/s", "%"))
+
+    def spread(self, peer: str) -> float | None:
+        """From the lowest round to the highest, as a share of the median."""
+        samples = [one[self.key] for one in self.result["rounds"].get(peer, []) if self.key in one]
+        return (max(samples) - min(samples)) / self.values[peer] if len(samples) > 1 and self.values[peer] else None
 
     @property
     def met(self) -> bool | None:
@@ -61,13 +68,13 @@ def count(result: Result, figure: str, key: str, limit: float | None = None) -> 
 
 
 def seconds(result: Result, figure: str, key: str) -> Row:
-    return Row(figure, "s", result, medians(result, key))
+    return Row(figure, "s", result, medians(result, key), key=key)
 
 
-def against(result: Result, figure: str, key: str, peer: str, factor: float | Fraction, unit: str = "s") -> Row:
+def against(result: Result, figure: str, key: str, peer: str, factor: float, unit: str = "s") -> Row:
     values = medians(result, key)
-    limit = float(factor) * values[peer] if peer in values else None
-    return Row(figure, unit, result, values, f"≤ {factor} {TIMES} {peer}", limit)
+    limit = factor * values[peer] if peer in values else None
+    return Row(figure, unit, result, values, f"≤ {factor} {TIMES} {peer}", limit, key=key)
 
 
 def against_cloud(result: Result, figure: str, key: str, service: str, alone_keys: list[str]) -> Row:
@@ -75,13 +82,13 @@ def against_cloud(result: Result, figure: str, key: str, service: str, alone_key
     name, values = f"{service} alone", medians(result, key)
     target = f"≤ {SLACK} {TIMES} {name}"
     if alone is None:
-        return Row(figure, "s", result, values, target)
-    return Row(figure, "s", result, values, target, SLACK * alone, (name, alone))
+        return Row(figure, "s", result, values, target, key=key)
+    return Row(figure, "s", result, values, target, SLACK * alone, (name, alone), key)
 
 
 def pods(result: Result) -> Iterator[Row]:
-    yield against(result, "Warm pod start, to the same node", "median_s", "floor", SLACK)
-    yield against(result, "Warm pod start, to another node", "other_node_median_s", "floor", SLACK)
+    yield against(result, "Warm pod start, to the same node", "median_s", "floor", WARM)
+    yield against(result, "Warm pod start, to another node", "other_node_median_s", "floor", WARM)
     yield count(result, "Port calls while a warm pod starts", "port_calls_per_start", 0)
 
 
@@ -97,19 +104,31 @@ def churn(result: Result) -> Iterator[Row]:
 def cold(result: Result) -> Iterator[Row]:
     values, create = medians(result, "median_s"), medians(result, "port_create_s")
     limit = values["floor"] + create["ours"] + COLD_ALLOWANCE_S if "floor" in values and create else None
-    yield Row("Cold pod start", "s", result, values, f"≤ floor + port create + {COLD_ALLOWANCE_S} s", limit)
+    yield Row("Cold pod start", "s", result, values, f"≤ floor + port create + {COLD_ALLOWANCE_S} s", limit, key="median_s")
     yield seconds(result, "↳ Neutron alone, one port create", "port_create_s")
 
 
+def shares(result: Result) -> Iterator[Row]:
+    yield seconds(result, "↳ of that, Kuryr's services and agents", "kuryr_cpu_s")
+    yield seconds(result, "↳ of that, the userspace switch", "switch_cpu_s")
+
+
 def stocked_burst(result: Result) -> Iterator[Row]:
-    yield against(result, "Burst of 50, with 50 in the pool", "last_s", "floor", SLACK)
+    yield against(result, "Burst of 50, with 50 in the pool", "last_s", "floor", STOCKED_BURST)
     yield seconds(result, "↳ CPU time of the machine", "cpu_s")
+    yield from shares(result)
 
 
 def burst(result: Result) -> Iterator[Row]:
     ways = {"neutron_bulk": "40 ports in one call", "neutron_batches": "40 ports in 4 calls at once"}
-    yield against_cloud(result, "Burst of 50, default pool", "last_s", "Neutron", [f"{way}_s" for way in ways])
-    yield seconds(result, "↳ CPU time of the machine", "cpu_s")
+    yield seconds(result, "Burst of 50, default pool", "last_s")
+    yield seconds(result, "↳ Neutron idle, from the last pod's creation to the last port's", "neutron_idle_s")
+    cpu = seconds(result, "↳ CPU time of the machine", "cpu_s")
+    alone = [value for way in ways for value in medians(result, f"{way}_cpu_s").values()]
+    cpu.target = f"≤ {BURST_CPU} {TIMES} (floor + Neutron alone)"
+    cpu.limit = BURST_CPU * (cpu.values["floor"] + min(alone)) if "floor" in cpu.values and alone else None
+    yield cpu
+    yield from shares(result)
     for way, words in ways.items():
         yield seconds(result, f"↳ Neutron alone, {words}", f"{way}_s")
         yield seconds(result, "↳ CPU time of the machine for that", f"{way}_cpu_s")
@@ -158,8 +177,8 @@ def traffic(result: Result, among: str) -> Iterator[Row]:
         name, straight = "straight", medians(result, f"{key}_straight")
         alone = (name, straight["ours"]) if "ours" in straight else None
         figure, limit = f"{words} through a cluster IP, among {among} Services", alone and NEARLY * alone[1]
-        yield Row(figure, unit, result, medians(result, f"{key}_service"), f"≥ {NEARLY} {TIMES} {name}", limit, alone)
-        yield Row("↳ straight to the pod", unit, result, straight)
+        yield Row(figure, unit, result, medians(result, f"{key}_service"), f"≥ {NEARLY} {TIMES} {name}", limit, alone, f"{key}_service")
+        yield Row("↳ straight to the pod", unit, result, straight, key=f"{key}_straight")
 
 
 def among_few(result: Result) -> Iterator[Row]:
@@ -180,15 +199,19 @@ def among_many(result: Result) -> Iterator[Row]:
 
 
 def namespace(result: Result) -> Iterator[Row]:
-    yield against(result, "First pod in a new namespace", "first_pod_s", "original", Fraction(1, 3))
+    first = seconds(result, "First pod in a new namespace", "first_pod_s")
+    floor = {peer: value for peer, value in medians(result, "median_s").items() if peer == "floor"}
+    target, limit = f"≤ {FIRST_POD} {TIMES} floor", FIRST_POD * floor["floor"] if floor else None
+    yield Row(first.figure, "s", result, first.values | floor, target, limit, key=first.key)
     yield seconds(result, "↳ Neutron alone, network, subnet and router interface", "neutron_alone_s")
     yield against(result, "Later pod in that namespace", "median_s", "floor", SLACK)
 
 
 def many_namespaces(result: Result) -> Iterator[Row]:
     yield count(result, "100 namespaces: most idle ports", "peak_idle", IDLE_BUDGET)
-    for which in ("later", "all"):
-        yield Row(f"↳ warm starts, in % of {which} pods", "", result, summarize(result, f"{which}_warm_percent", min))
+    later, every = (summarize(result, f"{which}_warm_percent", min) for which in ("later", "all"))
+    yield Row("↳ warm starts of later pods", "%", result, later)
+    yield Row("↳ warm starts of all pods", "%", result, every, f"≥ {WARM_PERCENT} %", WARM_PERCENT)
 
 
 def policy(result: Result) -> Iterator[Row]:
@@ -200,7 +223,7 @@ def policy(result: Result) -> Iterator[Row]:
 def pods_under_policy(result: Result) -> Iterator[Row]:
     name, without = "without one", medians(result, "without_policy_s")["ours"]
     under, target = medians(result, "under_policy_s"), f"≤ {SLACK} {TIMES} {name}"
-    yield Row("Warm pod start under a policy", "s", result, under, target, SLACK * without, (name, without))
+    yield Row("Warm pod start under a policy", "s", result, under, target, SLACK * without, (name, without), "under_policy_s")
     yield seconds(result, f"↳ {name}", "without_policy_s")
     admitted = medians(result, "admitted_s")
     yield Row("New pod, until an isolated peer admits it", "s", result, admitted, f"≤ {ADMISSION_S} s", ADMISSION_S)
@@ -210,7 +233,7 @@ def pods_under_policy(result: Result) -> Iterator[Row]:
 def pods_under_guardrails(result: Result) -> Iterator[Row]:
     name, without = "without them", medians(result, "without_s")["ours"]
     figure, target = "Warm pod start under ten cluster policies and an identity", f"≤ {SLACK} {TIMES} {name}"
-    yield Row(figure, "s", result, medians(result, "under_s"), target, SLACK * without, (name, without))
+    yield Row(figure, "s", result, medians(result, "under_s"), target, SLACK * without, (name, without), "under_s")
     yield seconds(result, f"↳ {name}", "without_s")
 
 
@@ -243,6 +266,6 @@ def rows(results: Results) -> list[Row]:
 
 
 def quantity(value: float, unit: str) -> str:
-    places = {"s": 3, "Gbit/s": 2, "MiB": 1, "/s": 0}
+    places = {"s": 3, "Gbit/s": 2, "MiB": 1, "/s": 0, "%": 0}
     digits = f"{value:.{places[unit]}f}" if unit else f"{round(value, 2):g}"
     return f"{digits} {unit}".strip()

@@ -9,10 +9,15 @@ def origin(result: Result) -> str:
     return f"{rounds} round{'s' * (rounds != 1)} on {result['date']}. {result['setup']}"
 
 
+def value(row: Row, peer: str) -> str:
+    spread = row.spread(peer)
+    return quantity(row.values[peer], row.unit) + ("" if spread is None else f" ({spread:.0%})")
+
+
 def cells(row: Row) -> list[str]:
-    values = [quantity(row.values[peer], row.unit) if peer in row.values else "" for peer in PEERS]
+    values = [value(row, peer) if peer in row.values else "" for peer in PEERS]
     ratios = ", ".join(f"{ratio:.{2 if ratio >= 0.1 else 3}f} {TIMES} {name}" for name, ratio in row.ratios.items())
-    is_fixed = row.target == f"≤ {row.limit} {row.unit}"
+    is_fixed = row.target[2:] == f"{row.limit} {row.unit}"
     bound = f" = {quantity(row.limit, row.unit)}" if row.unit and row.limit is not None and not is_fixed else ""
     return [row.figure, *values, ratios, row.target + bound, {True: "yes", False: "**no**", None: ""}[row.met]]
 

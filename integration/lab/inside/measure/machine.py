@@ -40,6 +40,19 @@ def cpu_seconds() -> float:
     return (user + nice + system + irq + softirq) / TICKS_PER_SECOND
 
 
+def cpu_seconds_of(program: str) -> float:
+    """That of the lab's running processes of this name."""
+    ticks = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            name, _, fields = (process / "stat").read_text().partition("(")[2].rpartition(")")
+        except OSError:
+            continue  # it has ended
+        if name == program:
+            ticks += sum(map(int, fields.split()[11:13]))
+    return ticks / TICKS_PER_SECOND
+
+
 def busy_cores(window: float) -> float:
     before = cpu_seconds()
     time.sleep(window)

@@ -12,7 +12,7 @@ from typing import Any
 from . import peer, workload
 from .cloud import Call, Recording, neutron, settle, settle_balancers
 from .kube import NAMESPACE
-from .machine import Figures, cpu_seconds, kuryr_memory_mib, timed, until
+from .machine import Figures, cpu_seconds, cpu_seconds_of, kuryr_memory_mib, timed, until
 from .peer import FAR, NEAR, NODE
 from .workload import BACKENDS, CROWD, RESIDENTS, SPARE, arrivals
 
@@ -110,16 +110,30 @@ def churn() -> Figures:
     return {"port_calls_per_pod": sum(call.is_for_a_port for call in recording.neutron()) / CHURNED}
 
 
+def idle_seconds(calls: list[Call], since: float) -> float:
+    """How long Neutron had no call, from then until it had made the last port."""
+    end = max((call.end for call in calls if call.method == "POST" and call.is_for_a_port), default=since)
+    idle = 0.0
+    for call in sorted((call for call in calls if call.start < end), key=lambda call: call.start):
+        idle, since = idle + max(0, call.start - since), max(since, call.end)
+    return idle
+
+
+def processor_times() -> Figures:
+    return {"cpu_s": cpu_seconds(), "kuryr_cpu_s": cpu_seconds_of("kuryr"), "switch_cpu_s": cpu_seconds_of("ovs-vswitchd")}
+
+
 def start_crowd(pool: int) -> Figures:
     if peer.name() == "ours":
         peer.fill_pool(pool)
     settle()
-    cpu = cpu_seconds()
+    recording, before = Recording(), processor_times()
     created = workload.start(CROWD)
     times = [arrivals[NEAR][name] - start for name, start in created.items()]
     return {
         "last_s": max(arrivals[NEAR][name] for name in CROWD) - min(created.values()),
-        "cpu_s": cpu_seconds() - cpu,
+        **{name: seconds - before[name] for name, seconds in processor_times().items()},
+        "neutron_idle_s": idle_seconds(recording.neutron(), max(created.values())),
         "median_s": statistics.median(times),
         "max_s": max(times),
     }
