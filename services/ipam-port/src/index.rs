@@ -32,7 +32,7 @@ use kuryr_runtime::{
 
 pub use self::{admission::Wait, ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
 use crate::{
-    desired::{DesiredPorts, Inputs, resolve, tenant::Tenant},
+    desired::{DesiredPorts, Inputs, resolve},
     model::{
         class::{Class, sorted},
         lookup::{Answer, Lookup},
@@ -205,13 +205,13 @@ impl Index {
     }
 
     pub fn ready_spares(&self) -> impl Iterator<Item = &Arc<KuryrNetwork>> {
-        self.spares().filter(|it| !it.router_id.is_empty() && !it.subnets.is_empty())
+        self.spares().filter(|it| !it.router_id.is_empty() && !it.subnets.is_empty() && it.problem.is_empty())
     }
 
     /// None where each namespace has a group of its own.
     fn spare_classes(&self) -> Vec<Class> {
         let (settings, groups) = (&self.config.kubernetes, &self.config.neutron_defaults.pod_security_groups);
-        let project = Tenant::new(self.inputs(), SPARE_NAMESPACE).project(settings.pod_project_driver).ok();
+        let project = self.config.neutron_defaults.project.clone();
         let project = project.filter(|_| settings.groups_driver != GroupsDriver::Namespace);
         let class = |spare: &Arc<KuryrNetwork>| {
             let (subnets, groups) = (spare.subnets.iter().cloned().collect(), sorted(groups.clone()));

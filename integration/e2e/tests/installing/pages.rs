@@ -90,12 +90,13 @@ mod slow {
         let used = neutron::ports(&format!("project_id={}", env("LAB_TENANT_A"))).len();
         neutron::update("quota", &env("LAB_TENANT_A"), json!({"port": used}));
         let starved = Namespace::lasting();
-        let pod = starved.start("starved", NODE1);
+        // One of them gets the idle port of a spare network.
+        let pods = ["first", "second"].map(|name| starved.start(name, NODE1));
         eventually("status names the quota", || {
             such_that(kuryr("status").outcome().stdout.to_lowercase(), |it| it.contains("quota"))
         });
         run("operating", "A full quota");
-        pod.serves();
+        pods.iter().for_each(|pod| _ = pod.serves());
 
         [&namespace, &starved].iter().for_each(|it| it.delete());
         [&namespace, &starved].iter().for_each(|it| it.await_gone());

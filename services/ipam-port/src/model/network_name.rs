@@ -47,13 +47,10 @@ impl std::fmt::Display for NetworkName {
 /// The names of the spares' records. They change with the settings that shape a network, so no outdated one is taken.
 pub fn spare_names(config: &Config) -> Vec<String> {
     let (own, defaults) = (&config.namespace_subnet, &config.neutron_defaults);
-    let shape = json!([
-        own.pools,
-        own.pod_router,
-        own.router_per_project,
-        defaults.project,
-        defaults.network_device_mtu
-    ]);
+    let routes = own
+        .router_per_project
+        .then(|| (defaults.service_subnets(), &config.pod_vif_nested.worker_nodes_subnets));
+    let shape = json!([own.pools, own.pod_router, routes, defaults.project, defaults.network_device_mtu]);
     let (shape, count) =
         (digest(&shape), if config.kubernetes.namespace_subnets { own.spare_networks } else { 0 });
     (1..=count).map(|number| format!("{SPARE_PREFIX}{}-{number}", &shape[..6])).collect()

@@ -14,7 +14,8 @@ use serde_json::json;
 use super::{NetworkController, Problem, addressing, problem_of, take_turn};
 use crate::neutron::target::BindTarget;
 use crate::{
-    desired::{Reason, Stall, tenant::Tenant},
+    desired::{Reason, Resolved, Stall, tenant::Tenant},
+    index::Index,
     model::network_name::NetworkName,
 };
 use kuryr_cloud::neutron::VALUES_PER_FILTER;
@@ -31,6 +32,13 @@ pub enum Built {
     Overtaken,
 }
 
+fn project_of(index: &Index, name: &NetworkName) -> Resolved<String> {
+    match &index.config.neutron_defaults.project {
+        Some(project) if name.is_spare() => Ok(project.clone()),
+        _ => Tenant::new(index.inputs(), &name.record.namespace).network_project(),
+    }
+}
+
 impl NetworkController {
     /// The best first. `recorded` is the ID in the KuryrNetwork, which only says where else to look.
     pub(super) async fn find_networks(
@@ -39,7 +47,7 @@ impl NetworkController {
         recorded: &str,
     ) -> Result<Vec<Owned<Network>>> {
         let (namespace, ownership) = (&name.record.namespace, &self.neutron.ownership);
-        let project = Tenant::new(self.index.lock().inputs(), namespace).network_project().ok();
+        let project = project_of(&self.index.lock(), name).ok();
         // A spare's record still names its network for a moment after a namespace has taken it.
         let is_shared = name.is_spare()
             && self.index.lock().networks().filter(|it| it.network_id == recorded).count() > 1;
@@ -114,8 +122,10 @@ impl NetworkController {
                 made.await.map_err(anyhow::Error::from)?
             }
         };
-        if network.subnets.is_empty() {
-            self.fit_to_trunks(&mut network).await.map_err(anyhow::Error::from)?;
+        if network.subnets.is_empty()
+            && let Some(most) = self.mtu_of_trunks().await?
+        {
+            neutron.limit_mtu(&mut network, most).await.map_err(anyhow::Error::from)?;
         }
         let label = self.neutron.ownership.label(&network.project_id, &text);
         let mut present = Vec::new();
@@ -173,19 +183,14 @@ impl NetworkController {
         Ok(Built::Whole)
     }
 
-    async fn fit_to_trunks(&self, network: &mut Owned<Network>) -> Result<(), kuryr_cloud::Error> {
+    pub(super) async fn mtu_of_trunks(&self) -> Result<Option<u32>> {
         let targets = {
             let index = self.index.lock();
             let all = index.nodes().map(|(name, _)| BindTarget::of(&index, name));
             // A sample, so that a namespace costs one call however many nodes there are.
             Vec::from_iter(all.filter(|it| it.driver == VifDriver::NestedVlan).take(VALUES_PER_FILTER / 2))
         };
-        if !targets.is_empty()
-            && let Some(most) = self.neutron.mtu_of_trunks(targets).await?
-        {
-            self.neutron.urgent().limit_mtu(network, most).await?;
-        }
-        Ok(())
+        Ok(if targets.is_empty() { None } else { self.neutron.mtu_of_trunks(targets).await? })
     }
 
     /// The project in which to build, if the namespace may have this network.
@@ -210,7 +215,7 @@ impl NetworkController {
             let why = format!("the name is over {} characters", NetworkName::LONGEST_RECORD_NAME);
             return refuse(Reason::Invalid, why);
         }
-        match Tenant::new(index.inputs(), &record.namespace).network_project() {
+        match project_of(&index, name) {
             Ok(project) => Ok(project),
             Err(Stall::Refused(reason, why)) => refuse(reason, why),
             Err(Stall::Pending) => refuse(Reason::Unavailable, "the namespace is gone".into()),

@@ -18,6 +18,8 @@ use crate::model::{
     network_name::{NetworkName, spare_names},
 };
 
+const WITHDRAWN: &str = "-withdrawn";
+
 pub struct Spare {
     record: Arc<KuryrNetwork>,
     pub network: Owned<Network>,
@@ -33,6 +35,7 @@ impl NetworkController {
         if ready.is_empty() || name.is_spare() || record.prefix_length > 0 || !record.network_id.is_empty() {
             return Ok(spares);
         }
+        let largest = self.mtu_of_trunks().await?;
         let ids = Vec::from_iter(ready.iter().map(|it| ("id", it.network_id.as_str())));
         for network in
             self.neutron.urgent().marked::<Network>(&self.neutron.ownership, Mark::Cluster, &ids).await?
@@ -42,6 +45,11 @@ impl NetworkController {
                     && sorted(network.subnets.clone()) == sorted(record.subnets.clone())
             };
             let Some(record) = ready.iter().find(is_its).cloned() else { continue };
+            // Nodes have joined since it was made, whose trunks cannot carry it.
+            if largest.is_some_and(|most| network.mtu > Some(most)) {
+                self.records.write(&key_of(&record), Some(&record), Edit::Delete).await?;
+                continue;
+            }
             let mut subnets = Vec::new();
             for id in &record.subnets {
                 subnets.push(self.neutron.subnet(id, Priority::Urgent).await?);
@@ -76,6 +84,19 @@ impl NetworkController {
         let message = format!("the network {} is on the router {}", network.id, former.router_id);
         self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
         Ok(Built::FromSpare)
+    }
+
+    /// Before a spare is torn down, it gets a name that no record has, so that nobody takes it meanwhile. If the teardown
+    /// is cut short, that makes it an orphan. False if it has changed since it was read.
+    pub(super) async fn withdraw_spare(&self, network: &Owned<Network>) -> Result<bool> {
+        if !network.name.starts_with(SPARE_UID) || network.name.ends_with(WITHDRAWN) {
+            return Ok(true);
+        }
+        let name = format!("{}{WITHDRAWN}", network.name);
+        match self.neutron.background().rename_if_unchanged(&mut network.clone(), &name).await {
+            Err(error) if error.kind() == ErrorKind::Stale => Ok(false),
+            renamed => Ok(renamed.map(|()| true)?),
+        }
     }
 
     /// Blanks the record that had the network before, which then gets a new one.

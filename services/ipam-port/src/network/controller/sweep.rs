@@ -84,7 +84,9 @@ impl NetworkController {
 
     async fn delete_orphans(&self, uid: String, key: ObjectName, own: Vec<&Owned<Network>>) -> Result<u32> {
         if self.is_namespace(&key.namespace, &uid).await?
-            && self.records.read(&key).await?.is_some_and(|it| it.existing_subnets.is_empty())
+            && self.records.read(&key).await?.is_some_and(|it| {
+                it.existing_subnets.is_empty() && NetworkName::of(&it, &uid).namespace_uid == uid
+            })
         {
             return Ok(0);
         }

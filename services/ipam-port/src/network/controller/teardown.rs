@@ -58,6 +58,7 @@ impl NetworkController {
         }
         let found = self.find_networks(name, &record.network_id).await;
         for network in found.map_err(problem_of(IN_USE))? {
+            self.vacate_spare(name, &network.id).await;
             if !self.tear_down(&network).await.map_err(problem_of(IN_USE))? {
                 return Ok(Some(RETRY));
             }
@@ -110,7 +111,11 @@ impl NetworkController {
                 )
             })
         };
-        for port in others.iter().chain(&interfaces).map(prove).collect::<Result<Vec<_>>>()? {
+        let proven = others.iter().chain(&interfaces).map(prove).collect::<Result<Vec<_>>>()?;
+        if !self.withdraw_spare(network).await? {
+            return Ok(false);
+        }
+        for port in proven {
             if port.is_router_interface() {
                 neutron.remove_interface(&port).await?
             } else {
