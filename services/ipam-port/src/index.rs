@@ -131,6 +131,7 @@ pub struct Index {
     networks: MultiMap<String, ObjectName>,
     subnets: HashMap<String, Subnet>,
     usage: HashMap<String, Usage>,
+    project_ports: HashMap<String, u64>,
     /// The subnets on which pools are of use.
     pub open: Arc<BTreeSet<String>>,
 }
@@ -172,6 +173,7 @@ impl Index {
             networks: MultiMap::default(),
             subnets: HashMap::new(),
             usage: HashMap::new(),
+            project_ports: HashMap::new(),
         }
     }
 

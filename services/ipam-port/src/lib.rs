@@ -50,7 +50,7 @@ use kuryr_runtime::{
         subscription::{Source, Subscription},
     },
 };
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 pub use crate::neutron::{
     forwarding::Reservation,
@@ -199,6 +199,7 @@ pub async fn run(
         budget: budget.clone(),
         lookups: lookups.clone(),
         inspector: Default::default(),
+        chores: Semaphore::new(8 * config.neutron.max_concurrent_requests as usize),
         client: client.clone(),
         shares: Shares::new(neutron.urgent(), None, config.neutron_defaults.project.clone()),
     });

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 
 use kuryr_cloud::neutron::Quota;
-use kuryr_records::ledger::Subnet;
+use kuryr_records::ledger::{Counts, Subnet};
 use kuryr_runtime::process::telemetry::label_value;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
-
-use crate::index::NodeEntry;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -53,13 +51,13 @@ impl Metrics {
         self.starts.get_or_create(&[("start", if warm { "warm" } else { "cold" })]).inc();
     }
 
-    pub fn count_ports<'a>(&self, nodes: impl Iterator<Item = &'a NodeEntry>) {
+    /// With each node's waiting pods.
+    pub fn count_ports(&self, nodes: impl Iterator<Item = (Counts, usize)>) {
         let (mut held, mut idle, mut in_transit, mut waiting) = (0, 0, 0, 0);
-        for node in nodes {
-            let counts = node.ledger().map(|ledger| ledger.counts()).unwrap_or_default();
+        for (counts, pods) in nodes {
             (held, idle, in_transit) =
                 (held + counts.held, idle + counts.idle, in_transit + counts.in_transit);
-            waiting += node.waiting().len();
+            waiting += pods;
         }
         for (state, count) in [("held", held), ("idle", idle), ("in_transit", in_transit)] {
             self.ports.get_or_create(&[("state", state)]).set(count.into());

@@ -172,7 +172,8 @@ impl Controller for PodController {
             }
             (Some((step, _)), Some((done, due))) if step == done && Instant::now() < due => (step, due),
             (Some((step, node)), _) => {
-                self.carry_out(key, &step, node).await?;
+                // Nearly all reconciles end before this, and each would have to move its future about.
+                Box::pin(self.carry_out(key, &step, node)).await?;
                 (step, Instant::now() + ECHO)
             }
         };

@@ -3,3 +3,4 @@
 pub mod budget;
 pub mod refresh;
 pub mod sizes;
+pub mod tally;

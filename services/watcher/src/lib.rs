@@ -22,9 +22,10 @@ use kuryr_config::Config;
 use kuryr_runtime::{
     Service, Stop,
     k8s::{Cluster, events::Events},
+    process::tls,
     stream::directory::{Directory, Listing, fingerprint},
 };
-use tonic::{service::Routes, transport::Identity};
+use tonic::service::Routes;
 
 pub use crate::listing::{Forbidden, list_once};
 use crate::{access::Gate, mirror::Mirrors, normalize as n, server::Server, throttle::Throttle};
@@ -44,12 +45,12 @@ pub async fn run(config: Arc<Config>, cluster: Cluster, stop: Stop) -> Result<()
     // The key never leaves this process; subscribers pin the certificate.
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new(["kuryr-watcher".to_owned()])?.self_signed(&key)?;
-    let identity = Identity::from_pem(certificate.pem(), key.serialize_pem());
+    let tls = tls::grpc_server(certificate.der().clone(), key.into())?;
     let hub = mirrors.hub.clone();
     let throttle = Throttle::new(move || hub.lock().node_addresses());
     let gate = Gate { client: cluster.client.clone(), throttle: throttle.clone() };
     let guarded = Server::routes(mirrors.clone(), Some(gate), &service);
-    service.serve_tls(config.watcher.port, identity, guarded, move |stream| throttle.accept(stream)).await?;
+    service.serve_tls(config.watcher.port, tls, guarded, move |stream| throttle.accept(stream)).await?;
     service.serve_locally(dir, Server::routes(mirrors, None, &service))?;
     service.serve_http(config.watcher.health_port, config.watcher.metrics_port).await?;
 

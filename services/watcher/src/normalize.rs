@@ -20,7 +20,7 @@ use kuryr_records::{
 };
 use kuryr_runtime::k8s::version;
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 pub use guardrails::ClusterNetworkPolicy;
 pub use machines::Machine;
@@ -103,7 +103,7 @@ pub struct Object<Spec, Status> {
 
 pub type Pod = Object<PodSpec, PodStatus>;
 pub type Node = Object<NodeSpec, NodeStatus>;
-pub type KuryrNode = Object<Value, Unused>;
+pub type KuryrNode = Object<Option<Box<RawValue>>, Unused>;
 /// As far as `status.vifs.NAME.vif.DATA.id`.
 pub type KuryrPort = Object<Value, pruning::Shallow<5>>;
 
@@ -314,7 +314,7 @@ impl Watched for Node {
 impl Watched for KuryrNode {
     fn normalize(self) -> Body {
         let (resource_version, name) = (version(&self.metadata), self.metadata.name.unwrap_or_default());
-        Body::KuryrNode(match Ledger::read(&self.spec) {
+        Body::KuryrNode(match Ledger::from_json(self.spec.as_deref().map_or("null", RawValue::get)) {
             Ok(ledger) => ledger.to_wire(name, resource_version),
             Err(problem) => {
                 proto::KuryrNode { name, resource_version, problem: problem.0, ..Default::default() }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kuryr_records::{
-    StoredLedger,
+    Ledger, StoredLedger,
     ledger::{Port, State, Subnet},
 };
 
@@ -36,6 +36,10 @@ impl Index {
         self.usage.get(subnet).copied().unwrap_or_default()
     }
 
+    pub fn ports_of_project(&self, project: &str) -> u64 {
+        self.project_ports.get(project).copied().unwrap_or_default()
+    }
+
     pub fn set_foreign(&mut self, subnet: &String, foreign: u64, touched: &mut Touched) {
         if self.usage(subnet).foreign != foreign {
             self.count(subnet, touched, |usage| usage.foreign = foreign);
@@ -64,6 +68,7 @@ impl Index {
         self.index_node_addresses(name, false);
         let node = self.edit(name, touched);
         let before = std::mem::replace(&mut node.stored, stored);
+        node.counts = node.ledger().map(Ledger::counts).unwrap_or_default();
         touched.audits.extend((before.is_some() && node.stored.is_none()).then(|| name.to_owned()));
         let last = before.as_ref().map(|it| it.resource_version).or(node.lost_version);
         node.lost_version = last.filter(|_| node.stored.is_none() && node.node.is_some());
@@ -105,6 +110,11 @@ impl Index {
             true => *count += u64::from(applies),
             false => *count -= u64::from(applies),
         };
+        let of_project = self.project_ports.entry(port.project.clone()).or_default();
+        step(of_project, true);
+        if *of_project == 0 {
+            self.project_ports.remove(&port.project);
+        }
         for address in &port.addresses {
             self.count(&address.subnet, touched, |usage| {
                 step(&mut usage.listed, true);

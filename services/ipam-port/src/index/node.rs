@@ -8,7 +8,7 @@ use std::{
 use kuryr_proto::{KuryrPort, Node, ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger, StoredLedger,
-    ledger::{Holder, Port},
+    ledger::{Counts, Holder, Port},
 };
 
 use crate::{desired::DesiredPorts, model::settings::PoolLimits};
@@ -20,6 +20,8 @@ const SHARERS: usize = 256;
 pub struct NodeEntry {
     pub node: Option<Node>,
     pub stored: Option<Arc<StoredLedger>>,
+    /// Those of the ledger, so that a look at all nodes need not go through their ports.
+    pub counts: Counts,
     /// The ledger has gone back in time, as after a restore of etcd, and has not been written since.
     pub is_restored: bool,
     /// That of a ledger that has been deleted, which a restore can bring back.

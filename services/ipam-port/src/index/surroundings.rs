@@ -143,6 +143,9 @@ impl Index {
 
 /// The IDs of the node's cooling ports that have such an address.
 pub(super) fn cooling(node: &NodeEntry, matches: impl Fn(&IpAddr) -> bool) -> BTreeSet<String> {
+    if node.counts.in_transit == 0 {
+        return BTreeSet::new();
+    }
     let is_such =
         |port: &&Port| port.state == State::Cooling && port.addresses.iter().any(|it| matches(&it.ip));
     node.ports().iter().filter(is_such).map(|port| port.id.clone()).collect()

@@ -34,7 +34,7 @@ use crate::{
     model::network_name::{NetworkName, spare_names},
     neutron::Client,
     node::controller::NodeController,
-    pool::{budget::Scope, refresh::PoolBudget},
+    pool::{refresh::PoolBudget, tally::Scope},
 };
 
 /// Gathers the changes of a burst into one write of the counts, and keeps that write off a pod's path.

@@ -34,7 +34,6 @@ use crate::{
     live::{API_DEADLINE, live_pod, now},
     metrics::Metrics,
     model::{driver, settings::Settings},
-    neutron::target::BindTarget,
     pool::sizes::pinned_size,
 };
 
@@ -138,10 +137,9 @@ impl Controller for NodeController {
                 _ => Span::none(),
             };
             state.begin(&job);
-            let (jobs, target, same) =
-                (self.jobs.clone(), BindTarget::of(&self.index.lock(), name), job.clone());
+            let (jobs, node, same) = (self.jobs.clone(), name.clone(), job.clone());
             let run = async move {
-                let report = jobs.run(target, &job).await;
+                let report = jobs.run(&node, &job).await;
                 Message::Finished(job, report)
             };
             cx.spawn(JOB_DEADLINE, run.instrument(span), |error| Message::Broken(same, error.to_string()));

@@ -13,6 +13,7 @@ use kuryr_runtime::k8s::{
     events::{Events, Subject},
     quota,
 };
+use tokio::sync::Semaphore;
 
 use super::state::{Finding, Job, Report};
 use crate::{
@@ -44,6 +45,8 @@ pub struct Jobs {
     pub inspector: Inspector,
     pub client: kube::Client,
     pub shares: Shares,
+    /// A job under way holds a copy of its node, and after a burst every node has several that wait for Neutron.
+    pub chores: Semaphore,
 }
 
 fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
@@ -51,10 +54,11 @@ fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
 }
 
 impl Jobs {
-    /// `target` has the ledger that permits the job.
-    pub(super) async fn run(&self, target: BindTarget, job: &Job) -> Report {
-        let (node, mut report) = (target.node.clone(), Report::default());
-        if let Err(failure) = self.call(target, job, &mut report).await {
+    /// The ledger that permits the job is stored.
+    pub(super) async fn run(&self, node: &str, job: &Job) -> Report {
+        let _turn = if job.is_chore() { self.chores.acquire().await.ok() } else { None };
+        let (target, mut report) = (BindTarget::of(&self.index.lock(), node), Report::default());
+        if let Err(failure) = Box::pin(self.call(target, job, &mut report)).await {
             report.failure = Some(failure);
         }
         if let Some(failure) = &report.failure {

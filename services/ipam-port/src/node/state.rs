@@ -95,6 +95,17 @@ pub enum Job {
 }
 
 impl Job {
+    /// Whether it can wait behind all others.
+    pub fn is_chore(&self) -> bool {
+        matches!(
+            self,
+            Self::Create { urgent: false, .. }
+                | Self::Repair { urgent: false, .. }
+                | Self::Rename { .. }
+                | Self::Delete { .. }
+        )
+    }
+
     /// The ledger's ports that the job changes.
     pub fn ports(&self) -> &[String] {
         match self {

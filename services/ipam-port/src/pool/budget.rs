@@ -1,33 +1,26 @@
 //! Shares out the room for pools among all nodes and classes. No I/O.
 //! Every replica sees all ledgers and works out the same grants, so they need not talk.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use kuryr_proto::pod::Life;
-use kuryr_records::{LARGEST_POOL, ledger::State};
+use kuryr_records::LARGEST_POOL;
 
 use crate::{
     index::Snapshot,
     model::{class::Class, settings::Settings},
-    pool::sizes::{self, Forecast, Grant, Sizing},
+    pool::{
+        sizes::{self, Forecast, Grant, Sizing},
+        tally::{Needs, Scope, Tally},
+    },
 };
 
 /// Up to so many nodes each keep a port on each spare network. With more, most of those would be made in vain.
 const MOST_NODES_FOR_SPARES: u32 = 10;
-
-/// Something that ports use up.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Scope {
-    Subnet(String),
-    Project(String),
-}
-
-impl Scope {
-    pub fn all_of(class: &Class) -> impl Iterator<Item = Self> {
-        class.subnets.iter().cloned().map(Self::Subnet).chain([Self::Project(class.project.clone())])
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Room {
@@ -37,7 +30,7 @@ pub struct Room {
     pub fresh: bool,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Budget {
     pub grants: HashMap<String, BTreeMap<Class, Grant>>,
     pub forecasts: BTreeMap<Class, Forecast>,
@@ -47,9 +40,18 @@ pub struct Budget {
     pub waits: BTreeMap<Scope, i64>,
 }
 
+/// What the last sharing has worked out.
+#[derive(Default)]
+pub struct Tallies {
+    pub of_nodes: HashMap<String, Tally>,
+    forecasts: BTreeMap<Class, Forecast>,
+    open: Arc<BTreeSet<String>>,
+}
+
 struct Bid<'a> {
     node: &'a String,
-    class: Class,
+    class: &'a Class,
+    scopes: &'a [Scope],
     /// Where the budget does not reach to a port for each pool, the likeliest to get a pod go first.
     is_likely: bool,
     spare: u32,
@@ -57,50 +59,50 @@ struct Bid<'a> {
     granted: u32,
 }
 
+impl Tallies {
+    fn update(&mut self, snapshot: &Snapshot, settings: &Settings, now: Timestamp) {
+        let sizing = Sizing { settings, open: &snapshot.open, forecasts: &BTreeMap::new(), now };
+        let mut earlier = std::mem::replace(&mut self.of_nodes, HashMap::with_capacity(snapshot.nodes.len()));
+        for (name, entry, _) in &snapshot.nodes {
+            let kept = earlier.remove_entry(name).filter(|(_, tally)| tally.holds_for(entry, now));
+            self.of_nodes.extend([kept.unwrap_or_else(|| (name.clone(), Tally::new(entry, &sizing)))]);
+        }
+        let forecasts = forecast(snapshot, &self.of_nodes, &sizing);
+        let is_same = forecasts == self.forecasts && snapshot.open == self.open;
+        (self.forecasts, self.open) = (forecasts, snapshot.open.clone());
+        let sizing = Sizing { forecasts: &self.forecasts, ..sizing };
+        for (name, entry, awaited) in &snapshot.nodes {
+            let (Some(node), Some(tally)) = (&entry.node, self.of_nodes.get_mut(name)) else { continue };
+            if !is_same || tally.needs.as_ref().is_none_or(|needs| needs.awaited != *awaited) {
+                tally.needs = Some(Needs::new(node, entry, awaited, &sizing));
+            }
+        }
+    }
+}
+
 /// Pods come first: each that holds or awaits a port takes one from what is left for the pools.
 pub fn share_budget(
     snapshot: &Snapshot,
     settings: &Settings,
+    tallies: &mut Tallies,
     room: impl Fn(&Scope) -> Option<Room>,
     now: Timestamp,
 ) -> Budget {
-    let (limits, none) = (&settings.limits, BTreeMap::new());
-    let sizing = Sizing { settings, open: &snapshot.open, forecasts: &none, now };
-    let forecasts = forecast(snapshot, &sizing);
-    let sizing = Sizing { forecasts: &forecasts, ..sizing };
-
-    let (mut budget, mut bids, mut for_pods) = (Budget::default(), Vec::new(), HashMap::<_, u64>::new());
-    for (name, of_node, awaited) in &snapshot.nodes {
-        let Some(node) = &of_node.node else { continue };
-        let pools = sizing.pools(node, of_node, of_node.ports(), awaited);
-        let pooled: BTreeSet<_> = pools.values().flat_map(|pool| &pool.ports).collect();
-        let others = of_node.ports().iter().enumerate().filter(|(at, _)| !pooled.contains(at));
-        let (mut subnets, mut projects) = (BTreeMap::<_, u64>::new(), BTreeMap::<_, u64>::new());
-        for (_, port) in others.filter(|(_, port)| port.state != State::Deleting) {
-            port.addresses.iter().for_each(|address| *subnets.entry(&address.subnet).or_default() += 1);
-            *projects.entry(&port.project).or_default() += 1;
-        }
-        let subnets = subnets.into_iter().map(|(id, count)| (Scope::Subnet(id.clone()), count));
-        let projects = projects.into_iter().map(|(id, count)| (Scope::Project(id.clone()), count));
-        for (scope, count) in subnets.chain(projects) {
-            *for_pods.entry(scope).or_default() += count;
-        }
-        for pod in of_node.waiting() {
-            for (_, requests) in of_node.desired_of(pod).and_then(|it| it.requests()).unwrap_or_default() {
-                for scope in BTreeSet::from_iter(requests.iter().flat_map(|it| Scope::all_of(&it.class))) {
-                    *for_pods.entry(scope.clone()).or_default() += 1;
-                    if !requests.iter().any(|request| request.is_particular()) {
-                        let oldest = budget.waits.entry(scope).or_insert(pod.created);
-                        *oldest = pod.created.min(*oldest);
-                    }
-                }
-            }
+    tallies.update(snapshot, settings, now);
+    let (mut budget, mut bids, mut for_pods) = (Budget::default(), Vec::new(), BTreeMap::<_, u64>::new());
+    for (node, ..) in &snapshot.nodes {
+        let Some(Needs { taken, waits, pools, .. }) = &tallies.of_nodes[node].needs else { continue };
+        taken.iter().for_each(|(scope, count)| *for_pods.entry(scope).or_default() += count);
+        for (scope, since) in waits {
+            let oldest = budget.waits.entry(scope.clone()).or_insert(*since);
+            *oldest = *since.min(oldest);
         }
         let first = bids.len();
-        bids.extend(pools.into_iter().map(|(class, pool)| Bid {
-            node: name,
-            is_likely: pool.is_in_use || snapshot.spare_classes.contains(&class),
+        bids.extend(pools.iter().map(|(class, scopes, pool)| Bid {
+            node,
             class,
+            scopes,
+            is_likely: pool.is_in_use || snapshot.spare_classes.contains(class),
             spare: pool.spare(),
             desired_size: pool.desired_size(),
             granted: pool.desired_size(),
@@ -112,31 +114,30 @@ pub fn share_budget(
     bids.sort_by_key(|bid| !bid.is_likely);
     let mut scopes = BTreeMap::<_, Vec<_>>::new();
     for (at, bid) in bids.iter().enumerate() {
-        Scope::all_of(&bid.class).for_each(|scope| scopes.entry(scope).or_default().push(at));
+        bid.scopes.iter().for_each(|scope| scopes.entry(scope).or_default().push(at));
     }
-    for (scope, members) in &scopes {
-        if let Some(room) = room(scope) {
-            let taken = for_pods.get(scope).copied().unwrap_or(0);
-            limit(&mut bids, members, room.capacity.saturating_sub(taken));
-        }
+    let rooms = BTreeMap::from_iter(scopes.keys().filter_map(|scope| Some((*scope, room(scope)?))));
+    for (scope, room) in &rooms {
+        let taken = for_pods.get(scope).copied().unwrap_or(0);
+        limit(&mut bids, &scopes[scope], room.capacity.saturating_sub(taken));
     }
     let all = Vec::from_iter(0..bids.len());
-    limit(&mut bids, &all, limits.budget.into());
+    limit(&mut bids, &all, settings.limits.budget.into());
 
     // What is still to be trimmed counts against the budget until it is.
-    let mut left = limits.budget.saturating_sub(bids.iter().map(|bid| bid.spare).sum());
-    for Bid { node, class, spare, desired_size, granted, .. } in bids {
+    let mut left = settings.limits.budget.saturating_sub(bids.iter().map(|bid| bid.spare).sum());
+    for Bid { node, class, scopes, spare, desired_size, granted, .. } in bids {
         let growth = granted.saturating_sub(spare);
-        let stale = Scope::all_of(&class)
-            .filter(|scope| desired_size > spare && room(scope).is_none_or(|room| !room.fresh));
-        let stale: Vec<_> = stale.collect();
+        let is_stale =
+            |scope: &&Scope| desired_size > spare && rooms.get(scope).is_none_or(|room| !room.fresh);
+        let stale = Vec::from_iter(scopes.iter().filter(is_stale));
         let may_grow = (1..=left).contains(&growth) && stale.is_empty();
         left -= if may_grow { growth } else { 0 };
-        budget.unread.extend(stale.into_iter().filter(|_| growth > 0));
+        budget.unread.extend(stale.into_iter().filter(|_| growth > 0).cloned());
         let grant = Grant { desired_size, granted, may_grow };
-        budget.grants.entry(node.clone()).or_default().insert(class, grant);
+        budget.grants.entry(node.clone()).or_default().insert(class.clone(), grant);
     }
-    Budget { forecasts, ..budget }
+    Budget { forecasts: tallies.forecasts.clone(), ..budget }
 }
 
 fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
@@ -146,7 +147,11 @@ fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
     }
 }
 
-fn forecast(snapshot: &Snapshot, sizing: &Sizing) -> BTreeMap<Class, Forecast> {
+fn forecast(
+    snapshot: &Snapshot,
+    tallies: &HashMap<String, Tally>,
+    sizing: &Sizing,
+) -> BTreeMap<Class, Forecast> {
     let mut totals = BTreeMap::<_, Forecast>::new();
     let (unscheduled, expiry) = (&snapshot.unscheduled, sizing.settings.limits.expiry.as_secs() as i64);
     // A pod that nothing can schedule must not hold idle ports for ever.
@@ -154,14 +159,9 @@ fn forecast(snapshot: &Snapshot, sizing: &Sizing) -> BTreeMap<Class, Forecast> {
     for desired in recent.filter(|it| it.life() == Life::Live).filter_map(|it| unscheduled.desired_of(it)) {
         desired.pool_classes.iter().take(1).for_each(|class| totals.entry(class).or_default().expected += 1);
     }
-    for (_, node, _) in &snapshot.nodes {
-        for port in node.ports() {
-            let Some((class, recent)) = sizing.sign_of(node, port) else { continue };
-            let pod = node.pod_on(port);
-            let unsettled = !class.has(port) || (recent && pod.is_some_and(|pod| pod.addresses.is_empty()));
-            let total = totals.entry(class).or_default();
-            (total.trend, total.unsettled) = (total.trend + u32::from(recent), total.unsettled || unsettled);
-        }
+    for (class, part) in tallies.values().flat_map(|tally| &tally.trends) {
+        let total = totals.entry(class).or_default();
+        (total.trend, total.unsettled) = (total.trend + part.trend, total.unsettled || part.unsettled);
     }
     let nodes = snapshot.nodes.iter().filter_map(|(_, entry, _)| entry.node.as_ref());
     let open = nodes.filter(|node| node.ready && !node.cordoned).count().max(1) as u32;

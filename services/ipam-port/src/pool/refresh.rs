@@ -14,12 +14,13 @@ use kuryr_runtime::{at_length, controller::queue::Queue, sharding::shards::Shard
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::{
-    budget::{Budget, Room, Scope, share_budget},
+    budget::{Budget, Room, Tallies, share_budget},
     sizes,
+    tally::Scope,
 };
 use crate::{
     index::{Index, Shared},
@@ -33,6 +34,7 @@ const FRESH: Duration = Duration::from_secs(30);
 /// A pod that has waited this long may be another replica's, stuck on a quota that we do not know is full.
 const LONG_WAIT: Duration = Duration::from_secs(5);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const NODES_AT_ONCE: usize = 2;
 const PARALLEL_READS: usize = 4;
 /// Up to this size every address matters, so ports are listed. Neutron's own count takes in the gateway's, and
 /// ours that no ledger has yet.
@@ -82,19 +84,26 @@ impl PoolBudget {
     }
 
     pub async fn run(self: Arc<Self>) -> Result<()> {
-        let mut next_read = Instant::now();
+        let (mut next_read, mut tallies) = (Instant::now(), Tallies::default());
         loop {
             let began = Instant::now();
-            let budget = Arc::new(at_length(|| self.share_budget()));
+            let budget = Arc::new(at_length(|| self.share_budget(&mut tallies)));
             let earlier = std::mem::replace(&mut *self.budget.lock(), budget.clone());
             let changed = budget.grants.iter().filter(|(node, grants)| {
                 earlier.grants.get(*node) != Some(grants) || earlier.forecasts != budget.forecasts
             });
-            self.nodes.push_behind(changed.map(|(node, _)| node.clone()));
+            let changed = Vec::from_iter(changed.map(|(node, _)| node.clone()));
             // However large the cluster, this takes a small share of one core.
             let pause = LEAST_PAUSE.max(began.elapsed() * 15);
+            // All at once, their plans and refills would stand before every pod that came meanwhile.
+            let (start, turns) = (Instant::now(), changed.chunks(NODES_AT_ONCE));
+            let spacing = pause / turns.len().max(1) as u32;
+            for (turn, nodes) in (0..).zip(turns) {
+                sleep_until(start + spacing * turn).await;
+                self.nodes.push_behind(nodes.iter().cloned());
+            }
             // The readings come after the pause, or in a large cluster they would be stale before they were used.
-            sleep(pause).await;
+            sleep_until(start + pause).await;
             if Instant::now() >= next_read {
                 let stuck = budget.waits.iter().filter(|(scope, since)| {
                     now().as_second() - **since >= LONG_WAIT.as_secs() as i64 && self.age(scope) >= LONG_WAIT
@@ -117,16 +126,23 @@ impl PoolBudget {
         }
     }
 
-    fn share_budget(&self) -> Budget {
+    fn share_budget(&self, tallies: &mut Tallies) -> Budget {
         let snapshot = {
             let index = self.index.lock();
             let subnets = index.listed_subnets();
             self.metrics.count_addresses(subnets.map(|it| (it, index.usage(&it.id).unused(it.size))));
             index.snapshot()
         };
+        let budget = share_budget(
+            &snapshot,
+            &self.settings,
+            tallies,
+            |scope| self.room(&self.index.lock(), scope),
+            now(),
+        );
         let own = snapshot.nodes.iter().filter(|(name, ..)| self.shards.holds(name));
-        self.metrics.count_ports(own.map(|(_, node, _)| &**node));
-        share_budget(&snapshot, &self.settings, |scope| self.room(&self.index.lock(), scope), now())
+        self.metrics.count_ports(own.map(|(name, node, _)| (node.counts, tallies.of_nodes[name].waiting)));
+        budget
     }
 
     /// Those in use, apart from subnets that only we have had ports on.
@@ -166,7 +182,7 @@ impl PoolBudget {
     }
 
     async fn read_quota(&self, project: &str) -> Result<u64, Error> {
-        let ours = self.index.lock().ports().filter(|port| port.project == project).count() as u64;
+        let ours = self.index.lock().ports_of_project(project);
         let quotas = self.neutron.background().quotas(project).await?;
         if self.config.neutron_defaults.project.as_deref() == Some(project) {
             self.metrics.record_quotas(&quotas);

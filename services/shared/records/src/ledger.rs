@@ -224,6 +224,14 @@ impl Ledger {
         Self::deserialize(spec).map_err(|error| Unreadable(error.to_string()))?.checked()
     }
 
+    /// As `read`. Each pod's start passes here, so only what cannot be read at once goes by way of a `Value`.
+    pub fn from_json(spec: &str) -> Result<Self, Unreadable> {
+        match serde_json::from_str::<Self>(spec) {
+            Ok(ledger) => ledger.checked(),
+            Err(_) => Self::read(&serde_json::from_str(spec).unwrap_or_default()),
+        }
+    }
+
     fn check_format(format: u64) -> Result<(), Unreadable> {
         let why = || Unreadable(format!("it has format {format}, and this release reads up to {FORMAT}"));
         if format > FORMAT.into() { Err(why()) } else { Ok(()) }

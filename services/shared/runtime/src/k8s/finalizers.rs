@@ -7,6 +7,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
+    core::Request,
 };
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -29,10 +30,13 @@ pub async fn set<K: Object>(
 ) -> Result<()> {
     let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
     let patch = Patch::Strategic(json!({"metadata": {"uid": uid, list: [finalizer]}}));
-    let patched = match K::kind(&()) == NetworkPolicy::kind(&()) {
-        true => api.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop),
-        false => api.patch_status(name, &PatchParams::default(), &patch).await.map(drop),
+    let (request, params) = (Request::new(api.resource_url()), PatchParams::default());
+    let request = match K::kind(&()) == NetworkPolicy::kind(&()) {
+        true => request.patch(name, &params, &patch),
+        false => request.patch_subresource("status", name, &params, &patch),
     };
+    // Nothing of the answer is needed, and a pod is long to parse.
+    let patched = api.clone().into_client().request_text(request?).await;
     or_gone(patched).map_err(failed(if present { "add the finalizer" } else { "remove the finalizer" }))
 }
 

@@ -4,15 +4,21 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use tokio::net::{TcpStream, UnixListener};
+use rustls::ServerConfig;
+use tokio::{
+    net::{TcpStream, UnixListener},
+    time::timeout,
+};
+use tokio_rustls::TlsAcceptor;
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
     service::Routes,
-    transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
+    transport::{Server, server::TcpIncoming},
 };
 use tonic_health::ServingStatus;
 
@@ -56,15 +62,26 @@ impl Service {
     pub async fn serve_tls(
         &mut self,
         port: u16,
-        identity: Identity,
+        tls: ServerConfig,
         routes: Routes,
         admit: impl Fn(&TcpStream) -> bool + Send + 'static,
     ) -> Result<()> {
         let incoming = TcpIncoming::from(listen(port).await?).with_nodelay(Some(true));
         let incoming = incoming.filter(move |stream| stream.as_ref().map_or(true, &admit));
+        // tonic's own acceptor takes no choice of key exchanges.
+        let acceptor = TlsAcceptor::from(Arc::new(tls));
+        let handshakes = incoming.map(move |stream| {
+            let handshake = stream.map(|stream| timeout(KEEPALIVE, acceptor.accept(stream)));
+            async move {
+                match handshake {
+                    Ok(handshake) => Some(Ok(handshake.await.ok()?.ok()?)),
+                    Err(error) => Some(Err(error)),
+                }
+            }
+        });
+        let incoming = futures::StreamExt::buffer_unordered(handshakes, usize::MAX).filter_map(|it| it);
         let server = Server::builder()
             .max_concurrent_streams(MOST_STREAMS)
-            .tls_config(ServerTlsConfig::new().identity(identity).timeout(KEEPALIVE))?
             .http2_keepalive_interval(Some(KEEPALIVE * 3))
             .http2_keepalive_timeout(Some(KEEPALIVE * 3))
             .add_routes(self.with_introspection(routes)?);

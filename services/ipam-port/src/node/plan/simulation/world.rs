@@ -17,7 +17,7 @@ use crate::{
         settings::PoolLimits,
     },
     node::state::Report,
-    pool::budget::{Room, share_budget},
+    pool::budget::{Room, Tallies, share_budget},
 };
 
 pub const SUBNET: &str = "11111111-1111-4111-8111-111111111111";
@@ -35,6 +35,7 @@ pub enum Fate {
 pub struct World {
     pub settings: Settings,
     pub index: Index,
+    tallies: Tallies,
     pub state: BTreeMap<&'static str, NodeState>,
     pub now: Timestamp,
     /// Each port with the node that it is bound to.
@@ -65,6 +66,7 @@ impl World {
         let mut world = Self {
             settings: Settings { limits, name_ports, ..Settings::new(&config) },
             index: Index::new(Arc::new(config)),
+            tallies: Tallies::default(),
             state: NODES[..nodes].iter().map(|node| (*node, NodeState::default())).collect(),
             now: Timestamp::from_second(1_000_000).unwrap(),
             neutron: BTreeMap::new(),
@@ -215,12 +217,12 @@ impl World {
                 .collect(),
             scaled_away: around.scaled_away.iter().map(|keep| keep.pod()).collect(),
         };
-        let budget = share_budget(
-            &self.index.snapshot(),
-            &self.settings,
-            |_| Some(Room { capacity: u64::MAX, fresh: true }),
-            self.now,
-        );
+        let room = |_: &_| Some(Room { capacity: u64::MAX, fresh: true });
+        let share = |tallies: &mut Tallies| {
+            share_budget(&self.index.snapshot(), &self.settings, tallies, room, self.now)
+        };
+        let budget = share(&mut self.tallies);
+        assert_eq!(budget, share(&mut Tallies::default()), "what is kept of the last sharing is out of date");
         let (grants, forecasts) = (&budget.grants.get(node).cloned().unwrap_or_default(), &budget.forecasts);
         let (settings, subnets, now) = (&self.settings, &self.subnets, self.now);
         let plan = plan(
