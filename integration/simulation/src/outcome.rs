@@ -21,6 +21,10 @@ fn texts<'a>(all: impl IntoIterator<Item = &'a Value>, field: &str) -> BTreeSet<
     all.into_iter().map(|it| it[field].text().to_owned()).collect()
 }
 
+fn is_spare(record: &Value) -> bool {
+    key(record).0 == "kube-system" && name(record).starts_with("kuryr-spare-")
+}
+
 impl World {
     pub fn ours<'a>(&'a self, kind: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
         self.cloud.neutron.all(kind).filter(|it| is_ours(it))
@@ -88,6 +92,24 @@ impl World {
                 wanted == present,
                 "the records and Neutron differ in the {kind}s {:?}",
                 &wanted ^ &present
+            );
+        }
+        let distinct = texts(records.iter().map(|it| &it["status"]), "netId").len();
+        ensure!(distinct == records.len(), "two records name one network: {records:?}");
+        let spares = records.iter().filter(|it| is_spare(it)).count();
+        ensure!(spares == 2 * usize::from(self.site.profile.namespace_subnets), "there are {spares} spares");
+        for pod in self.api.all("pods").iter().filter(|_| self.site.profile.namespace_subnets) {
+            let port = self
+                .cloud
+                .neutron
+                .get("port", &self.running[uid(pod)].port)
+                .ok()
+                .context("a port is gone")?;
+            let mut own = records.iter().filter(|it| key(it).0 == key(pod).0 && !is_spare(it));
+            ensure!(
+                own.any(|it| it["status"]["netId"] == port["network_id"]),
+                "{:?} is on another's network",
+                key(pod)
             );
         }
         Ok(())
@@ -182,17 +204,20 @@ impl World {
             })
     }
 
-    /// With no users' objects and no nodes, only the API server's load balancer and the shared groups may be left.
+    /// With no users' objects and no nodes, only the API server's load balancer, the shared groups and the spares may be left.
     pub fn is_bare(&self) -> Result<()> {
         self.is_as_desired()?;
         let groups =
             texts(self.ours("security_group").filter(|it| it["name"].text().contains(" defaults/")), "id");
         let vips = texts(self.cloud.octavia.all("loadbalancer"), "vip_port_id");
+        let records = self.api.all("kuryrnetworks");
+        let spares = texts(records.iter().filter(|it| is_spare(it)).map(|it| &it["status"]), "netId");
         let mut new =
             self.cloud.neutron.everything().filter(|(_, it)| !self.foreign.contains_key(it["id"].text()));
         let left = new.find(|(_, it)| {
             !["id", "security_group_id"].iter().any(|field| groups.contains(it[field].text()))
                 && !vips.contains(it["id"].text())
+                && !["id", "network_id"].iter().any(|field| spares.contains(it[field].text()))
         });
         ensure!(left.is_none(), "this has leaked: {left:?}");
         Ok(())

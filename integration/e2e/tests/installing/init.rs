@@ -70,6 +70,75 @@ fn start_coredns(namespace: &Namespace) -> String {
     namespace.service("dns").with("selector", json!({"app": "dns"})).with("ports", ports).create().ip
 }
 
+#[test]
+#[ignore = "needs the lab"]
+fn three_commands_lead_from_an_empty_project_to_a_pod_and_purge_empties_it_without_the_cluster() {
+    begin();
+    let outcomes = |flags| {
+        let (_, steps) = init(flags).findings();
+        Vec::from_iter(
+            steps
+                .iter()
+                .filter(|it| it["kind"] != "file" && it["kind"] != "quota")
+                .map(|it| it["outcome"].text().to_owned()),
+        )
+    };
+    such_that(outcomes("--dry-run"), |all| all.len() > 5 && all.iter().all(|it| it == "would be created"))
+        .unwrap();
+    assert!(in_project().is_empty() && !Path::new(DIR).exists());
+
+    println!("{}", init("").run());
+    kubectl("apply -k").arg(DIR).run();
+    kubectl("run first --image lab.test/busybox:1 --command -- sleep inf").run();
+    kubectl("wait pod first --for condition=Ready --timeout 4m").run();
+
+    such_that(outcomes(""), |all| all.iter().all(|it| it == "found")).unwrap();
+    let login = fs::read_to_string(format!("{DIR}/secret/clouds.yaml")).unwrap();
+    assert!(!login.contains("not-for-the-cluster") && !login.contains("\"lab\""), "a password was written");
+    let quota = cmd("openstack quota show --network -f value").arg(env("LAB_TENANT_A")).run();
+    assert!(!quota.lines().any(|line| line.replace('-', "_") == "security_groups 10"), "{quota}");
+    workload::await_all();
+    let namespace = Namespace::lasting();
+    let (server, web) =
+        (namespace.pod("a").on(NODE1).backend().create(), namespace.service("web").public().create());
+    server.serves();
+    Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
+    Client::outside().reaches(&web.await_published(), 80, &["a:7001"]);
+    Client::inside(&server).reaches_api_server();
+    await_nothing_amiss();
+    assert_eq!(Service::api_server().balancers().len(), 1, "under OVN, VMs can call every cluster IP");
+
+    let refusal = kuryr("purge --yes").attempt().unwrap_err();
+    assert!(refusal.contains("still runs"), "{refusal}");
+    kubectl("delete deployments,daemonsets -n kube-system --all").run();
+    within(SLOW, "Kuryr's pods are gone", || {
+        such_that(WORKLOADS.map(|it| it.pods().len()), |all| *all == [0; 5])
+    });
+    let (id, before) = (kube::cluster_id(), in_project());
+    let purge = |flags: &str| kuryr("purge --cloud empty --kubeconfig /nowhere").words(flags);
+    assert!(purge("").attempt().unwrap_err().contains(&id));
+    let listed = purge("--cluster-id").arg(&id).run();
+    assert!(listed.contains(&server.port().id) && listed.contains("application credential"), "{listed}");
+    assert!(purge("--yes --cluster-id").arg(&id).attempt().unwrap_err().contains("--even-active"));
+    assert_eq!(in_project(), before);
+
+    // A VM's subnet is on our router.
+    let project = env("LAB_TENANT_A");
+    cmd(&format!("openstack network create --project {project} vms")).run();
+    let subnet = cmd(&format!("openstack subnet create --project {project} --network vms --subnet-range 172.30.0.0/24 -f value -c id vms")).run();
+    let router = || neutron::list("router", &format!("project_id={project}")).remove(0);
+    let id_of_router = router()["id"].text().to_owned();
+    cmd(&format!("openstack router add subnet {id_of_router} vms")).run();
+    let left = purge("--yes --even-active --cluster-id").arg(&id).attempt().unwrap_err();
+    assert!(left.contains(subnet.trim()) && router()["external_gateway_info"].is_object(), "{left}");
+    cmd(&format!("openstack router remove subnet {id_of_router} vms")).run();
+    cmd("openstack network delete vms").run();
+    purge("--yes --cluster-id").arg(&id).run();
+    assert!(purge("--cluster-id").arg(&id).run().contains("Nothing bears the mark"));
+    assert_eq!(in_project(), [""; 0]);
+    assert_eq!(neutron::get("subnet", &env("LAB_POD_SUBNET"))["name"], "pods");
+}
+
 mod slow {
     use super::*;
 
@@ -262,79 +331,5 @@ mod slow {
             json!({"cniVersion": "1.0.0", "name": "multus", "type": "multus-shim"}),
         );
         eventually("Multus may come first", || findings().find("agents", "Success", "").map(drop));
-    }
-
-    #[test]
-    #[ignore = "needs the lab"]
-    fn three_commands_lead_from_an_empty_project_to_a_pod_and_purge_empties_it_without_the_cluster() {
-        begin();
-        let outcomes = |flags| {
-            let (_, steps) = init(flags).findings();
-            Vec::from_iter(
-                steps
-                    .iter()
-                    .filter(|it| it["kind"] != "file" && it["kind"] != "quota")
-                    .map(|it| it["outcome"].text().to_owned()),
-            )
-        };
-        such_that(outcomes("--dry-run"), |all| {
-            all.len() > 5 && all.iter().all(|it| it == "would be created")
-        })
-        .unwrap();
-        assert!(in_project().is_empty() && !Path::new(DIR).exists());
-
-        println!("{}", init("").run());
-        kubectl("apply -k").arg(DIR).run();
-        kubectl("run first --image lab.test/busybox:1 --command -- sleep inf").run();
-        kubectl("wait pod first --for condition=Ready --timeout 4m").run();
-
-        such_that(outcomes(""), |all| all.iter().all(|it| it == "found")).unwrap();
-        let login = fs::read_to_string(format!("{DIR}/secret/clouds.yaml")).unwrap();
-        assert!(
-            !login.contains("not-for-the-cluster") && !login.contains("\"lab\""),
-            "a password was written"
-        );
-        let quota = cmd("openstack quota show --network -f value").arg(env("LAB_TENANT_A")).run();
-        assert!(!quota.lines().any(|line| line.replace('-', "_") == "security_groups 10"), "{quota}");
-        workload::await_all();
-        let namespace = Namespace::lasting();
-        let (server, web) =
-            (namespace.pod("a").on(NODE1).backend().create(), namespace.service("web").public().create());
-        server.serves();
-        Client::on(NODE2).reaches(&web.ip, 80, &["a:7001"]);
-        Client::outside().reaches(&web.await_published(), 80, &["a:7001"]);
-        Client::inside(&server).reaches_api_server();
-        await_nothing_amiss();
-        assert_eq!(Service::api_server().balancers().len(), 1, "under OVN, VMs can call every cluster IP");
-
-        let refusal = kuryr("purge --yes").attempt().unwrap_err();
-        assert!(refusal.contains("still runs"), "{refusal}");
-        kubectl("delete deployments,daemonsets -n kube-system --all").run();
-        within(SLOW, "Kuryr's pods are gone", || {
-            such_that(WORKLOADS.map(|it| it.pods().len()), |all| *all == [0; 5])
-        });
-        let (id, before) = (kube::cluster_id(), in_project());
-        let purge = |flags: &str| kuryr("purge --cloud empty --kubeconfig /nowhere").words(flags);
-        assert!(purge("").attempt().unwrap_err().contains(&id));
-        let listed = purge("--cluster-id").arg(&id).run();
-        assert!(listed.contains(&server.port().id) && listed.contains("application credential"), "{listed}");
-        assert!(purge("--yes --cluster-id").arg(&id).attempt().unwrap_err().contains("--even-active"));
-        assert_eq!(in_project(), before);
-
-        // A VM's subnet is on our router.
-        let project = env("LAB_TENANT_A");
-        cmd(&format!("openstack network create --project {project} vms")).run();
-        let subnet = cmd(&format!("openstack subnet create --project {project} --network vms --subnet-range 172.30.0.0/24 -f value -c id vms")).run();
-        let router = || neutron::list("router", &format!("project_id={project}")).remove(0);
-        let id_of_router = router()["id"].text().to_owned();
-        cmd(&format!("openstack router add subnet {id_of_router} vms")).run();
-        let left = purge("--yes --even-active --cluster-id").arg(&id).attempt().unwrap_err();
-        assert!(left.contains(subnet.trim()) && router()["external_gateway_info"].is_object(), "{left}");
-        cmd(&format!("openstack router remove subnet {id_of_router} vms")).run();
-        cmd("openstack network delete vms").run();
-        purge("--yes --cluster-id").arg(&id).run();
-        assert!(purge("--cluster-id").arg(&id).run().contains("Nothing bears the mark"));
-        assert_eq!(in_project(), [""; 0]);
-        assert_eq!(neutron::get("subnet", &env("LAB_POD_SUBNET"))["name"], "pods");
     }
 }
