@@ -109,8 +109,8 @@ pub struct Index {
     unswapped: BTreeSet<ObjectName>,
     /// Those whose ports have yet to get their groups.
     regrouping: BTreeSet<ObjectName>,
-    /// The NetworkPolicies that name pods of other namespaces.
-    far_reaching: BTreeSet<ObjectName>,
+    /// The NetworkPolicies that name pods of other namespaces, by a label that those must have, if there is one.
+    far_reaching: MultiMap<Option<(String, String)>, ObjectName>,
     /// Those of the nodes' own ports, once policy has made them.
     pub host_groups: Option<Vec<String>>,
     pub machines: Arc<BTreeMap<ObjectName, Machine>>,
@@ -159,7 +159,7 @@ impl Index {
             unclassed: BTreeSet::new(),
             unswapped: BTreeSet::new(),
             regrouping: BTreeSet::new(),
-            far_reaching: BTreeSet::new(),
+            far_reaching: MultiMap::default(),
             machines: Arc::default(),
             node_addresses: MultiMap::default(),
             current_groups: MultiMap::default(),

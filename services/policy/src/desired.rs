@@ -130,7 +130,8 @@ impl Desired {
         (self.address_groups, self.addresses, self.claimed) = Default::default();
         let note = format!(
             "it has over {MOST_ENTRIES} rules, peers, exceptions and ports, or comes to over {MOST_RULES} security \
-             group rules, so it allows nothing; split it, or set [policy] peers = address_groups"
+             group rules, or ClusterNetworkPolicies cut it too finely, so it allows nothing; \
+             split it, or set [policy] peers = address_groups"
         );
         self.notes = [("KuryrPolicyError", note)].into();
     }

@@ -64,11 +64,7 @@ impl Index {
             Kind::StatefulSet => self.set_stateful_set(key, object!(StatefulSet), touched),
             Kind::NetworkPolicy => {
                 let policy = object!(NetworkPolicy);
-                let peers = policy.iter().flat_map(|it| it.rules()).flat_map(|rule| &rule.peers);
-                match peers.into_iter().any(|peer| peer.namespaces.is_some()) {
-                    true => self.far_reaching.insert(key),
-                    false => self.far_reaching.remove(&key),
-                };
+                self.index_reach(&key, policy.as_ref());
                 self.edit_namespace(namespace, touched, |it| drop(put(&mut it.policies, name, policy)))
             }
             Kind::ClusterNetworkPolicy => {

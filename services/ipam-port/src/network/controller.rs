@@ -64,6 +64,7 @@ pub struct State {
     is_doubted: bool,
     /// But not before this.
     rests_until: Option<Instant>,
+    taken_since: Option<Instant>,
     miscounted_since: Option<Instant>,
 }
 
@@ -114,7 +115,7 @@ impl Controller for NetworkController {
             let of_namespace = index.namespace(&key.namespace);
             (of_namespace.object.clone(), of_namespace.networks.get(&key.name).map(|it| (**it).clone()))
         };
-        let State { is_doubted, rests_until, miscounted_since } = std::mem::take(state);
+        let State { is_doubted, rests_until, taken_since, miscounted_since } = std::mem::take(state);
         let (Some(namespace), Some(mut record)) = (namespace, record) else { return Ok(None) };
         let name = NetworkName::of(&record, &namespace.uid);
         let outcome = if record.deleting {
@@ -123,6 +124,9 @@ impl Controller for NetworkController {
             || (name.is_spare() && !spare_names(&self.config).contains(&key.name))
         {
             return Ok(None);
+        } else if name.is_spare() && !record.taken_by.is_empty() {
+            let since = *state.taken_since.insert(taken_since.unwrap_or_else(Instant::now));
+            return self.await_handover(&name, &record, since).await;
         } else if !record.existing_subnets.is_empty() {
             self.check_existing(&mut record).await
         } else if let Some(until) = rests_until.filter(|until| *until > Instant::now()) {

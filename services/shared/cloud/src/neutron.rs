@@ -258,6 +258,7 @@ impl Neutron {
         }
     }
 
+    /// `if_revision` is no lock. When two writes collide in its database, Neutron repeats the loser without the condition.
     async fn update<T: Kind>(&self, id: &str, change: Value, if_revision: Option<u64>) -> Result<T> {
         let what = T::RESOURCE;
         let mut call = self.call(Method::PUT, what.one, &what.path(&[id]));

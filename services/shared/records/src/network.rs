@@ -15,6 +15,8 @@ pub const SPARE_NAMESPACE: &str = "kube-system";
 pub const SPARE_PREFIX: &str = "kuryr-spare-";
 /// Stands for the namespace's UID in a spare's name in Neutron, so that no pod may use it.
 pub const SPARE_UID: &str = "00000000-0000-0000-0000-000000000000";
+/// The annotation by which a namespace takes a spare.
+pub const TAKEN_BY: &str = "openstack.org/kuryr-taken-by";
 
 pub fn is_spare(record: &proto::KuryrNetwork) -> bool {
     record.namespace == SPARE_NAMESPACE
@@ -90,6 +92,12 @@ impl From<KuryrNetwork> for proto::KuryrNetwork {
         let status = status.unwrap_or_default();
         let usage = status.used.zip(status.free);
         Self {
+            taken_by: metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(TAKEN_BY))
+                .cloned()
+                .unwrap_or_default(),
             resource_version: crate::version(&metadata),
             has_finalizer: metadata.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER),
             deleting: metadata.deletion_timestamp.is_some(),

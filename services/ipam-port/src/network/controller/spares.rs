@@ -1,16 +1,24 @@
 //! Gives a namespace a spare: a network that was made and routed in advance.
 //!
-//! A network is the namespace's whose name it bears. So one conditional rename hands it over, whoever else tries, and
-//! both records catch up with that like with any other state of Neutron's.
+//! A network is the namespace's whose name it bears, so a rename hands it over. Neutron can let two renames at once
+//! succeed, whatever their conditions. So the taker first marks the spare's record, by compare-and-swap, and a network
+//! that has been marked is never offered again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use kuryr_cloud::{ErrorKind, Mark, Owned, Priority, neutron::Network};
 use kuryr_proto::KuryrNetwork;
-use kuryr_records::{ledger::Subnet, network::SPARE_UID};
-use kuryr_runtime::{k8s::events::Subject, stream::store::Edit};
+use kuryr_records::{
+    ledger::Subnet,
+    network::{SPARE_UID, TAKEN_BY},
+};
+use kuryr_runtime::{
+    k8s::events::Subject,
+    stream::store::{Conflict, Edit},
+};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::{NetworkController, addressing, build::Built, key_of};
 use crate::model::{
@@ -19,6 +27,8 @@ use crate::model::{
 };
 
 const WITHDRAWN: &str = "-withdrawn";
+/// How long a taker has to finish.
+const HANDOVER: Duration = Duration::from_secs(30);
 
 pub struct Spare {
     record: Arc<KuryrNetwork>,
@@ -30,8 +40,10 @@ impl NetworkController {
     /// Those that Neutron still has as their records say, if this record could take one.
     pub(super) async fn find_spares(&self, name: &NetworkName, record: &KuryrNetwork) -> Result<Vec<Spare>> {
         let (wanted, mut spares) = (spare_names(&self.config), Vec::new());
-        let ready =
-            Vec::from_iter(self.index.lock().ready_spares().filter(|it| wanted.contains(&it.name)).cloned());
+        let is_open = |it: &KuryrNetwork| {
+            wanted.contains(&it.name) && (it.taken_by.is_empty() || it.taken_by == name.to_string())
+        };
+        let ready = Vec::from_iter(self.index.lock().ready_spares().filter(|it| is_open(it)).cloned());
         if ready.is_empty() || name.is_spare() || record.prefix_length > 0 || !record.network_id.is_empty() {
             return Ok(spares);
         }
@@ -58,6 +70,7 @@ impl NetworkController {
                 spares.push(Spare { record, network, subnets });
             }
         }
+        spares.sort_by_key(|spare| spare.record.taken_by.is_empty());
         Ok(spares)
     }
 
@@ -68,6 +81,11 @@ impl NetworkController {
         spare: Spare,
     ) -> Result<Built> {
         let Spare { record: former, mut network, mut subnets } = spare;
+        let mark = Edit::Patch(json!({"metadata": {"annotations": {TAKEN_BY: name.to_string()}}}));
+        match self.records.write(&key_of(&former), Some(&former), mark).await {
+            Err(error) if error.is::<Conflict>() => return Ok(Built::Overtaken),
+            marked => drop(marked?),
+        }
         match self.neutron.urgent().rename_if_unchanged(&mut network, &name.to_string()).await {
             Err(error) if error.kind() == ErrorKind::Stale => return Ok(Built::Overtaken),
             renamed => renamed?,
@@ -103,9 +121,31 @@ impl NetworkController {
     pub(super) async fn vacate_spare(&self, name: &NetworkName, network_id: &str) {
         let former = self.index.lock().spares().find(|it| it.network_id == network_id).cloned();
         let Some(former) = former.filter(|_| !name.is_spare()) else { return };
-        let blank = Edit::Patch(json!({"status": null}));
-        if let Err(error) = self.records.write(&key_of(&former), Some(&former), blank).await {
+        if let Err(error) = self.blank(&former).await {
             tracing::warn!("KuryrNetwork {}: {error:#}", key_of(&former));
         }
+    }
+
+    async fn blank(&self, spare: &KuryrNetwork) -> Result<()> {
+        let blank = Edit::Patch(json!({"metadata": {"annotations": {TAKEN_BY: null}}, "status": null}));
+        self.records.write(&key_of(spare), Some(spare), blank).await.map(drop)
+    }
+
+    /// For a marked spare, whose taker may have died. Its network is given up, since the rename may yet arrive.
+    pub(super) async fn await_handover(
+        &self,
+        name: &NetworkName,
+        spare: &KuryrNetwork,
+        since: Instant,
+    ) -> Result<Option<Duration>> {
+        if since.elapsed() < HANDOVER {
+            return Ok(Some(HANDOVER.saturating_sub(since.elapsed())));
+        }
+        for network in self.find_networks(name, "").await? {
+            if !self.withdraw_spare(&network).await? {
+                return Ok(Some(Duration::ZERO));
+            }
+        }
+        self.blank(spare).await.map(|()| None)
     }
 }

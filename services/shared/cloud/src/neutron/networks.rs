@@ -150,7 +150,7 @@ impl Neutron {
         self.create(label.with(json!({ "mtu": mtu }))).await.map(Owned)
     }
 
-    /// Fails as `Stale` if it has changed since it was read, so of several who try, one succeeds.
+    /// Fails as `Stale` if it has changed since it was read.
     pub async fn rename_if_unchanged(&self, Owned(own): &mut Owned<Network>, name: &str) -> Result<()> {
         *own = self.update(&own.id, json!({"name": name}), Some(own.revision_number)).await?;
         Ok(())
