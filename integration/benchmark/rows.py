@@ -104,7 +104,9 @@ def churn(result: Result) -> Iterator[Row]:
 def cold(result: Result) -> Iterator[Row]:
     values, create = medians(result, "median_s"), medians(result, "port_create_s")
     limit = values["floor"] + create["ours"] + COLD_ALLOWANCE_S if "floor" in values and create else None
-    yield Row("Cold pod start", "s", result, values, f"≤ floor + port create + {COLD_ALLOWANCE_S} s", limit, key="median_s")
+    yield Row(
+        "Cold pod start", "s", result, values, f"≤ floor + port create + {COLD_ALLOWANCE_S} s", limit, key="median_s"
+    )
     yield seconds(result, "↳ Neutron alone, one port create", "port_create_s")
 
 
@@ -177,7 +179,16 @@ def traffic(result: Result, among: str) -> Iterator[Row]:
         name, straight = "straight", medians(result, f"{key}_straight")
         alone = (name, straight["ours"]) if "ours" in straight else None
         figure, limit = f"{words} through a cluster IP, among {among} Services", alone and NEARLY * alone[1]
-        yield Row(figure, unit, result, medians(result, f"{key}_service"), f"≥ {NEARLY} {TIMES} {name}", limit, alone, f"{key}_service")
+        yield Row(
+            figure,
+            unit,
+            result,
+            medians(result, f"{key}_service"),
+            f"≥ {NEARLY} {TIMES} {name}",
+            limit,
+            alone,
+            f"{key}_service",
+        )
         yield Row("↳ straight to the pod", unit, result, straight, key=f"{key}_straight")
 
 
@@ -223,7 +234,9 @@ def policy(result: Result) -> Iterator[Row]:
 def pods_under_policy(result: Result) -> Iterator[Row]:
     name, without = "without one", medians(result, "without_policy_s")["ours"]
     under, target = medians(result, "under_policy_s"), f"≤ {SLACK} {TIMES} {name}"
-    yield Row("Warm pod start under a policy", "s", result, under, target, SLACK * without, (name, without), "under_policy_s")
+    yield Row(
+        "Warm pod start under a policy", "s", result, under, target, SLACK * without, (name, without), "under_policy_s"
+    )
     yield seconds(result, f"↳ {name}", "without_policy_s")
     admitted = medians(result, "admitted_s")
     yield Row("New pod, until an isolated peer admits it", "s", result, admitted, f"≤ {ADMISSION_S} s", ADMISSION_S)

@@ -120,7 +120,11 @@ def idle_seconds(calls: list[Call], since: float) -> float:
 
 
 def processor_times() -> Figures:
-    return {"cpu_s": cpu_seconds(), "kuryr_cpu_s": cpu_seconds_of("kuryr"), "switch_cpu_s": cpu_seconds_of("ovs-vswitchd")}
+    return {
+        "cpu_s": cpu_seconds(),
+        "kuryr_cpu_s": cpu_seconds_of("kuryr"),
+        "switch_cpu_s": cpu_seconds_of("ovs-vswitchd"),
+    }
 
 
 def start_crowd(pool: int) -> Figures:
