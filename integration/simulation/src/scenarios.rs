@@ -145,14 +145,17 @@ pub async fn lost_state(seed: u64) -> Result<u64> {
         world.found_cluster();
         world.add_node(NODES[0]);
         world.running.clear();
-        world.deletions
+        world.deletions.len()
     };
     run.upset_a_process();
     run.pass(4 * REST).await?;
     {
         let world = run.world.lock();
-        let (deletions, limit) = (world.deletions - before, world.site.config.kubernetes.max_orphans);
-        ensure!(deletions <= limit as usize, "{deletions} resources were deleted");
+        let (deletions, limit) = (&world.deletions[before..], world.site.config.kubernetes.max_orphans);
+        for kind in deletions {
+            let count = deletions.iter().filter(|it| *it == kind).count();
+            ensure!(count <= limit as usize, "{count} {kind} were deleted");
+        }
         let events = world.api.all("events");
         let pleas = Vec::from_iter(events.iter().filter(|it| it["reason"] == "KuryrDeletionWithheld"));
         for kind in ["ports", "load balancers", "security groups"] {

@@ -67,8 +67,8 @@ pub struct World {
     /// Of Kuryr's, apart from logins, Leases and Events.
     pub last_write: (Instant, String),
     pub cloud_writes: usize,
-    /// Without rules, which follow their peers.
-    pub deletions: usize,
+    /// The kind of each. Without rules, which follow their peers.
+    pub deletions: Vec<String>,
     /// Of every call so far.
     pub trace: DefaultHasher,
 }
@@ -96,7 +96,7 @@ impl World {
             violation: None,
             last_write: (Instant::now(), String::new()),
             cloud_writes: 0,
-            deletions: 0,
+            deletions: Vec::new(),
             trace: DefaultHasher::new(),
         };
         world.found_cluster();
@@ -160,8 +160,8 @@ impl World {
             if response.is_success() {
                 let is_rule = request.path.iter().any(|it| it == "security-group-rules");
                 self.cloud_writes += usize::from(target == Target::Cloud);
-                self.deletions +=
-                    usize::from(target == Target::Cloud && request.method == "DELETE" && !is_rule);
+                let is_deletion = target == Target::Cloud && request.method == "DELETE" && !is_rule;
+                self.deletions.extend(request.path.iter().rev().nth(1).filter(|_| is_deletion).cloned());
                 if let Err(fault) = self.check_write(target, request) {
                     self.violate(format!("after {who}: {request}, {fault}"));
                 }
