@@ -33,6 +33,9 @@ pub(crate) struct Rig {
     _janitor: Child,
 }
 
+/// Their calls and ports would upset the tests that count these.
+const NO_SPARES: &str = "namespace_subnet.spare_networks=0";
+
 pub(crate) fn rig() -> &'static Rig {
     static RIG: LazyLock<Rig> = LazyLock::new(|| {
         let _janitor = start_janitor();
@@ -129,9 +132,9 @@ fn for_proxy() -> String {
 /// The proxies end with this process, however it ends, and Kuryr must then be deployed without them.
 /// A child does that when its input closes. It holds a lock meanwhile, for which the next run waits.
 fn start_janitor() -> Child {
-    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy $0";
+    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy $0 $1";
     let mut janitor = Command::new("setsid")
-        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script, profile()])
+        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script, profile(), NO_SPARES])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -163,7 +166,7 @@ impl Rig {
              kubernetes.api_root=https://{control}:{API_PORT}
              kubernetes.port_debug=true
              kubernetes.watch_read_timeout=5
-             namespace_subnet.spare_networks=0
+             {NO_SPARES}
              tracing.otlp_endpoint=http://{control}:{OTLP_PORT}
              vif_pool.ports_pool_min={MIN}
              vif_pool.ports_pool_batch={BATCH}

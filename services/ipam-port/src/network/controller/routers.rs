@@ -34,6 +34,15 @@ async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>> {
 }
 
 impl NetworkController {
+    /// The call of a replica that has lost the shard can outlast it. If the interface were removed meanwhile, the
+    /// switches could hear of it last, and keep a route for a range that the next namespace gets.
+    pub(super) async fn is_being_routed(&self, network: &Network) -> Result<bool> {
+        Ok(interfaces(&self.neutron.background(), network)
+            .await?
+            .iter()
+            .any(|it| may_be_unfinished(it, now())))
+    }
+
     pub(super) fn pod_router(&self) -> &str {
         self.config.namespace_subnet.pod_router.as_deref().unwrap_or_default()
     }

@@ -59,7 +59,9 @@ impl NetworkController {
         let found = self.find_networks(name, &record.network_id).await;
         for network in found.map_err(problem_of(IN_USE))? {
             self.vacate_spare(name, &network.id).await;
-            if !self.tear_down(&network).await.map_err(problem_of(IN_USE))? {
+            let is_early = record.router_id.is_empty()
+                && self.is_being_routed(&network).await.map_err(problem_of(IN_USE))?;
+            if is_early || !self.tear_down(&network).await.map_err(problem_of(IN_USE))? {
                 return Ok(Some(RETRY));
             }
         }
