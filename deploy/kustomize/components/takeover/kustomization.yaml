@@ -31,6 +31,14 @@ patches:
       spec:
         template:
           spec:
+            # The original's controller has the same ports, and on its node ipam-port restarts until that has gone.
+            affinity:
+              podAntiAffinity:
+                preferredDuringSchedulingIgnoredDuringExecution:
+                  - weight: 100
+                    podAffinityTerm:
+                      topologyKey: kubernetes.io/hostname
+                      labelSelector: {matchLabels: {name: kuryr-controller}}
             containers:
               - name: ipam-port
                 env:
