@@ -122,14 +122,16 @@ pub fn a_terminating_backend_keeps_its_connections_and_serves_while_it_is_the_la
 pub fn backends_may_be_on_the_hosts_network_or_written_by_hand(world: &World) {
     let port = 7100 + u16::from(world.is_policed);
     let _on_host = Client::on(NODE1).serve("host", port);
-    let addresses = NODE1.cmd("ip -j address show scope global").json();
-    let cloud =
-        addresses.as_array().into_iter().flatten().flat_map(|link| link["addr_info"].as_array()).flatten();
-    let ipv6 = cloud
-        .filter(|it| it["family"] == "inet6" && it["deprecated"].is_null())
-        .filter_map(|it| it["local"].as_str());
-    let own =
-        Vec::from_iter([NODE1.address].into_iter().chain(ipv6.filter(|ip| ip.starts_with("fd00:250:"))));
+    // Just after the deployment, the host's port may not be plugged yet.
+    let own = eventually("the node has an address of each family", || {
+        let links = NODE1.cmd("ip -j address show scope global").json();
+        let all =
+            links.as_array().into_iter().flatten().flat_map(|link| link["addr_info"].as_array()).flatten();
+        let current = all.filter(|it| it["deprecated"].is_null()).filter_map(|it| it["local"].as_str());
+        let own = [NODE1.address].into_iter().chain(current.filter(|ip| ip.starts_with("fd00:250:")));
+        such_that(Vec::from_iter(own.map(String::from)), |own| own.len() >= families().len())
+    });
+    let own = Vec::from_iter(own.iter().map(String::as_str));
     world.admit(&Vec::from_iter(
         own.iter().copied().chain([kuryr_integration::env("CONTROL").as_str()]).map(block),
     ));
