@@ -234,7 +234,12 @@ impl<'a> Run<'a> {
         // The namespace's arrival queues the Service again.
         let Some(project) = self.project().transpose().map_err(|why| anyhow!(why))? else { return Ok(None) };
         // A deleted record is made anew, unless it may be all that leads back to an unmarked floating IP.
-        if entry.record.as_ref().is_some_and(|stored| stored.deleting && stored.floating_ip.is_none()) {
+        // A namespace that is being deleted admits no new one, and without it the load balancer would be an orphan.
+        let is_ending =
+            self.controller.index.lock().namespaces.get(&service.namespace).is_some_and(|it| it.deleting);
+        if !is_ending
+            && entry.record.as_ref().is_some_and(|stored| stored.deleting && stored.floating_ip.is_none())
+        {
             return self.record.remove().await.map(|()| None);
         }
         // A new record for a Service that vanished with the old one would lead past the limit on deletions.
