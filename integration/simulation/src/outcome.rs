@@ -83,6 +83,10 @@ impl World {
         Ok(())
     }
 
+    fn port_of(&self, pod: &Value) -> Result<&Value> {
+        self.cloud.neutron.get("port", &self.running[uid(pod)].port).ok().context("a port is gone")
+    }
+
     fn networks_are_right(&self) -> Result<()> {
         let records = self.api.all("kuryrnetworks");
         for (kind, field) in [("network", "netId"), ("subnet", "subnetId")] {
@@ -99,12 +103,7 @@ impl World {
         let spares = records.iter().filter(|it| is_spare(it)).count();
         ensure!(spares == 2 * usize::from(self.site.profile.namespace_subnets), "there are {spares} spares");
         for pod in self.api.all("pods").iter().filter(|_| self.site.profile.namespace_subnets) {
-            let port = self
-                .cloud
-                .neutron
-                .get("port", &self.running[uid(pod)].port)
-                .ok()
-                .context("a port is gone")?;
+            let port = self.port_of(pod)?;
             let mut own = records.iter().filter(|it| key(it).0 == key(pod).0 && !is_spare(it));
             ensure!(
                 own.any(|it| it["status"]["netId"] == port["network_id"]),
@@ -168,12 +167,7 @@ impl World {
         for (pod, peer) in
             pods.iter().flat_map(|a| pods.iter().filter(move |b| uid(a) != uid(b)).map(move |b| (a, b)))
         {
-            let port = self
-                .cloud
-                .neutron
-                .get("port", &self.running[uid(pod)].port)
-                .ok()
-                .context("a port is gone")?;
+            let port = self.port_of(pod)?;
             for (direction, peers) in [("Ingress", "from"), ("Egress", "to")] {
                 let admitted = self.cloud.neutron.admits(
                     port,
