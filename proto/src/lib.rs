@@ -6,7 +6,7 @@ pub mod kubelet {
     tonic::include_proto!("v1");
 }
 
-/// The watcher's side of its stream. A change is encoded once, however many subscribers get it.
+/// The watcher's stream, with each object in bytes. A change is encoded once, however many subscribers get it.
 pub mod encoded {
     include!(concat!(env!("OUT_DIR"), "/encoded/kuryr.v1.rs"));
 
@@ -165,14 +165,15 @@ impl std::fmt::Display for ObjectName {
 impl object::Body {
     pub fn key(&self) -> Key {
         let (kind, namespace, name) = self.identity();
-        Key { kind, namespace: namespace.to_owned(), name: name.clone() }
+        Key { kind, namespace: namespace.to_owned(), name: name.to_owned() }
     }
 
     pub fn kind(&self) -> Kind {
         self.identity().0
     }
 
-    fn identity(&self) -> (Kind, &str, &String) {
+    /// Its kind, namespace and name.
+    pub fn identity(&self) -> (Kind, &str, &str) {
         match self {
             Self::Pod(pod) => (Kind::Pod, pod.namespace.as_str(), &pod.name),
             Self::Node(node) => (Kind::Node, "", &node.name),

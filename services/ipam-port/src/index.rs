@@ -1,9 +1,9 @@
 //! The cluster as the watcher shows it, what Neutron has answered, and each pod's desired ports by both.
 
 mod admission;
-mod backends;
 mod changes;
 mod ledgers;
+mod listings;
 mod node;
 mod surroundings;
 
@@ -14,9 +14,7 @@ use std::{
 };
 
 use kuryr_config::{Config, GroupsDriver};
-use kuryr_proto::{
-    ClusterNetworkPolicy, Key, KuryrGroupSet, KuryrNetwork, KuryrPort, Machine, ObjectName, Pod, pod::Life,
-};
+use kuryr_proto::{ClusterNetworkPolicy, KuryrGroupSet, KuryrNetwork, Machine, ObjectName, Pod, pod::Life};
 use kuryr_records::{
     StoredLedger,
     annotations::FLOATING_IP,
@@ -30,7 +28,13 @@ use kuryr_runtime::{
     stream::{Change, shared::SharedIndex, store::Updates},
 };
 
-pub use self::{admission::Wait, ledgers::Usage, node::NodeEntry, surroundings::Surroundings};
+use self::listings::Listings;
+pub use self::{
+    admission::Wait,
+    ledgers::Usage,
+    node::{NodeEntry, PodName, PortRecord},
+    surroundings::Surroundings,
+};
 use crate::{
     desired::{DesiredPorts, Inputs, resolve},
     model::{
@@ -76,7 +80,8 @@ pub struct Snapshot {
 type Labels = BTreeMap<String, String>;
 
 struct Placement {
-    node: String,
+    /// As its node's entry has it.
+    pod: Arc<Pod>,
     /// Shared among replicas, since they would take more room than the rest of each pod.
     labels: Arc<Labels>,
 }
@@ -88,8 +93,8 @@ pub struct Index {
     /// Unscheduled pods are under the empty name. Work on a node shares it, and a change meanwhile copies it.
     nodes: BTreeMap<String, Arc<NodeEntry>>,
     namespaces: BTreeMap<String, NamespaceEntry>,
-    placements: BTreeMap<ObjectName, Placement>,
-    record_nodes: BTreeMap<ObjectName, String>,
+    placements: BTreeMap<PodName, Placement>,
+    records: BTreeMap<PodName, Arc<PortRecord>>,
     /// Pods whose desired ports are out of date, until the end of the present change.
     stale: BTreeSet<ObjectName>,
     /// Kept only while somebody asks.
@@ -117,10 +122,10 @@ pub struct Index {
     node_addresses: MultiMap<IpAddr, String>,
     /// The groups in `group_sets` that pods can carry.
     current_groups: MultiMap<String, Owner>,
-    /// The addresses that each record of lb or policy lists, and the other way round.
-    references: HashMap<Key, Vec<IpAddr>>,
-    referrers: MultiMap<IpAddr, Key>,
-    backends: backends::Backends,
+    /// Those of the records of lb and policy.
+    references: Listings,
+    /// Those of EndpointSlices, to which nodes send Services' traffic.
+    backends: Listings,
     /// The nodes whose ledgers have an address, keep a port for a pod, or pass one to a node.
     homes: MultiMap<IpAddr, String>,
     kept_on: MultiMap<ObjectName, String>,
@@ -146,7 +151,7 @@ impl Index {
             nodes: BTreeMap::new(),
             namespaces: BTreeMap::new(),
             placements: BTreeMap::new(),
-            record_nodes: BTreeMap::new(),
+            records: BTreeMap::new(),
             stale: BTreeSet::new(),
             answers: HashMap::new(),
             requesters: MultiMap::default(),
@@ -163,9 +168,8 @@ impl Index {
             machines: Arc::default(),
             node_addresses: MultiMap::default(),
             current_groups: MultiMap::default(),
-            references: HashMap::new(),
-            referrers: MultiMap::default(),
-            backends: Default::default(),
+            references: Listings::default(),
+            backends: Listings::default(),
             homes: MultiMap::default(),
             kept_on: MultiMap::default(),
             senders: MultiMap::default(),
@@ -242,17 +246,17 @@ impl Index {
     }
 
     fn node_of(&self, pod: &ObjectName) -> Option<&String> {
-        self.placements.get(pod).map(|placement| &placement.node)
+        self.pod(pod).map(|pod| &pod.node)
     }
 
     /// Without its labels, which only its desired ports depend on.
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
-        self.node(self.node_of(key)?).pods.get(key).map(Arc::as_ref)
+        self.placements.get(key).map(|placement| &*placement.pod)
     }
 
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
-        let pods = self.placements.range(ObjectName::new(namespace, "")..);
-        pods.take_while(move |(key, _)| key.namespace == namespace).filter_map(|(key, _)| self.pod(key))
+        let pods = self.placements.range(ObjectName::new(namespace, "")..).map(|(_, it)| &*it.pod);
+        pods.take_while(move |pod| pod.namespace == namespace)
     }
 
     /// How many of the namespace's other pods have a floating IP, or have been waiting longer for one than this port's.
@@ -274,8 +278,8 @@ impl Index {
         port.holder.as_ref().map(|it| &it.namespace).or(port.keep.as_ref().map(|it| &it.namespace))
     }
 
-    pub fn record(&self, key: &ObjectName) -> Option<&KuryrPort> {
-        self.node(self.record_nodes.get(key)?).records.get(key).map(Arc::as_ref)
+    pub fn record(&self, key: &ObjectName) -> Option<&PortRecord> {
+        self.records.get(key).map(Arc::as_ref)
     }
 
     pub fn answer(&self, lookup: &Lookup) -> Option<&Answer> {
@@ -303,8 +307,8 @@ impl Index {
     }
 
     /// With those of which only the record is left.
-    pub fn pod_names(&self) -> BTreeSet<ObjectName> {
-        let left = self.record_nodes.keys().filter(|key| !self.placements.contains_key(key));
+    pub fn pod_names(&self) -> Vec<PodName> {
+        let left = self.records.keys().filter(|key| !self.placements.contains_key(*key));
         self.placements.keys().chain(left).cloned().collect()
     }
 
@@ -318,7 +322,7 @@ impl Index {
         change(self, &mut touched);
         if std::mem::take(&mut self.has_new_guardrails) {
             self.guardrails = Guardrails::new(self.cluster_policies.values());
-            self.stale.extend(self.placements.keys().cloned());
+            self.stale.extend(self.placements.keys().map(|key| ObjectName::clone(key)));
         }
         for key in std::mem::take(&mut self.stale) {
             let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
@@ -329,7 +333,7 @@ impl Index {
                 let main_port = node.held_by(&pod).first().copied();
                 let desired = resolve(self.inputs(), &pod, node.node.as_ref(), main_port);
                 is_regrouping =
-                    main_port.zip(desired.groups.as_ref()).is_some_and(|(port, all)| port.groups != *all);
+                    main_port.zip(desired.groups.as_ref()).is_some_and(|(port, all)| *port.groups != *all);
                 node.share(desired)
             });
             self.set_desired(&key, desired, &mut touched);
@@ -401,7 +405,8 @@ impl Index {
         let asked = desired.as_ref().map(|desired| desired.asked.clone()).unwrap_or_default();
         self.set_asked(Requester::Pod(key.clone()), asked, touched);
         self.regrouping.remove(key);
-        let Some(node) = self.node_of(key).cloned() else { return };
+        let Some((name, placement)) = self.placements.get_key_value(key) else { return };
+        let (name, node) = (name.clone(), placement.pod.node.clone());
         if self.node(&node).desired.get(key) == desired.as_ref() {
             return;
         }
@@ -420,7 +425,7 @@ impl Index {
             };
             touched.nodes.extend(self.nodes_where(|node| node.desired.values().any(waits)));
         }
-        let before = put(&mut self.edit(&node, touched).desired, key, desired.clone());
+        let before = put(&mut self.edit(&node, touched).desired, &name, desired.clone());
         for (desired, present) in [(before, false), (desired, true)] {
             // A pod that cannot start must not take addresses from those that can.
             let able = desired.iter().filter(|desired| !node.is_empty() && desired.is_complete());

@@ -110,7 +110,7 @@ impl Handles {
         }
         touched.hosts.into_iter().for_each(|node| self.nodes.send(node, Message::DoubtHost));
         self.nodes.push_all(touched.nodes);
-        self.pods.push_all(touched.pods);
+        self.pods.push_all(touched.pods.into_iter().map(Arc::new));
         self.lookups.push_all(touched.lookups);
         // With one class for all pods, there are no networks to make.
         self.namespaces.push_all(touched.namespaces.into_iter().filter(|_| settings.common.is_none()));

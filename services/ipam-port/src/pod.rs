@@ -30,7 +30,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    index::{Index, NodeEntry, Shared},
+    index::{Index, NodeEntry, PodName, Shared},
     live::{API_DEADLINE, live_pod, now},
 };
 
@@ -146,17 +146,17 @@ fn node_of<'a>(index: &'a Index, key: &ObjectName) -> &'a str {
 impl Controller for PodController {
     const NAME: &str = "pod";
     const DEADLINE: Duration = API_DEADLINE;
-    type Key = ObjectName;
+    type Key = PodName;
     /// The last write, and until when it is not repeated. Its own event queues the pod again, but so can an earlier one.
     type State = Option<(Step, Instant)>;
     type Message = ();
 
-    fn shard_key(&self, key: &ObjectName) -> Option<String> {
+    fn shard_key(&self, key: &PodName) -> Option<String> {
         Some(node_of(&self.index.lock(), key).to_owned())
     }
 
-    fn keys(&self) -> Vec<ObjectName> {
-        Vec::from_iter(self.index.lock().pod_names())
+    fn keys(&self) -> Vec<PodName> {
+        self.index.lock().pod_names()
     }
 
     async fn reconcile(&self, last: &mut Self::State, Context { key, .. }: &Context<Self>) -> Outcome {
@@ -193,7 +193,7 @@ impl PodController {
                 pods.filter(|(_, pod)| pod.has_finalizer).map(|(key, pod)| (key.clone(), pod.uid.clone())),
             )
         };
-        let release = async |(key, uid): (ObjectName, String)| {
+        let release = async |(key, uid): (PodName, String)| {
             let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
             if let Err(error) = finalizers::set(&pods, &key.name, &uid, POD_FINALIZER, false).await {
                 tracing::warn!("pod {key}: {error:#}");

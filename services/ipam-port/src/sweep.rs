@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use kuryr_cloud::{Priority, neutron::Port};
-use kuryr_proto::{ObjectName, SweepResponse};
+use kuryr_proto::SweepResponse;
 use kuryr_records::ledger::State;
 use kuryr_runtime::{
     controller::{
@@ -22,7 +22,7 @@ use kuryr_runtime::{
 };
 
 use crate::{
-    index::{NodeEntry, Shared},
+    index::{NodeEntry, PodName, Shared},
     lookup::LookupController,
     model::settings::Settings,
     network::controller::NetworkController,
@@ -40,7 +40,7 @@ pub struct Sweep {
     pub budget: Arc<PoolBudget>,
     pub lookups: Arc<LookupController>,
     pub nodes: Handle<NodeController>,
-    pub pods: Arc<Queue<ObjectName>>,
+    pub pods: Arc<Queue<PodName>>,
     pub networks: (Handle<NetworkController>, Arc<NetworkController>),
 }
 
@@ -96,7 +96,9 @@ impl Sweep {
 
     /// Gives the number of ports, and what to tell the nodes that differ. A node's audit removes its orphans.
     async fn compare_ports(&self, collector: &Collector<'_>) -> Result<(u32, Vec<(String, Message)>)> {
-        let listed_before: HashSet<_> = self.index.lock().ports().map(|port| port.id.clone()).collect();
+        let before = Vec::from_iter(self.index.lock().nodes().filter_map(|(_, node)| node.stored.clone()));
+        let listed_before: HashSet<_> =
+            before.iter().flat_map(|it| &it.ledger).flat_map(|it| &it.ports).map(|port| &port.id).collect();
         let targets = self.nested_targets().await?;
         let mut by_node = self.glance_at_ports(&targets).await?;
         let count: usize = by_node.values().map(Vec::len).sum();
@@ -121,7 +123,7 @@ impl Sweep {
                 self.nodes.leave(name.clone(), Message::InOrder);
             }
             // The others were deleted during the listing, or have lost their ledger since and count next time.
-            let strays = seen.keys().filter(|id| !listed_before.contains(*id)).count();
+            let strays = seen.keys().filter(|id| !listed_before.contains(id)).count();
             let count = strays.saturating_sub(node.room_for_strays(&self.settings.limits));
             if strays > 0 {
                 orphans.push(Orphan { count, ..Orphan::new(&name, (name.clone(), Message::TakeOrphans)) });

@@ -71,7 +71,7 @@ pub struct Index {
     pub namespaces: BTreeMap<String, Namespace>,
     pub nodes: BTreeMap<String, Node>,
     /// Without those on the host's network, and those that have finished.
-    pods: BTreeMap<ObjectName, Pod>,
+    pods: BTreeMap<ObjectName, Box<Pod>>,
     pub policies: BTreeMap<ObjectName, NetworkPolicy>,
     pub cluster_policies: BTreeMap<String, ClusterNetworkPolicy>,
     pub guardrails: Guardrails,
@@ -115,19 +115,19 @@ pub fn within<'a, T>(
 
 impl Index {
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
-        self.pods.get(key)
+        self.pods.get(key).map(Box::as_ref)
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values()
+        self.pods.values().map(Box::as_ref)
     }
 
     pub fn pods_in<'a>(&'a self, namespace: &str) -> impl Iterator<Item = &'a Pod> + use<'a> {
-        within(&self.pods, namespace)
+        within(&self.pods, namespace).map(Box::as_ref)
     }
 
     pub fn pods_on<'a>(&'a self, node: &String) -> impl Iterator<Item = &'a Pod> + use<'a> {
-        self.residents.get(node).map(|name| &self.pods[name])
+        self.residents.get(node).map(|name| &*self.pods[name])
     }
 
     /// From the ledger, which has it before kubelet does, and gives it up before it is anyone else's.

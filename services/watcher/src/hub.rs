@@ -21,6 +21,8 @@ use crate::{
 
 /// Far below gRPC's limit of 4 MiB, which leaves room for the largest single object.
 const MESSAGE_BYTES: usize = 128 * 1024;
+/// A stream keeps a buffer twice the size of its largest message, and every node has these.
+const PROXY_MESSAGE_BYTES: usize = 8 * 1024;
 
 /// In place of a node: what all nodes' Service proxies share. No node has this name.
 pub const PROXIES: &str = "*";
@@ -252,17 +254,18 @@ impl Hub {
         let subscriber = self.subscribers.get_mut(&id.0)?.get_mut(&id.1)?;
         let (nodes, changed_us) = (self.nodes, subscriber.changed_us);
         let (mut message, mut bytes) = (SubscribeResponse { nodes, changed_us, ..Default::default() }, 0);
+        let most = if subscriber.filter.is_for_proxy() { PROXY_MESSAGE_BYTES } else { MESSAGE_BYTES };
         if let Some(from) = subscriber.cursor.take() {
             for key in self.shared.range((from, Bound::Unbounded)) {
                 let Some(body) = subscriber.filter.view(key, &self.objects[key]) else { continue };
                 bytes += 8 + message.upserts.push_mut(body.to_vec()).len();
-                if bytes >= MESSAGE_BYTES {
+                if bytes >= most {
                     subscriber.cursor = Some(Bound::Excluded(key.clone()));
                     break;
                 }
             }
         }
-        while bytes < MESSAGE_BYTES {
+        while bytes < most {
             let Some((_, key)) = subscriber.backlog.pop_first() else { break };
             subscriber.places.remove(&key);
             bytes += 8 + key.namespace.len() + key.name.len();
@@ -380,7 +383,7 @@ mod tests {
             steps in prop::collection::vec((0..3u8, 0..8u8, 0..3usize), 0..20),
         ) {
             let service = |name: u8, ips| {
-                let (cluster_ips, uid) = (vec!["10.96.0.9".into(); ips], "u".repeat(MESSAGE_BYTES / 2));
+                let (cluster_ips, uid) = (vec!["10.96.0.9".into(); ips], "u".repeat(PROXY_MESSAGE_BYTES / 2));
                 Body::Service(Service { name: name.to_string(), cluster_ips, uid, ..Default::default() })
             };
             let (mut hub, mut copy, mut markers) = (Hub::default(), BTreeMap::new(), 0);

@@ -14,7 +14,8 @@ use kuryr_records::{
 };
 
 use super::{
-    Index, Labels, NodeEntry, Placement, Requester, Touched, host_groups, put, surroundings::cooling,
+    Index, Labels, NodeEntry, Placement, PodName, PortRecord, Requester, Touched, host_groups, put,
+    surroundings::cooling,
 };
 use crate::model::lookup::Lookup;
 
@@ -76,7 +77,7 @@ impl Index {
                 let identity = object!(KuryrIdentity);
                 self.edit_namespace(namespace, touched, |it| drop(put(&mut it.identities, name, identity)))
             }
-            Kind::EndpointSlice => self.set_slice(key, object!(EndpointSlice).as_ref(), touched),
+            Kind::EndpointSlice => self.set_slice(whole, object!(EndpointSlice).as_ref(), touched),
             Kind::Ingress | Kind::IngressClass | Kind::OpenshiftRoute => {}
             Kind::Service | Kind::Unspecified => {}
         }
@@ -99,10 +100,10 @@ impl Index {
             return;
         };
         if before.as_ref().is_some_and(|old| old.cordoned != node.cordoned) {
-            touched.pods.extend(self.nodes[name].pods.keys().cloned());
+            touched.pods.extend(self.nodes[name].pod_names());
         }
         if before.is_none_or(|old| old.uid != node.uid || old.vif_driver != node.vif_driver) {
-            self.stale.extend(self.nodes[name].pods.keys().cloned());
+            self.stale.extend(self.nodes[name].pod_names());
             // Another machine may have taken the name, and the ports hang on the old one.
             let nested = self.node(name).ports().iter().any(|port| !port.binding.carrier.is_empty());
             touched.audits.extend(nested.then(|| name.clone()));
@@ -117,51 +118,66 @@ impl Index {
             self.placements.remove(&key);
             self.edit(&node, touched).pods.remove(&key);
         }
-        if let Some(mut pod) = pod.map(Pod::trimmed) {
+        if let Some(mut pod) = pod.map(|pod| Pod { named_ports: Vec::new(), ..pod }.trimmed()) {
             let labels = self.share_labels(&key, std::mem::take(&mut pod.labels));
             // No plan looks at the finalizer.
             if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
                 && labels == self.placements[&key].labels
                 && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
             {
-                self.edit(&pod.node.clone(), &mut Touched::default()).pods.insert(key.clone(), pod.into());
+                self.place(&key, pod, labels, &mut Touched::default());
                 touched.pods.insert(key);
                 return;
             }
-            self.placements.insert(key.clone(), Placement { node: pod.node.clone(), labels });
-            self.edit(&pod.node.clone(), touched).pods.insert(key.clone(), pod.into());
+            self.place(&key, pod, labels, touched);
             self.stale.insert(key.clone());
         }
         touched.nodes.extend(self.kept_on.get(&key).cloned());
         touched.pods.insert(key);
     }
 
+    fn place(&mut self, key: &ObjectName, pod: Pod, labels: Arc<Labels>, touched: &mut Touched) {
+        let (name, pod) = (self.share_name(key), Arc::new(pod));
+        self.edit(&pod.node, touched).pods.insert(name.clone(), pod.clone());
+        self.placements.insert(name, Placement { pod, labels });
+    }
+
+    fn share_name(&self, key: &ObjectName) -> PodName {
+        self.placements.get_key_value(key).map_or_else(|| key.clone().into(), |(name, _)| name.clone())
+    }
+
     /// From a live read, unless the watcher has spoken since.
     pub fn learn_addresses(&mut self, pod: &Pod, addresses: Vec<String>, touched: &mut Touched) {
         let key = pod.object_name();
         if self.pod(&key) == Some(pod) {
-            self.edit(&pod.node, touched).pods.insert(key, Pod { addresses, ..pod.clone() }.into());
+            let labels = self.placements[&key].labels.clone();
+            self.place(&key, Pod { addresses, ..pod.clone() }, labels, touched);
         }
     }
 
     /// Replicas have names that begin alike.
     fn share_labels(&self, key: &ObjectName, labels: Labels) -> Arc<Labels> {
-        let neighbours = self.placements.range(key..).take(1).chain(self.placements.range(..key).next_back());
+        let neighbours = self
+            .placements
+            .range::<ObjectName, _>(key..)
+            .take(1)
+            .chain(self.placements.range::<ObjectName, _>(..key).next_back());
         let same = neighbours.map(|(_, placement)| &placement.labels).find(|other| ***other == labels);
         same.cloned().unwrap_or_else(|| labels.into())
     }
 
     fn set_record(&mut self, key: ObjectName, record: Option<KuryrPort>, touched: &mut Touched) {
-        if let Some(node) = self.record_nodes.remove(&key) {
-            self.edit(&node, touched).records.remove(&key);
+        if let Some(before) = self.records.remove(&key) {
+            self.edit(&before.node, touched).records.remove(&key);
         }
         if let Some(record) = record {
-            self.record_nodes.insert(key.clone(), record.node.clone());
             // A plan needs a record only to find a port that the ledger lacks.
             let ports = self.pod(&key).map(|pod| self.node(&record.node).held_by(pod)).unwrap_or_default();
             let is_news = record.extra_ports.len() + 1 != ports.len() || ports[0].id != record.port_id;
             let touched = if is_news { &mut *touched } else { &mut Touched::default() };
-            self.edit(&record.node.clone(), touched).records.insert(key.clone(), record.into());
+            let (name, record) = (self.share_name(&key), Arc::new(PortRecord::from(record)));
+            self.edit(&record.node, touched).records.insert(name.clone(), record.clone());
+            self.records.insert(name, record);
         }
         touched.pods.insert(key);
     }
@@ -231,7 +247,7 @@ impl Index {
                 .nodes
                 .values()
                 .flat_map(|node| node.pods.iter().filter(|it| it.1.annotations.contains_key(FLOATING_IP)));
-            self.stale.extend(exposed.map(|it| it.0.clone()));
+            self.stale.extend(exposed.map(|it| it.1.object_name()));
             let groups = host_groups(&self.config, self.group_sets.get(&owner));
             if std::mem::replace(&mut self.host_groups, groups) != self.host_groups
                 && !self.config.host_port.subnets.is_empty()
@@ -250,7 +266,7 @@ impl Index {
         }
         let subject = if after.subject.is_empty() { &before.subject } else { &after.subject };
         let pods: Vec<_> = match owner {
-            Owner::Defaults => self.placements.keys().cloned().collect(),
+            Owner::Defaults => self.placements.keys().map(|key| ObjectName::clone(key)).collect(),
             // Its keys never change their meaning, so most pods have no news.
             Owner::Cluster => {
                 let is_gone = |id: &&String| !self.current_groups.has(id);
@@ -259,31 +275,27 @@ impl Index {
                 all.filter(|(_, it)| {
                     it.groups_to_come || it.groups.iter().flatten().any(|id| gone.contains(id))
                 })
-                .map(|(pod, _)| pod.clone())
+                .map(|(pod, _)| ObjectName::clone(pod))
                 .collect()
             }
-            Owner::Node(_) => self.node(subject).pods.keys().cloned().collect(),
+            Owner::Node(_) => self.node(subject).pod_names().collect(),
             _ => self.pods_in(subject.split('/').next().unwrap_or_default()).map(Pod::object_name).collect(),
         };
         self.stale.extend(pods);
     }
 
-    fn set_slice(&mut self, key: ObjectName, slice: Option<&EndpointSlice>, touched: &mut Touched) {
-        for address in self.backends.set(key, slice) {
+    fn set_slice(&mut self, key: Key, slice: Option<&EndpointSlice>, touched: &mut Touched) {
+        // Kubernetes' controller gives its slices to their Services. No other will follow a pod's end.
+        let endpoints = slice.iter().filter(|it| !it.service_uid.is_empty()).flat_map(|it| &it.endpoints);
+        for address in self.backends.set(key, endpoints.filter(|it| !it.pod.is_empty()).map(|it| &it.address))
+        {
             let waits = |node: &&String| !cooling(self.node(node), |other| *other == address).is_empty();
             touched.nodes.extend(self.homes.get(&address).filter(waits).cloned());
         }
     }
 
     fn set_references(&mut self, referrer: Key, addresses: &[String], touched: &mut Touched) {
-        let addresses: Vec<_> = addresses.iter().filter_map(|text| text.parse().ok()).collect();
-        let before = self.references.remove(&referrer).unwrap_or_default();
-        before.iter().for_each(|address| self.referrers.set(address, &referrer, false));
-        addresses.iter().for_each(|address| self.referrers.set(address, &referrer, true));
-        let freed = before.iter().filter(|address| !self.referrers.has(address));
-        touched.nodes.extend(freed.flat_map(|address| self.homes.get(address)).cloned());
-        if !addresses.is_empty() {
-            self.references.insert(referrer, addresses);
-        }
+        let freed = self.references.set(referrer, addresses);
+        touched.nodes.extend(freed.iter().flat_map(|address| self.homes.get(address)).cloned());
     }
 }

@@ -77,7 +77,7 @@ impl Index {
             .is_some_and(|order| order.is_lt() || (order.is_eq() && (node.is_restored || before.is_none())));
         let before = before.as_ref().and_then(|stored| stored.ledger.as_ref().ok());
         if before.is_none() {
-            touched.pods.extend(node.pods.keys().cloned());
+            touched.pods.extend(node.pod_names());
         }
         self.index_node_addresses(name, true);
         let (before, after) = (before.map_or(&[][..], |ledger| &ledger.ports), self.node(name).clone());

@@ -16,6 +16,27 @@ use crate::{desired::DesiredPorts, model::settings::PoolLimits};
 /// More than a node runs. The unscheduled pods can be any number.
 const SHARERS: usize = 256;
 
+/// One copy serves all maps and queues that have an entry for every pod.
+pub type PodName = Arc<ObjectName>;
+
+/// What is in use of a KuryrPort.
+#[derive(Debug, PartialEq)]
+pub struct PortRecord {
+    pub uid: String,
+    pub pod_uid: String,
+    pub node: Box<str>,
+    pub port_id: String,
+    pub extra_ports: BTreeMap<String, String>,
+    pub active: bool,
+    pub deleting: bool,
+}
+
+impl From<KuryrPort> for PortRecord {
+    fn from(KuryrPort { uid, pod_uid, node, port_id, extra_ports, active, deleting, .. }: KuryrPort) -> Self {
+        Self { uid, pod_uid, node: node.into(), port_id, extra_ports, active, deleting }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeEntry {
     pub node: Option<Node>,
@@ -26,11 +47,11 @@ pub struct NodeEntry {
     pub is_restored: bool,
     /// That of a ledger that has been deleted, which a restore can bring back.
     pub lost_version: Option<u64>,
-    /// Without those on the host's network, and without their labels.
-    pub pods: BTreeMap<ObjectName, Arc<Pod>>,
+    /// Without those on the host's network, and without their labels and named ports.
+    pub pods: BTreeMap<PodName, Arc<Pod>>,
     /// Of the pods that have not finished.
-    pub desired: BTreeMap<ObjectName, Arc<DesiredPorts>>,
-    pub records: BTreeMap<ObjectName, Arc<KuryrPort>>,
+    pub desired: BTreeMap<PodName, Arc<DesiredPorts>>,
+    pub records: BTreeMap<PodName, Arc<PortRecord>>,
 }
 
 impl NodeEntry {
@@ -40,6 +61,10 @@ impl NodeEntry {
 
     pub fn ports(&self) -> &[Port] {
         self.ledger().map_or(&[], |ledger| &ledger.ports)
+    }
+
+    pub fn pod_names(&self) -> impl Iterator<Item = ObjectName> {
+        self.pods.values().map(|pod| pod.object_name())
     }
 
     pub fn held_by(&self, pod: &Pod) -> Vec<&Port> {
@@ -62,7 +87,8 @@ impl NodeEntry {
     /// Most of a node's pods have the same desired ports as a few others.
     pub(super) fn share(&self, desired: DesiredPorts) -> Arc<DesiredPorts> {
         let same = self.desired.values().take(SHARERS).find(|other| ***other == desired);
-        same.cloned().unwrap_or_else(|| Arc::new(desired))
+        // A copy has no spare room in its lists.
+        same.cloned().unwrap_or_else(|| Arc::new(desired.clone()))
     }
 
     pub fn desired_of_holder(&self, port: &Port) -> Option<&DesiredPorts> {

@@ -93,7 +93,7 @@ impl Index {
             }
             let set = self.namespace(&keep.namespace).stateful_sets.get(&keep.stateful_set);
             if pod.is_none() && set.is_none_or(|set| !set.has(keep.ordinal)) {
-                around.scaled_away.push(keep.clone());
+                around.scaled_away.push(Keep::clone(keep));
             }
         }
         for ledger in self.senders.get(&name.to_owned()).filter_map(|sender| self.node(sender).ledger()) {
@@ -132,7 +132,7 @@ impl Index {
 
     /// The freed ports of a node whose addresses a load balancer or a rule still names.
     pub fn referred(&self, node: &NodeEntry) -> BTreeSet<String> {
-        cooling(node, |address| self.referrers.has(address))
+        cooling(node, |address| self.references.has(address))
     }
 
     /// The freed ports of a node that are still Services' backends.

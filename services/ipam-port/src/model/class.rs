@@ -32,7 +32,7 @@ impl Class {
         Self {
             project: port.project.clone(),
             subnets: port.addresses.iter().map(|address| address.subnet.clone()).collect(),
-            groups: port.groups.clone(),
+            groups: port.groups.to_vec(),
             qos_policy: port.qos_policy.clone(),
         }
     }
@@ -45,7 +45,7 @@ impl Class {
     }
 
     pub fn has(&self, port: &Port) -> bool {
-        self.can_take(port) && port.groups == self.groups && port.qos_policy == self.qos_policy
+        self.can_take(port) && *port.groups == self.groups && port.qos_policy == self.qos_policy
     }
 }
 

@@ -60,7 +60,7 @@ fn is_as_made(entry: &ledger::Port, port: &Port, ips: &[FloatingIp]) -> bool {
     let addresses = BTreeSet::from_iter(port.fixed_ips.iter().map(|it| it.ip_address));
     addresses == entry.addresses.iter().map(|it| it.ip).collect()
         && (&port.mac_address, &port.qos_policy_id) == (&entry.mac, &entry.qos_policy)
-        && sorted(port.security_groups.clone()) == entry.groups
+        && sorted(port.security_groups.clone()) == *entry.groups
         && port.admin_state_up == is_enabled(driver::of_port(entry))
         && !port.has_additions()
         && !ips.iter().any(|ip| ip.leads_to(port))

@@ -111,7 +111,7 @@ impl Client {
         ports: &[ledger::Port],
         priority: Priority,
     ) -> Result<(), Failure> {
-        let Some(Binding { kind, carrier: parent_id, .. }) = ports.first().map(|it| &it.binding) else {
+        let Some(Binding { kind, carrier: parent_id, .. }) = ports.first().map(|it| &*it.binding) else {
             return Ok(());
         };
         if *kind == Kind::Macvlan {

@@ -15,6 +15,7 @@ mod simulation;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -164,13 +165,13 @@ fn update(port: &mut Port, seen: &ObservedPort) {
         !port.mac.is_empty() && (port.mac != mac || !port.addresses.iter().all(|it| addresses.contains(it)));
     (port.qos_policy, port.bespoke) = (qos_policy, port.bespoke || seen.bespoke || is_readdressed);
     (port.mac, port.addresses, port.project, port.groups, port.name) =
-        (mac, addresses, project, groups, name);
+        (mac, addresses, project, groups.into(), name);
     port.active = seen.active.unwrap_or(port.active);
     match binding {
-        Ok(binding) => port.binding = binding,
+        Ok(binding) => port.binding = binding.into(),
         // What it last hung on is where to take it off.
         Err(_) if driver::of_port(port) == seen.driver => {}
-        Err(_) => port.binding = Binding { kind: driver::kind(seen.driver), ..Binding::default() },
+        Err(_) => port.binding = Binding { kind: driver::kind(seen.driver), ..Binding::default() }.into(),
     }
 }
 
@@ -285,7 +286,7 @@ impl<'a> Planner<'a> {
                     for port in with_id(ports, id) {
                         port.active = false;
                         if port.state == State::Deleting {
-                            port.binding.carrier.clear();
+                            Arc::make_mut(&mut port.binding).carrier.clear();
                         }
                     }
                 }
@@ -317,7 +318,7 @@ impl<'a> Planner<'a> {
                             recover(&mut ports[at], now);
                         }
                     }
-                    let altered = ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
+                    let altered = *ports[at].groups != seen.groups || ports[at].qos_policy != seen.qos_policy;
 
                     update(&mut ports[at], seen);
                     match seen.intact && seen.binding.is_ok() {
@@ -371,7 +372,7 @@ impl<'a> Planner<'a> {
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.interface().is_empty()) {
             let Some(desired) = self.input.entry.desired_of_holder(port) else { continue };
             if let Some(keep) = &desired.keep {
-                port.keep.clone_from(keep);
+                port.keep = keep.clone().map(Box::new);
             }
             if port.floating.is_none() {
                 port.floating = desired.floating_ip.and_then(floating);

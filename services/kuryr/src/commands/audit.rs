@@ -207,7 +207,7 @@ fn change(listed: &ledger::Port, seen: &Port) -> Option<String> {
     let addresses = BTreeSet::from_iter(seen.fixed_ips.iter().map(|ip| ip.ip_address));
     if seen.is_unfiltered() {
         Some("its port security is off".to_owned())
-    } else if BTreeSet::from_iter(&seen.security_groups) != BTreeSet::from_iter(&listed.groups) {
+    } else if BTreeSet::from_iter(&seen.security_groups) != BTreeSet::from_iter(listed.groups.iter()) {
         Some(format!("its groups are {:?}, not {:?}", seen.security_groups, listed.groups))
     } else if addresses != listed.addresses.iter().map(|address| address.ip).collect() {
         Some(format!("its addresses have become {addresses:?}"))

@@ -164,12 +164,12 @@ impl Index {
     }
 
     fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
-        let before = self.pods.remove(&key);
+        let before = self.pods.remove(&key).map(|it| *it);
         for (pod, present) in before.iter().map(|it| (it, false)).chain(pod.iter().map(|it| (it, true))) {
             self.residents.set(&pod.node, &key, present);
             self.touch_pod(pod, touched);
         }
-        self.pods.extend(pod.map(|pod| (key.clone(), pod.trimmed())));
+        self.pods.extend(pod.map(|pod| (key.clone(), pod.trimmed().into())));
         self.review_standing(&key, touched);
         self.pods.get(&key).into_iter().for_each(|pod| self.touch_node_of(pod, touched));
         self.review_exposure(key, touched);
@@ -316,6 +316,9 @@ fn ports_of(record: KuryrNode) -> NodePorts {
             .collect(),
         holders,
         holdings: holdings.collect(),
-        carried: ports.iter().flat_map(|port| port.groups.clone()).collect(),
+        carried: BTreeSet::from_iter(ports.iter().flat_map(|port| port.groups.iter()))
+            .into_iter()
+            .cloned()
+            .collect(),
     }
 }

@@ -59,7 +59,7 @@ impl Index {
             return false;
         }
         let bare = Pod { namespace: name.namespace.clone(), ..Pod::default() };
-        let pod = if name.name.is_empty() { Some(&bare) } else { self.pods.get(name) };
+        let pod = if name.name.is_empty() { Some(&bare) } else { self.pod(name) };
         let known = pod.zip(self.namespaces.get(&name.namespace)).filter(|_| !self.guardrails.is_empty());
         let policies = within(&self.policies, &name.namespace);
         let after = known.map(|(pod, namespace)| self.guardrails.standing(pod, &namespace.labels, policies));

@@ -1,6 +1,6 @@
 //! KuryrNode: the ledger of one node's ports.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -111,8 +111,8 @@ pub struct Port {
     pub project: String,
     /// Security group IDs, sorted.
     #[serde(default)]
-    pub groups: Vec<String>,
-    pub binding: Binding,
+    pub groups: Arc<[String]>,
+    pub binding: Arc<Binding>,
     pub state: State,
     /// Present exactly while the port is held.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -133,7 +133,7 @@ pub struct Port {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bespoke: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub keep: Option<Keep>,
+    pub keep: Option<Box<Keep>>,
     /// Written before it is attached, and removed after it is detached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floating: Option<Floating>,
@@ -277,6 +277,23 @@ impl Ledger {
         Ok(self)
     }
 
+    /// For one that is kept in memory. Most ports are like a few others, and a copy has none of the spare room that
+    /// decoding leaves.
+    pub(crate) fn compacted(&self) -> Self {
+        fn share<T: PartialEq + ?Sized>(own: &mut Arc<T>, known: &mut Vec<Arc<T>>) {
+            match known.iter().rev().take(8).find(|other| *other == own) {
+                Some(same) => own.clone_from(same),
+                None => known.push(own.clone()),
+            }
+        }
+        let (mut copy, mut groups, mut bindings) = (self.clone(), Vec::new(), Vec::new());
+        for port in &mut copy.ports {
+            share(&mut port.groups, &mut groups);
+            share(&mut port.binding, &mut bindings);
+        }
+        copy
+    }
+
     pub fn port(&self, id: &str) -> Option<&Port> {
         self.ports.iter().find(|port| port.id == id)
     }
@@ -341,8 +358,8 @@ impl Port {
             mac: String::new(),
             addresses: Vec::new(),
             project: String::new(),
-            groups: Vec::new(),
-            binding: Binding::default(),
+            groups: Arc::default(),
+            binding: Arc::default(),
             state: State::Idle,
             holder: None,
             active: false,

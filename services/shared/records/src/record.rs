@@ -91,8 +91,7 @@ record!(
 
 impl StoredLedger {
     fn new(resource_version: u64, ledger: std::result::Result<Ledger, Unreadable>) -> Self {
-        // A copy has none of the spare room that decoding leaves, which is a third of a ledger.
-        Self { resource_version, ledger: ledger.as_ref().cloned().map_err(Clone::clone) }
+        Self { resource_version, ledger: ledger.map(|it| it.compacted()) }
     }
 
     fn read(text: &str) -> Result<Self> {

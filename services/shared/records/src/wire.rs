@@ -1,6 +1,6 @@
 //! The ledger as the watcher streams it. Nothing is lost either way, since ipam-port writes back what it read.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -74,6 +74,9 @@ wire! { |it|
     Option<IpAddr> as String:
         it.map(|ip| ip.to_string()).unwrap_or_default(), (!it.is_empty()).then(|| Wire::read(it)).transpose();
     Binding as Option<port::Binding>: Some(it.into()), Wire::<port::Binding>::read(it.unwrap_or_default());
+    Arc<Binding> as Option<port::Binding>: Binding::write(it), Binding::read(it).map(Arc::new);
+    Arc<[String]> as Vec<String>: it.to_vec(), Ok(it.into());
+    Box<Keep> as port::Keep: Keep::write(it), Keep::read(it).map(Box::new);
 }
 
 /// Structs whose listed fields have the same name on both sides. The other fields follow: as they are

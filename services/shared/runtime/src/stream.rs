@@ -18,9 +18,13 @@ pub enum Change {
 
 impl Change {
     pub fn kind(&self) -> Kind {
+        self.identity().0
+    }
+
+    fn identity(&self) -> (Kind, &str, &str) {
         match self {
-            Self::Upsert(body) => body.kind(),
-            Self::Remove(key) => key.kind,
+            Self::Upsert(body) => body.identity(),
+            Self::Remove(key) => (key.kind, &key.namespace, &key.name),
         }
     }
 

@@ -170,8 +170,7 @@ impl NetworkController {
         let router = router.map_err(problem_of(ROUTING_FAILED))?;
         if record.router_id != router || !record.problem.is_empty() {
             self.write_status(record, json!({"routerId": router, "problem": null})).await?;
-            let message = format!("the network {} is on the router {router}", network.id);
-            self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
+            self.announce(record);
         }
 
         // The sweep comes back to whatever fails from here on.
@@ -181,6 +180,11 @@ impl NetworkController {
             tracing::warn!("KuryrNetwork {}: {error:#}", name.record);
         }
         Ok(Built::Whole)
+    }
+
+    pub(super) fn announce(&self, record: &KuryrNetwork) {
+        let message = format!("the network {} is on the router {}", record.network_id, record.router_id);
+        self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
     }
 
     pub(super) async fn mtu_of_trunks(&self) -> Result<Option<u32>> {
@@ -254,7 +258,7 @@ impl NetworkController {
             neutron.delete(&twin).await?;
         }
         for twin in others {
-            self.tear_down(twin).await?;
+            self.tear_down(twin, false).await?;
         }
         Ok(())
     }

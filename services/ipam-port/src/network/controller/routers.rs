@@ -21,7 +21,7 @@ async fn ports_on(neutron: &Neutron, network: &Network, filters: &[(&str, &str)]
 
 /// Neutron lists an interface long before the call that adds it has told the switches, and we may have given up on
 /// that call. Some interfaces never turn ACTIVE, so age counts too.
-fn may_be_unfinished(interface: &Port, now: Timestamp) -> bool {
+pub(super) fn may_be_unfinished(interface: &Port, now: Timestamp) -> bool {
     const SLOWEST_CALL: SignedDuration = SignedDuration::from_secs(90);
     let is_young = |made: Timestamp| now.duration_since(made).abs() < SLOWEST_CALL;
     interface.status != "ACTIVE" && interface.created_at.parse().is_ok_and(is_young)
@@ -34,15 +34,6 @@ async fn interfaces(neutron: &Neutron, network: &Network) -> Result<Vec<Port>> {
 }
 
 impl NetworkController {
-    /// The call of a replica that has lost the shard can outlast it. If the interface were removed meanwhile, the
-    /// switches could hear of it last, and keep a route for a range that the next namespace gets.
-    pub(super) async fn is_being_routed(&self, network: &Network) -> Result<bool> {
-        Ok(interfaces(&self.neutron.background(), network)
-            .await?
-            .iter()
-            .any(|it| may_be_unfinished(it, now())))
-    }
-
     pub(super) fn pod_router(&self) -> &str {
         self.config.namespace_subnet.pod_router.as_deref().unwrap_or_default()
     }

@@ -13,10 +13,7 @@ use kuryr_records::{
     ledger::Subnet,
     network::{SPARE_UID, TAKEN_BY},
 };
-use kuryr_runtime::{
-    k8s::events::Subject,
-    stream::store::{Conflict, Edit},
-};
+use kuryr_runtime::stream::store::{Conflict, Edit};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -99,8 +96,7 @@ impl NetworkController {
         if !self.write_addressing(record, status).await? {
             return Ok(Built::Overtaken);
         }
-        let message = format!("the network {} is on the router {}", network.id, former.router_id);
-        self.events.normal(Subject::network(record), "AddingSubnetToRouterSucceed", message);
+        self.announce(record);
         Ok(Built::FromSpare)
     }
 

@@ -92,7 +92,7 @@ impl NetworkController {
         }
         let mut deleted = 0;
         for network in own {
-            deleted += u32::from(self.tear_down(network).await?);
+            deleted += u32::from(self.tear_down(network, false).await?);
         }
         Ok(deleted)
     }

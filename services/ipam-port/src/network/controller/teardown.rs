@@ -14,8 +14,10 @@ use kuryr_records::{
 };
 use kuryr_runtime::k8s::{events::Subject, finalizers};
 
-use super::{NetworkController, Problem, problem_of};
-use crate::{model::network_name::NetworkName, neutron::ports::DEVICE_OWNER, node::state::Message};
+use super::{NetworkController, Problem, problem_of, routers::may_be_unfinished};
+use crate::{
+    live::now, model::network_name::NetworkName, neutron::ports::DEVICE_OWNER, node::state::Message,
+};
 
 /// Neutron deletes these with their network, and the last with a distributed router's interface.
 const NEUTRON_S_OWN: [&str; 3] = ["network:dhcp", "network:distributed", "network:router_centralized_snat"];
@@ -36,7 +38,7 @@ impl NetworkController {
             let subnets: Vec<_> = record.subnets().iter().filter_map(|id| index.listed_subnet(id)).collect();
             // A subnet that is not from the pool can serve other namespaces too.
             let its_own = |port: &&ledger::Port| {
-                let user = port.holder.as_ref().map(Holder::pod).or(port.keep.as_ref().map(Keep::pod));
+                let user = port.holder.as_ref().map(Holder::pod).or(port.keep.as_deref().map(Keep::pod));
                 let on = subnets.iter().find(|subnet| port.addresses.iter().any(|at| at.subnet == subnet.id));
                 on.is_some_and(|subnet| {
                     let ours = user
@@ -59,9 +61,8 @@ impl NetworkController {
         let found = self.find_networks(name, &record.network_id).await;
         for network in found.map_err(problem_of(IN_USE))? {
             self.vacate_spare(name, &network.id).await;
-            let is_early = record.router_id.is_empty()
-                && self.is_being_routed(&network).await.map_err(problem_of(IN_USE))?;
-            if is_early || !self.tear_down(&network).await.map_err(problem_of(IN_USE))? {
+            let was_routed = network.id == record.network_id && !record.router_id.is_empty();
+            if !self.tear_down(&network, was_routed).await.map_err(problem_of(IN_USE))? {
                 return Ok(Some(RETRY));
             }
         }
@@ -71,7 +72,7 @@ impl NetworkController {
     }
 
     /// False while nodes still have ports on it. They alone delete those, as only they know that no pod has one.
-    pub(super) async fn tear_down(&self, network: &Owned<Network>) -> Result<bool> {
+    pub(super) async fn tear_down(&self, network: &Owned<Network>, was_routed: bool) -> Result<bool> {
         if network.subnets.iter().any(|id| self.index.lock().usage(id).listed > 0) {
             return Ok(false);
         }
@@ -86,6 +87,11 @@ impl NetworkController {
             return Ok(false);
         }
         let (interfaces, others): (Vec<_>, Vec<_>) = ports.into_iter().partition(Port::is_router_interface);
+        // The call of a replica that has lost the shard can outlast it. If the interface were removed meanwhile, the
+        // switches could hear of it last, and keep a route for a range that the next namespace gets.
+        if !was_routed && interfaces.iter().any(|it| may_be_unfinished(it, now())) {
+            return Ok(false);
+        }
         let (mut routers, mut subnets) = (Vec::new(), Vec::new());
         if interfaces.iter().any(|port| port.device_id != self.pod_router()) {
             routers = self.project_routers(&[("project_id", &network.project_id)]).await?;

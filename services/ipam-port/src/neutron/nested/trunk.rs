@@ -77,7 +77,7 @@ mod tests {
 
     fn listed(id: &str, vlan: u16) -> Port {
         let binding = Binding { kind: Kind::Vlan, vlan, ..Binding::default() };
-        Port { binding, ..Port::idle(id.into(), Default::default()) }
+        Port { binding: binding.into(), ..Port::idle(id.into(), Default::default()) }
     }
 
     #[test]

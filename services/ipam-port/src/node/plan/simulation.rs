@@ -249,7 +249,7 @@ fn groups_that_a_lost_reply_or_a_crash_left_on_a_port_never_pass_to_the_next_pod
         world.remove_pods();
         world.run_for(20);
         for entry in world.ports() {
-            assert_eq!(entry.groups, world.neutron[&entry.id].1.groups, "crash: {is_crash}");
+            assert_eq!(*entry.groups, world.neutron[&entry.id].1.groups, "crash: {is_crash}");
         }
     }
 }
@@ -406,7 +406,7 @@ proptest! {
         ids.sort();
         prop_assert_eq!(ids, world.neutron.keys().collect::<Vec<_>>());
         let seen = |port: &Port| world.as_bound(world.neutron[&port.id].0, world.neutron[&port.id].1.clone());
-        let in_order = |port: &&Port| !drifted(port, &seen(port)) && port.groups == [GROUP];
+        let in_order = |port: &&Port| !drifted(port, &seen(port)) && *port.groups == [GROUP];
         if driver == VifDriver::NestedMacvlan {
             let held = ports.iter().filter(|port| port.state == State::Held).map(|port| port.id.clone());
             prop_assert_eq!(&BTreeSet::from_iter(held), &world.hanging);

@@ -194,7 +194,7 @@ async fn groups(config: &Config, cluster: &Snapshot, neutron: &Neutron) -> Resul
         for id in cluster
             .held_by(pod)
             .iter()
-            .flat_map(|port| &port.groups)
+            .flat_map(|port| port.groups.iter())
             .filter(|id| !open.iter().any(|all| all.contains(id)))
         {
             users.entry(id.clone()).or_default().insert(&pod.namespace);

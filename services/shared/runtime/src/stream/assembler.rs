@@ -1,23 +1,23 @@
 //! Turns the messages of successive streams into one series of changes.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-};
+use std::collections::{BTreeMap, HashMap};
 
-use kuryr_proto::{Key, SubscribeResponse, object::Body};
+use kuryr_proto::{Key, Kind};
 
 use super::{Change, Parts};
+
+/// Each upsert is with a digest of its bytes. Maps are encoded in the order of their keys, so equal objects have equal ones.
+pub type Message = Vec<(Change, u64)>;
 
 /// Holds a snapshot back until its marker, and works out how it differs from what the subscriber has. What is the
 /// same is dropped as it arrives, so a restart of the watcher does not double the subscriber's memory.
 #[derive(Default)]
 pub struct Assembler {
-    known: HashMap<Key, Known>,
+    /// By kind, namespace and name.
+    known: BTreeMap<Kind, HashMap<String, HashMap<Box<str>, Known>>>,
     /// What the snapshot under way has changed, in order.
-    held_back: Option<Parts>,
+    held_back: Option<Vec<Message>>,
     snapshots: u32,
-    hasher: RandomState,
 }
 
 struct Known {
@@ -35,22 +35,18 @@ impl Assembler {
         self.held_back.is_some()
     }
 
-    pub fn accept(&mut self, message: SubscribeResponse) -> Option<Parts> {
-        // A newer watcher may know kinds that this release does not.
-        let upserts = message.upserts.into_iter().filter_map(|object| object.body).map(Change::Upsert);
-        let changes = message.removals.into_iter().map(|it| Change::Remove(it.into())).chain(upserts);
+    pub fn accept(&mut self, mut changes: Message, ends_snapshot: bool) -> Option<Parts> {
         let Some(mut held_back) = self.held_back.take() else {
-            return Some(vec![self.note(changes.collect())]);
+            return Some(vec![self.note(changes)]);
         };
-        let mut part = Vec::from_iter(changes.filter(|change| self.check_off(change)));
-        part.shrink_to_fit();
-        held_back.push(part);
-        if !message.snapshot_complete {
+        changes.retain(|(change, digest)| self.check_off(change, *digest));
+        changes.shrink_to_fit();
+        held_back.push(changes);
+        if !ends_snapshot {
             self.held_back = Some(held_back);
             return None;
         }
-        let vanished = self.known.iter().filter(|(_, known)| known.snapshot != self.snapshots);
-        held_back.insert(0, vanished.map(|(key, _)| Change::Remove(key.clone())).collect());
+        held_back.insert(0, self.vanished().map(|key| (Change::Remove(key), 0)).collect());
         Some(held_back.into_iter().map(|part| self.note(part)).collect())
     }
 
@@ -60,42 +56,45 @@ impl Assembler {
         parts.into_iter().map(|part| self.note(part)).collect()
     }
 
+    fn vanished(&self) -> impl Iterator<Item = Key> {
+        let namespaces = self.known.iter().flat_map(|(kind, all)| all.iter().map(|it| (*kind, it)));
+        namespaces.flat_map(move |(kind, (namespace, names))| {
+            let names = names.iter().filter(|(_, known)| known.snapshot != self.snapshots);
+            names.map(move |(name, _)| Key { kind, namespace: namespace.clone(), name: name.to_string() })
+        })
+    }
+
     /// Says whether this part of a snapshot is news. A second word of an object is, since it may undo the first.
-    fn check_off(&mut self, change: &Change) -> bool {
-        let (key, body) = match change {
-            Change::Upsert(body) => (&body.key(), Some(body)),
-            Change::Remove(key) => (key, None),
-        };
-        let Some(known) = self.known.get_mut(key) else { return true };
+    fn check_off(&mut self, change: &Change, digest: u64) -> bool {
+        let (kind, namespace, name) = change.identity();
+        let known = self.known.get_mut(&kind).and_then(|all| all.get_mut(namespace)?.get_mut(name));
+        let Some(known) = known else { return true };
         let is_first = std::mem::replace(&mut known.snapshot, self.snapshots) != self.snapshots;
-        !is_first || body.is_none_or(|body| digest(&self.hasher, body) != known.digest)
+        !is_first || matches!(change, Change::Remove(_)) || digest != known.digest
     }
 
-    fn note(&mut self, mut changes: Vec<Change>) -> Vec<Change> {
-        changes.retain(|change| match change {
-            Change::Remove(key) => self.known.remove(key).is_some(),
-            Change::Upsert(body) => {
-                let known = Known { digest: digest(&self.hasher, body), snapshot: self.snapshots };
-                self.known.insert(body.key(), known);
-                true
+    fn note(&mut self, changes: Message) -> Vec<Change> {
+        let is_news = |(change, digest): &(Change, u64)| {
+            let (kind, namespace, name) = change.identity();
+            let of_kind = self.known.entry(kind).or_default();
+            let names = of_kind.entry(namespace.to_owned()).or_default();
+            if let Change::Upsert(_) = change {
+                names.insert(name.into(), Known { digest: *digest, snapshot: self.snapshots });
+                return true;
             }
-        });
-        changes
+            let was_known = names.remove(name).is_some();
+            if names.is_empty() {
+                of_kind.remove(namespace);
+            }
+            was_known
+        };
+        changes.into_iter().filter(is_news).map(|(change, _)| change).collect()
     }
-}
-
-/// Maps are encoded in the order of their keys, so equal objects have equal bytes.
-fn digest(hasher: &RandomState, body: &Body) -> u64 {
-    let mut bytes = Vec::with_capacity(1024);
-    body.encode(&mut bytes);
-    hasher.hash_one(bytes)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
-    use kuryr_proto::{Node, Object};
+    use kuryr_proto::{Node, object::Body};
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -104,27 +103,23 @@ mod tests {
         Body::Node(Node { name: name.to_string(), uid: state.to_string(), ..Default::default() })
     }
 
-    fn message(name: u8, state: Option<u8>, snapshot_complete: bool) -> SubscribeResponse {
-        SubscribeResponse {
-            upserts: state.map(|state| Object { body: Some(node(name, state)) }).into_iter().collect(),
-            removals: state.is_none().then(|| node(name, 0).key().into()).into_iter().collect(),
-            snapshot_complete,
-            ..Default::default()
-        }
+    fn message(name: u8, state: Option<u8>) -> Message {
+        let upsert = |state| (Change::Upsert(node(name, state)), state.into());
+        vec![state.map_or((Change::Remove(node(name, 0).key()), 0), upsert)]
     }
 
     #[test]
     fn a_second_snapshot_gives_only_what_vanished_or_changed_between_connections() {
         let mut assembler = Assembler::default();
         assembler.begin_snapshot();
-        assert_eq!(assembler.accept(message(1, Some(0), false)), None);
-        assert_eq!(assembler.accept(message(2, Some(0), false)), None);
-        assert_eq!(assembler.accept(message(3, Some(0), true)).unwrap().concat().len(), 3);
+        assert_eq!(assembler.accept(message(1, Some(0)), false), None);
+        assert_eq!(assembler.accept(message(2, Some(0)), false), None);
+        assert_eq!(assembler.accept(message(3, Some(0)), true).unwrap().concat().len(), 3);
 
         assembler.begin_snapshot();
-        assert_eq!(assembler.accept(message(2, Some(0), false)), None);
+        assert_eq!(assembler.accept(message(2, Some(0)), false), None);
         assert_eq!(assembler.held_back, Some(vec![vec![]]));
-        let changes = assembler.accept(message(3, Some(1), true));
+        let changes = assembler.accept(message(3, Some(1)), true);
         assert_eq!(changes.unwrap().concat(), [Change::Remove(node(1, 0).key()), Change::Upsert(node(3, 1))]);
     }
 
@@ -146,7 +141,7 @@ mod tests {
                 }
                 said.remove(&node(name, 0).key());
                 said.extend(state.map(|state| (node(name, 0).key(), node(name, state))));
-                let changes = assembler.accept(message(name, state, action == 1 && !is_whole));
+                let changes = assembler.accept(message(name, state), action == 1 && !is_whole);
                 is_whole |= action == 1;
                 prop_assert_eq!(changes.is_some(), is_whole);
                 let changes = changes.or_else(|| is_eager.then(|| assembler.release()));

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    hash::{BuildHasher, RandomState},
     path::PathBuf,
     time::Duration,
 };
@@ -10,13 +11,18 @@ use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use kuryr_config::Config;
 use kuryr_proto::{
-    Key, Kind, SubscribeRequest, SubscribeResponse, Version, object::Body, watcher_client::WatcherClient,
+    Key, Kind, Object, Removal, SubscribeRequest, Version,
+    encoded::{SubscribeResponse, watcher_client::WatcherClient},
+    object::Body,
 };
-
+use prost::Message as _;
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Streaming, transport::Endpoint};
 
-use super::{Change, Parts, assembler::Assembler};
+use super::{
+    Change, Parts,
+    assembler::{Assembler, Message},
+};
 use crate::{
     Service,
     k8s::{self, Cluster, describe},
@@ -69,6 +75,7 @@ pub struct Subscription {
     backoff: Backoff,
     stream: Option<Messages>,
     assembler: Assembler,
+    hasher: RandomState,
     /// Cuts an object down to what this subscriber needs, before a snapshot holds it. It may leave pods out.
     pub thin: Option<fn(Body) -> Option<Body>>,
     /// The pods that it has let through.
@@ -97,6 +104,7 @@ impl Subscription {
             backoff: RECONNECT,
             stream: None,
             assembler: Assembler::default(),
+            hasher: RandomState::new(),
             thin: None,
             kept: HashSet::new(),
             crowd: 0,
@@ -163,30 +171,38 @@ impl Subscription {
         };
         let message =
             stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
-        let mut message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
-        self.thin.into_iter().for_each(|cut| thin(&mut message, cut, &mut self.kept));
+        let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
+        let changes = self.decode(message.removals, message.upserts)?;
         self.versions.extend(message.versions.iter().map(|it| (it.kind(), it.resource_version)));
         if !self.request.node.is_empty() || self.request.for_proxy {
             self.crowd = message.nodes;
         }
         let is_timed = message.changed_us > 0 && !self.assembler.is_in_snapshot();
         self.changed_at = Timestamp::from_microsecond(message.changed_us).ok().filter(|_| is_timed);
-        Ok(self.assembler.accept(message))
+        Ok(self.assembler.accept(changes, message.snapshot_complete))
     }
-}
 
-/// A pod that is no longer let through counts as removed.
-fn thin(message: &mut SubscribeResponse, cut: fn(Body) -> Option<Body>, kept: &mut HashSet<Key>) {
-    message.removals.iter().for_each(|it| _ = kept.remove(&it.clone().into()));
-    for object in &mut message.upserts {
-        let Some(body) = object.body.take() else { continue };
-        let pod = (body.kind() == Kind::Pod).then(|| body.key());
-        object.body = cut(body);
-        match pod {
-            Some(key) if object.body.is_some() => _ = kept.insert(key),
-            Some(key) => message.removals.extend(kept.take(&key).map(Into::into)),
-            None => {}
+    fn decode(&mut self, removals: Vec<Removal>, upserts: Vec<Vec<u8>>) -> Result<Message> {
+        let mut changes = Vec::with_capacity(removals.len() + upserts.len());
+        for key in removals.into_iter().map(Key::from) {
+            self.kept.remove(&key);
+            changes.push((Change::Remove(key), 0));
         }
+        for bytes in upserts {
+            // A newer watcher may know kinds that this release does not.
+            let change = Object::decode(&*bytes)?.body.and_then(|body| self.cut(body));
+            changes.extend(change.map(|change| (change, self.hasher.hash_one(bytes))));
+        }
+        Ok(changes)
+    }
+
+    /// A pod that is no longer let through counts as removed.
+    fn cut(&mut self, body: Body) -> Option<Change> {
+        let Some(thin) = self.thin else { return Some(Change::Upsert(body)) };
+        let pod = (body.kind() == Kind::Pod).then(|| body.key());
+        let Some(body) = thin(body) else { return self.kept.take(&pod?).map(Change::Remove) };
+        self.kept.extend(pod);
+        Some(Change::Upsert(body))
     }
 }
 
