@@ -4,6 +4,7 @@ mod admission;
 mod changes;
 mod ledgers;
 mod listings;
+mod name;
 mod node;
 mod surroundings;
 
@@ -32,7 +33,8 @@ use self::listings::Listings;
 pub use self::{
     admission::Wait,
     ledgers::Usage,
-    node::{NodeEntry, PodName, PortRecord},
+    name::PodName,
+    node::{NodeEntry, PortRecord},
     surroundings::Surroundings,
 };
 use crate::{

@@ -20,6 +20,7 @@ use kuryr_runtime::{
     },
     sharding::shards::Shards,
 };
+use parking_lot::Mutex;
 
 use crate::{
     index::{NodeEntry, PodName, Shared},
@@ -139,18 +140,18 @@ impl Sweep {
         &self,
         targets: &BTreeMap<String, BindTarget>,
     ) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
+        let by_node = Mutex::new(BTreeMap::<_, Vec<_>>::new());
         let glance = |port: Port| {
             let node = self.neutron.node_of(&port)?.to_owned();
             let current = BindTarget::of(&self.index.lock(), &node);
             let seen = self.neutron.observe(&port, targets.get(&node).unwrap_or(&current));
             let entry = current.entry.ledger().and_then(|ledger| ledger.port(&port.id));
-            Some((node, port.id, entry.is_some_and(|entry| drifted(entry, &seen))))
+            let has_drifted = entry.is_some_and(|entry| drifted(entry, &seen));
+            by_node.lock().entry(node).or_default().push((port.id, has_drifted));
+            Some(())
         };
-        let mut by_node = BTreeMap::<_, Vec<_>>::new();
-        for (node, id, has_drifted) in self.neutron.list(None, Priority::Background, glance).await? {
-            by_node.entry(node).or_default().push((id, has_drifted));
-        }
-        Ok(by_node)
+        self.neutron.list(None, Priority::Background, glance).await?;
+        Ok(by_node.into_inner())
     }
 
     /// With their parents, for this replica's nodes that have nested ports, or are known as servers.

@@ -17,3 +17,26 @@ pub fn use_built_in_name_services() {
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
 }
+
+/// The linker sends all comparisons of bytes here. An empty Rust string points at no memory, and glibc's AVX-512 code
+/// takes a hundred times as long over that as over any other. Most fields of a port or a pod are empty.
+#[allow(unsafe_code)]
+mod comparisons {
+    use std::ffi::{c_int, c_void};
+
+    unsafe extern "C" {
+        fn __real_memcmp(a: *const c_void, b: *const c_void, length: usize) -> c_int;
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn __wrap_memcmp(a: *const c_void, b: *const c_void, length: usize) -> c_int {
+        // SAFETY: the caller has meant these for memcmp.
+        if length == 0 { 0 } else { unsafe { __real_memcmp(a, b, length) } }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn __wrap_bcmp(a: *const c_void, b: *const c_void, length: usize) -> c_int {
+        // SAFETY: bcmp takes the same arguments, and promises less.
+        unsafe { __wrap_memcmp(a, b, length) }
+    }
+}

@@ -1,6 +1,6 @@
 //! One whole list of a kind, as normalized objects.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
@@ -37,7 +37,7 @@ fn request_in<T: Watched>(namespace: Option<&str>) -> Request {
 }
 
 /// The objects, and their resource version.
-type Listed = (HashMap<Key, Packed>, u64);
+type Listed = (BTreeMap<Key, Packed>, u64);
 
 /// `deadline` is that of one page.
 pub async fn list<T: Watched>(client: &Client, fields: Option<String>, deadline: Duration) -> Result<Listed> {
@@ -50,13 +50,14 @@ async fn list_in<T: Watched>(
     fields: Option<String>,
     deadline: Duration,
 ) -> Result<Listed> {
-    let mut listed = HashMap::new();
+    let mut listed = BTreeMap::new();
     let mut params = ListParams { field_selector: fields, ..ListParams::default().limit(PAGE) };
     loop {
         let page =
             timeout(deadline, client.request::<Page<T>>(request_in::<T>(namespace).list(&params)?)).await??;
-        listed
-            .extend(page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), body.into())));
+        listed.extend(
+            page.items.into_iter().flatten().map(T::normalize).map(|body| (body.key(), Packed::from(&body))),
+        );
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok((listed, page.metadata.resource_version.unwrap_or_default().parse()?));

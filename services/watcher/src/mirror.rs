@@ -2,7 +2,11 @@
 //!
 //! kube's own watcher hides resource versions, which subscribers need in order never to go back in time.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use futures::StreamExt;
@@ -246,7 +250,7 @@ impl Mirror {
         let began = Instant::now();
         let (listed, version, next) =
             match listing::list::<T>(&self.client, self.field_selector.clone(), self.timeout).await {
-                Err(error) if is_uninstalled::<T>(&error) => (HashMap::new(), 0, Next::Wait),
+                Err(error) if is_uninstalled::<T>(&error) => (BTreeMap::new(), 0, Next::Wait),
                 listed => listed.map(|(listed, version)| (listed, version, Next::Watch))?,
             };
         self.check_list(T::KIND, &listed).await?;
@@ -260,7 +264,7 @@ impl Mirror {
     }
 
     /// A broken server can list nothing. Passed on, that would empty every pool and every policy's peers.
-    async fn check_list(&self, kind: Kind, listed: &HashMap<Key, Packed>) -> Result<()> {
+    async fn check_list(&self, kind: Kind, listed: &BTreeMap<Key, Packed>) -> Result<()> {
         ensure!(kind != Kind::Namespace || !listed.is_empty(), "its list lacks even kube-system");
         let missing = self.hub.lock().missing_from(kind, listed).next();
         let Some(Key { namespace, name, .. }) = missing.filter(|_| self.field_selector.is_none()) else {
@@ -325,7 +329,7 @@ impl Mirror {
         let body = object.normalize();
         let (key, mut hub) = (body.key(), self.hub.lock());
         let _span = exists.then(|| pod_start(hub.get(&key), &body));
-        if hub.set(key, exists.then(|| body.into())) {
+        if hub.set(key, exists.then_some(body)) {
             self.changes.inc();
         }
         hub.advance(T::KIND, version);

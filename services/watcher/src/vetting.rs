@@ -12,8 +12,6 @@ use kuryr_runtime::{
     stream::holders::{Holders, Verdict},
 };
 
-pub const KINDS: [Kind; 5] = [Kind::Pod, Kind::Node, Kind::KuryrNode, Kind::Service, Kind::EndpointSlice];
-
 #[derive(Default)]
 pub struct Vetting {
     holders: Holders,

@@ -11,13 +11,11 @@ use kuryr_records::{
     ledger::{Counts, Holder, Port},
 };
 
+use super::name::{Named, PodName};
 use crate::{desired::DesiredPorts, model::settings::PoolLimits};
 
 /// More than a node runs. The unscheduled pods can be any number.
 const SHARERS: usize = 256;
-
-/// One copy serves all maps and queues that have an entry for every pod.
-pub type PodName = Arc<ObjectName>;
 
 /// What is in use of a KuryrPort.
 #[derive(Debug, PartialEq)]
@@ -72,7 +70,7 @@ impl NodeEntry {
     }
 
     pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
-        self.pods.get(&holder.pod()).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
+        self.pods.get(holder as &dyn Named).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
     }
 
     /// The pod that holds the port.
@@ -81,7 +79,7 @@ impl NodeEntry {
     }
 
     pub fn desired_of(&self, pod: &Pod) -> Option<&DesiredPorts> {
-        self.desired.get(&pod.object_name()).map(Arc::as_ref)
+        self.desired.get(pod as &dyn Named).map(Arc::as_ref)
     }
 
     /// Most of a node's pods have the same desired ports as a few others.

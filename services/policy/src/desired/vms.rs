@@ -90,11 +90,13 @@ impl<'a> Translator<'a> {
     /// whether it may have the group at all.
     pub(super) fn chosen_groups(&mut self, namespace: &str) {
         let (index, mut wanted) = (self.index, BTreeMap::<_, BTreeSet<_>>::new());
+        // Each pod's change leads here, and a namespace can have thousands.
+        if index.guardrails.is_empty() {
+            return;
+        }
         for pod in index.pods_in(namespace) {
-            let Some((names, standing)) = pod.annotations.get(SECURITY_GROUPS).zip(index.standing(pod))
-            else {
-                continue;
-            };
+            let Some(names) = pod.annotations.get(SECURITY_GROUPS) else { continue };
+            let Some(standing) = index.standing(pod) else { continue };
             for name in names
                 .split(',')
                 .take(MOST_GROUPS)

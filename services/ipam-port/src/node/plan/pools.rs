@@ -32,7 +32,9 @@ impl Planner<'_> {
         let sizing = Sizing { settings, open: &around.open, forecasts, now };
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
         let pools = sizing.pools(node, entry, &ports, &around.awaited());
-        for port in ports.iter_mut().filter(|port| !self.reserved.contains_key(&port.id)) {
+        for port in
+            ports.iter_mut().filter(|it| it.state != State::Held && !self.reserved.contains_key(&it.id))
+        {
             // A port that no pod has must not keep a user from deleting a group, or us a policy.
             let pins = !port.qos_policy.is_empty()
                 || port.groups.iter().any(|id| around.passing_groups.contains(id));
