@@ -10,8 +10,9 @@ import sys
 import time
 
 PROBE_SECONDS = 0.5
-# Less than the second after which TCP repeats a SYN, which would hide its loss.
-STREAM_SECONDS = 0.95
+STREAM_SECONDS = 4
+# Just under the second after which TCP repeats a SYN.
+REPEAT_MICROSECONDS = 950_000
 INIT, INIT_ACK = 1, 2
 
 
@@ -93,9 +94,19 @@ def echo(port: int) -> None:
         server.sendto(*server.recvfrom(64))
 
 
+def first_packet_is_answered(target: str) -> bool:
+    """A busy machine can hold a SYN up until TCP repeats it. The round trip shows which of them was answered."""
+    with start(target) as attempt:
+        is_connected = select.select([], [attempt], [], STREAM_SECONDS)[1]
+        if code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            sys.exit(f"{target}: {os.strerror(code)}")
+        round_trip, repeats = struct.unpack("68xI28xI", attempt.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))
+        return bool(is_connected and (repeats == 0 or round_trip > REPEAT_MICROSECONDS))
+
+
 def stream(target: str) -> None:
     while True:
-        print("made" if answered([target], STREAM_SECONDS)[0] else "lost", flush=True)
+        print("made" if first_packet_is_answered(target) else "lost", flush=True)
         time.sleep(0.03)
 
 
