@@ -153,16 +153,16 @@ fn nested(options: &str) -> Shop {
     shop
 }
 
+#[test]
+#[ignore = "needs the lab"]
+fn plain_nodes_with_tags_go_over_one_by_one_and_back() {
+    let shop = Shop::open("", NODES);
+    take_over(&shop, &[NODE2, NODE1]);
+    give_back(&shop, &NODES);
+}
+
 mod slow {
     use super::*;
-
-    #[test]
-    #[ignore = "needs the lab"]
-    fn plain_nodes_with_tags_go_over_one_by_one_and_back() {
-        let shop = Shop::open("", NODES);
-        take_over(&shop, &[NODE2, NODE1]);
-        give_back(&shop, &NODES);
-    }
 
     #[test]
     #[ignore = "needs the lab"]
