@@ -301,10 +301,12 @@ fn walk<'a>(
     let first = passed.map_or(&filter.node, |(node, _)| node);
     let last = if filter.node.is_empty() { Bound::Unbounded } else { Bound::Included(first) };
     let nodes = by_node.range::<String, _>((Bound::Included(first), last));
-    nodes.filter(|(node, _)| *node != PROXIES || filter.is_for_proxy()).flat_map(move |(node, all)| {
+    let objects = nodes.flat_map(move |(node, all)| {
         let after = passed.filter(|it| it.0 == *node).map_or(Bound::Unbounded, |it| Bound::Excluded(&*it.1));
         all.range::<Key, _>((after, Bound::Unbounded)).map(move |(key, body)| (node, key, &**body))
-    })
+    });
+    // A tenant can write any node's name into a KuryrPort, even `PROXIES`.
+    objects.filter(|(node, _, body)| filter.is_for_proxy() || *node == body.node())
 }
 
 #[cfg(test)]

@@ -81,8 +81,13 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
             "lost {lost:?}, {overflows} by the server, during {during}"
         );
     };
-    let images =
-        || [IPAM_PORT, AGENT].map(|it| it.pods()[0].object()["spec"]["containers"][0]["image"].clone());
+    let images = || {
+        [IPAM_PORT, AGENT].map(|it| {
+            // A rollout counts as done while the old pods are still ending.
+            it.await_ready();
+            it.pods()[0].object()["spec"]["containers"][0]["image"].clone()
+        })
+    };
     let [_, earlier] = images();
 
     deploy("ONLY=app.kubernetes.io/component!=agent");

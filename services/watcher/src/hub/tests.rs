@@ -117,7 +117,7 @@ proptest! {
     /// A message holds two of these pods.
     #[test]
     fn however_it_reads_a_subscriber_ends_with_exactly_its_objects(
-        steps in prop::collection::vec((0..5u8, 0..6u8, prop::sample::select(vec!["", "a", "b"]), 0..3i64), 0..60),
+        steps in prop::collection::vec((0..5u8, 0..6u8, prop::sample::select(vec!["", "a", "b", PROXIES]), 0..3i64), 0..60),
         start in 0..20usize,
         node in prop::sample::select(vec!["", "a"]),
     ) {
