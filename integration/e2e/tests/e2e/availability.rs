@@ -21,7 +21,12 @@ mod slow {
     #[ignore = "needs the lab"]
     fn two_replicas_outlast_a_frozen_holder_a_drain_and_a_rollout_of_everything() {
         let lab = Lab::with_settings(&["+ha", "kubernetes.controller_ha=true"]);
-        lab.defer(|| kube::delete(BUDGETS));
+        lab.defer(|| {
+            kube::delete(BUDGETS);
+            // The scheduler takes five minutes to retry a pod that only others' anti-affinity has kept off.
+            kubectl("scale deployments -n kube-system -l app.kubernetes.io/name=kuryr --replicas 1").run();
+            workload::await_all();
+        });
         for workload in [WATCHER, IPAM_PORT, LB, POLICY] {
             let pods = workload.pods();
             assert!(pods.len() == 2 && pods[0].node() != pods[1].node(), "{pods:?}");
