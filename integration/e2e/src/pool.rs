@@ -136,6 +136,18 @@ pub fn accounted_for() -> Seen {
     check(in_neutron == in_ledgers, format_args!("Neutron has {in_neutron:?}, the ledgers {in_ledgers:?}"))
 }
 
+/// As `accounted_for`, where each worker also has a port of its own.
+pub fn accounted_for_with_hosts() -> Seen {
+    let hosts = neutron::port_ids("device_owner=compute:kuryr:host");
+    let (mut in_neutron, in_ledgers) = (neutron::our_port_ids(), ids(&all_ports()));
+    in_neutron.retain(|id| !hosts.contains(id));
+    in_neutron.sort();
+    check(
+        hosts.len() == crate::node::NODES.len() && in_neutron == in_ledgers,
+        format_args!("Neutron has {in_neutron:?} and the hosts' {hosts:?}, the ledgers {in_ledgers:?}"),
+    )
+}
+
 /// Waits until the pods of earlier tests have given up their ports, and Kuryr has no more to do.
 #[track_caller]
 pub fn settle(lab: &Lab) {

@@ -5,7 +5,7 @@ use kuryr_integration::{
     client::Client,
     command::kubectl,
     env, kube, neutron,
-    node::{HEIR, NODE1, NODE2, NODES, Node, tap},
+    node::{HEIR, NODE1, NODE2, Node, tap},
     pod::HTTP_PORT,
     pool,
     wait::{check, eventually, such_that, within},
@@ -63,13 +63,7 @@ mod slow {
         kubectl("uncordon node1 node2").run();
         workload::await_all();
         pods.iter().for_each(|pod| pod.await_gone());
-        pool::sweep_until("every port is a pod's, a pool's or a host's", || {
-            let mut known = pool::ids(&pool::all_ports());
-            known.extend(NODES.map(|node| host_port(node).id));
-            let mut ours = neutron::our_port_ids();
-            ours.retain(|id| !known.contains(id));
-            such_that(ours, Vec::is_empty)
-        });
+        pool::sweep_until("every port is accounted for", pool::accounted_for_with_hosts);
     }
 
     #[test]

@@ -1,13 +1,10 @@
 //! From an earlier release of ours, which `lab stage-earlier` has built.
 
-use std::collections::BTreeSet;
-
 use kuryr_integration::{
     client::Client,
     command::{cmd, kubectl},
     env,
     namespace::Namespace,
-    neutron,
     node::{NODE1, NODES, Pings, await_forwarding},
     packets::Port,
     pod::Pod,
@@ -103,11 +100,7 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
     pings.assert_none_lost();
     nothing_is_lost("the agents' upgrade");
     assert_eq!(resources(), before);
-    within(SLOW, "every port is accounted for", || {
-        let hosts = neutron::port_ids("device_owner=compute:kuryr:host");
-        let pods = BTreeSet::from_iter(neutron::our_port_ids().into_iter().filter(|id| !hosts.contains(id)));
-        such_that(pods, |pods| hosts.len() == NODES.len() && pods.iter().eq(&pool::ids(&pool::all_ports())))
-    });
+    within(SLOW, "every port is accounted for", pool::accounted_for_with_hosts);
 
     // With no load balancer, only the pod's own link can lead there.
     let scale_lb =
