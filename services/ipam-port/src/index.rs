@@ -6,6 +6,7 @@ mod ledgers;
 mod listings;
 mod name;
 mod node;
+mod placement;
 mod surroundings;
 
 use std::{
@@ -29,7 +30,6 @@ use kuryr_runtime::{
     stream::{Change, shared::SharedIndex, store::Updates},
 };
 
-use self::listings::Listings;
 pub use self::{
     admission::Wait,
     ledgers::Usage,
@@ -37,6 +37,7 @@ pub use self::{
     node::{NodeEntry, PortRecord},
     surroundings::Surroundings,
 };
+use self::{listings::Listings, placement::Placement};
 use crate::{
     desired::{DesiredPorts, Inputs, resolve},
     model::{
@@ -80,13 +81,6 @@ pub struct Snapshot {
 }
 
 type Labels = BTreeMap<String, String>;
-
-struct Placement {
-    /// As its node's entry has it.
-    pod: Arc<Pod>,
-    /// Shared among replicas, since they would take more room than the rest of each pod.
-    labels: Arc<Labels>,
-}
 
 pub type Shared = Arc<SharedIndex<Index, Touched>>;
 
@@ -251,7 +245,7 @@ impl Index {
         self.pod(pod).map(|pod| &pod.node)
     }
 
-    /// Without its labels, which only its desired ports depend on.
+    /// Without its labels and named ports, which only its desired ports depend on.
     pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
         self.placements.get(key).map(|placement| &*placement.pod)
     }
@@ -327,10 +321,9 @@ impl Index {
             self.stale.extend(self.placements.keys().map(|key| ObjectName::clone(key)));
         }
         for key in std::mem::take(&mut self.stale) {
-            let pod = self.pod(&key).filter(|pod| pod.life() != Life::Finished);
+            let placement = self.placements.get(&key).filter(|it| it.pod.life() != Life::Finished);
             let mut is_regrouping = false;
-            let desired = pod.map(|pod| {
-                let pod = Pod { labels: Labels::clone(&self.placements[&key].labels), ..pod.clone() };
+            let desired = placement.map(Placement::whole).map(|pod| {
                 let node = self.node(&pod.node);
                 let main_port = node.held_by(&pod).first().copied();
                 let desired = resolve(self.inputs(), &pod, node.node.as_ref(), main_port);

@@ -50,7 +50,8 @@ impl Index {
     /// The policies that name the pod as a peer.
     pub(super) fn naming<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a NetworkPolicy> {
         let is_enforced = self.config.kubernetes.groups_driver == GroupsDriver::Policy;
-        let (labels, around) = (&self.placements[&pod.object_name()].labels, self.labels_of(&pod.namespace));
+        let (labels, around) =
+            (&self.placements[&pod.object_name()].template.labels, self.labels_of(&pod.namespace));
         let own_labels = around.into_iter().flatten().map(|(key, value)| Some((key.clone(), value.clone())));
         let far =
             BTreeSet::from_iter(own_labels.chain([None]).flat_map(|label| self.far_reaching.get(&label)));
@@ -74,7 +75,7 @@ impl Index {
 
     /// Whether the namespace is the pod's own, or one that its own policies single out. No other can hold it up.
     fn is_tied(&self, pod: &Pod, namespace: &str) -> bool {
-        let labels = &self.placements[&pod.object_name()].labels;
+        let labels = &self.placements[&pod.object_name()].template.labels;
         let own = self.namespace(&pod.namespace).policies.values();
         let own = own.filter(|policy| policy.pods.as_ref().is_none_or(|it| it.matches(labels)));
         let mut chosen =

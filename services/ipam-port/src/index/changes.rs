@@ -14,8 +14,8 @@ use kuryr_records::{
 };
 
 use super::{
-    Index, Labels, NodeEntry, Placement, PodName, PortRecord, Requester, Touched, host_groups, put,
-    surroundings::cooling,
+    Index, NodeEntry, Placement, PodName, PortRecord, Requester, Touched, host_groups, placement::Template,
+    put, surroundings::cooling,
 };
 use crate::model::lookup::Lookup;
 
@@ -118,28 +118,28 @@ impl Index {
             self.placements.remove(&key);
             self.edit(&node, touched).pods.remove(&key);
         }
-        if let Some(mut pod) = pod.map(|pod| Pod { named_ports: Vec::new(), ..pod }.trimmed()) {
-            let labels = self.share_labels(&key, std::mem::take(&mut pod.labels));
+        if let Some(mut pod) = pod.map(Pod::trimmed) {
+            let template = self.share_template(&key, Template::take(&mut pod));
             // No plan looks at the finalizer.
             if let Some(known) = self.pod(&key).filter(|known| known.has_finalizer != pod.has_finalizer)
-                && labels == self.placements[&key].labels
+                && template == self.placements[&key].template
                 && pod == (Pod { has_finalizer: pod.has_finalizer, ..known.clone() })
             {
-                self.place(&key, pod, labels, &mut Touched::default());
+                self.place(&key, pod, template, &mut Touched::default());
                 touched.pods.insert(key);
                 return;
             }
-            self.place(&key, pod, labels, touched);
+            self.place(&key, pod, template, touched);
             self.stale.insert(key.clone());
         }
         touched.nodes.extend(self.kept_on.get(&key).cloned());
         touched.pods.insert(key);
     }
 
-    fn place(&mut self, key: &ObjectName, pod: Pod, labels: Arc<Labels>, touched: &mut Touched) {
+    fn place(&mut self, key: &ObjectName, pod: Pod, template: Arc<Template>, touched: &mut Touched) {
         let (name, pod) = (self.share_name(key), Arc::new(pod));
         self.edit(&pod.node, touched).pods.insert(name.clone(), pod.clone());
-        self.placements.insert(name, Placement { pod, labels });
+        self.placements.insert(name, Placement { pod, template });
     }
 
     fn share_name(&self, key: &ObjectName) -> PodName {
@@ -150,20 +150,20 @@ impl Index {
     pub fn learn_addresses(&mut self, pod: &Pod, addresses: Vec<String>, touched: &mut Touched) {
         let key = pod.object_name();
         if self.pod(&key) == Some(pod) {
-            let labels = self.placements[&key].labels.clone();
-            self.place(&key, Pod { addresses, ..pod.clone() }, labels, touched);
+            let template = self.placements[&key].template.clone();
+            self.place(&key, Pod { addresses, ..pod.clone() }, template, touched);
         }
     }
 
     /// Replicas have names that begin alike.
-    fn share_labels(&self, key: &ObjectName, labels: Labels) -> Arc<Labels> {
+    fn share_template(&self, key: &ObjectName, template: Template) -> Arc<Template> {
         let neighbours = self
             .placements
             .range::<ObjectName, _>(key..)
             .take(1)
             .chain(self.placements.range::<ObjectName, _>(..key).next_back());
-        let same = neighbours.map(|(_, placement)| &placement.labels).find(|other| ***other == labels);
-        same.cloned().unwrap_or_else(|| labels.into())
+        let same = neighbours.map(|(_, placement)| &placement.template).find(|other| ***other == template);
+        same.cloned().unwrap_or_else(|| template.into())
     }
 
     fn set_record(&mut self, key: ObjectName, record: Option<KuryrPort>, touched: &mut Touched) {

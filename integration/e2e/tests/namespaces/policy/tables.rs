@@ -40,8 +40,10 @@ pub fn sample(world: &World) {
     });
 
     let blocks: Vec<_> = world.member("ya").ips.iter().map(|ip| host(ip)).collect();
-    let rules = json!([{"from": blocks, "ports": [{"protocol": "UDP", "port": 7001}]}]);
-    inbound(world, "an ipBlock of a pod, and UDP", rules, |from, port| from == "ya" && port == UDP_1);
+    let rules = json!([{"from": blocks, "ports": [{"protocol": "UDP", "port": "echo"}]}]);
+    inbound(world, "an ipBlock of a pod, and a named port of UDP", rules, |from, port| {
+        from == "ya" && port == UDP_1
+    });
 
     let rules =
         json!([{"to": [{"namespaceSelector": world.namespaces(&["z"])}], "ports": [{"port": "web"}]}]);
