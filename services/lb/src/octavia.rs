@@ -120,15 +120,15 @@ impl Clients {
     ) -> (Duration, Option<(&'static str, String)>) {
         let limit = self.config.neutron_defaults.lbaas_activation_timeout;
         let limit = if state == "PENDING_UPDATE" { limit.min(SLOW_UPDATE) } else { limit };
-        let pause = pacing.next_poll(Instant::now());
-        let waited = pacing.pending_since.map_or(Duration::ZERO, |since| since.elapsed());
-        if waited < limit && waited + pause >= limit {
+        let now = Instant::now();
+        let (pause, (waited, stalled)) = (pacing.next_poll(now), pacing.waited(now));
+        if stalled < limit && stalled + pause >= limit {
             self.timeouts.inc();
         }
-        pacing.is_overdue = waited >= limit;
+        pacing.is_overdue = stalled >= limit;
         let outlook = "changes wait until Octavia ends that";
         let (reason, over) =
-            if waited >= limit { ("KuryrLoadBalancerStuck", limit) } else { (WAITING, LONG_WAIT) };
+            if pacing.is_overdue { ("KuryrLoadBalancerStuck", limit) } else { (WAITING, LONG_WAIT) };
         (
             pause,
             (waited >= over).then(|| {

@@ -305,12 +305,21 @@ pub async fn large_service(seed: u64) -> Result<u64> {
             Vec::from_iter(octavia.all("pool").filter(|it| it["name"].text().starts_with("a/wide")).cloned())
         {
             octavia.put(pool["id"].text(), &json!({"provisioning_status": "PENDING_CREATE"}));
-            octavia.put(pool["balancer"].text(), &json!({"updated_at": "2031-01-01T00:00:00"}));
         }
         octavia.member_lists = 0;
     }
-    run.within(REST + 35 * SECOND, |world| world.has_event(WAITING).then_some(()).context("it has no Event"))
-        .await?;
+    // The OVN provider finishes the parts one by one, and each moves the load balancer's time stamp.
+    for second in 0..REST.as_secs() + 35 {
+        {
+            let octavia = &mut run.world.lock().cloud.octavia;
+            let wide =
+                octavia.all("loadbalancer").find(|it| it["name"] == "a/wide").context("it has gone")?;
+            let stamp = format!("2031-01-01T00:{:02}:{:02}", second / 60, second % 60);
+            octavia.put(wide["id"].clone().text(), &json!({"updated_at": stamp}));
+        }
+        run.pass(SECOND).await?;
+    }
+    ensure!(run.world.lock().has_event(WAITING), "it has no Event");
     ensure!(run.world.lock().cloud.octavia.member_lists == 0, "pending pools were read");
     run.world.lock().delete("services", "a", "wide");
     run.within(10 * SECOND, World::is_as_desired).await?;

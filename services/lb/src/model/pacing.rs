@@ -31,7 +31,9 @@ pub enum Turn<'a> {
 #[derive(Default, PartialEq)]
 pub struct Pacing {
     pub pending_since: Option<Instant>,
-    /// It has been pending for too long.
+    /// When Octavia last finished one of its parts.
+    pub progressed_at: Option<Instant>,
+    /// It has been pending for too long since then.
     pub is_overdue: bool,
 
     /// Writes that the provider refused, and why. They are left out until the next sweep.
@@ -52,6 +54,12 @@ impl Pacing {
     pub fn next_poll(&mut self, now: Instant) -> Duration {
         let waited = now - *self.pending_since.get_or_insert(now);
         (waited / 5).clamp(Duration::from_millis(400), Duration::from_secs(5))
+    }
+
+    /// For how long it has been pending, and how much of that has passed with no progress.
+    pub fn waited(&self, now: Instant) -> (Duration, Duration) {
+        let since = |moment: Option<Instant>| moment.map_or(Duration::ZERO, |it| now - it);
+        (since(self.pending_since), since(self.pending_since.max(self.progressed_at)))
     }
 
     /// Picks the write to make now. One that is refused or does not help holds up no other, and parts take turns.

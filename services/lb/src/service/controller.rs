@@ -309,7 +309,7 @@ impl<'a> Run<'a> {
         if std::mem::replace(&mut self.state.stamp, balancer.updated_at.clone()) != balancer.updated_at
             && balancer.provisioning_status == "ACTIVE"
         {
-            (is_overdue, self.state.pacing.pending_since) = (false, None);
+            (is_overdue, self.state.pacing.progressed_at) = (false, Some(Instant::now()));
         }
         let mut tree =
             self.cloud.read((*balancer).clone(), is_overdue || !self.state.stuck.is_empty()).await?;
