@@ -174,7 +174,7 @@ mod slow {
 
     #[test]
     #[ignore = "needs the lab"]
-    fn with_the_noop_driver_a_pod_costs_one_create_and_one_delete() {
+    fn with_the_noop_driver_a_pod_costs_one_create_its_tags_and_one_delete() {
         let lab = Lab::with_settings(&["kubernetes.vif_pool_driver=noop", "kubernetes.port_debug=false"]);
         pool::settle(&lab);
         for node in NODES {
@@ -190,7 +190,8 @@ mod slow {
         pool::settle(&lab);
 
         let writes: Vec<_> = calls().into_iter().filter(Call::is_write).collect();
-        let [create, delete] = writes.as_slice() else { panic!("{writes:?}") };
+        let [create, tags, delete] = writes.as_slice() else { panic!("{writes:?}") };
+        assert!(tags.path.ends_with(&format!("{id}/tags")), "{writes:?}");
         assert!(
             create.new_ports().len() == 1 && delete.method == "DELETE" && delete.path.contains(&id),
             "{writes:?}"

@@ -128,7 +128,7 @@ mod slow {
         };
         set(json!(0));
         lab.defer(move || set(quota["limit"].clone()));
-        lab.start("steady", NODE2).ip();
+        lab.start("stuck", NODE2).is_held_back(&["KuryrNotAdmitted"], "OverQuota");
         comes_and_goes(&lab.add_namespace(&[]));
         assert!(policy.event("KuryrPolicyError")["message"].text().contains("OverQuota"));
     }
