@@ -69,7 +69,11 @@ impl Lab {
     /// Exclusive, with whatever settings the last test left. For a test that prepares the cloud, and then
     /// calls [`Self::deploy`].
     pub fn before_deploying() -> Self {
-        Self::enter(Turn::Exclusive { _guard: TURNS.write() })
+        let _guard = TURNS.write();
+        if !rig().is_deployed() {
+            rig().deploy(&[]);
+        }
+        Self::enter(Turn::Exclusive { _guard })
     }
 
     fn enter(turn: Turn) -> Self {

@@ -1,10 +1,8 @@
 //! What all tests of one process share: the proxies, the collector and the deployment that uses them.
+//!
+//! The proxies end with the process, and Kuryr is then cut off until the next deployment.
 
-use std::{
-    io::{BufRead, BufReader},
-    process::{Child, Command, Stdio},
-    sync::LazyLock,
-};
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
@@ -30,7 +28,6 @@ pub(crate) struct Rig {
     pub traces: Collector,
     /// The settings on top of the standard ones; `None` while the deployment's state is unknown.
     deployed: Mutex<Option<Vec<String>>>,
-    _janitor: Child,
 }
 
 /// Their calls and ports would upset the tests that count these.
@@ -38,7 +35,6 @@ const NO_SPARES: &str = "namespace_subnet.spare_networks=0";
 
 pub(crate) fn rig() -> &'static Rig {
     static RIG: LazyLock<Rig> = LazyLock::new(|| {
-        let _janitor = start_janitor();
         // The first `ip netns add` mounts over /run/netns, which must not happen under running pods.
         for node in NODES {
             if node.is_guest() {
@@ -55,7 +51,6 @@ pub(crate) fn rig() -> &'static Rig {
             api: ApiProxy::start(listen(API_PORT)),
             traces: Collector::start(listen(OTLP_PORT)),
             deployed: Mutex::new(None),
-            _janitor,
         }
     });
     &RIG
@@ -129,26 +124,13 @@ fn for_proxy() -> String {
     )
 }
 
-/// The proxies end with this process, however it ends, and Kuryr must then be deployed without them.
-/// A child does that when its input closes. It holds a lock meanwhile, for which the next run waits.
-fn start_janitor() -> Child {
-    let script = "echo locked; exec >/log/e2e-restore.log 2>&1; read -r _; exec /lab/deploy $0 $1";
-    let mut janitor = Command::new("setsid")
-        .args(["flock", "--close", "/run/e2e.lock", "sh", "-c", script, profile(), NO_SPARES])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
-        .expect("setsid runs");
-    let mut line = String::new();
-    BufReader::new(janitor.stdout.take().expect("a pipe")).read_line(&mut line).expect("a readable pipe");
-    assert_eq!(line, "locked\n", "cannot lock /run/e2e.lock");
-    janitor
-}
-
 impl Rig {
     pub fn is_standard(&self) -> bool {
         self.deployed.lock().as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub fn is_deployed(&self) -> bool {
+        self.deployed.lock().is_some()
     }
 
     /// Deploys with these settings on top of the standard ones, unless that is how it runs.
