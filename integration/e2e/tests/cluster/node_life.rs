@@ -5,7 +5,7 @@ use kuryr_integration::{
     client::Client,
     command::kubectl,
     env, kube, neutron,
-    node::{HEIR, NODE1, NODE2, Node, tap},
+    node::{HEIR, NODE1, NODE2, Node, await_forwarding, tap},
     pod::HTTP_PORT,
     pool,
     wait::{check, eventually, such_that, within},
@@ -165,17 +165,12 @@ mod slow {
         NODE2.reaches(&peer.ip(), "peer");
         assert_eq!(NODE2.link("kuryr0")["ifindex"], index);
 
-        // It has no second address, so its node ports stay closed while there can be policies.
+        // Outsiders come by an address pair under policy, and else by the port's own address.
         forward(NODE2);
         let port = lab.service("web").with("type", json!("NodePort")).create().node_port(0);
-        kube::await_event(
-            "node2",
-            "involvedObject.name=node2",
-            &["KuryrNodePortsNotServed"],
-            "forwarding address",
-        );
+        await_forwarding(NODE2.name, 1);
         Client::on(NODE1).reaches(NODE1.address, port, &["peer:7001"]);
-        Client::outside().fetch(NODE2.address, port).unwrap_err();
+        Client::outside().reaches(NODE2.address, port, &["peer:7001"]);
         lab.deploy(&["kubernetes.pod_security_groups_driver=default"]);
         Client::outside().reaches(NODE2.address, port, &["peer:7001"]);
 

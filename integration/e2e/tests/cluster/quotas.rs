@@ -122,7 +122,8 @@ mod slow {
         let floating = web.await_published();
         Client::outside().reaches(&floating, 80, &["a:7001"]);
 
-        lab.backend("b", NODE2);
+        // Its readiness gate stays closed until it is a member.
+        lab.pod("b").on(NODE2).backend().create().serves();
         web.warns("KuryrEnsureLBError", &["quota", "member"]);
         set_in_octavia(json!({"member": 3}));
         Client::outside().reaches(&floating, 80, &["a:7001", "b:7001"]);

@@ -4,7 +4,7 @@ use kuryr_integration::{
     Json, Lab,
     client::Client,
     env, neutron,
-    node::NODE1,
+    node::{NODE1, NODE2},
     octavia::{self, Tree},
     service::{self, Service},
     wait::{check, eventually, such_that, within},
@@ -59,7 +59,8 @@ mod slow {
     #[ignore = "needs the lab"]
     fn what_is_in_error_or_stuck_but_serves_loses_no_connection_and_is_rebuilt_only_for_a_change() {
         let lab = Lab::exclusive();
-        lab.backend("a", NODE1);
+        // Beside the VM: in the lab, a new link can cost a packet that is in the tunnel.
+        lab.backend("a", NODE2);
         let (vm, web) = (Client::vm(&lab), lab.service("web").create());
         let ids = web.converges(&WHOLE).ids();
         vm.reaches(&web.ip, 80, &["a:7001"]);
@@ -70,7 +71,7 @@ mod slow {
         }
         octavia::set("listener", &ids[1], "provisioning_status = 'PENDING_UPDATE'");
         service::sweep().unwrap();
-        let b = lab.backend("b", NODE1);
+        let b = lab.backend("b", NODE2);
         assert_eq!(within(90, "the members follow", || web.has(&["TCP:80 a:7001 b:7001"])).id(), ids[0]);
 
         octavia::fail("load_balancer", &ids[0]);
