@@ -186,16 +186,21 @@ impl World {
         Ok(())
     }
 
-    /// By the specification of NetworkPolicy, as far as the workload uses it.
+    /// By the specification of NetworkPolicy, as far as the workload uses it, for a call to port 80.
     fn allows(&self, pod: &Value, direction: &str, peers: &str, peer: &Value) -> bool {
         let mut policies = self.api.all("networkpolicies");
         policies.retain(|it| self.site.profile.policy && selects(it, pod) && closes(it, direction));
         let rules = policies.iter().flat_map(|it| it["spec"][direction.to_lowercase()].items());
+        let called = if direction == "Ingress" { pod } else { peer };
+        let is_http = called["spec"]["containers"][0]["ports"][0]["containerPort"] == 80;
         policies.is_empty()
-            || rules.flat_map(|rule| rule[peers].items()).any(|named| {
-                let is_near = key(peer).0 == key(pod).0 || named["namespaceSelector"].is_object();
-                is_near && has_labels(peer, &named["podSelector"]["matchLabels"])
-            })
+            || rules
+                .filter(|rule| is_http || rule["ports"].is_null())
+                .flat_map(|rule| rule[peers].items())
+                .any(|named| {
+                    let is_near = key(peer).0 == key(pod).0 || named["namespaceSelector"].is_object();
+                    is_near && has_labels(peer, &named["podSelector"]["matchLabels"])
+                })
     }
 
     /// With no users' objects and no nodes, only the API server's load balancer, the shared groups and the spares may be left.

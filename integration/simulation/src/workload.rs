@@ -76,12 +76,10 @@ impl World {
 
     pub fn add_pod(&mut self, namespace: &str, name: &str, node: &str) {
         let labels = json!({"app": self.pick(&APPS)});
-        self.add(
-            "pods",
-            namespace,
-            name,
-            json!({"metadata": {"labels": labels}, "spec": {"nodeName": node}}),
-        );
+        let container =
+            json!({"name": "main", "ports": [{"name": "http", "containerPort": self.pick(&[80, 81])}]});
+        let spec = json!({"nodeName": node, "containers": [container]});
+        self.add("pods", namespace, name, json!({"metadata": {"labels": labels}, "spec": spec}));
     }
 
     fn service_spec(&mut self) -> Value {
@@ -105,7 +103,9 @@ impl World {
         let mut rules = |peers: &str| {
             let pods = json!({"matchLabels": {"app": self.pick(&APPS)}});
             let near = json!([{peers: [{"podSelector": pods}]}]);
-            self.pick(&[json!([]), near, json!([{peers: [{"podSelector": pods, "namespaceSelector": {}}]}])])
+            let far = json!([{peers: [{"podSelector": pods, "namespaceSelector": {}}]}]);
+            let named = json!([{peers: far[0][peers], "ports": [{"port": "http"}]}]);
+            self.pick(&[json!([]), near, far, named])
         };
         let (ingress, egress) = (rules("from"), rules("to"));
         let types = self.pick(&[&["Ingress"][..], &["Ingress"], &["Egress"], &["Ingress", "Egress"]]);
