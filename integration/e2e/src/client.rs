@@ -18,6 +18,7 @@ use crate::{
 };
 
 /// A network namespace, with the lab's programs.
+#[derive(Clone)]
 pub struct Client(Cmd);
 
 impl Client {

@@ -267,6 +267,13 @@ impl Pings {
 
     #[track_caller]
     pub fn assert_none_lost(self) {
+        let lost = self.lost();
+        assert!(lost.is_empty(), "these pings were lost: {lost:?}");
+    }
+
+    /// Their numbers.
+    #[track_caller]
+    pub fn lost(&self) -> Vec<u32> {
         let so_far = self.answered().len();
         // An outage that still lasts leaves no gap in the numbers until replies resume.
         let answered = eventually("replies still come", || {
@@ -274,7 +281,6 @@ impl Pings {
             check(answered.len() >= so_far + 3, format!("{so_far} replies")).map(|()| answered)
         });
         let last = answered.last().copied().unwrap_or_default();
-        let lost: Vec<_> = (1..last).filter(|number| !answered.contains(number)).collect();
-        assert!(lost.is_empty(), "of {last} pings, these were lost: {lost:?}");
+        (1..last).filter(|number| !answered.contains(number)).collect()
     }
 }

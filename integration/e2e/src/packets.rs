@@ -94,3 +94,29 @@ impl Connections {
         self.0.log().matches("lost").count()
     }
 }
+
+/// While Linux gives a link its first `clsact` qdisc, it drops what is sent there, and since 6.13 counts that. So an agent's
+/// first visit to a link in use can cost these packets, and no others.
+pub struct Drops(Vec<(Client, &'static str, [u64; 2])>);
+
+impl Drops {
+    pub fn watch<'a>(links: impl IntoIterator<Item = (&'a Client, &'static str)>) -> Self {
+        Self(links.into_iter().map(|(place, link)| (place.clone(), link, Self::read(place, link))).collect())
+    }
+
+    fn read(place: &Client, link: &str) -> [u64; 2] {
+        let sent = &place.cmd("ip -j -s -s link show dev").arg(link).json()[0]["stats64"]["tx"];
+        ["dropped", "carrier_changes"].map(|name| sent[name].as_u64().expect("a count"))
+    }
+
+    #[track_caller]
+    pub fn count(&self) -> usize {
+        let since = |(place, link, before): &(Client, &str, [u64; 2])| {
+            let [dropped, carrier_changes] = Self::read(place, link);
+            // The same counter has what a link drops while it is cut off, which would be our fault.
+            assert_eq!(carrier_changes, before[1], "{link} has lost its carrier");
+            dropped - before[0]
+        };
+        self.0.iter().map(since).sum::<u64>() as usize
+    }
+}

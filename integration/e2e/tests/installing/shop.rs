@@ -11,7 +11,7 @@ use kuryr_integration::{
     neutron,
     node::{NODE1, Node},
     octavia::{self, Tree},
-    packets::{Connections, Port},
+    packets::{Connections, Drops, Port},
     pod::{self, HTTP_PORT, Pod},
     service::Service,
     wait::{Seen, check, such_that, within},
@@ -33,6 +33,7 @@ pub struct Shop {
     floating_ip: String,
     /// Each holds a connection open, and makes new ones.
     traffic: Vec<Connections>,
+    drops: Drops,
     identities: Value,
 }
 
@@ -109,8 +110,18 @@ impl Shop {
             traffic.push(client.keep_talking(ip, ECHO_PORT));
             traffic.extend((!near.is_guest()).then(|| client.keep_connecting(ip, port)));
         }
-        let mut shop =
-            Self { namespace, server, jailed, stranger, web, floating_ip, traffic, identities: json!(null) };
+        let drops = Drops::watch([&server, &client].map(Client::inside).iter().map(|pod| (pod, "eth0")));
+        let mut shop = Self {
+            namespace,
+            server,
+            jailed,
+            stranger,
+            web,
+            floating_ip,
+            traffic,
+            drops,
+            identities: json!(null),
+        };
         shop.identities = within(SLOW, "the original is at rest", || shop.identities());
         shop
     }
@@ -137,10 +148,10 @@ impl Shop {
     #[track_caller]
     pub fn noticed_nothing(&self, during: &str) {
         let lost = Vec::from_iter(self.traffic.iter().map(Connections::lost));
-        let overflows = self.server.overflows();
+        let (overflows, drops) = (self.server.overflows(), self.drops.count());
         assert!(
-            lost.iter().sum::<usize>() <= overflows,
-            "lost {lost:?}, {overflows} by the server, during {during}"
+            lost.iter().sum::<usize>() <= overflows + drops,
+            "lost {lost:?}, {overflows} by the server and {drops} by links, during {during}"
         );
         let now = within(SLOW, "the load balancer is at rest", || self.identities());
         assert_eq!(now, self.identities, "after {during}");

@@ -6,7 +6,7 @@ use kuryr_integration::{
     env,
     namespace::Namespace,
     node::{NODE1, NODES, Pings, await_forwarding},
-    packets::Port,
+    packets::{Drops, Port},
     pod::Pod,
     pool,
     wait::{such_that, within},
@@ -23,7 +23,7 @@ const VM: &str = "10.244.9.9";
 
 #[test]
 #[ignore = "needs the lab"]
-fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connection() {
+fn the_services_go_first_and_the_agents_follow_with_no_loss_but_the_kernel_s() {
     cmd("/lab/leave-cloud").run();
     NODE1.cmd("sysctl -w net.ipv4.ip_forward=1").run();
     let deploy =
@@ -70,12 +70,16 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
         });
         (who, client.keep_talking(ip, echo), client.keep_connecting(ip, page))
     });
+    let pods = [&caller, &Client::inside(&backend), &Client::inside(&steady)];
+    let drops =
+        Drops::watch(pods.map(|pod| (pod, "eth0")).into_iter().chain([(&Client::on(NODE1), "kuryr0")]));
     let nothing_is_lost = |during: &str| {
         let lost = traffic.each_ref().map(|(who, open, new)| (who, open.lost() + new.lost()));
-        let overflows = backend.overflows();
+        let (pings, overflows, drops) = (pings.lost(), backend.overflows(), drops.count());
         assert!(
-            lost.iter().map(|it| it.1).sum::<usize>() <= overflows,
-            "lost {lost:?}, {overflows} by the server, during {during}"
+            pings.len() <= drops
+                && pings.len() + lost.iter().map(|it| it.1).sum::<usize>() <= overflows + drops,
+            "lost {lost:?} and the pings {pings:?}, {overflows} by the server and {drops} by links, during {during}"
         );
     };
     let images = || {
@@ -97,7 +101,6 @@ fn the_services_go_first_and_the_agents_follow_without_a_lost_packet_or_connecti
     assert_eq!(images().map(|image| image == earlier), [false, false]);
     start_friends("after");
     second.iter().for_each(Pod::remove);
-    pings.assert_none_lost();
     nothing_is_lost("the agents' upgrade");
     assert_eq!(resources(), before);
     within(SLOW, "every port is accounted for", pool::accounted_for_with_hosts);
