@@ -149,12 +149,13 @@ pub fn remove_subport(trunk: &str, port: &str) {
 
 /// Leaves the project no room for another security group rule, until the test ends or the result is called.
 pub fn use_up_rules(lab: &Lab) -> impl Fn() + use<> {
-    let quota = get("quota", &format!("{}/details", env("LAB_PROJECT")))["security_group_rule"].take();
+    let quota = get("quota", &env("LAB_PROJECT"));
     let set = |limit: &Value| {
         update("quota", &env("LAB_PROJECT"), json!({"security_group_rule": limit, "force": true}))
     };
-    set(&quota["used"]);
-    let restore = move || set(&quota["limit"]);
+    // With a limit of what is in use, a rule that goes would make room.
+    set(&json!(0));
+    let restore = move || set(&quota["security_group_rule"]);
     lab.defer(restore.clone());
     restore
 }

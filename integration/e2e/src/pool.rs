@@ -131,21 +131,21 @@ pub fn await_pool_on(node: Node, subnet: &str) -> Vec<Port> {
 
 /// Succeeds if Neutron and the ledgers list the same ports, each once.
 pub fn accounted_for() -> Seen {
-    let (mut in_neutron, in_ledgers) = (neutron::our_port_ids(), ids(&all_ports()));
-    in_neutron.sort();
-    check(in_neutron == in_ledgers, format_args!("Neutron has {in_neutron:?}, the ledgers {in_ledgers:?}"))
+    accounted_for_beside(&[])
 }
 
 /// As `accounted_for`, where each worker also has a port of its own.
 pub fn accounted_for_with_hosts() -> Seen {
     let hosts = neutron::port_ids("device_owner=compute:kuryr:host");
+    check(hosts.len() == crate::node::NODES.len(), format_args!("the hosts have {hosts:?}"))?;
+    accounted_for_beside(&hosts)
+}
+
+fn accounted_for_beside(others: &[String]) -> Seen {
     let (mut in_neutron, in_ledgers) = (neutron::our_port_ids(), ids(&all_ports()));
-    in_neutron.retain(|id| !hosts.contains(id));
+    in_neutron.retain(|id| !others.contains(id));
     in_neutron.sort();
-    check(
-        hosts.len() == crate::node::NODES.len() && in_neutron == in_ledgers,
-        format_args!("Neutron has {in_neutron:?} and the hosts' {hosts:?}, the ledgers {in_ledgers:?}"),
-    )
+    check(in_neutron == in_ledgers, format_args!("Neutron has {in_neutron:?}, the ledgers {in_ledgers:?}"))
 }
 
 /// Waits until the pods of earlier tests have given up their ports, and Kuryr has no more to do.

@@ -72,7 +72,8 @@ fn replay() {
             "late_policy" => recovery::late_policy(seed).await,
             "greedy_tenant" => tenants::greedy_tenant(seed).await,
             "shared_addresses" => tenants::shared_addresses(seed).await,
-            "large_service" => tenants::large_service(seed).await,
+            "stalled_service" => tenants::large_service(seed, false).await,
+            "crawling_service" => tenants::large_service(seed, true).await,
             "large_policy" => tenants::large_policy(seed).await,
             "mirror_of_another" => tenants::mirror_of_another(seed).await,
             "restored_unseen" => recovery::restored_unseen(seed).await,
@@ -230,7 +231,8 @@ fn a_fixed_address_stays_with_its_first_namespace() {
 
 #[test]
 fn a_large_service_whose_pools_are_pending_is_told_so_and_can_be_deleted() {
-    run_all("large_service", 0..1);
+    run_all("stalled_service", 0..1);
+    run_all("crawling_service", 0..1);
 }
 
 #[test]

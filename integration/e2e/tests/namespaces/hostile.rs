@@ -117,17 +117,7 @@ mod slow {
         let policy = lab
             .home()
             .enforce("wide", json!({"podSelector": {}, "ingress": [{"from": [{"namespaceSelector": {}}]}]}));
-        let quota =
-            neutron::get("quota", &format!("{}/details", env("LAB_PROJECT")))["security_group_rule"].take();
-        let set = |limit: Value| {
-            neutron::update(
-                "quota",
-                &env("LAB_PROJECT"),
-                json!({"security_group_rule": limit, "force": true}),
-            )
-        };
-        set(json!(0));
-        lab.defer(move || set(quota["limit"].clone()));
+        let _restore = neutron::use_up_rules(&lab);
         lab.start("stuck", NODE2).is_held_back(&["KuryrNotAdmitted"], "OverQuota");
         comes_and_goes(&lab.add_namespace(&[]));
         assert!(policy.event("KuryrPolicyError")["message"].text().contains("OverQuota"));

@@ -289,7 +289,7 @@ pub async fn mirror_of_another(seed: u64) -> Result<u64> {
 }
 
 /// Octavia's provider is still at work on the pools of a Service with a hundred ports.
-pub async fn large_service(seed: u64) -> Result<u64> {
+pub async fn large_service(seed: u64, makes_progress: bool) -> Result<u64> {
     let mut run = Run::start(seed, Profile::default())?;
     let ports = Value::from_iter((1..=100).map(|port| json!({"name": format!("p{port}"), "port": port})));
     run.world.lock().add(
@@ -310,7 +310,7 @@ pub async fn large_service(seed: u64) -> Result<u64> {
     }
     // The OVN provider finishes the parts one by one, and each moves the load balancer's time stamp.
     for second in 0..REST.as_secs() + 35 {
-        {
+        if makes_progress || second == 0 {
             let octavia = &mut run.world.lock().cloud.octavia;
             let wide =
                 octavia.all("loadbalancer").find(|it| it["name"] == "a/wide").context("it has gone")?;

@@ -40,9 +40,12 @@ pub fn sample(world: &World) {
     });
 
     let blocks: Vec<_> = world.member("ya").ips.iter().map(|ip| host(ip)).collect();
-    let rules = json!([{"from": blocks, "ports": [{"protocol": "UDP", "port": "echo"}]}]);
-    inbound(world, "an ipBlock of a pod, and a named port of UDP", rules, |from, port| {
-        from == "ya" && port == UDP_1
+    let rules = json!([
+        {"from": blocks, "ports": [{"protocol": "UDP", "port": 7001}]},
+        {"from": [{"podSelector": pods("b")}], "ports": [{"protocol": "UDP", "port": "echo"}]},
+    ]);
+    inbound(world, "an ipBlock of a pod, and a port of UDP by number and by name", rules, |from, port| {
+        matches!(from, "ya" | "xb") && port == UDP_1
     });
 
     let rules =
