@@ -35,7 +35,7 @@ ON_REQUEST = ("service-flood", "services-10000", "namespace-100")
 PROFILES = (
     dict.fromkeys(("namespace", "guardrails", "policy-pods", "policy", "namespace-100"), "namespaces")
     | dict.fromkeys(("services", "services-10000"), "services")
-    | {"nested": "nested"}
+    | {"nested": "nested", "memory": "memory"}
 )
 
 Figures = dict[str, float]

@@ -20,6 +20,8 @@ INSTALL = {
     ("kube-proxy", "services"): ["exec", "/lab/peer", "kube-proxy"],
     ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
     ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
+    ("original", "memory"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
+    ("ours", "memory"): ["deploy", "namespaces"],
     ("ours", "flat"): ["deploy", "flat"],
     ("ours", "namespaces"): ["deploy", "namespaces"],
     ("ours", "services"): ["deploy", "flat", "lb.load_balancers=needed"],

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import cloud, kube, namespaces, peer, pods, policy, services, translation, workload
+from measure import cloud, kube, memory, namespaces, peer, pods, policy, services, translation, workload
 from measure.machine import Figures, kuryr_memory_mib
 
 SCENARIOS: dict[str, Callable[[], Figures]] = {
@@ -22,7 +22,7 @@ SCENARIOS: dict[str, Callable[[], Figures]] = {
     "nested": namespaces.nested,
     "burst": pods.burst,
     "burst-stocked": pods.stocked_burst,
-    "memory": pods.memory,
+    "memory": memory.of_all_processes,
     "service": services.new_service,
     "service-10": services.small_pool,
     "service-500": services.large_pool,

@@ -12,7 +12,7 @@ from typing import Any
 from . import peer, workload
 from .cloud import Call, Recording, neutron, settle, settle_balancers
 from .kube import NAMESPACE
-from .machine import Figures, cpu_seconds, cpu_seconds_of, kuryr_memory_mib, timed, until
+from .machine import Figures, cpu_seconds, cpu_seconds_of, timed, until
 from .peer import FAR, NEAR, NODE
 from .workload import BACKENDS, CROWD, RESIDENTS, SPARE, arrivals
 
@@ -161,12 +161,6 @@ def burst() -> Figures:
 def stocked_burst() -> Figures:
     leave_only_residents()
     return start_crowd(len(CROWD))
-
-
-def memory() -> Figures:
-    workload.addresses(RESIDENTS + CROWD)
-    settle()
-    return {"pss_mib": kuryr_memory_mib()}
 
 
 def stray_reads(calls: list[Call]) -> int:
