@@ -45,10 +45,11 @@ fn a_pod_has_a_marked_port_a_record_and_finalizers_until_it_is_deleted() {
 #[ignore = "needs the lab"]
 fn a_finished_pod_gives_up_its_port_and_a_terminating_one_keeps_it() {
     let lab = Lab::shared();
-    let [job, slow] = ["job", "slow"].map(|name| lab.pod(name).on(NODE2).until_finished().create());
+    // Under ML2/OVS the router is on this worker, so the pings cross no tunnel.
+    let [job, slow] = ["job", "slow"].map(|name| lab.pod(name).on(NODE1).until_finished().create());
     job.serves();
     let (ip, port) = (slow.serves(), slow.port());
-    let pings = Pings::start(NODE2, &ip);
+    let pings = Pings::start(NODE1, &ip);
 
     slow.delete();
     job.finish();
