@@ -169,7 +169,7 @@ pub async fn broken_at_takeover(seed: u64) -> Result<u64> {
     Ok(world.digest())
 }
 
-/// Two replicas of each service look for the original, which runs. One dies with its decoy in place.
+/// Two replicas of each service look for the original, which runs, and at times stalls. One dies with its decoy in place.
 pub async fn beside_the_original(seed: u64) -> Result<u64> {
     let mut run = Run::start(seed, Profile { policy: true, two_replicas: true, ..Profile::default() })?;
     run.world.lock().has_original = true;
@@ -183,6 +183,10 @@ pub async fn beside_the_original(seed: u64) -> Result<u64> {
     for _ in 0..20 {
         run.pass(Duration::from_millis(fastrand::u64(1000..9000))).await?;
         run.processes[fastrand::usize(..run.processes.len())].power.send_replace(Power::Off);
+    }
+    for answers in [false, true, false, true] {
+        run.world.lock().has_original = answers;
+        run.pass(Duration::from_secs(25)).await?;
     }
     {
         let mut world = run.world.lock();

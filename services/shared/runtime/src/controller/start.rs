@@ -94,7 +94,8 @@ impl Service {
                 }
                 ensure!(
                     !takeover::is_running(client, namespace, name).await?,
-                    "the original's controller is running; nothing is written until it has been stopped"
+                    "the original's controller is running; nothing is written until it has been silent for {:?}",
+                    takeover::PATIENCE
                 );
                 takeover::note_takeover(client, namespace).await.map(|()| true)
             };

@@ -11,7 +11,7 @@ use kube::{
 };
 use kuryr_proto::{Pod, object::Body};
 use kuryr_records::{KuryrPort, kuryr_port::FINALIZER};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     k8s::{failed, finalizers, or_gone, status},
@@ -19,8 +19,9 @@ use crate::{
     stream::Change,
 };
 
-/// It answers in a fraction of this.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// At rest it answers in a second, but a busy one has taken five. One wrong verdict lets every service write beside it.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_secs(1);
 
 /// A Lease that nobody holds. It says that the original has served the cluster.
 pub const TAKEOVER: &str = "kuryr-takeover";
@@ -68,7 +69,13 @@ pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Resu
     api.create(&PostParams::default(), &decoy).await.map_err(failed("create a decoy KuryrPort"))?;
     or_gone(api.delete(&name, &DeleteParams::default()).await)
         .map_err(failed("delete the decoy KuryrPort"))?;
-    sleep(PATIENCE).await;
-    let Some(uid) = finalizers::live_uid(api.clone(), &name).await? else { return Ok(true) };
-    finalizers::take_off_record(&api, &name, &uid, FINALIZER).await.map(|()| false)
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        sleep(POLL).await;
+        let is_last = Instant::now() >= deadline;
+        let Some(uid) = finalizers::live_uid(api.clone(), &name).await? else { return Ok(true) };
+        if is_last {
+            return finalizers::take_off_record(&api, &name, &uid, FINALIZER).await.map(|()| false);
+        }
+    }
 }
