@@ -4,6 +4,14 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// mimalloc gives freed memory back only while the program goes on allocating, so a service at rest would keep its peak.
+pub async fn return_freed_memory() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        mimalloc::collect(false);
+    }
+}
+
 /// A static program can crash on loading the host's NSS modules, which belong to another glibc.
 #[allow(unsafe_code)]
 pub fn use_built_in_name_services() {

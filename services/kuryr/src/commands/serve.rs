@@ -16,6 +16,8 @@ use kuryr_runtime::{
     stream::subscription::Source,
 };
 
+use crate::platform;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Watcher,
@@ -54,6 +56,7 @@ pub async fn run(role: Role, sources: Sources) -> Result<()> {
     let telemetry = Telemetry::start(name, &config)?;
     tracing::info!("{name} {} is starting", env!("CARGO_PKG_VERSION"));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    tokio::spawn(platform::return_freed_memory());
     let result = serve(role, config, sources, stop_on_signal()?).await;
     telemetry.finish().await;
     result
