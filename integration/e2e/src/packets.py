@@ -67,6 +67,11 @@ def start(target: str) -> socket.socket:
     return attempt
 
 
+def exit_if_refused(target: str, attempt: socket.socket) -> None:
+    if code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        sys.exit(f"{target}: {os.strerror(code)}")
+
+
 def answered(targets: list[str], seconds: float) -> list[bool]:
     """A security group drops in silence, so a refusal is neither verdict, and ends the program."""
     attempts = [start(target) for target in targets]
@@ -80,8 +85,7 @@ def answered(targets: list[str], seconds: float) -> list[bool]:
         replied = [it for it in replied if not isinstance(it, Sctp) or it.receive()[2:] == (it.own_port, INIT_ACK)]
         waiting.difference_update(replied, connected)
     for target, attempt in zip(targets, attempts, strict=True):
-        if code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            sys.exit(f"{target}: {os.strerror(code)}")
+        exit_if_refused(target, attempt)
         attempt.close()
     return [attempt not in waiting for attempt in attempts]
 
@@ -98,8 +102,7 @@ def first_packet_is_answered(target: str) -> bool:
     """A busy machine can hold a SYN up until TCP repeats it. The round trip shows which of them was answered."""
     with start(target) as attempt:
         is_connected = select.select([], [attempt], [], STREAM_SECONDS)[1]
-        if code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            sys.exit(f"{target}: {os.strerror(code)}")
+        exit_if_refused(target, attempt)
         round_trip, repeats = struct.unpack("68xI28xI", attempt.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))
         return bool(is_connected and (repeats == 0 or round_trip > REPEAT_MICROSECONDS))
 
