@@ -2,7 +2,7 @@
 
 use kuryr_integration::{
     Json, Lab, env, kube, neutron,
-    node::{NODE1, NODE2, Pings, tap},
+    node::{NODE1, Pings, tap},
     pod::{Pod, vif},
     pool::{self, State},
     wait::{check, eventually, such_that, throughout, within},
