@@ -95,8 +95,8 @@ impl Connections {
     }
 }
 
-/// While Linux gives a link its first `clsact` qdisc, it drops what is sent there, and since 6.13 counts that. So an agent's
-/// first visit to a link in use can cost these packets, and no others.
+/// While Linux gives a link its first `clsact` qdisc, it drops and counts what is sent there. So an agent's first visit
+/// to a link in use can cost these packets, and no others.
 pub struct Drops(Vec<(Client, &'static str, [u64; 2])>);
 
 impl Drops {

@@ -19,7 +19,7 @@ use crate::{
     stream::Change,
 };
 
-/// At rest it answers in a second, but a busy one has taken five. One wrong verdict lets every service write beside it.
+/// At rest it answers in a second, but it can be starved, and one wrong verdict lets every service write beside it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_secs(1);
 
