@@ -39,7 +39,10 @@ impl World {
         self.collect_garbage();
         // All that Kuryr can tell the original by.
         for record in self.api.all("kuryrports").iter().filter(|it| self.has_original && is_deleting(it)) {
-            let _ = self.api.patch("kuryrports", &key(record), &json!({"metadata": {"finalizers": null}}));
+            if self.overlooked.is_none_or(|service| !name(record).contains(service)) {
+                let _ =
+                    self.api.patch("kuryrports", &key(record), &json!({"metadata": {"finalizers": null}}));
+            }
         }
     }
 

@@ -64,7 +64,8 @@ pub struct Address {
     pub plural: String,
     namespace: String,
     name: Option<String>,
-    label: Option<(String, String)>,
+    /// A selector of one term: `key` or `key=value`.
+    label: Option<String>,
 }
 
 impl Address {
@@ -74,12 +75,11 @@ impl Address {
             ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
             rest => ("", rest),
         };
-        let label = request.param("labelSelector").and_then(|it| it.split_once('='));
         Self {
             plural: rest[0].into(),
             namespace: namespace.into(),
             name: rest.get(1).map(|name| (*name).into()),
-            label: label.map(|(key, value)| (key.into(), value.into())),
+            label: request.param("labelSelector").map(Into::into),
         }
     }
 
@@ -89,10 +89,10 @@ impl Address {
 
     fn selects(&self, stored: &Stored) -> bool {
         (self.namespace.is_empty() || *stored.namespace == self.namespace)
-            && self
-                .label
-                .as_ref()
-                .is_none_or(|(key, value)| stored.value()["metadata"]["labels"][key] == *value)
+            && self.label.as_ref().is_none_or(|term| {
+                let labels = &stored.value()["metadata"]["labels"];
+                term.split_once('=').map_or(labels[term].is_string(), |(key, value)| labels[key] == value)
+            })
     }
 }
 

@@ -61,6 +61,8 @@ pub struct World {
     pub foreign_balancers: BTreeSet<String>,
     /// Whether the original's controller runs.
     pub has_original: bool,
+    /// The service whose decoys it misses.
+    pub overlooked: Option<&'static str>,
     /// Ports whose groups somebody else has changed, and the addresses of those that somebody has deleted.
     pub tampered: BTreeSet<String>,
     pub violation: Option<String>,
@@ -88,6 +90,7 @@ impl World {
             foreign,
             foreign_balancers,
             has_original: false,
+            overlooked: None,
             weather: Weather::default(),
             running: BTreeMap::new(),
             births: BTreeMap::new(),

@@ -169,11 +169,13 @@ pub async fn broken_at_takeover(seed: u64) -> Result<u64> {
     Ok(world.digest())
 }
 
-/// Two replicas of each service look for the original, which runs, and at times stalls. One dies with its decoy in place.
+/// Two replicas of each service look for the original, which runs, but at times stalls or misses one service's decoys.
+/// One dies with its decoy in place. With an odd seed, the original has served only pods.
 pub async fn beside_the_original(seed: u64) -> Result<u64> {
     let mut run = Run::start(seed, Profile { policy: true, two_replicas: true, ..Profile::default() })?;
     run.world.lock().has_original = true;
-    run.world.lock().add_public_service("a", "web", "10.96.0.2", &[SERVICE_FINALIZER]);
+    let finalizers = Vec::from_iter(seed.is_multiple_of(2).then_some(SERVICE_FINALIZER));
+    run.world.lock().add_public_service("a", "web", "10.96.0.2", &finalizers);
     run.world.lock().add(
         "pods",
         "a",
@@ -187,6 +189,10 @@ pub async fn beside_the_original(seed: u64) -> Result<u64> {
     for answers in [false, true, false, true] {
         run.world.lock().has_original = answers;
         run.pass(Duration::from_secs(25)).await?;
+    }
+    for service in ["ipam-port", "lb", "policy"] {
+        run.world.lock().overlooked = Some(service);
+        run.pass(Duration::from_secs(60)).await?;
     }
     {
         let mut world = run.world.lock();

@@ -308,7 +308,7 @@ pub async fn large_service(seed: u64, makes_progress: bool) -> Result<u64> {
         }
         octavia.member_lists = 0;
     }
-    // The OVN provider finishes the parts one by one, and each moves the load balancer's time stamp.
+    // The OVN provider finishes the parts one by one, and each moves the load balancer's time stamp. A stalled one moves it once.
     for second in 0..REST.as_secs() + 35 {
         if makes_progress || second == 0 {
             let octavia = &mut run.world.lock().cloud.octavia;

@@ -82,12 +82,7 @@ impl Service {
             let id = persist(&reachable, || cluster_id(&cluster.client, settings)).await;
             tracing::info!("this cluster's ID is {id}");
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
-            let mut has_traces = false;
-            let take_in = |part: Vec<Change>| {
-                has_traces |= takeover::has_left_traces(&part);
-                apply(part)
-            };
-            subscription.load(take_in).await;
+            subscription.load(&apply).await;
             let look_for_original = || async move {
                 if takeover::has_been_succeeded(client, namespace).await? {
                     return Ok(false);
@@ -99,7 +94,7 @@ impl Service {
                 );
                 takeover::note_takeover(client, namespace).await.map(|()| true)
             };
-            if has_traces && persist(&alone, look_for_original).await {
+            if subscription.has_seen_traces && persist(&alone, look_for_original).await {
                 // It has made ports and load balancers meanwhile.
                 subscription.load(&apply).await;
             }

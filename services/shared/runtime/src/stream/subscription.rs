@@ -80,6 +80,8 @@ pub struct Subscription {
     pub thin: Option<fn(Body) -> Option<Body>>,
     /// The pods that it has let through.
     kept: HashSet<Key>,
+    /// Whether some Kuryr has served the cluster. Objects that `thin` leaves out count too.
+    pub(crate) has_seen_traces: bool,
     /// How many lose their streams when this one does.
     crowd: u32,
     /// For a proxy: when the watcher learnt of the changes last given. `None` for a snapshot.
@@ -107,6 +109,7 @@ impl Subscription {
             hasher: RandomState::new(),
             thin: None,
             kept: HashSet::new(),
+            has_seen_traces: false,
             crowd: 0,
             changed_at: None,
         }
@@ -198,11 +201,22 @@ impl Subscription {
 
     /// A pod that is no longer let through counts as removed.
     fn cut(&mut self, body: Body) -> Option<Change> {
+        self.has_seen_traces |= is_trace_of_kuryr(&body);
         let Some(thin) = self.thin else { return Some(Change::Upsert(body)) };
         let pod = (body.kind() == Kind::Pod).then(|| body.key());
         let Some(body) = thin(body) else { return self.kept.take(&pod?).map(Change::Remove) };
         self.kept.extend(pod);
         Some(Change::Upsert(body))
+    }
+}
+
+fn is_trace_of_kuryr(body: &Body) -> bool {
+    match body {
+        Body::Pod(pod) => pod.has_finalizer,
+        Body::Service(service) => service.has_finalizer,
+        Body::NetworkPolicy(policy) => policy.has_finalizer,
+        Body::KuryrLoadBalancer(_) => true,
+        _ => false,
     }
 }
 
