@@ -24,7 +24,7 @@ prepare_host() {
 # while_lab_builds CMD...: the lab's build mostly waits for the network and the disk, so compile meanwhile.
 while_lab_builds() {
   local builder
-  "$lab" build &
+  "$lab" build >&2 &
   builder=$!
   if ! "$@"; then
     wait "$builder" || : # what it has built stays in the cache

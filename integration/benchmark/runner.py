@@ -20,13 +20,13 @@ INSTALL = {
     ("kube-proxy", "services"): ["exec", "/lab/peer", "kube-proxy"],
     ("original", "flat"): ["exec", "/lab/peer", "kuryr", "pool"],
     ("original", "namespaces"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
-    ("original", "memory"): ["exec", "/lab/peer", "kuryr", "pool", "policy"],
-    ("ours", "memory"): ["deploy", "namespaces"],
     ("ours", "flat"): ["deploy", "flat"],
     ("ours", "namespaces"): ["deploy", "namespaces"],
     ("ours", "services"): ["deploy", "flat", "lb.load_balancers=needed"],
     ("ours", "nested"): ["deploy", "nested"],
 }
+# The same again, so that no other scenario's leftovers count.
+INSTALL |= {(peer, "memory"): INSTALL[peer, "namespaces"] for peer in ("original", "ours")}
 PACKAGES = {"Neutron": "python3-neutron", "Octavia": "python3-octavia", "OVN": "ovn-central"}
 
 

@@ -109,8 +109,18 @@ impl Drops {
         ["dropped", "carrier_changes"].map(|name| sent[name].as_u64().expect("a count"))
     }
 
+    /// Panics unless they explain what was lost. The server's `overflows` explain connections, and no ping.
     #[track_caller]
-    pub fn count(&self) -> usize {
+    pub fn explain(&self, connections: usize, pings: usize, overflows: usize, during: &str) {
+        let drops = self.count();
+        assert!(
+            pings + connections.saturating_sub(overflows) <= drops,
+            "lost {connections} connections and {pings} pings, {overflows} by the server and {drops} by links, during {during}"
+        );
+    }
+
+    #[track_caller]
+    fn count(&self) -> usize {
         let since = |(place, link, before): &(Client, &str, [u64; 2])| {
             let [dropped, carrier_changes] = Self::read(place, link);
             // The same counter has what a link drops while it is cut off, which would be our fault.

@@ -148,11 +148,7 @@ impl Shop {
     #[track_caller]
     pub fn noticed_nothing(&self, during: &str) {
         let lost = Vec::from_iter(self.traffic.iter().map(Connections::lost));
-        let (overflows, drops) = (self.server.overflows(), self.drops.count());
-        assert!(
-            lost.iter().sum::<usize>() <= overflows + drops,
-            "lost {lost:?}, {overflows} by the server and {drops} by links, during {during}"
-        );
+        self.drops.explain(lost.iter().sum(), 0, self.server.overflows(), &format!("{during}: {lost:?}"));
         let now = within(SLOW, "the load balancer is at rest", || self.identities());
         assert_eq!(now, self.identities, "after {during}");
         Client::inside(&self.stranger).is_shut_out(&self.server.ip(), 7001).unwrap();

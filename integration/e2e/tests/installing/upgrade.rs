@@ -75,11 +75,12 @@ fn the_services_go_first_and_the_agents_follow_with_no_loss_but_the_kernel_s() {
         Drops::watch(pods.map(|pod| (pod, "eth0")).into_iter().chain([(&Client::on(NODE1), "kuryr0")]));
     let nothing_is_lost = |during: &str| {
         let lost = traffic.each_ref().map(|(who, open, new)| (who, open.lost() + new.lost()));
-        let (pings, overflows, drops) = (pings.lost(), backend.overflows(), drops.count());
-        assert!(
-            pings.len() <= drops
-                && pings.len() + lost.iter().map(|it| it.1).sum::<usize>() <= overflows + drops,
-            "lost {lost:?} and the pings {pings:?}, {overflows} by the server and {drops} by links, during {during}"
+        let (connections, pings) = (lost.iter().map(|it| it.1).sum(), pings.lost());
+        drops.explain(
+            connections,
+            pings.len(),
+            backend.overflows(),
+            &format!("{during}: {lost:?}, {pings:?}"),
         );
     };
     let images = || {
