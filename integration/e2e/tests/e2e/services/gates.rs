@@ -9,7 +9,7 @@ use std::{
 
 use kuryr_integration::{
     Json, Lab,
-    command::kubectl,
+    command::{cmd, kubectl},
     kube,
     node::{NODE1, NODE2},
     pod::{HTTP_PORT, Pod},
@@ -214,9 +214,9 @@ mod slow {
 #[test]
 #[ignore = "needs the lab"]
 fn the_webhook_takes_3_mib_and_hangs_up_on_more_and_on_a_caller_that_stays_silent() {
-    use kuryr_integration::{command::cmd, workload::LB};
-
-    let _lab = Lab::shared();
+    let lab = Lab::shared();
+    // The webhook has no certificate until some Service needs it.
+    public(&lab, "web", "selected", "true");
     let address = format!("{}:9651", LB.pods()[0].node().address);
     let call = |bytes: usize| {
         let review = json!({"request": {"uid": "u", "object": {"spec": {}}}}).to_string();
