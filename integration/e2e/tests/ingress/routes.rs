@@ -54,10 +54,15 @@ fn operator_s_router(lab: &Lab) -> (String, String) {
 /// Its listeners, their policies and its pools.
 fn parts(router: &str) -> Value {
     let balancer = octavia::get("loadbalancer", router);
-    let listeners = balancer["listeners"].items().iter().map(|it| octavia::get("listener", it["id"].text()));
+    // In one call, since lb may be deleting its own.
+    let listed = cmd(&format!("/lab/api load-balancer /v2/lbaas/listeners?load_balancer_id={router}")).json();
     let listeners = Value::from_iter(
-        listeners.map(|it| json!([it["id"], it["name"], it["description"], it["l7policies"]])),
+        listed["listeners"]
+            .items()
+            .iter()
+            .map(|it| json!([it["id"], it["name"], it["description"], it["l7policies"]])),
     );
+    assert!(listeners[0].is_array(), "the operator's listener has gone");
     json!([balancer["description"], balancer["tags"], listeners, balancer["pools"]])
 }
 
