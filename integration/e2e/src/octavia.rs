@@ -23,6 +23,11 @@ pub fn balancers(query: &str) -> Vec<Value> {
     api("GET", &format!("loadbalancers?{query}")).json()["loadbalancers"].items().to_vec()
 }
 
+#[track_caller]
+pub fn listeners(balancer: &str) -> Vec<Value> {
+    api("GET", &format!("listeners?load_balancer_id={balancer}")).json()["listeners"].items().to_vec()
+}
+
 /// With the fields that a pool's status tree leaves out.
 #[track_caller]
 pub fn members(pool: &str) -> Vec<Value> {

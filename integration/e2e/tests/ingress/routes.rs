@@ -55,10 +55,8 @@ fn operator_s_router(lab: &Lab) -> (String, String) {
 fn parts(router: &str) -> Value {
     let balancer = octavia::get("loadbalancer", router);
     // In one call, since lb may be deleting its own.
-    let listed = cmd(&format!("/lab/api load-balancer /v2/lbaas/listeners?load_balancer_id={router}")).json();
     let listeners = Value::from_iter(
-        listed["listeners"]
-            .items()
+        octavia::listeners(router)
             .iter()
             .map(|it| json!([it["id"], it["name"], it["description"], it["l7policies"]])),
     );
