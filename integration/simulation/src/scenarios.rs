@@ -51,6 +51,7 @@ pub async fn faults(seed: u64) -> Result<u64> {
     run.world.lock().weather.failures = 0.0;
     run.world.lock().lift_quotas();
     run.settle(REST, World::is_as_desired).await?;
+    run.world.lock().knows_of_no_original()?;
     for (plural, names) in [("namespaces", &NAMESPACES[..]), ("nodes", &NODES)] {
         for name in names {
             let _ = run.world.lock().api.delete(plural, &(String::new(), name.to_string()), &json!({}));

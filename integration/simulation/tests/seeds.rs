@@ -66,6 +66,7 @@ fn replay() {
             "forged_records" => ownership::forged_records(seed).await,
             "broken_at_takeover" => ownership::broken_at_takeover(seed).await,
             "beside_the_original" => ownership::beside_the_original(seed).await,
+            "reinstalled" => ownership::reinstalled(seed).await,
             "orphans_of_two_replicas" => ownership::orphans_of_two_replicas(seed).await,
             "restored_etcd" => recovery::restored_etcd(seed).await,
             "first_guardrail" => scenarios::guardrails::first_guardrail(seed).await,
@@ -177,6 +178,11 @@ fn the_original_s_broken_load_balancer_is_rebuilt_and_keeps_its_floating_ip() {
 #[test]
 fn no_replica_starts_beside_the_original_and_no_decoy_is_left() {
     run_all("beside_the_original", 0..6);
+}
+
+#[test]
+fn a_cluster_that_has_lost_its_leases_is_not_taken_for_the_original_s() {
+    run_all("reinstalled", 0..2);
 }
 
 #[test]

@@ -8,10 +8,12 @@ use kuryr_integration::{
     kube::{name, uid},
 };
 use kuryr_records::{POD_FINALIZER, SERVICE_FINALIZER, load_balancer::FINALIZER};
+use kuryr_runtime::controller::takeover::TAKEOVER;
 use serde_json::{Value, json};
 
 use crate::{
     http::Request,
+    kubernetes::key,
     link::Power,
     run::{REST, Run, SECOND, sweep},
     site::{MARK, PROJECT, Profile},
@@ -23,6 +25,13 @@ fn at(namespace: &str, name: &str) -> (String, String) {
 }
 
 impl World {
+    /// Or Kuryr would take unmarked resources for its own.
+    pub fn knows_of_no_original(&self) -> Result<()> {
+        let is_noted = self.api.all("leases").iter().any(|it| name(it) == TAKEOVER);
+        ensure!(!is_noted, "Kuryr takes its own traces for the original's");
+        Ok(())
+    }
+
     /// As the original makes them: a load balancer with no mark, and a floating IP on it.
     fn add_unmarked_balancer(&mut self, name: &str, vip: &str) -> Result<[Value; 2]> {
         let fields = json!({"name": name, "project_id": PROJECT, "provider": "ovn", "vip_subnet_id": self.site.service_subnet, "vip_address": vip});
@@ -212,6 +221,32 @@ pub async fn beside_the_original(seed: u64) -> Result<u64> {
     }
     run.settle(REST, World::is_as_desired).await?;
     ensure!(decoys(&run.world.lock()) == 0, "a dead replica's decoy is left");
+    Ok(run.digest())
+}
+
+/// The namespace of the Leases is deleted, and Kuryr installed again. With an odd seed lb comes late, so that our own
+/// ipam-port answers its decoy.
+pub async fn reinstalled(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    run.world.lock().add_pod("a", "web", "n1");
+    run.settle(REST, World::is_as_desired).await?;
+    for process in &run.processes {
+        process.power.send_replace(Power::Off);
+    }
+    {
+        let mut world = run.world.lock();
+        for lease in world.api.all("leases") {
+            let _ = world.api.delete("leases", &key(&lease), &json!({}));
+        }
+    }
+    run.pass(Duration::from_secs(20)).await?;
+    for lb in run.processes.iter().filter(|it| it.role == "lb" && !seed.is_multiple_of(2)) {
+        lb.power.send_replace(Power::Off);
+    }
+    run.pass(2 * REST).await?;
+    run.world.lock().add_pod("a", "later", "n0");
+    run.settle(REST, World::is_as_desired).await?;
+    run.world.lock().knows_of_no_original()?;
     Ok(run.digest())
 }
 

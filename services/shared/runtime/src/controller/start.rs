@@ -10,7 +10,10 @@ use tonic::service::Routes;
 
 use crate::{
     Service,
-    controller::{orphans::DeletionLimit, takeover},
+    controller::{
+        orphans::DeletionLimit,
+        takeover::{self, Traces},
+    },
     k8s::{
         Cluster, cluster_id,
         events::{Events, Subject},
@@ -82,21 +85,26 @@ impl Service {
             let id = persist(&reachable, || cluster_id(&cluster.client, settings)).await;
             tracing::info!("this cluster's ID is {id}");
             let (client, namespace) = (&cluster.client, &settings.lease_namespace);
-            subscription.load(&apply).await;
-            let look_for_original = || async move {
-                if takeover::has_been_succeeded(client, namespace).await? {
-                    return Ok(false);
-                }
+            let mut traces = Traces::default();
+            subscription.load(&apply, |body| traces.see(body)).await;
+            let outlast_original = || async move {
                 ensure!(
                     !takeover::is_running(client, namespace, name).await?,
                     "the original's controller is running; nothing is written until it has been silent for {:?}",
                     takeover::PATIENCE
                 );
-                takeover::note_takeover(client, namespace).await.map(|()| true)
+                Ok(())
             };
-            if subscription.has_seen_traces && persist(&alone, look_for_original).await {
-                // It has made ports and load balancers meanwhile.
-                subscription.load(&apply).await;
+            if traces.has_finalizers
+                && !persist(&alone, || takeover::has_been_succeeded(client, namespace)).await
+            {
+                persist(&alone, outlast_original).await;
+                // It has made ports and load balancers meanwhile. Or the first snapshot was from before a restore of etcd.
+                let mut traces = Traces::default();
+                subscription.load(&apply, |body| traces.see(body)).await;
+                if traces.are_the_original_s() {
+                    persist(&alone, || takeover::note_takeover(client, namespace)).await;
+                }
             }
             let follows_original = persist(&alone, || takeover::was_taken_over(client, namespace)).await;
             Start { cluster_id: id, follows_original, candidate, events, limit }

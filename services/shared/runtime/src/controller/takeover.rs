@@ -9,7 +9,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
 };
-use kuryr_proto::Pod;
+use kuryr_proto::{Pod, object::Body};
 use kuryr_records::{KuryrPort, kuryr_port::FINALIZER};
 use tokio::time::sleep;
 
@@ -25,6 +25,32 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// A Lease that nobody holds. It says that the original has served the cluster, and is renewed when that answers a decoy.
 pub const TAKEOVER: &str = "kuryr-takeover";
 
+/// What a snapshot shows of who has served the cluster.
+#[derive(Default)]
+pub(super) struct Traces {
+    /// Of either Kuryr, since ours have the original's names.
+    pub has_finalizers: bool,
+    /// Only we write them, and a downgrade deletes them. They outlast the Leases if their namespace is deleted.
+    has_ledgers: bool,
+}
+
+impl Traces {
+    pub fn see(&mut self, body: &Body) {
+        match body {
+            Body::Pod(pod) => self.has_finalizers |= pod.has_finalizer,
+            Body::Service(service) => self.has_finalizers |= service.has_finalizer,
+            Body::NetworkPolicy(policy) => self.has_finalizers |= policy.has_finalizer,
+            Body::KuryrLoadBalancer(_) => self.has_finalizers = true,
+            Body::KuryrNode(_) => self.has_ledgers = true,
+            _ => {}
+        }
+    }
+
+    pub fn are_the_original_s(&self) -> bool {
+        self.has_finalizers && !self.has_ledgers
+    }
+}
+
 /// Shards' Leases outlive their holders, until `kuryr downgrade prepare` or `kuryr uninstall`.
 pub async fn has_been_succeeded(client: &Client, namespace: &str) -> Result<bool> {
     let leases = Api::<Lease>::namespaced(client.clone(), namespace);
@@ -33,7 +59,11 @@ pub async fn has_been_succeeded(client: &Client, namespace: &str) -> Result<bool
     Ok(!leases.iter().all(is_replica))
 }
 
+/// The first service to start decides. From then on, the traces can be its own.
 pub async fn note_takeover(client: &Client, namespace: &str) -> Result<()> {
+    if has_been_succeeded(client, namespace).await? {
+        return Ok(());
+    }
     write_note(&Api::namespaced(client.clone(), namespace), Lease::default()).await
 }
 
@@ -44,6 +74,9 @@ pub async fn was_taken_over(client: &Client, namespace: &str) -> Result<bool> {
 /// Whether it answers this service's decoy, or meanwhile another's. Whoever starts first lets all start, so
 /// each must go by what all have seen.
 pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Result<bool> {
+    if has_been_succeeded(client, namespace).await? {
+        return Ok(false);
+    }
     let leases = Api::namespaced(client.clone(), namespace);
     let before = last_answer(&leases).await?;
     // Each try has a decoy of its own, or it could take another replica's fresh one for proof. One that is left is a
@@ -60,6 +93,10 @@ pub async fn is_running(client: &Client, namespace: &str, service: &str) -> Resu
     for _ in 0..PATIENCE.as_secs() {
         sleep(Duration::from_secs(1)).await;
         if finalizers::live_uid(api.clone(), &name).await?.is_none() {
+            // Our own ipam-port answers too, once it has started.
+            if has_been_succeeded(client, namespace).await? {
+                return Ok(false);
+            }
             return note_answer(&leases).await.map(|()| true);
         }
         has_answered_another = last_answer(&leases).await? != before;

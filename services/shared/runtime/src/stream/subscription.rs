@@ -80,8 +80,6 @@ pub struct Subscription {
     pub thin: Option<fn(Body) -> Option<Body>>,
     /// The pods that it has let through.
     kept: HashSet<Key>,
-    /// Whether some Kuryr has served the cluster. Objects that `thin` leaves out count too.
-    pub(crate) has_seen_traces: bool,
     /// How many lose their streams when this one does.
     crowd: u32,
     /// For a proxy: when the watcher learnt of the changes last given. `None` for a snapshot.
@@ -109,7 +107,6 @@ impl Subscription {
             hasher: RandomState::new(),
             thin: None,
             kept: HashSet::new(),
-            has_seen_traces: false,
             crowd: 0,
             changed_at: None,
         }
@@ -123,18 +120,18 @@ impl Subscription {
 
     pub async fn next_in_parts(&mut self) -> Parts {
         loop {
-            if let Some(changes) = self.try_next().await {
+            if let Some(changes) = self.try_next(&mut |_| ()).await {
                 return changes;
             }
         }
     }
 
     /// Takes a new snapshot, and gives each part as it comes, for an index that nothing reads before this returns.
-    /// Held back, a snapshot would take as much room as the index.
-    pub(crate) async fn load(&mut self, mut apply: impl FnMut(Vec<Change>)) {
+    /// Held back, a snapshot would take as much room as the index. `see` gets each object, before `thin` does.
+    pub(crate) async fn load(&mut self, mut apply: impl FnMut(Vec<Change>), mut see: impl FnMut(&Body)) {
         self.stream = None;
         loop {
-            match self.try_next().await {
+            match self.try_next(&mut see).await {
                 Some(rest) => return rest.into_iter().for_each(apply),
                 None => self.assembler.release().into_iter().for_each(&mut apply),
             }
@@ -142,8 +139,8 @@ impl Subscription {
     }
 
     /// `None` after part of a snapshot, or after a failure and its pause.
-    async fn try_next(&mut self) -> Option<Parts> {
-        match self.receive().await {
+    async fn try_next(&mut self, see: &mut impl FnMut(&Body)) -> Option<Parts> {
+        match self.receive(see).await {
             Ok(changes) => changes.inspect(|_| {
                 self.backoff.reset();
                 self.condition.pass();
@@ -157,7 +154,7 @@ impl Subscription {
         }
     }
 
-    async fn receive(&mut self) -> Result<Option<Parts>> {
+    async fn receive(&mut self, see: &mut impl FnMut(&Body)) -> Result<Option<Parts>> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             None => {
@@ -175,7 +172,7 @@ impl Subscription {
         let message =
             stream.message().await.map_err(|status| anyhow!("the stream broke: {}", status.message()))?;
         let message = message.ok_or_else(|| anyhow!("the watcher stopped"))?;
-        let changes = self.decode(message.removals, message.upserts)?;
+        let changes = self.decode(message.removals, message.upserts, see)?;
         self.versions.extend(message.versions.iter().map(|it| (it.kind(), it.resource_version)));
         if !self.request.node.is_empty() || self.request.for_proxy {
             self.crowd = message.nodes;
@@ -185,7 +182,12 @@ impl Subscription {
         Ok(self.assembler.accept(changes, message.snapshot_complete))
     }
 
-    fn decode(&mut self, removals: Vec<Removal>, upserts: Vec<Vec<u8>>) -> Result<Message> {
+    fn decode(
+        &mut self,
+        removals: Vec<Removal>,
+        upserts: Vec<Vec<u8>>,
+        see: &mut impl FnMut(&Body),
+    ) -> Result<Message> {
         let mut changes = Vec::with_capacity(removals.len() + upserts.len());
         for key in removals.into_iter().map(Key::from) {
             self.kept.remove(&key);
@@ -193,7 +195,7 @@ impl Subscription {
         }
         for bytes in upserts {
             // A newer watcher may know kinds that this release does not.
-            let change = Object::decode(&*bytes)?.body.and_then(|body| self.cut(body));
+            let change = Object::decode(&*bytes)?.body.inspect(&mut *see).and_then(|body| self.cut(body));
             changes.extend(change.map(|change| (change, self.hasher.hash_one(bytes))));
         }
         Ok(changes)
@@ -201,22 +203,11 @@ impl Subscription {
 
     /// A pod that is no longer let through counts as removed.
     fn cut(&mut self, body: Body) -> Option<Change> {
-        self.has_seen_traces |= is_trace_of_kuryr(&body);
         let Some(thin) = self.thin else { return Some(Change::Upsert(body)) };
         let pod = (body.kind() == Kind::Pod).then(|| body.key());
         let Some(body) = thin(body) else { return self.kept.take(&pod?).map(Change::Remove) };
         self.kept.extend(pod);
         Some(Change::Upsert(body))
-    }
-}
-
-fn is_trace_of_kuryr(body: &Body) -> bool {
-    match body {
-        Body::Pod(pod) => pod.has_finalizer,
-        Body::Service(service) => service.has_finalizer,
-        Body::NetworkPolicy(policy) => policy.has_finalizer,
-        Body::KuryrLoadBalancer(_) => true,
-        _ => false,
     }
 }
 
