@@ -241,8 +241,9 @@ pub async fn run(
         routing,
     };
     let networks = (networks.clone(), networks.run(&mut service, &shards, WORKERS, controller));
-    let (pods, limit) = (Arc::clone(&pods), start.limit);
-    let sweep = Sweep { settings, index, neutron, shards, limit, budget, lookups, nodes, pods, networks };
+    let (pods, namespaces, limit) = (Arc::clone(&pods), Arc::clone(&namespaces), start.limit);
+    let sweep =
+        Sweep { settings, index, neutron, shards, limit, budget, lookups, nodes, pods, namespaces, networks };
     let sweep = Arc::new(sweep);
     service.sweep_regularly("neutron", &sweep.shards, period, sweep.clone(), async |it| it.run(0).await);
     service.serve_locally(dir, api::routes(sweep))?;

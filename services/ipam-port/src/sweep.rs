@@ -42,6 +42,7 @@ pub struct Sweep {
     pub lookups: Arc<LookupController>,
     pub nodes: Handle<NodeController>,
     pub pods: Arc<Queue<PodName>>,
+    pub namespaces: Arc<Queue<String>>,
     pub networks: (Handle<NetworkController>, Arc<NetworkController>),
 }
 
@@ -89,6 +90,8 @@ impl Sweep {
         self.nodes.revisit(nodes).await;
         let pods = self.index.lock().pod_names();
         self.pods.revisit(pods).await;
+        let namespaces = self.index.lock().namespace_names();
+        self.namespaces.revisit(namespaces).await;
         tracing::debug!("swept {ports} ports; nodes to audit: {differing:?}");
         networks.and(ips).and(lookups)?;
         hosts.and(forwarding)?;

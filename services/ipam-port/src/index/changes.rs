@@ -111,6 +111,10 @@ impl Index {
     }
 
     fn set_pod(&mut self, key: ObjectName, pod: Option<Pod>, touched: &mut Touched) {
+        // A pod that replaces an ending namesake can wish for the same ports, and yet be the first to need a network.
+        if self.pod(&key).map(Pod::life) != pod.as_ref().map(Pod::life) {
+            touched.namespaces.insert(key.namespace.clone());
+        }
         if let Some(node) = self.node_of(&key).cloned()
             && pod.as_ref().is_none_or(|pod| pod.node != node)
         {

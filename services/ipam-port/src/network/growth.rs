@@ -104,6 +104,21 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_that_replaces_an_ending_namesake_at_once_gets_its_network() {
+        let config = "[kubernetes]\npod_subnets_driver = namespace\n[neutron_defaults]\nproject = cluster";
+        let mut index = Index::new(Arc::new(Config::from_text(config).unwrap()));
+        let pod = |uid: &str, life: Life| {
+            let (namespace, name, node) = ("ns".into(), "pod".into(), "node".into());
+            Body::Pod(Pod { namespace, name, node, uid: uid.into(), life: life.into(), ..Default::default() })
+        };
+        let namespace = Body::Namespace(Namespace { name: "ns".into(), ..Default::default() });
+        index.apply([namespace, pod("old", Life::Terminating)].map(Change::Upsert));
+        assert_eq!(next_network(&index, "ns"), None);
+        assert!(index.apply([Change::Upsert(pod("new", Life::Live))]).namespaces.contains("ns"));
+        assert_eq!(next_network(&index, "ns").as_deref(), Some("ns"));
+    }
+
+    #[test]
     fn a_routed_network_whose_size_is_not_known_yet_is_not_taken_for_full() {
         let config = "[kubernetes]\npod_subnets_driver = namespace\n[neutron_defaults]\nproject = cluster";
         let mut index = Index::new(Arc::new(Config::from_text(config).unwrap()));
