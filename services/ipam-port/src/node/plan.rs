@@ -232,7 +232,7 @@ struct Planner<'a> {
     plan: Plan,
     /// Pods with signs of a port that the ledger lacks, and its ID if known. They wait for an audit.
     strangers: Vec<(&'a Pod, Option<&'a str>)>,
-    /// Pods that show the address of a port that still cools, and get that one or none until it has.
+    /// Pods that show the address of a port that they cannot have yet, and get no other meanwhile.
     patient: Vec<&'a Pod>,
     /// Ports set aside for pods that cannot start yet, and the class that each is to have.
     reserved: BTreeMap<String, Class>,

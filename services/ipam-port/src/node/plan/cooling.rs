@@ -19,7 +19,10 @@ impl Planner<'_> {
         for port in ports.iter_mut().filter(|port| port.state == State::Cooling) {
             let forgotten =
                 !around.referred.contains(&port.id) && port.floating.is_none() && !is_paired(port);
-            if forgotten && !self.state.is_busy(&port.id) && self.due(self.rests_since(port) + COOLING) {
+            // The agent would unplug a pod whose port it saw idle.
+            let may_be_in_use = port.recovered && self.reserved.contains_key(&port.id);
+            let is_ready = forgotten && !may_be_in_use && !self.state.is_busy(&port.id);
+            if is_ready && self.due(self.rests_since(port) + COOLING) {
                 if !self.state.is_audited {
                     self.state.want_first_audit();
                     continue;

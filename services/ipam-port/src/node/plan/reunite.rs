@@ -2,7 +2,7 @@
 
 use kuryr_records::ledger::{Port, State};
 
-use super::{Input, Planner, hold};
+use super::{Input, Planner, hold, is_free};
 use crate::{desired::Interface, model::class::Class, node::state::Finding};
 
 impl Planner<'_> {
@@ -53,13 +53,16 @@ impl Planner<'_> {
             };
             let ports = &mut self.plan.ledger.ports;
             let Some(main) = ports.iter_mut().find(own) else {
-                // A ledger that was restored before this replica knew it can be older than the pod's start.
-                let is_at =
-                    |port: &&Port| has_address(port) && wanted.first().is_some_and(|main| main.can_use(port));
-                if let Some(port) =
-                    ports.iter().filter(is_at).find(|it| it.state == State::Cooling && it.keep.is_none())
-                {
-                    self.reserved.insert(port.id.clone(), Class::of(port));
+                let may_run_on = |port: &&Port| match wanted.first() {
+                    // A ledger that was restored before this replica knew it can be older than the pod's start.
+                    Some(main) if main.can_use(port) => port.state == State::Cooling,
+                    // Only its networks can tell its port from another tenant's, and they are not all known.
+                    main => main.is_none_or(|main| main.network_to_come),
+                };
+                let likely = ports.iter().filter(|it| is_free(it) && has_address(it)).filter(may_run_on);
+                let likely = Vec::from_iter(likely.map(|port| (port.id.clone(), Class::of(port))));
+                if !likely.is_empty() {
+                    self.reserved.extend(likely);
                     self.patient.push(pod);
                     continue;
                 }

@@ -208,6 +208,28 @@ fn a_pod_that_starts_as_its_ledger_is_lost_keeps_its_port_though_kubelet_reports
 }
 
 #[test]
+fn a_lost_ledger_s_port_waits_for_the_pod_that_shows_its_address_until_the_pod_s_networks_are_known() {
+    let mut world = pooled(false, 1);
+    let mut pod = world.add_pod();
+    world.reconcile();
+    let before = world.port_of(&pod).unwrap().clone();
+    world.lose_ledger("a");
+    world.restart();
+    world.run_for(5);
+    pod.addresses = vec![before.addresses[0].ip.to_string()];
+    world.put(Body::Pod(Pod {
+        annotations: [(FIXED_IP.into(), "a typing error".into())].into(),
+        ..pod.clone()
+    }));
+    let others = Vec::from_iter((0..LIMITS.max).map(|_| world.add_pod()));
+    assert_eq!(state_after(&mut world, 120, &before.id), State::Cooling);
+    assert!(others.iter().all(|other| world.port_of(other).is_some()));
+    world.put(Body::Pod(pod.clone()));
+    world.run_for(1);
+    assert_eq!(world.port_of(&pod).unwrap().id, before.id);
+}
+
+#[test]
 fn a_create_that_ends_as_the_ledger_is_lost_does_not_make_a_starting_pod_s_port_look_idle() {
     let mut world = World::new(PoolLimits { max: 0, ..LIMITS }, false, 1);
     let settle = |world: &mut World| {
