@@ -113,6 +113,17 @@ def stream(target: str) -> None:
         time.sleep(0.03)
 
 
+def knock(target: str) -> None:
+    """Each try lasts as long as a probe, and they overlap, so that an opening of a tenth of a second shows."""
+    attempts: list[socket.socket] = []
+    while True:
+        attempts.append(start(target))
+        time.sleep(PROBE_SECONDS / 5)
+        if len(attempts) == 5:
+            with attempts.pop(0) as attempt:
+                print("made" if select.select([], [attempt], [], 0)[1] else "lost", flush=True)
+
+
 def talk(ip: str, port: int) -> None:
     """One connection to an echo server. TCP repeats what is lost, so only a lasting cut or a reset ends it."""
     with socket.create_connection((ip, port), timeout=15) as connection:
@@ -132,6 +143,8 @@ if __name__ == "__main__":
         answer_sctp()
     elif command == "talk":
         talk(arguments[0], int(arguments[1]))
+    elif command == "knock":
+        knock(arguments[0])
     elif command == "stream":
         stream(arguments[0])
     else:

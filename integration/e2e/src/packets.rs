@@ -63,6 +63,14 @@ impl Client {
         Connections(process)
     }
 
+    /// Tries a port that is closed to the client, ten times a second.
+    #[track_caller]
+    pub fn keep_knocking(&self, ip: &str, port: u16) -> Connections {
+        let process = self.packets("knock").arg(target(ip, Port::Tcp(port))).spawn();
+        process.await_log("lost");
+        Connections(process)
+    }
+
     /// Keeps one connection to an echo server in use. If it breaks, [`Connections::lost`] panics.
     #[track_caller]
     pub fn keep_talking(&self, ip: &str, port: u16) -> Connections {
@@ -88,10 +96,20 @@ impl Connections {
 
     #[track_caller]
     pub fn lost(&self) -> usize {
+        self.count("lost")
+    }
+
+    #[track_caller]
+    pub fn made(&self) -> usize {
+        self.count("made")
+    }
+
+    #[track_caller]
+    fn count(&self, verdict: &str) -> usize {
         let count = || self.0.log().lines().count();
         let so_far = count();
         eventually("connections are still tried", || such_that(count(), |now| *now >= so_far + 3));
-        self.0.log().matches("lost").count()
+        self.0.log().matches(verdict).count()
     }
 }
 

@@ -82,7 +82,7 @@ pub fn keep_records(name: &str) {
     std::fs::write(format!("/log/records-{name}.json"), records).unwrap();
 }
 
-pub fn roll_back(nodes: &[Node]) {
+pub fn prepare_to_roll_back(nodes: &[Node]) {
     let refusal = kuryr("downgrade prepare --yes").attempt().unwrap_err();
     assert!(refusal.contains("still runs"), "{refusal}");
     system("scale deployments -l app.kubernetes.io/name=kuryr --replicas 0");
@@ -110,6 +110,9 @@ pub fn roll_back(nodes: &[Node]) {
         [Value::Null; 0],
         "purge would take these from the original"
     );
+}
+
+pub fn start_the_original_again() {
     kubectl("apply -f /data/original.yaml").run();
     kubectl("rollout status --timeout 4m -f /data/original.yaml").run();
 }

@@ -114,7 +114,10 @@ fn pins(node: Node) -> String {
 
 fn give_back(shop: &Shop, nodes: &[Node]) {
     let ours = shop.namespace.start("plugged-by-us", nodes[0]);
-    let ip = await_running(&ours);
+    // The original has never seen it either, and the server's policy selects it.
+    let guarded = shop.namespace.pod("guarded").labelled("pod", "server").on(nodes[0]).create();
+    let (ip, guarded_ip) = (await_running(&ours), await_running(&guarded));
+    let knocks = Client::inside(&shop.stranger).keep_knocking(&guarded_ip, HTTP_PORT);
     // The original has plugged all but the first.
     let pods = [&ours, &shop.server, &shop.jailed, &shop.stranger].map(Client::inside);
     let hosts = Vec::from_iter(nodes.iter().copied().map(Client::on));
@@ -122,7 +125,10 @@ fn give_back(shop: &Shop, nodes: &[Node]) {
         assert_eq!(place.programs().len(), 2, "{}", place.cmd(""));
     }
     assert!(nodes.iter().all(|node| !pins(*node).is_empty()));
-    steps::roll_back(nodes);
+    steps::prepare_to_roll_back(nodes);
+    let revision = || neutron::get("port", &port_of(&shop.stranger))["revision_number"].as_u64().unwrap();
+    let untouched = revision();
+    steps::start_the_original_again();
     for place in pods.iter().chain(&hosts) {
         assert_eq!(place.programs(), [""; 0], "{}", place.cmd(""));
     }
@@ -131,6 +137,8 @@ fn give_back(shop: &Shop, nodes: &[Node]) {
     }
     steps::finish_rolling_back();
     assert_eq!(marked("security_group"), [""; 0]);
+    assert_eq!(knocks.made(), 0, "a pod was open to a stranger while its groups changed");
+    assert_eq!(revision(), untouched, "the original has regrouped pods that a policy does not select");
     NODE1.reaches(&ip, &ours.name);
     shop.starts_and_stops_a_pod("after-the-rollback", nodes[0]);
     ours.delete();

@@ -1,5 +1,7 @@
 //! `kuryr downgrade`. Every step can run twice, and none takes a port from a pod.
 
+mod policies;
+
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -12,8 +14,8 @@ use kuryr_cloud::{Ownership, neutron::PortChange};
 use kuryr_config::Config;
 use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
-    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrNode, KuryrPort, Ledger,
-    POD_FINALIZER, kuryr_port, ledger::Port, load_balancer, network, vif,
+    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNode, KuryrPort, Ledger, POD_FINALIZER, kuryr_port,
+    ledger::Port, load_balancer, network, vif,
 };
 use kuryr_runtime::{
     host_name,
@@ -29,7 +31,7 @@ use crate::{
     cli::{Downgrade, DowngradeArgs},
     installation::Installation,
     inventory::{Inventory, Resource},
-    operator::{api_of, connect, list_all, require_stopped},
+    operator::{connect, list_all, require_stopped},
     snapshot::Snapshot,
     terminal::{Consent, print},
 };
@@ -69,6 +71,7 @@ struct Handover<'a> {
 
 impl Handover<'_> {
     async fn prepare(&self) -> Result<()> {
+        self.hand_over_policies().await?;
         for (node, ledger) in &self.cluster.ledgers {
             let ledger = ledger.as_ref().map_err(|why| anyhow!("the KuryrNode {node} cannot be read: {why}"));
             self.hand_over_ports(node, ledger?).await?;
@@ -83,13 +86,6 @@ impl Handover<'_> {
         {
             let api = Api::<KuryrLoadBalancer>::namespaced(self.client.clone(), "default");
             finalizers::remove_record(&api, &record.name, &record.uid, load_balancer::FINALIZER).await?;
-        }
-        // The original never compares a group with Neutron, so the rules that it finds in one would stay for good.
-        // With no record it makes a group of its own, and pods keep ours until then.
-        for mirror in list_all::<KuryrNetworkPolicy>(self.client).await? {
-            if mirror.finalizers().is_empty() {
-                self.delete(api_of(self.client, &mirror), &mirror.name_any()).await?;
-            }
         }
         for name in self.cluster.group_sets.keys() {
             self.delete(Api::<KuryrGroupSet>::all(self.client.clone()), name).await?;

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use k8s_openapi::{
-    api::{core::v1 as core, networking::v1::NetworkPolicy},
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
-};
+use k8s_openapi::api::{core::v1 as core, networking::v1::NetworkPolicy};
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{Patch, PatchParams},
 };
 use kuryr_proto::{self as proto, ObjectName, selector::Term};
@@ -116,28 +113,9 @@ impl Record<'_> {
         if *shown == Some((policy.generation, id.clone())) {
             return Ok(());
         }
-        let selector = selector_as_written(policy);
-        let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
-        let spec = mirror::Spec {
-            pod_selector: selector.clone(),
-            policy_types: types.into_iter().flatten().map(str::to_owned).collect(),
-            ingress_sg_rules: Vec::new(),
-            egress_sg_rules: Vec::new(),
-        };
-        let mut record = KuryrNetworkPolicy::new(&policy.name, spec);
-        let proto::NetworkPolicy { namespace, name, .. } = policy;
-        let link = format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies/{name}");
-        record.annotations_mut().insert(mirror::LINK.to_owned(), link);
-        let owner = kuryr_records::owner("NetworkPolicy", &policy.name, &policy.uid);
-        let owner = OwnerReference { api_version: "networking.k8s.io/v1".into(), ..owner };
-        record.owner_references_mut().push(owner);
-        record.status = Some(mirror::Status {
-            security_group_id: id.clone(),
-            security_group_rules: Vec::new(),
-            pod_selector: selector,
-        });
-        let params = PatchParams::apply("kuryr-policy").force();
-        let applied = self.mirrors(policy).patch(name, &params, &Patch::Apply(record)).await;
+        let record = KuryrNetworkPolicy::of(policy, selector_as_written(policy), id.clone());
+        let params = PatchParams::apply(mirror::MANAGER).force();
+        let applied = self.mirrors(policy).patch(&policy.name, &params, &Patch::Apply(record)).await;
         applied.map_err(failed("write its KuryrNetworkPolicy"))?;
         *shown = Some((policy.generation, id));
         Ok(())
