@@ -111,7 +111,9 @@ def cold(result: Result) -> Iterator[Row]:
 
 
 def shares(result: Result) -> Iterator[Row]:
-    yield seconds(result, "↳ of that, Kuryr's services and agents", "kuryr_cpu_s")
+    # The original's processes have other names, and are not counted.
+    ours = {peer: value for peer, value in medians(result, "kuryr_cpu_s").items() if peer == "ours"}
+    yield Row("↳ of that, Kuryr's services and agents", "s", result, ours, key="kuryr_cpu_s")
     yield seconds(result, "↳ of that, the userspace switch", "switch_cpu_s")
 
 
