@@ -95,9 +95,9 @@ class Call:
 
     @property
     def is_sweep(self) -> bool:
-        """Whether it lists all the cluster's ports or load balancers, as no work for one object does."""
+        """Whether it lists all the cluster's ports, groups or load balancers, as no work for one object does."""
         path, _, query = self.path.partition("?")
-        listing = path.endswith(("/ports", "/loadbalancers")) and not self.is_write
+        listing = path.endswith(("/ports", "/security-groups", "/loadbalancers")) and not self.is_write
         return listing and not re.search(r"(^|&)(id|name|device_id|vip_address)=", query)
 
     @property

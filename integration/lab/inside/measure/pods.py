@@ -179,7 +179,7 @@ def idle() -> Figures:
     recording, end = Recording(), time.monotonic() + SWEEP_PERIOD_S
 
     def swept() -> bool:
-        return time.monotonic() > end and any(call.is_sweep for call in recording.neutron())
+        return time.monotonic() > end and any(call.is_sweep and "/ports" in call.path for call in recording.neutron())
 
     until("a period has passed, with its sweep", swept, 3 * SWEEP_PERIOD_S, pause=0.5)
     settle_balancers()
