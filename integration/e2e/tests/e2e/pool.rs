@@ -186,6 +186,9 @@ mod slow {
         let pod = lab.start("cold", NODE1);
         pod.serves();
         let id = pod.port().id;
+        eventually("its port is tagged", || {
+            such_that(neutron::ports(&format!("id={id}")), |it| !it[0]["tags"].items().is_empty())
+        });
         pod.remove();
         pool::settle(&lab);
 

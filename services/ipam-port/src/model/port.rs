@@ -25,8 +25,10 @@ pub struct ObservedPort {
     pub bespoke: bool,
     /// It is as the original made it.
     pub unmarked: bool,
-    /// It is enabled, and has our marks and tags.
+    /// It is enabled, and has our marks and any tags that we rely on.
     pub intact: bool,
+    /// It has those that are only for people and their tools too.
+    pub tagged: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

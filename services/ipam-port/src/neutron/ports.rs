@@ -297,6 +297,7 @@ impl Client {
             None => (self.host_binding(port, &target.node), (driver == VifDriver::Sriov).then_some(true)),
         };
         let enabled = port.admin_state_up == is_enabled(driver);
+        let tagged = self.completed_tags(&port.tags, &port.name, driver).is_none();
         ObservedPort {
             id: port.id.clone(),
             mac: port.mac_address.clone(),
@@ -313,7 +314,8 @@ impl Client {
             unmarked: port.description.is_empty(),
             intact: enabled
                 && self.node_of(port) == Some(&target.node)
-                && self.completed_tags(&port.tags, &port.name, driver).is_none(),
+                && (tagged || !(driver.is_nested() || port.name == BESPOKE_TAG)),
+            tagged,
         }
     }
 

@@ -219,7 +219,7 @@ impl Run<'_> {
         let mut ports = neutron.create((node, driver), request, count, name, priority).await?;
         let purpose = if matches!(priority, Priority::Urgent) { "pods" } else { "its pool" };
         tracing::info!("node {node}: created {count} port(s) for {purpose}");
-        // A pod waits for tags only where something rests on them. A repair makes up for any that are missing.
+        // A pod waits for tags only where something rests on them. A repair adds the others, once pods have started.
         let mut tagged = Ok(());
         if priority == Priority::Background || driver.is_nested() || request.is_particular() {
             let results = join_all(ports.iter_mut().map(|port| neutron.tag(port, driver, priority))).await;

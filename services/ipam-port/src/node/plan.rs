@@ -156,7 +156,7 @@ pub fn drifted(port: &Port, seen: &ObservedPort) -> bool {
     let mut updated = port.clone();
     update(&mut updated, seen);
     // A kept port is put right when its pod comes back.
-    port.state != State::Kept && (updated != *port || !seen.intact || seen.binding.is_err())
+    port.state != State::Kept && (updated != *port || !seen.intact || !seen.tagged || seen.binding.is_err())
 }
 
 fn update(port: &mut Port, seen: &ObservedPort) {
@@ -325,6 +325,11 @@ impl<'a> Planner<'a> {
                         true => self.state.damaged.remove(&seen.id),
                         false => self.state.damaged.insert(seen.id.clone()),
                     };
+                    if seen.tagged {
+                        self.state.untagged.remove(&seen.id);
+                    } else {
+                        self.state.untagged.entry(seen.id.clone()).or_insert(now);
+                    }
                     match seen.unmarked {
                         true => self.state.taken_over.insert(seen.id.clone()),
                         false => self.state.taken_over.remove(&seen.id),
@@ -348,6 +353,7 @@ impl<'a> Planner<'a> {
         let listed = |id: &String| ports.iter().any(|port| port.id == *id);
         self.state.damaged.retain(listed);
         self.state.taken_over.retain(listed);
+        self.state.untagged.retain(|id, _| listed(id));
         self.state.failed_jobs.retain(|id, _| listed(id));
     }
 

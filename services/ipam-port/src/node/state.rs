@@ -278,6 +278,8 @@ pub struct NodeState {
     pub damaged: BTreeSet<String>,
     /// Those of them that are as the original made them.
     pub taken_over: BTreeSet<String>,
+    /// Since when each port has been known to lack tags.
+    pub untagged: BTreeMap<String, Timestamp>,
     /// Held ports that have been counted for staying DOWN.
     pub overdue: BTreeSet<String>,
     pub audit: Audit,

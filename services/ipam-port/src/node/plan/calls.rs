@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::{
     binding::Kind,
@@ -122,7 +123,7 @@ impl Planner<'_> {
         let mut updates = Vec::from_iter(self.plan.ledger.ports.iter().filter_map(job));
         self.batch_disconnects(&mut updates);
         let is_urgent = |job: &Job| matches!(job, Job::Repair { urgent: true, .. } | Job::Connect { .. });
-        updates.sort_by_key(|(job, _)| (!is_urgent(job), matches!(job, Job::Rename { .. })));
+        updates.sort_by_key(|(job, port)| (!is_urgent(job), self.deferred_since(job, port).is_some()));
         if regrouping {
             updates.retain(|(job, _)| !matches!(job, Job::Repair { urgent: false, .. }));
         }
@@ -135,16 +136,30 @@ impl Planner<'_> {
         for (job, port) in updates {
             let failed = self.state.failed_jobs.get(&port.id).filter(|failed| failed.job == job);
             let pod = self.input.entry.pod_on(&port);
-            // Wrong groups are put right at once, and a delete may be freeing quota for a waiting pod.
-            let pressing = !matches!(job, Job::Rename { .. });
-            if let Some((pod, failed)) = pod.zip(failed).filter(|_| pressing) {
+            let deferred = self.deferred_since(&job, &port);
+            if let Some((pod, failed)) = pod.zip(failed).filter(|_| deferred.is_none()) {
                 self.plan.troubles.push((pod.clone(), "KuryrPortUpdateFailed", failed.message.clone()));
             }
             let pause = failed.map(|failed| failed.pause).unwrap_or_default();
-            if room > 0 && (pressing || calm || self.due(port.since + COURTESY)) && self.due(pause.until()) {
+            if room > 0
+                && (calm || deferred.is_none_or(|since| self.due(since + COURTESY)))
+                && self.due(pause.until())
+            {
                 self.plan.jobs.push(job);
                 room -= 1;
             }
+        }
+    }
+
+    /// Only names and tags can give way to starting pods. Wrong groups are put right at once, and a delete may be
+    /// freeing quota for a waiting pod.
+    fn deferred_since(&self, job: &Job, port: &Port) -> Option<Timestamp> {
+        let is_sound =
+            matches!(port.state, State::Held | State::Idle) && !self.state.damaged.contains(&port.id);
+        match job {
+            Job::Rename { .. } => Some(port.since),
+            Job::Repair { urgent: false, .. } if is_sound => self.state.untagged.get(&port.id).copied(),
+            _ => None,
         }
     }
 
@@ -216,6 +231,9 @@ impl Planner<'_> {
             _ if stuck => Job::Connect { id },
             (State::Held, Some(ip)) if ip.attached.is_none() && desired?.may_float() => {
                 Job::Attach { id, project: class.project, floating: ip }
+            }
+            (State::Held | State::Idle, _) if self.state.untagged.contains_key(&id) && !stays_unmarked => {
+                Job::Repair { id, name, class, driver, urgent: false }
             }
             (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
             _ => return None,

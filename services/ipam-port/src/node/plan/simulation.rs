@@ -304,6 +304,43 @@ fn a_pod_does_not_wait_for_a_refill_that_is_under_way() {
 }
 
 #[test]
+fn tags_give_way_to_starting_pods_for_a_while_but_wrong_groups_do_not() {
+    for pods_start in [true, false] {
+        let mut world = World::new(PoolLimits { max: 0, ..LIMITS }, false, 1);
+        let step = |world: &mut World| {
+            for _ in 0..10 {
+                world.reconcile();
+                while !world.running.is_empty() {
+                    world.finish(0, Fate::Succeeds);
+                }
+            }
+            world.neutron.values().filter(|(_, port)| !port.tagged).count()
+        };
+        let pods = Vec::from_iter((0..3).map(|_| world.add_pod()));
+        step(&mut world);
+        assert!(pods.iter().all(|pod| world.port_of(pod).is_some()));
+        assert_eq!(step(&mut world), 3);
+
+        world.neutron.values_mut().next().unwrap().1.groups.clear();
+        world.sweep();
+        assert_eq!(step(&mut world), 2);
+        assert!(world.neutron.values().all(|(_, port)| port.groups == [GROUP]));
+
+        if pods_start {
+            world.start_pods();
+        } else {
+            world.now += calls::COURTESY;
+            world.add_pod();
+        }
+        assert_eq!(
+            step(&mut world),
+            usize::from(!pods_start),
+            "only a pod that has just come lacks its tags"
+        );
+    }
+}
+
+#[test]
 fn a_hundred_pods_at_once_get_a_hundred_ports_and_the_surplus_expires_after_they_end() {
     let mut world = pooled(false, 1);
     (0..100).for_each(|_| drop(world.add_pod()));

@@ -313,14 +313,20 @@ impl World {
 
     fn call(&mut self, node: &'static str, job: &Job) -> Result<Vec<Finding>, Cause> {
         Ok(match job {
-            Job::Create { request, count, name, .. } => {
+            Job::Create { request, count, name, urgent } => {
                 let taken = self.neutron.values().any(|(_, port)| port.addresses == request.addresses);
-                let made = (0..*count).map(|_| Finding::Seen(self.create(node, request, name)));
+                let tagged = !urgent || self.settings.default_driver.is_nested() || request.is_particular();
+                let made = (0..*count).map(|_| {
+                    let port = ObservedPort { tagged, ..self.create(node, request, name) };
+                    self.neutron.insert(port.id.clone(), (node, port.clone()));
+                    Finding::Seen(port)
+                });
                 if taken { Err(Cause::AddressTaken) } else { Ok(made.collect()) }?
             }
             Job::Repair { id, name, class, .. } => {
                 if let Some((host, port)) = self.neutron.get_mut(id) {
                     (*host, port.name, port.groups) = (node, name.clone(), class.groups.clone());
+                    port.tagged = true;
                 }
                 if self.neutron.contains_key(id) && self.settings.default_driver == VifDriver::NestedVlan {
                     self.hanging.insert(id.clone());
@@ -395,6 +401,7 @@ impl World {
             bespoke: request.is_particular(),
             unmarked: false,
             intact: true,
+            tagged: true,
         };
         self.neutron.insert(port.id.clone(), (node, port.clone()));
         self.hanging.extend((port.driver == VifDriver::NestedVlan).then(|| port.id.clone()));
