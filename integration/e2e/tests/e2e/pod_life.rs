@@ -28,9 +28,11 @@ fn a_pod_has_a_marked_port_a_record_and_finalizers_until_it_is_deleted() {
     }
     assert_eq!(pod.event("KuryrPortUpdatedWithVIFs")["type"], "Normal");
 
-    let in_neutron = eventually("the port is ACTIVE and named after its pod", || {
+    let in_neutron = eventually("the port is ACTIVE, tagged and named after its pod", || {
         such_that(neutron::get("port", &port.id), |now| {
-            now["status"] == "ACTIVE" && now["name"] == format!("{}/web", lab.namespace)
+            now["status"] == "ACTIVE"
+                && now["tags"] != json!([])
+                && now["name"] == format!("{}/web", lab.namespace)
         })
     });
     assert_eq!(in_neutron["fixed_ips"], json!([{"subnet_id": env("LAB_POD_SUBNET"), "ip_address": ip}]));
