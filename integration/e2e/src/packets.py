@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 import time
+from datetime import UTC, datetime
 
 PROBE_SECONDS = 0.5
 STREAM_SECONDS = 4
@@ -109,7 +110,8 @@ def first_packet_is_answered(target: str) -> bool:
 
 def stream(target: str) -> None:
     while True:
-        print("made" if first_packet_is_answered(target) else "lost", flush=True)
+        began = datetime.now(UTC)
+        print("made" if first_packet_is_answered(target) else f"lost {target} at {began:%T.%f}", flush=True)
         time.sleep(0.03)
 
 

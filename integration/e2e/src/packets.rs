@@ -99,6 +99,13 @@ impl Connections {
         self.count("lost")
     }
 
+    /// Where each lost one led and when it began, to compare with the services' logs.
+    #[track_caller]
+    pub fn losses(&self) -> Vec<String> {
+        let so_far = self.lost();
+        self.0.log().lines().filter(|line| line.starts_with("lost")).take(so_far).map(str::to_owned).collect()
+    }
+
     #[track_caller]
     pub fn made(&self) -> usize {
         self.count("made")

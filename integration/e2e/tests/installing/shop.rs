@@ -147,12 +147,12 @@ impl Shop {
 
     #[track_caller]
     pub fn noticed_nothing(&self, during: &str) {
-        let lost = Vec::from_iter(self.traffic.iter().map(Connections::lost));
-        self.drops.explain(lost.iter().sum(), 0, self.server.overflows(), &format!("{during}: {lost:?}"));
+        let lost = Vec::from_iter(self.traffic.iter().flat_map(Connections::losses));
+        self.drops.explain(lost.len(), 0, self.server.overflows(), &format!("{during}: {lost:?}"));
         let now = within(SLOW, "the load balancer is at rest", || self.identities());
         assert_eq!(now, self.identities, "after {during}");
         Client::inside(&self.stranger).is_shut_out(&self.server.ip(), 7001).unwrap();
-        println!("nothing was disturbed during {during}");
+        println!("nothing was disturbed during {during}; the server or its link has dropped {lost:?}");
     }
 
     pub fn jail_leaks(&self) -> Seen {
