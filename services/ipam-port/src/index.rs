@@ -250,6 +250,10 @@ impl Index {
         self.placements.get(key).map(|placement| &*placement.pod)
     }
 
+    pub fn pod_labels(&self, pod: &Pod) -> Option<&Labels> {
+        self.placements.get(&pod.object_name()).map(|placement| &placement.template.labels)
+    }
+
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
         let pods = self.placements.range(ObjectName::new(namespace, "")..).map(|(_, it)| &*it.pod);
         pods.take_while(move |pod| pod.namespace == namespace)

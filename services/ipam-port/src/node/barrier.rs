@@ -18,8 +18,9 @@ use kuryr_config::GroupsDriver;
 use kuryr_records::{guardrails, ledger::State};
 use kuryr_runtime::k8s::{failed, status};
 
+use super::state::Cleared;
 use crate::{
-    index::Shared,
+    index::{Index, Shared},
     live::{live_pod, now},
 };
 
@@ -32,20 +33,31 @@ fn versions<K: Clone>(list: ObjectList<PartialObjectMeta<K>>) -> BTreeSet<(Strin
         .collect()
 }
 
+/// The node's pods that have yet to pass, by namespace. One whose labels have changed leaves `cleared`, since policies
+/// older than its labels could give it a group that it never had a right to.
+pub fn uncleared(index: &Index, node: &str, cleared: &mut Cleared) -> BTreeMap<String, Cleared> {
+    let (mut earlier, mut left) = (std::mem::take(cleared), BTreeMap::<_, Cleared>::new());
+    for pod in index.node(node).behind_barrier() {
+        let Some(labels) = index.pod_labels(pod) else { continue };
+        match earlier.remove_entry(&pod.uid).filter(|(_, then)| then == labels) {
+            Some((uid, labels)) => cleared.insert(uid, labels),
+            // It is listed once for each of its recovered ports.
+            None if cleared.contains_key(&pod.uid) => None,
+            None => left.entry(pod.namespace.clone()).or_default().insert(pod.uid.clone(), labels.clone()),
+        };
+    }
+    left
+}
+
 pub struct Barrier<'a> {
     pub index: &'a Shared,
     pub client: &'a Client,
 }
 
 impl Barrier<'_> {
-    /// Adds to `cleared` the UIDs of the node's waiting pods for which the index is new enough. False if any is left.
-    pub async fn clear_pods(&self, node: &str, cleared: &mut BTreeSet<String>) -> Result<bool> {
-        let mut waiting = BTreeMap::<_, Vec<_>>::new();
-        for pod in self.index.lock().node(node).behind_barrier() {
-            waiting.entry(pod.namespace.clone()).or_default().push(pod.uid.clone());
-        }
-        cleared.retain(|uid| waiting.values().any(|uids| uids.contains(uid)));
-        waiting.retain(|_, uids| uids.iter().any(|uid| !cleared.contains(uid)));
+    /// Adds to `cleared` the node's waiting pods for which the index is new enough. False if any is left.
+    pub async fn clear_pods(&self, node: &str, cleared: &mut Cleared) -> Result<bool> {
+        let waiting = uncleared(&self.index.lock(), node, cleared);
         let is_enforced = self.index.lock().config.kubernetes.groups_driver == GroupsDriver::Policy;
         let mut current = vec![true; waiting.len()];
         if is_enforced && !waiting.is_empty() {
@@ -55,7 +67,7 @@ impl Barrier<'_> {
             current = checked.into_iter().map(|it| it && has_guardrails).collect();
         }
         let pods = waiting.into_values().zip(&current);
-        cleared.extend(pods.filter(|(_, current)| **current).flat_map(|(uids, _)| uids));
+        cleared.extend(pods.filter(|(_, current)| **current).flat_map(|(pods, _)| pods));
         Ok(current.into_iter().all(|current| current))
     }
 
@@ -114,5 +126,40 @@ impl Barrier<'_> {
         }
         let left = (end - LAST_LOOK).duration_since(now());
         Ok(left.is_positive().then(|| left.unsigned_abs()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use kuryr_config::Config;
+    use kuryr_proto::{Node, Pod, object::Body, pod::Life};
+    use kuryr_runtime::stream::Change;
+
+    use super::*;
+
+    #[test]
+    fn a_waiting_pod_passes_the_barrier_again_when_its_labels_change_and_only_then() {
+        let mut index = Index::new(Arc::new(Config::from_text("").unwrap()));
+        index.apply([Change::Upsert(Body::Node(Node { name: "a".into(), ..Node::default() }))]);
+        let mut cleared = Cleared::new();
+        for (app, has_finalizer, must_pass) in
+            [("web", false, true), ("web", true, false), ("db", true, true)]
+        {
+            index.apply([Change::Upsert(Body::Pod(Pod {
+                namespace: "shop".into(),
+                name: "pod".into(),
+                uid: "uid".into(),
+                node: "a".into(),
+                life: Life::Live.into(),
+                labels: [("app".into(), app.into())].into(),
+                has_finalizer,
+                ..Pod::default()
+            }))]);
+            let left = uncleared(&index, "a", &mut cleared);
+            assert_eq!((left.contains_key("shop"), cleared.is_empty()), (must_pass, must_pass), "{app}");
+            cleared.extend(left.into_values().flatten());
+        }
     }
 }

@@ -24,7 +24,7 @@ use kuryr_runtime::{
 use tracing::{Instrument, Span, info_span};
 
 use super::{
-    barrier::Barrier,
+    barrier::{Barrier, uncleared},
     jobs::Jobs,
     plan::{Confirmed, Input, Plan, Served, missing_holders, plan},
     state::{Job, Message, NodeState},
@@ -79,6 +79,8 @@ impl Controller for NodeController {
         let all_cleared = barrier.clear_pods(name, &mut state.cleared).await?;
         let (entry, around) = {
             let index = self.index.lock();
+            // Labels can have changed meanwhile, which brings the node up again.
+            uncleared(&index, name, &mut state.cleared);
             (index.node(name).clone(), index.surroundings(name))
         };
         self.check_inputs(&entry)?;

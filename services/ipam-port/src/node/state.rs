@@ -249,13 +249,16 @@ impl HostState {
     }
 }
 
+/// Pods by UID, each with the labels that it had at the policy barrier.
+pub type Cleared = BTreeMap<String, BTreeMap<String, String>>;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeState {
     /// Not yet in the ledger.
     pub findings: Vec<Finding>,
     pub create_queues: BTreeMap<PortRequest, CreateQueue>,
     /// Waiting pods whose policies the index is known to have.
-    pub cleared: BTreeSet<String>,
+    pub cleared: Cleared,
     /// Since when each held port has been waiting for groups to be completed, and how long it may.
     pub awaiting_groups: BTreeMap<String, (Timestamp, Duration)>,
     /// Since when each has stayed in a class for the sake of others' old rules.

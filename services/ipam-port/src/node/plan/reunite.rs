@@ -87,7 +87,7 @@ impl Planner<'_> {
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.recovered) {
             let due = entry.desired_of_holder(port).and_then(|desired| desired.groups.as_ref());
             // The index can still have the policies from before a restore.
-            let is_current = entry.pod_on(port).is_some_and(|pod| self.state.cleared.contains(&pod.uid));
+            let is_current = entry.pod_on(port).is_some_and(|pod| self.state.cleared.contains_key(&pod.uid));
             port.recovered =
                 !is_current || due.is_none_or(|due| port.groups.iter().any(|id| !due.contains(id)));
         }

@@ -47,7 +47,7 @@ impl<'a> Planner<'a> {
         self.state.kept_waiting.retain(|uid, _| waiting.iter().any(|pod| pod.uid == *uid));
         self.drop_unwanted_keeps(&waiting);
         waiting.retain(|pod| {
-            self.state.cleared.contains(&pod.uid) && self.patient.iter().all(|it| it.uid != pod.uid)
+            self.state.cleared.contains_key(&pod.uid) && self.patient.iter().all(|it| it.uid != pod.uid)
         });
         waiting.retain(|pod| !self.awaits_own_groups(pod));
         if !waiting.is_empty() && self.awaits_confirmation() {

@@ -208,7 +208,7 @@ impl World {
     fn reconcile_node(&mut self, node: &'static str) {
         let (index, around) = (self.index.node(node), &self.index.surroundings(node));
         let state = self.state.get_mut(node).unwrap();
-        state.cleared = index.behind_barrier().iter().map(|pod| pod.uid.clone()).collect();
+        state.cleared = index.behind_barrier().iter().map(|pod| (pod.uid.clone(), BTreeMap::new())).collect();
         let confirmed = &Confirmed {
             node_gone: index.node.is_none(),
             pods_gone: missing_holders(index, state, self.now)
