@@ -101,6 +101,10 @@ impl World {
             self.running.retain(|running, sandbox| sandbox.port != id || running == holder);
         }
         self.births.clear();
+        // Else the labels of a later change would pass for those that a pod began with.
+        if self.site.profile.policy {
+            self.note_policies();
+        }
     }
 
     fn any_of_ours(&mut self, kind: &str) -> Value {
