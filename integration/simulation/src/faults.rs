@@ -102,9 +102,7 @@ impl World {
         }
         self.births.clear();
         // Else the labels of a later change would pass for those that a pod began with.
-        if self.site.profile.policy {
-            self.note_policies();
-        }
+        self.note_policies();
     }
 
     fn any_of_ours(&mut self, kind: &str) -> Value {

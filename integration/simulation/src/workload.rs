@@ -139,12 +139,13 @@ impl World {
             98 => self.change("nodes", json!({"spec": {"unschedulable": number % 2 == 0}})),
             _ => self.remove("nodes"),
         }
-        if self.site.profile.policy {
-            self.note_policies();
-        }
+        self.note_policies();
     }
 
     pub fn note_policies(&mut self) {
+        if !self.site.profile.policy {
+            return;
+        }
         let policies = self.api.all("networkpolicies");
         for pod in
             self.api.all("pods").iter().filter(|it| !is_deleting(it) && !self.running.contains_key(uid(it)))
