@@ -33,18 +33,23 @@ fn versions<K: Clone>(list: ObjectList<PartialObjectMeta<K>>) -> BTreeSet<(Strin
         .collect()
 }
 
-/// The node's pods that have yet to pass, by namespace. One whose labels have changed leaves `cleared`, since policies
-/// older than its labels could give it a group that it never had a right to.
-pub fn uncleared(index: &Index, node: &str, cleared: &mut Cleared) -> BTreeMap<String, Cleared> {
-    let (mut earlier, mut left) = (std::mem::take(cleared), BTreeMap::<_, Cleared>::new());
-    for pod in index.node(node).behind_barrier() {
+/// Keeps the pods that are still behind the barrier with the same labels. Policies older than a pod's labels could give it
+/// a group that it never had a right to.
+pub fn forget_outdated(index: &Index, node: &str, cleared: &mut Cleared) {
+    if !cleared.is_empty() {
+        let pods = index.node(node).behind_barrier();
+        let now = BTreeMap::from_iter(pods.into_iter().map(|pod| (&pod.uid, index.pod_labels(pod))));
+        cleared.retain(|uid, then| now.get(uid) == Some(&Some(then)));
+    }
+}
+
+/// The node's pods that have yet to pass, by namespace.
+fn uncleared(index: &Index, node: &str, cleared: &mut Cleared) -> BTreeMap<String, Cleared> {
+    forget_outdated(index, node, cleared);
+    let mut left = BTreeMap::<_, Cleared>::new();
+    for pod in index.node(node).behind_barrier().into_iter().filter(|pod| !cleared.contains_key(&pod.uid)) {
         let Some(labels) = index.pod_labels(pod) else { continue };
-        match earlier.remove_entry(&pod.uid).filter(|(_, then)| then == labels) {
-            Some((uid, labels)) => cleared.insert(uid, labels),
-            // It is listed once for each of its recovered ports.
-            None if cleared.contains_key(&pod.uid) => None,
-            None => left.entry(pod.namespace.clone()).or_default().insert(pod.uid.clone(), labels.clone()),
-        };
+        left.entry(pod.namespace.clone()).or_default().insert(pod.uid.clone(), labels.clone());
     }
     left
 }

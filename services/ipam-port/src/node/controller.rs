@@ -24,7 +24,7 @@ use kuryr_runtime::{
 use tracing::{Instrument, Span, info_span};
 
 use super::{
-    barrier::{Barrier, uncleared},
+    barrier::{Barrier, forget_outdated},
     jobs::Jobs,
     plan::{Confirmed, Input, Plan, Served, missing_holders, plan},
     state::{Job, Message, NodeState},
@@ -80,7 +80,7 @@ impl Controller for NodeController {
         let (entry, around) = {
             let index = self.index.lock();
             // Labels can have changed meanwhile, which brings the node up again.
-            uncleared(&index, name, &mut state.cleared);
+            forget_outdated(&index, name, &mut state.cleared);
             (index.node(name).clone(), index.surroundings(name))
         };
         self.check_inputs(&entry)?;
