@@ -11,6 +11,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     net::IpAddr,
+    sync::Arc,
 };
 
 use kuryr_config::{Config, VifDriver};
@@ -63,7 +64,7 @@ pub struct DesiredPorts {
     pub notes: Vec<(Reason, String)>,
     pub asked: BTreeSet<Lookup>,
     /// Those whose pools the main port can come from.
-    pub pool_classes: Vec<Class>,
+    pub pool_classes: Vec<Arc<Class>>,
 }
 
 /// How far a pod's port is from the groups of the ClusterNetworkPolicies. Their rules admit pods by the groups of their
@@ -167,10 +168,10 @@ impl DesiredPorts {
         Some(interfaces.iter().map(|interface| (interface, requests(interface))).collect())
     }
 
-    fn find_pool_classes(&self) -> Vec<Class> {
+    fn find_pool_classes(&self) -> Vec<Arc<Class>> {
         let interfaces = self.requests().filter(|_| !self.groups_to_come).unwrap_or_default();
         let main = interfaces.into_iter().take(1).flat_map(|(_, requests)| requests);
-        main.filter(|request| !request.is_particular()).map(|request| request.class).collect()
+        main.filter(|request| !request.is_particular()).map(|request| request.class.into()).collect()
     }
 
     /// Whether a port with its groups may get its floating IP. Until then, it may still have open ones.
@@ -192,6 +193,13 @@ impl DesiredPorts {
             class.qos_policy.clone_from(policy);
         }
         class
+    }
+
+    /// Whether the port is of the class that `class_of` gives.
+    pub fn is_met_by(&self, port: &Port) -> bool {
+        let policy = self.qos_policy.as_ref().filter(|_| port.interface().is_empty());
+        self.groups.as_ref().is_none_or(|all| *port.groups == *all)
+            && policy.is_none_or(|it| port.qos_policy == *it)
     }
 
     /// Whether a live pod's ports are other than it would get now.

@@ -4,9 +4,9 @@ mod admission;
 mod changes;
 mod ledgers;
 mod listings;
-mod name;
 mod node;
 mod placement;
+mod residents;
 mod surroundings;
 
 use std::{
@@ -33,7 +33,6 @@ use kuryr_runtime::{
 pub use self::{
     admission::Wait,
     ledgers::Usage,
-    name::PodName,
     node::{NodeEntry, PortRecord},
     surroundings::Surroundings,
 };
@@ -79,6 +78,9 @@ pub struct Snapshot {
     /// Those of the pods that would first come to the spare networks.
     pub spare_classes: Vec<Class>,
 }
+
+/// One copy serves all maps and queues that have an entry for every pod.
+pub type PodName = Arc<ObjectName>;
 
 type Labels = BTreeMap<String, String>;
 
@@ -196,7 +198,8 @@ impl Index {
 
     pub fn snapshot(&self) -> Snapshot {
         let awaited = |node| &self.referred(node) | &self.listed(node);
-        let nodes = self.nodes().map(|(name, node)| (name.clone(), self.node(name).clone(), awaited(node)));
+        let nodes = self.nodes.iter().filter(|(name, _)| !name.is_empty());
+        let nodes = nodes.map(|(name, node)| (name.clone(), node.clone(), awaited(node)));
         let (unscheduled, open, spare_classes) =
             (self.node("").clone(), self.open.clone(), self.spare_classes());
         Snapshot { nodes: nodes.collect(), unscheduled, open, spare_classes }
@@ -339,7 +342,7 @@ impl Index {
             self.regrouping.extend(is_regrouping.then_some(key));
         }
         for name in &touched.nodes {
-            if **self.node(name) == NodeEntry::default() {
+            if self.node(name).is_empty() {
                 self.nodes.remove(name);
             }
         }
@@ -404,9 +407,9 @@ impl Index {
         let asked = desired.as_ref().map(|desired| desired.asked.clone()).unwrap_or_default();
         self.set_asked(Requester::Pod(key.clone()), asked, touched);
         self.regrouping.remove(key);
-        let Some((name, placement)) = self.placements.get_key_value(key) else { return };
-        let (name, node) = (name.clone(), placement.pod.node.clone());
-        if self.node(&node).desired.get(key) == desired.as_ref() {
+        let Some(pod) = self.pod(key) else { return };
+        let node = pod.node.clone();
+        if self.node(&node).desired_of(pod) == desired.as_deref() {
             return;
         }
         let transition = desired.as_ref().map(|it| it.transition.clone()).unwrap_or_default();
@@ -419,12 +422,12 @@ impl Index {
             has_ended |= !is_behind && pods.remove(key) && pods.is_empty();
         }
         if has_ended {
-            let waits = |it: &Arc<DesiredPorts>| {
+            let waits = |(_, it): (&Pod, &DesiredPorts)| {
                 it.transition.has_new_rules || !it.transition.left_classes.is_empty()
             };
-            touched.nodes.extend(self.nodes_where(|node| node.desired.values().any(waits)));
+            touched.nodes.extend(self.nodes_where(|node| node.desired().any(waits)));
         }
-        let before = put(&mut self.edit(&node, touched).desired, &name, desired.clone());
+        let before = self.edit(&node, touched).residents.set_desired(key, desired.clone());
         for (desired, present) in [(before, false), (desired, true)] {
             // A pod that cannot start must not take addresses from those that can.
             let able = desired.iter().filter(|desired| !node.is_empty() && desired.is_complete());

@@ -191,6 +191,7 @@ pub async fn run(
         claims: AddressClaims::new(client.clone(), &config.kubernetes.lease_namespace),
     };
     let lookups = lookups.run(&mut service, &shards, WORKERS, controller);
+    let turns = 8 * config.neutron.max_concurrent_requests as usize;
     let jobs = Arc::new(Jobs {
         index: index.clone(),
         neutron: neutron.clone(),
@@ -199,7 +200,8 @@ pub async fn run(
         budget: budget.clone(),
         lookups: lookups.clone(),
         inspector: Default::default(),
-        chores: Semaphore::new(8 * config.neutron.max_concurrent_requests as usize),
+        chores: Semaphore::new(turns),
+        audits: Semaphore::new(turns),
         client: client.clone(),
         shares: Shares::new(neutron.urgent(), None, config.neutron_defaults.project.clone()),
     });

@@ -2,6 +2,7 @@
 
 pub mod class;
 pub mod driver;
+pub mod id;
 pub mod lookup;
 pub mod namespace;
 pub mod network_name;

@@ -63,12 +63,15 @@ fn is_cordoned(entry: &NodeEntry) -> bool {
 
 fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
     let (pod, record) = (index.pod(key), index.record(key));
-    if let Some(record) = record.filter(|record| pod.is_none_or(|pod| pod.uid != record.pod_uid)) {
-        return Some(Step::Remove { uid: record.uid.clone(), unless_alive: Some(record.pod_uid.clone()) });
+    if let Some(record) = record.filter(|record| pod.is_none_or(|pod| !record.pod_uid.is(&pod.uid))) {
+        return Some(Step::Remove {
+            uid: record.uid.to_string(),
+            unless_alive: Some(record.pod_uid.to_string()),
+        });
     }
     let pod = pod?;
     let node = index.node(&pod.node);
-    let remove = record.map(|record| Step::Remove { uid: record.uid.clone(), unless_alive: None });
+    let remove = record.map(|record| Step::Remove { uid: record.uid.to_string(), unless_alive: None });
     let ports = node.held_by(pod);
     let Some((ledger, port)) = node.ledger().zip(ports.first()) else {
         // A live pod's record stays: it may be all that leads back to its port.
@@ -86,7 +89,7 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
         return Some(Step::Wait(latest));
     }
     let is_starting = |other: &Pod| other.life() == Life::Live && other.addresses.is_empty();
-    if record.is_none() && now < latest && node.pods.values().filter(|it| is_starting(it)).count() >= BURST {
+    if record.is_none() && now < latest && node.pods().filter(|it| is_starting(it)).count() >= BURST {
         return Some(Step::Wait(now + ECHO));
     }
     // kubelet could not replace a mirror pod that a finalizer held, and a drain may leave no replica to take it off.
@@ -97,8 +100,8 @@ fn next_step(index: &Index, key: &ObjectName, now: Timestamp) -> Option<Step> {
     match record {
         None if index.namespace(&key.namespace).object.as_ref().is_some_and(|it| it.deleting) => None,
         None => Some(Step::Create { port: port.id.clone(), active }),
-        Some(record) if record.deleting || record.port_id != port.id => remove,
-        Some(record) if active && !record.active => Some(Step::Update { uid: record.uid.clone() }),
+        Some(record) if record.deleting || !record.names(port) => remove,
+        Some(record) if active && !record.active => Some(Step::Update { uid: record.uid.to_string() }),
         Some(_) => {
             let floating = port.floating.and_then(|floating| floating.attached).map(|ip| ip.to_string());
             let mut values = BTreeMap::from([(FLOATING_IP_ADDRESS, floating)]);
@@ -188,12 +191,12 @@ impl PodController {
     pub async fn let_drains_end(&self) {
         let held = {
             let index = self.index.lock();
-            let pods = index.nodes().filter(|(_, it)| is_cordoned(it)).flat_map(|(_, it)| &it.pods);
-            Vec::from_iter(
-                pods.filter(|(_, pod)| pod.has_finalizer).map(|(key, pod)| (key.clone(), pod.uid.clone())),
+            let pods = index.nodes().filter(|(_, it)| is_cordoned(it)).flat_map(|(_, it)| it.pods());
+            BTreeMap::from_iter(
+                pods.filter(|pod| pod.has_finalizer).map(|pod| (pod.object_name(), pod.uid.clone())),
             )
         };
-        let release = async |(key, uid): (PodName, String)| {
+        let release = async |(key, uid): (ObjectName, String)| {
             let pods = Api::<core::Pod>::namespaced(self.client.clone(), &key.namespace);
             if let Err(error) = finalizers::set(&pods, &key.name, &uid, POD_FINALIZER, false).await {
                 tracing::warn!("pod {key}: {error:#}");
@@ -221,7 +224,7 @@ impl PodController {
 
     /// The pod, and the `vifs` of its KuryrPort.
     fn vifs(&self, key: &ObjectName, node: Arc<NodeEntry>, active: bool) -> Result<(Pod, Value)> {
-        let (pod, ledger) = node.pods.get(key).zip(node.ledger()).context("it holds no port")?;
+        let (pod, ledger) = node.pod(key).zip(node.ledger()).context("it holds no port")?;
         let places = vif::Places {
             bridge: self.config.neutron_defaults.bridge(),
             vhost_sockets: &self.config.vhostuser.mount_point,

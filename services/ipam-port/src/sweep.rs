@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use crate::{
     index::{NodeEntry, PodName, Shared},
     lookup::LookupController,
-    model::settings::Settings,
+    model::{id::Id, settings::Settings},
     network::controller::NetworkController,
     neutron::{Client, target::BindTarget},
     node::{controller::NodeController, plan::drifted, state::Message},
@@ -119,7 +119,8 @@ impl Sweep {
             if node.node.is_some() && node.ports().is_empty() {
                 self.nodes.leave(name.clone(), Message::WantFirstAudit);
             }
-            let listed = Vec::from_iter(node.ports().iter().map(|port| (port, seen.remove(&*port.id))));
+            let listed =
+                Vec::from_iter(node.ports().iter().map(|port| (port, seen.remove(&Id::from(&*port.id)))));
             let mut kept = listed.into_iter().filter(|(port, _)| port.state != State::Deleting);
             if kept.any(|(_, has_drifted)| has_drifted != Some(false)) {
                 news.push((name.clone(), Message::WantAudit));
@@ -127,7 +128,7 @@ impl Sweep {
                 self.nodes.leave(name.clone(), Message::InOrder);
             }
             // The others were deleted during the listing, or have lost their ledger since and count next time.
-            let strays = seen.keys().filter(|id| !listed_before.contains(id)).count();
+            let strays = seen.keys().filter(|id| !listed_before.contains(&id.to_string())).count();
             let count = strays.saturating_sub(node.room_for_strays(&self.settings.limits));
             if strays > 0 {
                 orphans.push(Orphan { count, ..Orphan::new(&name, (name.clone(), Message::TakeOrphans)) });
@@ -142,7 +143,7 @@ impl Sweep {
     async fn glance_at_ports(
         &self,
         targets: &BTreeMap<String, BindTarget>,
-    ) -> Result<BTreeMap<String, Vec<(String, bool)>>> {
+    ) -> Result<BTreeMap<String, Vec<(Id, bool)>>> {
         let by_node = Mutex::new(BTreeMap::<_, Vec<_>>::new());
         let glance = |port: Port| {
             let node = self.neutron.node_of(&port)?.to_owned();
@@ -150,7 +151,7 @@ impl Sweep {
             let seen = self.neutron.observe(&port, targets.get(&node).unwrap_or(&current));
             let entry = current.entry.ledger().and_then(|ledger| ledger.port(&port.id));
             let has_drifted = entry.is_some_and(|entry| drifted(entry, &seen));
-            by_node.lock().entry(node).or_default().push((port.id, has_drifted));
+            by_node.lock().entry(node).or_default().push((Id::from(&*port.id), has_drifted));
             Some(())
         };
         self.neutron.list(None, Priority::Background, glance).await?;

@@ -1,6 +1,7 @@
 //! The cluster as the watcher shows it.
 
 mod changes;
+mod ledger;
 pub mod peers;
 mod reach;
 mod standings;
@@ -23,40 +24,13 @@ use kuryr_records::{
 };
 use kuryr_runtime::{k8s::events::Subject, multimap::MultiMap, stream::shared::SharedIndex};
 
-pub use self::standings::Follows;
-use self::{reach::Reach, standings::Standings};
+pub use self::{ledger::Holding, standings::Follows};
+use self::{ledger::NodePorts, reach::Reach, standings::Standings};
 
 /// The Service of the API server. Its load balancer can be one that the installer made, with no record.
 pub const API: (&str, &str) = ("default", "kubernetes");
 
 pub type Shared = Arc<SharedIndex<Index, BTreeSet<Owner>>>;
-
-/// A pod's main port.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Holding {
-    pub port_id: String,
-    pub addresses: Vec<IpAddr>,
-    /// A floating IP leads to it.
-    pub is_floating: bool,
-    /// It is a subport under the hybrid firewall.
-    pub is_unfiltered: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-struct NodePorts {
-    /// By the pod's name and runtime UID.
-    holdings: BTreeMap<(ObjectName, String), Holding>,
-    /// The pods at each address of its ports: none for a free port, and several where tenants' networks overlap.
-    holders: HashMap<IpAddr, Vec<ObjectName>>,
-    /// The groups of all its ports.
-    carried: BTreeSet<String>,
-    /// Those of the node's own port.
-    host_addresses: Vec<IpAddr>,
-    forwarding: Vec<IpAddr>,
-    /// Those of its ports' subnets.
-    ranges: BTreeSet<IpNet>,
-    networks: BTreeSet<String>,
-}
 
 /// Where one port of a Service leads.
 #[derive(Clone, Copy, Debug)]
@@ -132,7 +106,7 @@ impl Index {
 
     /// From the ledger, which has it before kubelet does, and gives it up before it is anyone else's.
     pub fn holding(&self, pod: &Pod) -> Option<&Holding> {
-        self.ledgers.get(&pod.node)?.holdings.get(&(pod.object_name(), pod.runtime_uid().to_owned()))
+        self.ledgers.get(&pod.node)?.holding(pod)
     }
 
     pub fn addresses(&self, pod: &Pod) -> &[IpAddr] {
@@ -209,7 +183,7 @@ impl Index {
     }
 
     fn holders(&self, address: IpAddr) -> impl Iterator<Item = &ObjectName> {
-        self.homes.get(&address).flat_map(move |node| &self.ledgers[node].holders[&address])
+        self.homes.get(&address).flat_map(move |node| self.ledgers[node].holders(address))
     }
 
     /// Several, where tenants' networks overlap.

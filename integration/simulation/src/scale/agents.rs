@@ -57,8 +57,10 @@ impl Agents {
 
     async fn hear(&self, change: Change) {
         let Change::Upsert(Body::KuryrNode(record)) = change else { return };
-        for port in Ledger::from_wire(record).expect("a ledger that Kuryr wrote").ports {
-            let Some(key) = port.holder.map(|holder| (holder.namespace, holder.name)) else { continue };
+        for mut port in Ledger::from_wire(record).expect("a ledger that Kuryr wrote").ports {
+            let Some(key) = port.holder.take().map(|holder| (holder.namespace, holder.name)) else {
+                continue;
+            };
             let Some(created) = self.waiting.lock().get(&key).copied() else { continue };
             self.waits.lock().push(created.elapsed());
             let ip = port.addresses[0].ip.to_string();

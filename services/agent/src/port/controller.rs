@@ -159,16 +159,18 @@ impl Controller for PortController {
 
 #[cfg(test)]
 mod tests {
-    use kuryr_records::ledger::Holder;
+    use kuryr_records::ledger::{Holder, PortFields};
 
     use super::*;
 
     #[test]
     fn a_sandbox_loses_its_link_only_when_the_ledger_has_passed_the_port_on() {
-        let port = |state| Port { state, ..Port::idle("id".into(), Default::default()) };
+        let port =
+            |state| Port::from(PortFields { state, ..PortFields::idle("id".into(), Default::default()) });
         let holder =
             Holder { namespace: "n".into(), name: "p".into(), uid: "new".into(), ..Holder::default() };
-        let held = Port { holder: Some(holder), ..port(State::Held) };
+        let mut held = port(State::Held);
+        held.holder = Some(holder);
         for runs in [false, true] {
             assert_eq!(goal(Some(&held), Some("new"), runs), Goal::Attached);
             assert_eq!(goal(None, Some("old"), runs), Goal::Attached);
@@ -184,7 +186,7 @@ mod tests {
     #[test]
     fn a_running_pod_keeps_its_link_when_a_restored_ledger_shows_its_port_as_free() {
         for state in [State::Idle, State::Cooling, State::Changing] {
-            let port = Port { state, ..Port::idle("id".into(), Default::default()) };
+            let port = Port::from(PortFields { state, ..PortFields::idle("id".into(), Default::default()) });
             assert_eq!(goal(Some(&port), Some("uid"), true), Goal::Disowned);
         }
     }

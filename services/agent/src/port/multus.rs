@@ -16,7 +16,7 @@ pub fn port_for<'a>(free: &[&'a Port], network: &str, ifname: &str, prefix: &str
 
 #[cfg(test)]
 mod tests {
-    use kuryr_records::ledger::Holder;
+    use kuryr_records::ledger::{Holder, PortFields};
 
     use super::*;
 
@@ -30,11 +30,14 @@ mod tests {
                         attachment: attachment.into(),
                         ..Holder::default()
                     };
-                    Port { holder: Some(holder), ..Port::idle(String::new(), Default::default()) }
+                    Port::from(PortFields {
+                        holder: Some(holder),
+                        ..PortFields::idle(String::new(), Default::default())
+                    })
                 },
             );
         let chosen =
-            |network, ifname| port_for(&ports.each_ref(), network, ifname, "eth").map(Port::interface);
+            |network, ifname| port_for(&ports.each_ref(), network, ifname, "eth").map(|it| it.interface());
         assert_eq!(
             ["net1", "bak0", "net3"].map(|it| chosen("storage", it).unwrap()),
             ["eth1", "bak0", "eth3"]

@@ -120,7 +120,7 @@ impl Index {
         {
             self.set_desired(&key, None, touched);
             self.placements.remove(&key);
-            self.edit(&node, touched).pods.remove(&key);
+            self.edit(&node, touched).residents.remove(&key);
         }
         if let Some(mut pod) = pod.map(Pod::trimmed) {
             let template = self.share_template(&key, Template::take(&mut pod));
@@ -142,7 +142,7 @@ impl Index {
 
     fn place(&mut self, key: &ObjectName, pod: Pod, template: Arc<Template>, touched: &mut Touched) {
         let (name, pod) = (self.share_name(key), Arc::new(pod));
-        self.edit(&pod.node, touched).pods.insert(name.clone(), pod.clone());
+        self.edit(&pod.node, touched).residents.insert(pod.clone());
         self.placements.insert(name, Placement { pod, template });
     }
 
@@ -175,11 +175,12 @@ impl Index {
             self.edit(&before.node, touched).records.remove(&key);
         }
         if let Some(record) = record {
+            let record = Arc::new(PortRecord::from(record));
             // A plan needs a record only to find a port that the ledger lacks.
             let ports = self.pod(&key).map(|pod| self.node(&record.node).held_by(pod)).unwrap_or_default();
-            let is_news = record.extra_ports.len() + 1 != ports.len() || ports[0].id != record.port_id;
+            let is_news = record.extra_ports.len() + 1 != ports.len() || !record.names(ports[0]);
             let touched = if is_news { &mut *touched } else { &mut Touched::default() };
-            let (name, record) = (self.share_name(&key), Arc::new(PortRecord::from(record)));
+            let name = self.share_name(&key);
             self.edit(&record.node, touched).records.insert(name.clone(), record.clone());
             self.records.insert(name, record);
         }
@@ -217,7 +218,7 @@ impl Index {
         self.edit_namespace(&key.namespace, touched, |it| drop(put(&mut it.attachments, &key.name, config)));
         // Pods of any namespace can name it.
         let attaches = |pod: &&Pod| pod.annotations.contains_key(ATTACHMENTS);
-        let pods = self.nodes.values().flat_map(|node| node.pods.values()).map(Arc::as_ref).filter(attaches);
+        let pods = self.nodes.values().flat_map(|node| node.pods()).filter(attaches);
         self.stale.extend(pods.map(Pod::object_name));
     }
 
@@ -250,8 +251,8 @@ impl Index {
             let exposed = self
                 .nodes
                 .values()
-                .flat_map(|node| node.pods.iter().filter(|it| it.1.annotations.contains_key(FLOATING_IP)));
-            self.stale.extend(exposed.map(|it| it.1.object_name()));
+                .flat_map(|node| node.pods().filter(|it| it.annotations.contains_key(FLOATING_IP)));
+            self.stale.extend(exposed.map(Pod::object_name));
             let groups = host_groups(&self.config, self.group_sets.get(&owner));
             if std::mem::replace(&mut self.host_groups, groups) != self.host_groups
                 && !self.config.host_port.subnets.is_empty()
@@ -275,11 +276,11 @@ impl Index {
             Owner::Cluster => {
                 let is_gone = |id: &&String| !self.current_groups.has(id);
                 let gone = BTreeSet::from_iter(before.groups.values().filter(is_gone));
-                let all = self.nodes.values().flat_map(|node| &node.desired);
+                let all = self.nodes.values().flat_map(|node| node.desired());
                 all.filter(|(_, it)| {
                     it.groups_to_come || it.groups.iter().flatten().any(|id| gone.contains(id))
                 })
-                .map(|(pod, _)| ObjectName::clone(pod))
+                .map(|(pod, _)| pod.object_name())
                 .collect()
             }
             Owner::Node(_) => self.node(subject).pod_names().collect(),

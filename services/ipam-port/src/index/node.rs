@@ -11,8 +11,14 @@ use kuryr_records::{
     ledger::{Counts, Holder, Port},
 };
 
-use super::name::{Named, PodName};
-use crate::{desired::DesiredPorts, model::settings::PoolLimits};
+use super::{
+    PodName,
+    residents::{Resident, Residents},
+};
+use crate::{
+    desired::DesiredPorts,
+    model::{id::Id, settings::PoolLimits},
+};
 
 /// More than a node runs. The unscheduled pods can be any number.
 const SHARERS: usize = 256;
@@ -20,22 +26,37 @@ const SHARERS: usize = 256;
 /// What is in use of a KuryrPort.
 #[derive(Debug, PartialEq)]
 pub struct PortRecord {
-    pub uid: String,
-    pub pod_uid: String,
+    pub uid: Id,
+    pub pod_uid: Id,
     pub node: Box<str>,
-    pub port_id: String,
-    pub extra_ports: BTreeMap<String, String>,
+    pub port_id: Option<Id>,
+    /// Each with its interface.
+    pub extra_ports: Box<[(String, String)]>,
     pub active: bool,
     pub deleting: bool,
 }
 
 impl From<KuryrPort> for PortRecord {
     fn from(KuryrPort { uid, pod_uid, node, port_id, extra_ports, active, deleting, .. }: KuryrPort) -> Self {
-        Self { uid, pod_uid, node: node.into(), port_id, extra_ports, active, deleting }
+        Self {
+            uid: uid.as_str().into(),
+            pod_uid: pod_uid.as_str().into(),
+            node: node.as_str().into(),
+            port_id: (!port_id.is_empty()).then(|| port_id.as_str().into()),
+            extra_ports: extra_ports.into_iter().collect(),
+            active,
+            deleting,
+        }
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+impl PortRecord {
+    pub fn names(&self, main_port: &Port) -> bool {
+        self.port_id.as_ref().is_some_and(|id| id.is(&main_port.id))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct NodeEntry {
     pub node: Option<Node>,
     pub stored: Option<Arc<StoredLedger>>,
@@ -45,14 +66,16 @@ pub struct NodeEntry {
     pub is_restored: bool,
     /// That of a ledger that has been deleted, which a restore can bring back.
     pub lost_version: Option<u64>,
-    /// Without those on the host's network, and without their labels and named ports.
-    pub pods: BTreeMap<PodName, Arc<Pod>>,
-    /// Of the pods that have not finished.
-    pub desired: BTreeMap<PodName, Arc<DesiredPorts>>,
+    /// Without the pods on the host's network.
+    pub(super) residents: Residents,
     pub records: BTreeMap<PodName, Arc<PortRecord>>,
 }
 
 impl NodeEntry {
+    pub(super) fn is_empty(&self) -> bool {
+        self.node.is_none() && self.stored.is_none() && self.residents.is_empty() && self.records.is_empty()
+    }
+
     pub fn ledger(&self) -> Option<&Ledger> {
         self.stored.as_ref()?.ledger.as_ref().ok()
     }
@@ -61,16 +84,34 @@ impl NodeEntry {
         self.ledger().map_or(&[], |ledger| &ledger.ports)
     }
 
+    /// In no order.
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.residents.iter().map(|it| &*it.pod)
+    }
+
+    /// Of the pods that have not finished, in no order.
+    pub fn desired(&self) -> impl Iterator<Item = (&Pod, &DesiredPorts)> {
+        self.residents.iter().filter_map(|it| Some((&*it.pod, it.desired.as_deref()?)))
+    }
+
+    pub fn pod(&self, key: &ObjectName) -> Option<&Pod> {
+        self.residents.get(&key.namespace, &key.name).map(|it| &*it.pod)
+    }
+
     pub fn pod_names(&self) -> impl Iterator<Item = ObjectName> {
-        self.pods.values().map(|pod| pod.object_name())
+        self.pods().map(Pod::object_name)
     }
 
     pub fn held_by(&self, pod: &Pod) -> Vec<&Port> {
         self.ledger().map(|ledger| ledger.held_by(&pod.object_name(), pod.runtime_uid())).unwrap_or_default()
     }
 
+    fn resident_of(&self, holder: &Holder) -> Option<&Resident> {
+        self.residents.get(&holder.namespace, &holder.name).filter(|it| it.pod.runtime_uid() == holder.uid)
+    }
+
     pub fn pod_of(&self, holder: &Holder) -> Option<&Pod> {
-        self.pods.get(holder as &dyn Named).map(Arc::as_ref).filter(|pod| pod.runtime_uid() == holder.uid)
+        self.resident_of(holder).map(|it| &*it.pod)
     }
 
     /// The pod that holds the port.
@@ -79,30 +120,37 @@ impl NodeEntry {
     }
 
     pub fn desired_of(&self, pod: &Pod) -> Option<&DesiredPorts> {
-        self.desired.get(pod as &dyn Named).map(Arc::as_ref)
+        self.residents.get(&pod.namespace, &pod.name)?.desired.as_deref()
     }
 
     /// Most of a node's pods have the same desired ports as a few others.
     pub(super) fn share(&self, desired: DesiredPorts) -> Arc<DesiredPorts> {
-        let same = self.desired.values().take(SHARERS).find(|other| ***other == desired);
+        let same =
+            self.residents.iter().flat_map(|it| &it.desired).take(SHARERS).find(|other| ***other == desired);
         // A copy has no spare room in its lists.
         same.cloned().unwrap_or_else(|| Arc::new(desired.clone()))
     }
 
     pub fn desired_of_holder(&self, port: &Port) -> Option<&DesiredPorts> {
-        self.desired_of(self.pod_on(port)?)
+        self.holder_of(port).map(|(_, desired)| desired)
     }
 
-    /// The pods that can still run and have none of `ports` as their main one.
+    /// The pod that holds the port, unless it has finished.
+    pub fn holder_of(&self, port: &Port) -> Option<(&Pod, &DesiredPorts)> {
+        let resident = self.resident_of(port.holder.as_ref()?)?;
+        Some((&resident.pod, resident.desired.as_deref()?))
+    }
+
+    /// The pods that can still run and have none of `ports` as their main one, by name.
     pub fn portless<'a>(&'a self, ports: &[Port]) -> Vec<&'a Pod> {
         let main = ports.iter().filter_map(|port| port.holder.as_ref()).filter(|it| it.interface.is_empty());
-        // Every plan asks several times, and sorting so few is quicker than hashing them.
-        let mut holders = Vec::from_iter(main.map(|it| (&*it.uid, &*it.name, &*it.namespace)));
-        holders.sort_unstable();
-        let portless =
-            |pod: &&Pod| holders.binary_search(&(pod.runtime_uid(), &*pod.name, &*pod.namespace)).is_err();
-        let unfinished = self.pods.values().map(Arc::as_ref).filter(|pod| pod.life() != Life::Finished);
-        unfinished.filter(portless).collect()
+        let mut served = Vec::with_capacity(ports.len());
+        served.extend(main.filter_map(|it| self.pod_of(it)).map(std::ptr::from_ref));
+        served.sort_unstable();
+        let portless = self.pods().filter(|pod| served.binary_search(&std::ptr::from_ref(*pod)).is_err());
+        let mut pods = Vec::from_iter(portless.filter(|pod| pod.life() != Life::Finished));
+        pods.sort_unstable_by_key(|pod| (&pod.namespace, &pod.name));
+        pods
     }
 
     /// How many ports the node can use that its ledger lacks. Any more are orphans.
@@ -117,8 +165,9 @@ impl NodeEntry {
 
     /// The IDs and addresses that its pods and their KuryrPorts show.
     pub fn signs_of_ports(&self) -> HashSet<String> {
-        let ids = self.records.values().flat_map(|it| it.extra_ports.values().chain([&it.port_id]));
-        ids.chain(self.pods.values().flat_map(|pod| &pod.addresses)).cloned().collect()
+        let main = self.records.values().flat_map(|it| &it.port_id).map(Id::to_string);
+        let extra = self.records.values().flat_map(|it| &it.extra_ports).map(|(_, id)| id);
+        extra.chain(self.pods().flat_map(|pod| &pod.addresses)).cloned().chain(main).collect()
     }
 
     /// The pods that may start only on current policies: those that wait, and those whose port was recovered.

@@ -1,9 +1,9 @@
 //! What the configuration means for every node.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use kuryr_config::{Config, GroupsDriver, VifDriver};
-use kuryr_proto::ObjectName;
 use kuryr_records::LARGEST_POOL;
 
 use super::class::Class;
@@ -12,7 +12,7 @@ const IDLE_NAME: &str = "kuryr-pool-port";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    pub common: Option<Class>,
+    pub common: Option<Arc<Class>>,
     pub limits: PoolLimits,
     pub name_ports: bool,
     pub default_driver: VifDriver,
@@ -30,7 +30,7 @@ pub struct Settings {
 impl Settings {
     pub fn new(config: &Config) -> Self {
         Self {
-            common: Class::common(config),
+            common: Class::common(config).map(Arc::new),
             limits: PoolLimits::new(config),
             name_ports: config.kubernetes.port_debug,
             default_driver: config.kubernetes.pod_vif_driver,
@@ -45,10 +45,10 @@ impl Settings {
     }
 
     /// The name in Neutron of a pod's port, or of one that no pod holds.
-    pub fn port_name(&self, pod: Option<ObjectName>) -> String {
+    pub fn port_name(&self, pod: Option<(&str, &str)>) -> String {
         match pod {
             _ if !self.name_ports => String::new(),
-            Some(pod) => pod.to_string().chars().take(255).collect(),
+            Some((namespace, name)) => format!("{namespace}/{name}").chars().take(255).collect(),
             None => IDLE_NAME.to_owned(),
         }
     }

@@ -128,7 +128,7 @@ impl Controller for NodeController {
             }
         }
         traces.into_iter().for_each(|span| span.in_scope(|| ()));
-        state.findings.clear();
+        state.settle();
 
         let waiting = entry.portless(&plan.ledger.ports);
         for job in std::mem::take(&mut plan.jobs).into_iter().filter(|_| cx.is_held()) {
@@ -191,9 +191,8 @@ impl NodeController {
                 live_uid(Api::<core::Node>::all(self.client.clone()), name).await?.is_none();
         }
         // Rebuilt for pods that vanished with it, a ledger would lead their ports past the limit on deletions.
-        let mut running =
-            entry.pods.values().filter(|pod| entry.stored.is_none() && !pod.addresses.is_empty());
-        if let Some(pod) = running.next() {
+        let running = entry.pods().filter(|pod| entry.stored.is_none() && !pod.addresses.is_empty());
+        if let Some(pod) = running.min_by_key(|pod| (&pod.namespace, &pod.name)) {
             let live = live_pod(&self.client, &pod.namespace, &pod.name).await?;
             let is_current = live.is_some();
             ensure!(is_current, "its KuryrNode is gone, and the watcher still shows pods that are gone too");

@@ -47,6 +47,8 @@ pub struct Jobs {
     pub shares: Shares,
     /// A job under way holds a copy of its node, and after a burst every node has several that wait for Neutron.
     pub chores: Semaphore,
+    /// Likewise. After a start, each node that gets a pod has one.
+    pub audits: Semaphore,
 }
 
 fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
@@ -56,7 +58,11 @@ fn entries(target: &BindTarget, ids: &[String]) -> Vec<ledger::Port> {
 impl Jobs {
     /// The ledger that permits the job is stored.
     pub(super) async fn run(&self, node: &str, job: &Job) -> Report {
-        let _turn = if job.is_chore() { self.chores.acquire().await.ok() } else { None };
+        let _turn = match job {
+            Job::Audit { .. } => self.audits.acquire().await.ok(),
+            _ if job.is_chore() => self.chores.acquire().await.ok(),
+            _ => None,
+        };
         let (target, mut report) = (BindTarget::of(&self.index.lock(), node), Report::default());
         if let Err(failure) = Box::pin(self.call(target, job, &mut report)).await {
             report.failure = Some(failure);
@@ -150,7 +156,8 @@ impl Jobs {
             }
             Job::Inspect { .. } => {
                 let verdicts = self.inspector.inspect(neutron, &ports).await?;
-                for ledger::Port { id, since, .. } in ports {
+                for port in ports {
+                    let (id, since) = (port.id.clone(), port.since);
                     report.findings.push(match verdicts.get(&id) {
                         Some(&is_clean) => Finding::Inspected { id, since, is_clean },
                         None => Finding::Gone(id),

@@ -25,7 +25,7 @@ use kuryr_proto::{ObjectName, Pod, pod::Life};
 use kuryr_records::{
     Ledger,
     binding::{Binding, Kind},
-    ledger::{Floating, Holder, Port, State, Subnet},
+    ledger::{Floating, Holder, Port, PortFields, State, Subnet},
 };
 
 use super::state::{Audit, Finding, Job, NodeState, Recovery};
@@ -38,7 +38,7 @@ use crate::{
         port::ObservedPort,
         settings::Settings,
     },
-    pool::sizes::{Forecast, Grant},
+    pool::sizes::{Forecasts, Grants},
 };
 
 /// How long a freed port rests, so that the node, and whatever follows endpoints, can forget its last pod.
@@ -64,8 +64,8 @@ pub struct Input<'a> {
     pub entry: &'a NodeEntry,
     pub confirmed: &'a Confirmed,
     pub around: &'a Surroundings,
-    pub grants: &'a BTreeMap<Class, Grant>,
-    pub forecasts: &'a BTreeMap<Class, Forecast>,
+    pub grants: &'a Grants,
+    pub forecasts: &'a Forecasts,
     /// What Neutron last said of the subnets; the ledger's own copies stand in for missing ones.
     pub subnets: &'a BTreeMap<String, Subnet>,
     pub now: Timestamp,
@@ -231,7 +231,7 @@ struct Planner<'a> {
     state: &'a mut NodeState,
     plan: Plan,
     /// Pods with signs of a port that the ledger lacks, and its ID if known. They wait for an audit.
-    strangers: Vec<(&'a Pod, Option<&'a str>)>,
+    strangers: Vec<(&'a Pod, Option<String>)>,
     /// Pods that show the address of a port that they cannot have yet, and get no other meanwhile.
     patient: Vec<&'a Pod>,
     /// Ports set aside for pods that cannot start yet, and the class that each is to have.
@@ -312,7 +312,7 @@ impl<'a> Planner<'a> {
                 Finding::Seen(seen) => {
                     let at = ports.iter().position(|port| port.id == seen.id).unwrap_or(ports.len());
                     if at == ports.len() {
-                        ports.push(Port::idle(seen.id.clone(), now));
+                        ports.push(PortFields::idle(seen.id.clone(), now).into());
                         update(&mut ports[at], seen);
                         if recovering {
                             recover(&mut ports[at], now);
@@ -377,19 +377,19 @@ impl<'a> Planner<'a> {
     fn follow_holders(&mut self) {
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.interface().is_empty()) {
             let Some(desired) = self.input.entry.desired_of_holder(port) else { continue };
-            if let Some(keep) = &desired.keep {
+            if let Some(keep) = desired.keep.as_ref().filter(|it| it.as_ref() != port.keep.as_deref()) {
                 port.keep = keep.clone().map(Box::new);
             }
-            if port.floating.is_none() {
-                port.floating = desired.floating_ip.and_then(floating);
+            if let Some(wanted) = desired.floating_ip.and_then(floating).filter(|_| port.floating.is_none()) {
+                port.floating = Some(wanted);
             }
         }
     }
 
     fn list_subnets(&mut self) {
         let ledger = &mut self.plan.ledger;
-        let used: BTreeSet<_> =
-            ledger.ports.iter().flat_map(|port| &port.addresses).map(|at| &at.subnet).collect();
+        let mut used = BTreeSet::new();
+        used.extend(ledger.ports.iter().flat_map(|port| &port.addresses).map(|at| &at.subnet));
         let arriving =
             |id: &str| self.input.around.arrivals.iter().flat_map(|it| &it.1).find(|it| it.id == *id);
         let known =

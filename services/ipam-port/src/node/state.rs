@@ -342,6 +342,22 @@ impl NodeState {
         }
     }
 
+    /// Call it once the findings are in the ledger. Every node has a state, and an emptied list or map keeps its room:
+    /// after an audit, a third of what the node takes in the index.
+    pub fn settle(&mut self) {
+        fn release<K, V>(map: &mut BTreeMap<K, V>) {
+            if map.is_empty() {
+                *map = BTreeMap::new();
+            }
+        }
+        self.findings = Vec::new();
+        self.updates.shrink_to_fit();
+        self.create_queues.retain(|_, queue| *queue != CreateQueue::default());
+        release(&mut self.create_queues);
+        release(&mut self.cleared);
+        [&mut self.kept_waiting, &mut self.untagged, &mut self.down].into_iter().for_each(release);
+    }
+
     pub fn is_quiet(&self) -> bool {
         self.creates() == 0 && !self.refilling && self.updates.is_empty() && self.audit != Audit::Running
     }

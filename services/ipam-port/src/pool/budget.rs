@@ -2,10 +2,11 @@
 //! Every replica sees all ledgers and works out the same grants, so they need not talk.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
+use hashbrown::HashMap;
 use jiff::Timestamp;
 use kuryr_proto::pod::Life;
 use kuryr_records::LARGEST_POOL;
@@ -14,8 +15,8 @@ use crate::{
     index::Snapshot,
     model::{class::Class, settings::Settings},
     pool::{
-        sizes::{self, Forecast, Grant, Sizing},
-        tally::{Needs, Scope, Tally},
+        sizes::{self, Forecast, Forecasts, Grant, Grants, Sizing},
+        tally::{Needs, Scope, Scopes, Tally},
     },
 };
 
@@ -32,8 +33,8 @@ pub struct Room {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Budget {
-    pub grants: HashMap<String, BTreeMap<Class, Grant>>,
-    pub forecasts: BTreeMap<Class, Forecast>,
+    pub grants: BTreeMap<String, Grants>,
+    pub forecasts: Forecasts,
     /// Where pools would grow, given a fresh reading.
     pub unread: BTreeSet<Scope>,
     /// When the oldest pod that waits for a port there was created, in Unix seconds.
@@ -43,15 +44,18 @@ pub struct Budget {
 /// What the last sharing has worked out.
 #[derive(Default)]
 pub struct Tallies {
-    pub of_nodes: HashMap<String, Tally>,
-    forecasts: BTreeMap<Class, Forecast>,
+    /// In the order of the snapshot's nodes.
+    pub of_nodes: Vec<Tally>,
+    scopes: Scopes,
+    forecasts: Forecasts,
     open: Arc<BTreeSet<String>>,
 }
 
 struct Bid<'a> {
-    node: &'a String,
-    class: &'a Class,
-    scopes: &'a [Scope],
+    /// Its position in the snapshot.
+    node: usize,
+    class: &'a Arc<Class>,
+    scopes: &'a [Arc<Scope>],
     /// Where the budget does not reach to a port for each pool, the likeliest to get a pod go first.
     is_likely: bool,
     spare: u32,
@@ -62,21 +66,23 @@ struct Bid<'a> {
 impl Tallies {
     fn update(&mut self, snapshot: &Snapshot, settings: &Settings, now: Timestamp) {
         let sizing = Sizing { settings, open: &snapshot.open, forecasts: &BTreeMap::new(), now };
-        let mut earlier = std::mem::replace(&mut self.of_nodes, HashMap::with_capacity(snapshot.nodes.len()));
-        for (name, entry, _) in &snapshot.nodes {
-            let kept = earlier.remove_entry(name).filter(|(_, tally)| tally.holds_for(entry, now));
-            self.of_nodes.extend([kept.unwrap_or_else(|| (name.clone(), Tally::new(entry, &sizing)))]);
-        }
+        let mut earlier =
+            HashMap::<_, _>::from_iter(self.of_nodes.drain(..).map(|tally| (tally.entry(), tally)));
+        self.of_nodes.extend(snapshot.nodes.iter().map(|(_, entry, _)| {
+            let kept = earlier.remove(&Arc::as_ptr(entry)).filter(|tally| tally.holds_at(now));
+            kept.unwrap_or_else(|| Tally::new(entry, &sizing))
+        }));
         let forecasts = forecast(snapshot, &self.of_nodes, &sizing);
         let is_same = forecasts == self.forecasts && snapshot.open == self.open;
         (self.forecasts, self.open) = (forecasts, snapshot.open.clone());
         let sizing = Sizing { forecasts: &self.forecasts, ..sizing };
-        for (name, entry, awaited) in &snapshot.nodes {
-            let (Some(node), Some(tally)) = (&entry.node, self.of_nodes.get_mut(name)) else { continue };
+        for ((_, entry, awaited), tally) in snapshot.nodes.iter().zip(&mut self.of_nodes) {
+            let Some(node) = &entry.node else { continue };
             if !is_same || tally.needs.as_ref().is_none_or(|needs| needs.awaited != *awaited) {
-                tally.needs = Some(Needs::new(node, entry, awaited, &sizing));
+                tally.needs = Some(Needs::new(node, entry, awaited, &sizing, &mut self.scopes));
             }
         }
+        self.scopes.forget_unused();
     }
 }
 
@@ -90,8 +96,8 @@ pub fn share_budget(
 ) -> Budget {
     tallies.update(snapshot, settings, now);
     let (mut budget, mut bids, mut for_pods) = (Budget::default(), Vec::new(), BTreeMap::<_, u64>::new());
-    for (node, ..) in &snapshot.nodes {
-        let Some(Needs { taken, waits, pools, .. }) = &tallies.of_nodes[node].needs else { continue };
+    for (node, tally) in tallies.of_nodes.iter().enumerate() {
+        let Some(Needs { taken, waits, pools, .. }) = &tally.needs else { continue };
         taken.iter().for_each(|(scope, count)| *for_pods.entry(scope).or_default() += count);
         for (scope, since) in waits {
             let oldest = budget.waits.entry(scope.clone()).or_insert(*since);
@@ -126,18 +132,21 @@ pub fn share_budget(
 
     // What is still to be trimmed counts against the budget until it is.
     let mut left = settings.limits.budget.saturating_sub(bids.iter().map(|bid| bid.spare).sum());
+    let mut grants = vec![Grants::default(); snapshot.nodes.len()];
     for Bid { node, class, scopes, spare, desired_size, granted, .. } in bids {
         let growth = granted.saturating_sub(spare);
         let is_stale =
-            |scope: &&Scope| desired_size > spare && rooms.get(scope).is_none_or(|room| !room.fresh);
+            |scope: &&Arc<Scope>| desired_size > spare && rooms.get(scope).is_none_or(|room| !room.fresh);
         let stale = Vec::from_iter(scopes.iter().filter(is_stale));
         let may_grow = (1..=left).contains(&growth) && stale.is_empty();
         left -= if may_grow { growth } else { 0 };
-        budget.unread.extend(stale.into_iter().filter(|_| growth > 0).cloned());
+        budget.unread.extend(stale.into_iter().filter(|_| growth > 0).map(|scope| Scope::clone(scope)));
         let grant = Grant { desired_size, granted, may_grow };
-        budget.grants.entry(node.clone()).or_default().insert(class.clone(), grant);
+        grants[node].0.push((class.clone(), grant));
     }
-    Budget { forecasts: tallies.forecasts.clone(), ..budget }
+    let grants = snapshot.nodes.iter().zip(grants).filter(|(_, grants)| !grants.0.is_empty());
+    let grants = grants.map(|((name, ..), grants)| (name.clone(), grants)).collect();
+    Budget { grants, forecasts: tallies.forecasts.clone(), ..budget }
 }
 
 fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
@@ -147,19 +156,15 @@ fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
     }
 }
 
-fn forecast(
-    snapshot: &Snapshot,
-    tallies: &HashMap<String, Tally>,
-    sizing: &Sizing,
-) -> BTreeMap<Class, Forecast> {
-    let mut totals = BTreeMap::<_, Forecast>::new();
+fn forecast(snapshot: &Snapshot, tallies: &[Tally], sizing: &Sizing) -> Forecasts {
+    let mut totals = HashMap::<_, Forecast>::new();
     let (unscheduled, expiry) = (&snapshot.unscheduled, sizing.settings.limits.expiry.as_secs() as i64);
     // A pod that nothing can schedule must not hold idle ports for ever.
-    let recent = unscheduled.pods.values().filter(|pod| sizing.now.as_second() - pod.created < expiry);
-    for desired in recent.filter(|it| it.life() == Life::Live).filter_map(|it| unscheduled.desired_of(it)) {
+    let recent = unscheduled.desired().filter(|(pod, _)| sizing.now.as_second() - pod.created < expiry);
+    for (_, desired) in recent.filter(|(pod, _)| pod.life() == Life::Live) {
         desired.pool_classes.iter().take(1).for_each(|class| totals.entry(class).or_default().expected += 1);
     }
-    for (class, part) in tallies.values().flat_map(|tally| &tally.trends) {
+    for (class, part) in tallies.iter().flat_map(|tally| &tally.trends) {
         let total = totals.entry(class).or_default();
         (total.trend, total.unsettled) = (total.trend + part.trend, total.unsettled || part.unsettled);
     }
@@ -167,7 +172,7 @@ fn forecast(
     let open = nodes.filter(|node| node.ready && !node.cordoned).count().max(1) as u32;
     // Rounded up, one pod of a namespace would put a port on every node of a large cluster.
     let rounded = |total: u32| (2 * total + open) / (2 * open);
-    let share = |(class, Forecast { expected, trend, unsettled }): (&Class, Forecast)| {
+    let share = |(class, Forecast { expected, trend, unsettled }): (&Arc<Class>, Forecast)| {
         let trend = rounded(trend);
         let share = match sizing.settings.common.as_ref() == Some(class) {
             true => Forecast { expected: expected.div_ceil(open), ..Forecast::default() },
@@ -177,7 +182,7 @@ fn forecast(
     };
     let mut forecasts = BTreeMap::from_iter(totals.into_iter().filter_map(share));
     for class in snapshot.spare_classes.iter().filter(|_| open <= MOST_NODES_FOR_SPARES) {
-        forecasts.entry(class.clone()).or_insert(Forecast { trend: 1, ..Forecast::default() });
+        forecasts.entry(class.clone().into()).or_insert(Forecast { trend: 1, ..Forecast::default() });
     }
     forecasts
 }

@@ -140,8 +140,9 @@ impl PoolBudget {
             |scope| self.room(&self.index.lock(), scope),
             now(),
         );
-        let own = snapshot.nodes.iter().filter(|(name, ..)| self.shards.holds(name));
-        self.metrics.count_ports(own.map(|(name, node, _)| (node.counts, tallies.of_nodes[name].waiting)));
+        let own =
+            snapshot.nodes.iter().zip(&tallies.of_nodes).filter(|((name, ..), _)| self.shards.holds(name));
+        self.metrics.count_ports(own.map(|((_, node, _), tally)| (node.counts, tally.waiting)));
         budget
     }
 
@@ -149,9 +150,11 @@ impl PoolBudget {
     pub async fn read_all_rooms(&self) -> Result<(), Error> {
         let mut scopes =
             BTreeSet::from_iter(self.config.neutron_defaults.project.clone().map(Scope::Project));
-        scopes.extend(self.settings.common.iter().flat_map(Scope::all_of));
+        scopes.extend(self.settings.common.iter().flat_map(|class| Scope::all_of(class)));
         let budget = self.budget();
-        scopes.extend(budget.grants.values().flat_map(|grants| grants.keys()).flat_map(Scope::all_of));
+        scopes.extend(
+            budget.grants.values().flat_map(|grants| &grants.0).flat_map(|(class, _)| Scope::all_of(class)),
+        );
         self.readings.lock().retain(|scope, _| scopes.contains(scope));
         for scope in scopes {
             let only_ours = |id| {

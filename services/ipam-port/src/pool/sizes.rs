@@ -1,6 +1,9 @@
 //! How many idle ports each node should keep: its pools' desired sizes, and its part of what the cluster can afford.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use kuryr_config::VifDriver;
@@ -29,6 +32,8 @@ pub struct Forecast {
     /// Some of those are still starting, or waiting for their groups, and refills would slow that down.
     pub unsettled: bool,
 }
+
+pub type Forecasts = BTreeMap<Arc<Class>, Forecast>;
 
 /// What speaks for a pool of a class on a node.
 #[derive(Clone, Copy, Debug, Default)]
@@ -103,31 +108,28 @@ impl Pool {
     }
 }
 
+pub type Pools = BTreeMap<Arc<Class>, Pool>;
+
 /// What is the same for the pools of every node.
 #[derive(Clone, Copy)]
 pub struct Sizing<'a> {
     pub settings: &'a Settings,
     pub open: &'a BTreeSet<String>,
-    pub forecasts: &'a BTreeMap<Class, Forecast>,
+    pub forecasts: &'a Forecasts,
     pub now: Timestamp,
 }
 
 impl Sizing<'_> {
     /// The class that a held port speaks for, and whether its pod has started lately.
-    pub fn sign_of<'a>(&self, entry: &'a NodeEntry, port: &Port) -> Option<(&'a Class, bool)> {
-        let pod = entry.pod_on(port).filter(|pod| pod.life() == Life::Live && !port.bespoke)?;
-        let class = entry.desired_of(pod)?.pool_classes.iter().find(|class| class.can_take(port))?;
+    pub fn sign_of<'a>(&self, entry: &'a NodeEntry, port: &Port) -> Option<(&'a Arc<Class>, bool)> {
+        let (_, desired) =
+            entry.holder_of(port).filter(|(pod, _)| pod.life() == Life::Live && !port.bespoke)?;
+        let class = desired.pool_classes.iter().find(|class| class.can_take(port))?;
         Some((class, self.now < port.since + self.settings.limits.expiry))
     }
 
     /// `awaited` ports wait for another service, which may be down, so they are in no pool.
-    pub fn pools(
-        &self,
-        node: &Node,
-        entry: &NodeEntry,
-        ports: &[Port],
-        awaited: &BTreeSet<String>,
-    ) -> BTreeMap<Class, Pool> {
+    pub fn pools(&self, node: &Node, entry: &NodeEntry, ports: &[Port], awaited: &BTreeSet<String>) -> Pools {
         let mut signs = BTreeMap::<_, Signs>::new();
         if let Some(class) = &self.settings.common {
             signs.entry(class).or_default().common = true;
@@ -135,9 +137,13 @@ impl Sizing<'_> {
         for (class, forecast) in self.forecasts {
             signs.entry(class).or_default().forecast = *forecast;
         }
-        for (class, recent) in ports.iter().filter_map(|port| self.sign_of(entry, port)) {
-            let signs = signs.entry(class).or_default();
-            (signs.live, signs.recent) = (signs.live + 1, signs.recent + u32::from(recent));
+        // Pods share their classes, and comparing one takes longer than sorting all by address.
+        let mut held = Vec::from_iter(ports.iter().filter_map(|port| self.sign_of(entry, port)));
+        held.sort_unstable_by_key(|(class, _)| Arc::as_ptr(class));
+        for alike in held.chunk_by(|a, b| Arc::ptr_eq(a.0, b.0)) {
+            let signs = signs.entry(alike[0].0).or_default();
+            signs.live += alike.len() as u32;
+            signs.recent += alike.iter().filter(|(_, recent)| *recent).count() as u32;
         }
         let pooled = self.pooled_driver(node).is_some();
         signs.retain(|class, _| pooled && class.subnets.is_subset(self.open));
@@ -151,9 +157,15 @@ impl Sizing<'_> {
         for (at, port) in ports.iter().enumerate() {
             let spare = matches!(port.state, State::Idle | State::Changing | State::Cooling);
             if spare && self.can_pool(node, port) && !awaited.contains(&port.id) {
-                let class =
-                    pools.keys().find(|class| class.has(port)).cloned().unwrap_or_else(|| Class::of(port));
-                pools.entry(class).or_insert_with(|| pool(Signs::default())).ports.push(at);
+                match pools.iter_mut().find(|(class, _)| class.has(port)) {
+                    Some((_, known)) => known.ports.push(at),
+                    None => {
+                        drop(pools.insert(
+                            Class::of(port).into(),
+                            Pool { ports: vec![at], ..pool(Signs::default()) },
+                        ))
+                    }
+                }
             }
         }
         pools
@@ -190,6 +202,16 @@ pub struct Grant {
     pub granted: u32,
     /// False until the room in the quota and the subnet is known.
     pub may_grow: bool,
+}
+
+/// Those of one node. Every node has these, and few classes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grants(pub Vec<(Arc<Class>, Grant)>);
+
+impl Grants {
+    pub fn get(&self, class: &Arc<Class>) -> Option<Grant> {
+        self.0.iter().find(|(other, _)| other == class).map(|(_, grant)| *grant)
+    }
 }
 
 /// Grants small sizes whole, and splits the rest evenly among the larger ones.

@@ -28,13 +28,29 @@ impl Scope {
     }
 }
 
+/// One copy of each scope, so that adding up all nodes compares only what is in the processor's cache.
+#[derive(Default)]
+pub struct Scopes(BTreeSet<Arc<Scope>>);
+
+impl Scopes {
+    fn share(&mut self, scope: Scope) -> Arc<Scope> {
+        let shared = self.0.get(&scope).cloned().unwrap_or_else(|| scope.into());
+        self.0.insert(shared.clone());
+        shared
+    }
+
+    pub fn forget_unused(&mut self) {
+        self.0.retain(|scope| Arc::strong_count(scope) > 1);
+    }
+}
+
 pub struct Tally {
     /// An edit moves the entry to which this points.
     entry: Weak<NodeEntry>,
     /// When a pod ceases to count as recent.
     until: Timestamp,
     /// Its part of the totals behind the forecasts.
-    pub trends: BTreeMap<Class, Forecast>,
+    pub trends: Vec<(Arc<Class>, Forecast)>,
     pub waiting: usize,
     /// It rests on the forecasts too.
     pub needs: Option<Needs>,
@@ -44,10 +60,10 @@ pub struct Tally {
 pub struct Needs {
     pub awaited: BTreeSet<String>,
     /// The ports that its pods hold or await.
-    pub taken: BTreeMap<Scope, u64>,
+    pub taken: Vec<(Arc<Scope>, u64)>,
     /// When the oldest pod that waits for a port there was created, in Unix seconds.
     pub waits: BTreeMap<Scope, i64>,
-    pub pools: Vec<(Class, Vec<Scope>, Pool)>,
+    pub pools: Vec<(Arc<Class>, Vec<Arc<Scope>>, Pool)>,
 }
 
 impl Tally {
@@ -70,13 +86,24 @@ impl Tally {
         Self { entry: Arc::downgrade(entry), until, trends, waiting: entry.waiting().len(), needs: None }
     }
 
-    pub fn holds_for(&self, entry: &Arc<NodeEntry>, now: Timestamp) -> bool {
-        self.entry.as_ptr() == Arc::as_ptr(entry) && now < self.until
+    /// No other entry can have this address while the tally exists.
+    pub fn entry(&self) -> *const NodeEntry {
+        self.entry.as_ptr()
+    }
+
+    pub fn holds_at(&self, now: Timestamp) -> bool {
+        now < self.until
     }
 }
 
 impl Needs {
-    pub fn new(node: &Node, entry: &NodeEntry, awaited: &BTreeSet<String>, sizing: &Sizing) -> Self {
+    pub fn new(
+        node: &Node,
+        entry: &NodeEntry,
+        awaited: &BTreeSet<String>,
+        sizing: &Sizing,
+        scopes: &mut Scopes,
+    ) -> Self {
         let pools = sizing.pools(node, entry, entry.ports(), awaited);
         let pooled: BTreeSet<_> = pools.values().flat_map(|pool| &pool.ports).collect();
         let others = entry.ports().iter().enumerate().filter(|(at, _)| !pooled.contains(at));
@@ -99,9 +126,10 @@ impl Needs {
                 }
             }
         }
-        let with_scopes = |(class, pool)| {
-            let scopes = Scope::all_of(&class).collect();
-            (class, scopes, pool)
+        let taken = taken.into_iter().map(|(scope, count)| (scopes.share(scope), count)).collect();
+        let with_scopes = |(class, pool): (Arc<Class>, _)| {
+            let own = Scope::all_of(&class).map(|scope| scopes.share(scope)).collect();
+            (class, own, pool)
         };
         Self { awaited: awaited.clone(), taken, waits, pools: pools.into_iter().map(with_scopes).collect() }
     }

@@ -13,7 +13,7 @@ use kuryr_proto::{
 };
 use kuryr_records::{
     Ledger,
-    ledger::{Address, Holder, Port, State, Subnet},
+    ledger::{Address, Holder, Port, PortFields, State, Subnet},
     membership::memberships,
 };
 use kuryr_runtime::stream::Change;
@@ -127,15 +127,15 @@ impl World {
             let number: u32 = pod.uid.parse().unwrap();
             let ips = [format!("10.0.{}.{}", number / 256, number % 256), format!("fd00::{number}")];
             let Pod { namespace, name, uid, .. } = pod.clone();
-            Port {
+            Port::from(PortFields {
                 addresses: ips
                     .iter()
                     .map(|ip| Address { subnet: "s".into(), ip: ip.parse().unwrap() })
                     .collect(),
                 state: State::Held,
                 holder: Some(Holder { namespace, name, uid, ..Holder::default() }),
-                ..Port::idle(format!("{:0>11}", pod.uid), Default::default())
-            }
+                ..PortFields::idle(format!("{:0>11}", pod.uid), Default::default())
+            })
         };
         let subnets =
             vec![Subnet { id: "s".into(), cidr: "10.0.0.0/22".parse().unwrap(), ..Subnet::default() }];

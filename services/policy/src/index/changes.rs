@@ -1,14 +1,14 @@
 //! Takes in the watcher's changes, and says whose groups each may bear on.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use kuryr_proto::{
-    ClusterNetworkPolicy, Key, Kind, KuryrGroupSet, KuryrNode, NetworkPolicy, ObjectName, Pod, object::Body,
+    ClusterNetworkPolicy, Key, Kind, KuryrGroupSet, NetworkPolicy, ObjectName, Pod, object::Body,
 };
-use kuryr_records::{Ledger, group_set::Owner, guardrails::Terrain, ledger::Holder, router};
+use kuryr_records::{group_set::Owner, guardrails::Terrain, router};
 use kuryr_runtime::stream::{Change, store::Updates};
 
-use super::{API, Holding, Index, NodePorts, peers::Peers, takes_part, within};
+use super::{API, Index, NodePorts, peers::Peers, takes_part, within};
 
 type Touched = BTreeSet<Owner>;
 
@@ -61,7 +61,7 @@ impl Index {
         match (kind, body) {
             (_, Some(Body::Pod(pod))) => self.set_pod(key, Some(pod).filter(takes_part), touched),
             (Kind::Pod, _) => self.set_pod(key, None, touched),
-            (_, Some(Body::KuryrNode(record))) => self.set_ledger(name, ports_of(record), touched),
+            (_, Some(Body::KuryrNode(record))) => self.set_ledger(name, record.into(), touched),
             (Kind::KuryrNode, _) => self.set_ledger(name, NodePorts::default(), touched),
             (Kind::Node, body) => {
                 let node = if let Some(Body::Node(node)) = body { Some(node) } else { None };
@@ -177,23 +177,17 @@ impl Index {
 
     fn set_ledger(&mut self, node: String, after: NodePorts, touched: &mut Touched) {
         let before = self.ledgers.remove(&node).unwrap_or_default();
-        let keys = before.holdings.keys().chain(after.holdings.keys());
-        let changed = Vec::from_iter(
-            keys.filter(|key| before.holdings.get(key) != after.holdings.get(key)).map(|it| it.0.clone()),
-        );
+        let changed = Vec::from_iter(before.pods_unlike(&after).chain(after.pods_unlike(&before)).cloned());
         changed.iter().filter_map(|name| self.pods.get(name)).for_each(|pod| self.touch_pod(pod, touched));
         touched
             .extend(before.carried.difference(&after.carried).flat_map(|id| self.retiring.get(id)).cloned());
         for (one, other, present) in [(&before, &after, false), (&after, &before, true)] {
-            let alone = one.holders.keys().filter(|address| !other.holders.contains_key(address));
-            alone.for_each(|address| self.homes.set(address, &node, present));
+            one.addresses_beyond(other).for_each(|address| self.homes.set(address, &node, present));
         }
-        before.ranges.iter().for_each(|range| self.ranges.set(range, &node, false));
-        after.ranges.iter().for_each(|range| self.ranges.set(range, &node, true));
-        let is_unknown = |terrain: &Terrain| {
-            let mut new = after.holders.keys().filter(|it| !before.holders.contains_key(it));
-            new.any(|address| !terrain.may_be_pod(*address))
-        };
+        before.ranges.difference(&after.ranges).for_each(|range| self.ranges.set(range, &node, false));
+        after.ranges.difference(&before.ranges).for_each(|range| self.ranges.set(range, &node, true));
+        let is_unknown =
+            |terrain: &Terrain| after.addresses_beyond(&before).any(|address| !terrain.may_be_pod(*address));
         if (&before.host_addresses, &before.forwarding) != (&after.host_addresses, &after.forwarding)
             || self.terrain.as_ref().is_some_and(is_unknown)
         {
@@ -279,46 +273,4 @@ fn replace<K: Ord, T>(
     let owners = [all.remove(&key).as_ref().map(&owner), new.as_ref().map(&owner)];
     all.extend(new.map(|new| (key, new)));
     owners
-}
-
-/// The pods of a ledger that cannot be read are nobody's peers.
-fn ports_of(record: KuryrNode) -> NodePorts {
-    let Ledger { ports, host, addresses, forwarding, subnets, .. } =
-        Ledger::from_wire(record).unwrap_or_default();
-    let holdings = ports.iter().filter(|port| port.interface().is_empty()).filter_map(|port| {
-        let (holder, addresses) =
-            (port.holder.as_ref()?, port.addresses.iter().map(|address| address.ip).collect());
-        Some((
-            (holder.pod(), holder.uid.clone()),
-            Holding {
-                port_id: port.id.clone(),
-                addresses,
-                is_unfiltered: port.binding.hybrid && port.binding.kind.is_nested(),
-                is_floating: port.floating.is_some_and(|it| it.attached.is_some()),
-            },
-        ))
-    });
-    let mut holders = HashMap::<_, Vec<_>>::new();
-    for port in &ports {
-        for address in &port.addresses {
-            holders.entry(address.ip).or_default().extend(port.holder.as_ref().map(Holder::pod));
-        }
-    }
-    NodePorts {
-        forwarding: host.iter().flat_map(|host| host.forwarding.clone()).chain(forwarding).collect(),
-        networks: subnets.iter().map(|subnet| subnet.network_id.clone()).collect(),
-        ranges: subnets.iter().map(|subnet| subnet.cidr).collect(),
-        host_addresses: host
-            .iter()
-            .flat_map(|host| &host.addresses)
-            .map(|it| it.address.addr())
-            .chain(addresses)
-            .collect(),
-        holders,
-        holdings: holdings.collect(),
-        carried: BTreeSet::from_iter(ports.iter().flat_map(|port| port.groups.iter()))
-            .into_iter()
-            .cloned()
-            .collect(),
-    }
 }

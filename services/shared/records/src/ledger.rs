@@ -1,6 +1,10 @@
 //! KuryrNode: the ledger of one node's ports.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -102,9 +106,35 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
 }
 
+// Versions of a ledger share the ports that they have in common, so those cost next to nothing to copy, compare or drop.
+// Borrowing one mutably copies it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Port(Arc<PortFields>);
+
+impl Deref for Port {
+    type Target = PortFields;
+
+    fn deref(&self) -> &PortFields {
+        &self.0
+    }
+}
+
+impl DerefMut for Port {
+    fn deref_mut(&mut self) -> &mut PortFields {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
+impl From<PortFields> for Port {
+    fn from(fields: PortFields) -> Self {
+        Self(Arc::new(fields))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Port {
+pub struct PortFields {
     pub id: String,
     pub mac: String,
     pub addresses: Vec<Address>,
@@ -259,7 +289,7 @@ impl Ledger {
         if let Some(host) = self.host.as_ref().filter(|host| !is_id(&host.port_id)) {
             return Err(Unreadable(format!("the host's port {:?} has an ID that is no UUID", host.port_id)));
         }
-        let mut ids = std::collections::HashSet::new();
+        let mut ids = std::collections::HashSet::with_capacity(self.ports.len());
         for port in &self.ports {
             let fault = if !is_id(&port.id) {
                 "has an ID that is no UUID"
@@ -277,21 +307,23 @@ impl Ledger {
         Ok(self)
     }
 
-    /// For one that is kept in memory. Most ports are like a few others, and a copy has none of the spare room that
-    /// decoding leaves.
-    pub(crate) fn compacted(&self) -> Self {
-        fn share<T: PartialEq + ?Sized>(own: &mut Arc<T>, known: &mut Vec<Arc<T>>) {
-            match known.iter().rev().take(8).find(|other| *other == own) {
-                Some(same) => own.clone_from(same),
-                None => known.push(own.clone()),
+    /// For one that is kept in memory. Most ports are like a few others, and decoding leaves spare room.
+    pub(crate) fn compacted(mut self) -> Self {
+        fn twin<T: Eq + ?Sized>(own: &Arc<T>, known: &mut Vec<Arc<T>>) -> Arc<T> {
+            let same = known.iter().rev().take(8).find(|other| *other == own).cloned();
+            same.unwrap_or_else(|| known.push_mut(own.clone()).clone())
+        }
+        let (mut groups, mut bindings) = (Vec::new(), Vec::new());
+        self.ports.shrink_to_fit();
+        // One that an earlier version has too has been through this.
+        for port in &mut self.ports {
+            let twins = (twin(&port.groups, &mut groups), twin(&port.binding, &mut bindings));
+            if let Some(port) = Arc::get_mut(&mut port.0) {
+                (port.groups, port.binding) = twins;
+                port.addresses.shrink_to_fit();
             }
         }
-        let (mut copy, mut groups, mut bindings) = (self.clone(), Vec::new(), Vec::new());
-        for port in &mut copy.ports {
-            share(&mut port.groups, &mut groups);
-            share(&mut port.binding, &mut bindings);
-        }
-        copy
+        self
     }
 
     pub fn port(&self, id: &str) -> Option<&Port> {
@@ -350,7 +382,7 @@ impl Keep {
     }
 }
 
-impl Port {
+impl PortFields {
     /// An entry with nothing known of it but its ID.
     pub fn idle(id: String, since: Timestamp) -> Self {
         Self {

@@ -1,9 +1,12 @@
 //! The records that a service both follows and writes, in the form in which it holds them.
 
-use kube::{Resource, api::DynamicObject};
+use kube::{
+    Resource,
+    api::{DynamicObject, ObjectMeta},
+};
 use kuryr_proto::{self as proto, Kind, object::Body};
-use serde::Serialize;
-use serde_json::{Result, from_str};
+use serde::{Deserialize, Serialize};
+use serde_json::{Result, from_str, value::RawValue};
 
 use crate::{
     KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNode, KuryrRouter, Ledger, Unreadable,
@@ -18,6 +21,11 @@ pub trait Record: Send + Sync + Sized + 'static {
     fn version(&self) -> u64;
     fn from_stream(body: Body) -> Option<Self>;
     fn from_json(text: &str) -> Result<Self>;
+
+    /// The record after a write of the whole object, given the request and the reply.
+    fn as_written(_: Self::Object, _: &str, reply: &str) -> Result<Self> {
+        Self::from_json(reply)
+    }
 
     /// Without the cost of reading the record.
     fn version_of(body: &Body) -> u64 {
@@ -48,7 +56,7 @@ pub struct StoredRouter {
 }
 
 macro_rules! record {
-    ($kind:ident as $held:ty, $from_stream:expr, $from_json:expr) => {
+    ($kind:ident as $held:ty, $from_stream:expr, $from_json:expr $(, $more:item)?) => {
         impl Record for $held {
             const KIND: Kind = Kind::$kind;
             type Object = $kind;
@@ -64,6 +72,8 @@ macro_rules! record {
             fn from_json(text: &str) -> Result<Self> {
                 Ok(text).and_then($from_json)
             }
+
+            $($more)?
         }
     };
 }
@@ -86,12 +96,28 @@ record!(
 record!(
     KuryrNode as StoredLedger,
     |it| Self::new(it.resource_version, Ledger::from_wire(it)),
-    StoredLedger::read
+    StoredLedger::read,
+    /// Read from the reply, it would share no port with the last version.
+    fn as_written(object: KuryrNode, request: &str, reply: &str) -> Result<Self> {
+        let [sent, stored]: [Outline; 2] = [from_str(request)?, from_str(reply)?];
+        // The API server reorders the fields, and drops those that an outdated CRD lacks.
+        match sent.spec.map(|it| it.get().len()) == stored.spec.map(|it| it.get().len()) {
+            true => Ok(Self::new(version(&stored.metadata), object.spec.checked())),
+            false => Self::read(reply),
+        }
+    }
 );
+
+#[derive(Deserialize)]
+struct Outline<'a> {
+    metadata: ObjectMeta,
+    #[serde(borrow)]
+    spec: Option<&'a RawValue>,
+}
 
 impl StoredLedger {
     fn new(resource_version: u64, ledger: std::result::Result<Ledger, Unreadable>) -> Self {
-        Self { resource_version, ledger: ledger.map(|it| it.compacted()) }
+        Self { resource_version, ledger: ledger.map(Ledger::compacted) }
     }
 
     fn read(text: &str) -> Result<Self> {

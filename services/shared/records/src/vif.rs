@@ -50,7 +50,7 @@ pub fn vifs(ledger: &Ledger, ports: &[&Port], active: bool, places: Places) -> V
     let entry = |port: &&Port| {
         let main = port.interface().is_empty();
         let vif = vif(ledger, port, active, places);
-        (if main { MAIN } else { port.interface() }.to_owned(), json!({"default": main, "vif": vif}))
+        (if main { MAIN } else { port.interface() }.to_owned(), with(json!({"default": main}), "vif", vif))
     };
     ports.iter().map(entry).collect()
 }
@@ -63,12 +63,11 @@ fn vif(ledger: &Ledger, port: &Port, active: bool, places: Places) -> Value {
         "id": first.map(|subnet| &subnet.network_id),
         "label": first.map(|subnet| &subnet.network_name),
         "mtu": first.map(|subnet| subnet.mtu).filter(|mtu| *mtu > 0),
-
         "multi_host": false,
         "should_provide_bridge": false,
         "should_provide_vlan": false,
-        "subnets": list("SubnetList", ledger.addresses(port).map(|(ip, of)| subnet(ip, of))),
     });
+    network["subnets"] = list("SubnetList", ledger.addresses(port).map(|(ip, of)| subnet(ip, of)));
     if binding.kind.is_on_switch() {
         network["bridge"] = json!(bridge);
     }
@@ -80,8 +79,8 @@ fn vif(ledger: &Ledger, port: &Port, active: bool, places: Places) -> Value {
         "preserve_on_delete": false,
         "has_traffic_filtering": binding.port_filter,
         "vif_name": link_name("tap", &port.id),
-        "network": object("Network", "1.1", network),
     });
+    vif["network"] = object("Network", "1.1", network);
     let (name, version, own) = particulars(port, bridge, places);
     for (key, value) in own.as_object().into_iter().flatten() {
         vif[key] = value.clone();
@@ -143,14 +142,20 @@ fn subnet(ip: std::net::IpAddr, subnet: &Subnet) -> Value {
 }
 
 fn list(name: &str, objects: impl IntoIterator<Item = Value>) -> Value {
-    object(name, "1.0", json!({"objects": objects.into_iter().collect::<Vec<_>>()}))
+    object(name, "1.0", with(json!({}), "objects", objects.into_iter().collect()))
 }
 
 fn object(name: &str, version: &str, data: Value) -> Value {
-    json!({
+    let head = json!({
         "versioned_object.name": name,
         "versioned_object.namespace": "os_vif",
         "versioned_object.version": version,
-        DATA: data,
-    })
+    });
+    with(head, DATA, data)
+}
+
+/// `json!` would copy the member, once more at each level.
+fn with(mut object: Value, key: &str, member: Value) -> Value {
+    object[key] = member;
+    object
 }

@@ -9,7 +9,7 @@ use kuryr_proto::{self as proto, kuryr_node, port};
 use crate::{
     Unreadable,
     binding::{Binding, Host, Kind, LinkAddress},
-    ledger::{Address, Floating, Holder, Keep, Ledger, Port, Route, State, Subnet},
+    ledger::{Address, Floating, Holder, Keep, Ledger, Port, PortFields, Route, State, Subnet},
 };
 
 impl Ledger {
@@ -76,6 +76,7 @@ wire! { |it|
     Binding as Option<port::Binding>: Some(it.into()), Wire::<port::Binding>::read(it.unwrap_or_default());
     Arc<Binding> as Option<port::Binding>: Binding::write(it), Binding::read(it).map(Arc::new);
     Arc<[String]> as Vec<String>: it.to_vec(), Ok(it.into());
+    Port as proto::Port: PortFields::write(it), PortFields::read(it).map(Port::from);
     Box<Keep> as port::Keep: Keep::write(it), Keep::read(it).map(Box::new);
 }
 
@@ -102,7 +103,7 @@ twins! { |it|
         id, network_id, network_name, mtu, cidr, gateway, dns, routes, project, namespace, external, size
     }
     Route as proto::Route { destination, gateway }
-    Port as proto::Port {
+    PortFields as proto::Port {
         id, mac, addresses, project, groups, binding, holder, active, name, qos_policy, bespoke, keep,
         floating, recovered, unadmitted;
         write { state: port::State::from(it.state).into(), since_ms: it.since.as_millisecond() }
@@ -127,7 +128,12 @@ impl<W, T: Wire<W>> Wire<Vec<W>> for Vec<T> {
     }
 
     fn read(wire: Vec<W>) -> Result<Self, Unreadable> {
-        wire.into_iter().map(T::read).collect()
+        // `collect` would leave room for four.
+        let mut all = Vec::with_capacity(wire.len());
+        for each in wire {
+            all.push(T::read(each)?);
+        }
+        Ok(all)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use kuryr_proto::{NetworkPolicy, Selector, selector::Term};
 use kuryr_records::{
-    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrPort, Ledger, group_set,
-    load_balancer::summarize, vif,
+    KuryrGroupSet, KuryrLoadBalancer, KuryrNetwork, KuryrNetworkPolicy, KuryrNode, KuryrPort, Ledger, Record,
+    StoredLedger, group_set, load_balancer::summarize, vif,
 };
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -18,6 +18,23 @@ fn a_ledger_of_each_format_opens_and_crosses_the_watcher_with_nothing_lost() {
     for spec in ["ledger-1", "ledger-1-choices", "ledger-2"].map(fixture) {
         let ledger = Ledger::read(&spec).unwrap();
         assert_eq!(json!(Ledger::from_wire(ledger.to_wire("node1".into(), 1)).unwrap()), spec);
+    }
+}
+
+#[test]
+fn a_written_ledger_is_what_the_api_server_has_stored_also_under_an_outdated_crd() {
+    for spec in ["ledger-1", "ledger-1-choices", "ledger-2"].map(fixture) {
+        let object = KuryrNode::new("node1", Ledger::read(&spec).unwrap());
+        let (request, mut reply) = (serde_json::to_string(&object).unwrap(), json!(object));
+        reply["metadata"]["resourceVersion"] = json!("7");
+        reply.sort_all_objects();
+        let whole = StoredLedger::as_written(object.clone(), &request, &reply.to_string()).unwrap();
+        assert_eq!(whole, StoredLedger { resource_version: 7, ledger: Ok(object.spec.clone()) });
+        assert!(std::ptr::eq(&*whole.ledger.unwrap().ports[0], &*object.spec.ports[0]));
+
+        reply["spec"]["ports"][0].as_object_mut().unwrap().remove("groups");
+        let pruned = StoredLedger::as_written(object, &request, &reply.to_string()).unwrap();
+        assert!(pruned.ledger.unwrap().ports[0].groups.is_empty());
     }
 }
 

@@ -58,7 +58,7 @@ fn changed(pairs: &[AddressPair], ports: &[Port], present: bool) -> Option<Vec<A
 
 #[cfg(test)]
 mod tests {
-    use kuryr_records::ledger::Address;
+    use kuryr_records::ledger::{Address, PortFields};
 
     use super::*;
 
@@ -66,7 +66,11 @@ mod tests {
     fn other_people_s_pairs_stay_even_with_our_address_and_a_repeat_writes_nothing() {
         let pair = |mac: &str| AddressPair { ip_address: "10.0.0.5".into(), mac_address: mac.into() };
         let addresses = vec![Address { subnet: String::new(), ip: [10, 0, 0, 5].into() }];
-        let ports = [Port { mac: "ours".into(), addresses, ..Port::idle(String::new(), Default::default()) }];
+        let ports = [Port::from(PortFields {
+            mac: "ours".into(),
+            addresses,
+            ..PortFields::idle(String::new(), Default::default())
+        })];
         let (before, after) = (vec![pair("theirs")], vec![pair("theirs"), pair("ours")]);
         assert_eq!(
             [changed(&before, &ports, true), changed(&after, &ports, true)],

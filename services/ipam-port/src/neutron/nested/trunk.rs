@@ -67,6 +67,8 @@ mod tests {
     use kuryr_records::binding::Binding;
     use proptest::{prelude::*, test_runner::RngSeed};
 
+    use kuryr_records::ledger::PortFields;
+
     use super::*;
 
     fn trunk(vlans: impl IntoIterator<Item = u16>) -> Trunk {
@@ -77,7 +79,7 @@ mod tests {
 
     fn listed(id: &str, vlan: u16) -> Port {
         let binding = Binding { kind: Kind::Vlan, vlan, ..Binding::default() };
-        Port { binding: binding.into(), ..Port::idle(id.into(), Default::default()) }
+        Port::from(PortFields { binding: binding.into(), ..PortFields::idle(id.into(), Default::default()) })
     }
 
     #[test]

@@ -6,14 +6,10 @@ use jiff::Timestamp;
 use kuryr_proto::{Pod, pod::Life};
 use kuryr_records::{
     binding::Kind,
-    ledger::{Floating, Holder, Port, State},
+    ledger::{Floating, Port, State},
 };
 
-use super::{
-    Planner, floating, is_paired,
-    pools::{Pools, best_class},
-    serve::Need,
-};
+use super::{Input, Planner, floating, is_paired, pools::best_class, serve::Need};
 use crate::{
     desired::DesiredPorts,
     model::{
@@ -21,6 +17,7 @@ use crate::{
         driver,
     },
     node::state::{Audit, Job},
+    pool::sizes::Pools,
 };
 
 /// Updates and deletes under way for one node.
@@ -69,7 +66,7 @@ impl Planner<'_> {
     fn is_regrouping_pods(&self) -> bool {
         let (entry, failed) = (self.input.entry, &self.state.failed_jobs);
         let mut ports = self.plan.ledger.ports.iter().filter(|port| !failed.contains_key(&port.id));
-        ports.any(|port| entry.desired_of_holder(port).is_some_and(|it| !it.class_of(port).has(port)))
+        ports.any(|port| entry.desired_of_holder(port).is_some_and(|it| !it.is_met_by(port)))
     }
 
     fn none_is_starting(&mut self) -> bool {
@@ -82,8 +79,10 @@ impl Planner<'_> {
     fn audit(&mut self) {
         if self.state.is_quiet() && self.due(self.state.audit_pause.until()) {
             let listed = self.plan.ledger.ports.iter().map(|port| port.id.as_str());
-            let ids =
-                listed.chain(self.strangers.iter().filter_map(|(_, id)| *id)).map(str::to_owned).collect();
+            let ids = listed
+                .chain(self.strangers.iter().filter_map(|(_, id)| id.as_deref()))
+                .map(str::to_owned)
+                .collect();
             let pods = self.strangers.iter().map(|(pod, _)| pod.uid.clone()).collect();
             self.plan.jobs.push(Job::Audit { ids, pods, takes_orphans: self.state.takes_orphans });
         }
@@ -179,63 +178,81 @@ impl Planner<'_> {
         updates.splice(..0, leader.map(|port| (Job::Disconnect { ids }, port)));
     }
 
+    /// The original's groups enforce the same policies, so they stay for as long as ours take. Only the port's
+    /// lack of marks shows that, so it gets none meanwhile.
+    fn stays_unmarked(&self, port: &Port) -> bool {
+        self.state.awaiting_groups.contains_key(&port.id) && self.state.taken_over.contains(&port.id)
+    }
+
+    /// What the port is to be for now, unless it is that already.
+    fn new_class(&self, port: &Port, desired: Option<&DesiredPorts>) -> Option<Class> {
+        let (id, now) = (&port.id, self.input.now);
+        let keeps_groups = self.stays_unmarked(port)
+            || self.state.awaiting_groups.get(id).is_some_and(|(since, grace)| now < *since + *grace);
+        let lingers = self.state.lingering.get(id).is_some_and(|since| now < *since + GUARDRAILS_GRACE);
+        let desired = desired.filter(|it| keeps_groups || lingers || !it.is_met_by(port))?;
+        let (mut class, transition) = (desired.class_of(port), &desired.transition);
+        if keeps_groups {
+            class.groups = sorted(port.groups.iter().chain(&transition.lacking_class).cloned().collect());
+        }
+        if lingers {
+            class.groups = sorted(class.groups.iter().chain(&transition.left_classes).cloned().collect());
+        }
+        Some(class).filter(|class| !class.has(port))
+    }
+
     fn update_for(&self, port: &Port, pools: &Pools, stuck: bool) -> Option<Job> {
-        let (id, name) =
-            (port.id.clone(), self.input.settings.port_name(port.holder.as_ref().map(Holder::pod)));
+        let Input { entry, around, settings, .. } = *self.input;
         // A port on its way in is not in the index's ledger, and so not known as shared yet.
-        let arriving = self.input.around.arrivals.iter().any(|(other, _)| other.id == id);
-        if self.state.is_busy(&id) || self.input.around.shared.contains(&id) || arriving {
+        let arriving = around.arrivals.iter().any(|(other, _)| other.id == port.id);
+        if self.state.is_busy(&port.id) || around.shared.contains(&port.id) || arriving {
             return None;
         }
-        let (desired, around) = (self.input.entry.desired_of_holder(port), self.input.around);
-        let mut class = desired.map_or_else(|| Class::of(port), |desired| desired.class_of(port));
-        // The original's groups enforce the same policies, so they stay for as long as ours take. Only the port's
-        // lack of marks shows that, so it gets none meanwhile.
-        let awaiting = self.state.awaiting_groups.get(&id);
-        let stays_unmarked = awaiting.is_some() && self.state.taken_over.contains(&id);
-        if stays_unmarked || awaiting.is_some_and(|(since, grace)| self.input.now < *since + *grace) {
-            let joined = desired.and_then(|it| it.transition.lacking_class.clone());
-            class.groups = sorted(port.groups.iter().cloned().chain(joined).collect());
-        }
-        if self.state.lingering.get(&id).is_some_and(|since| self.input.now < *since + GUARDRAILS_GRACE) {
-            let left = desired.iter().flat_map(|it| &it.transition.left_classes);
-            class.groups = sorted(class.groups.iter().chain(left).cloned().collect());
-        }
+        let (desired, driver) = (entry.desired_of_holder(port), driver::of_port(port));
+        let (new_class, may_be_marked) = (self.new_class(port, desired), !self.stays_unmarked(port));
+        // Most ports need nothing, so nothing is copied before it is known that this one does.
+        let (id, class) = (|| port.id.clone(), || new_class.clone().unwrap_or_else(|| Class::of(port)));
+        let name = settings.port_name(port.holder.as_ref().map(|it| (&*it.namespace, &*it.name)));
+        let repair =
+            |class, driver, urgent| Job::Repair { id: id(), name: name.clone(), class, driver, urgent };
         let unwanted = |present: &Floating| match desired.and_then(|desired| desired.floating_ip) {
             Some(wanted) => floating(wanted).is_none_or(|wanted| wanted.named != present.named),
             None => port.state != State::Held,
         };
-        let (driver, is_passing) = (driver::of_port(port), |group| around.passing_groups.contains(group));
+        let is_passing = |group| around.passing_groups.contains(group);
         Some(match (port.state, port.floating) {
-            (State::Deleting, _) if !port.binding.carrier.is_empty() => Job::Disconnect { ids: vec![id] },
-            (State::Deleting, _) => Job::Delete { id },
-            (state, _) if state != State::Held && is_paired(port) => Job::Disconnect { ids: vec![id] },
+            (State::Deleting, _) if !port.binding.carrier.is_empty() => Job::Disconnect { ids: vec![id()] },
+            (State::Deleting, _) => Job::Delete { id: id() },
+            (state, _) if state != State::Held && is_paired(port) => Job::Disconnect { ids: vec![id()] },
             (State::Changing, _) => {
-                let reserved = self.reserved.get(&id);
+                let reserved = self.reserved.get(&port.id);
                 let idle = best_class(pools, port).filter(|_| port.keep.is_none());
-                let class = Class { groups: Vec::new(), qos_policy: String::new(), ..class };
-                let class = reserved.or(idle).cloned().unwrap_or(class);
+                let bare = Class { groups: Vec::new(), qos_policy: String::new(), ..class() };
                 let driver = self.driver.filter(|_| port.keep.is_some()).unwrap_or(driver);
-                Job::Repair { id, name, class, driver, urgent: reserved.is_some() }
+                repair(reserved.or(idle).cloned().unwrap_or(bare), driver, reserved.is_some())
             }
-            (State::Held, _) if !class.has(port) => Job::Repair { id, name, class, driver, urgent: true },
+            (State::Held, _) if new_class.is_some() => repair(class(), driver, true),
             // A retired group waits for this port, and its rules may name the port's address, which keeps it cooling.
-            (State::Cooling, _) if around.referred.contains(&id) && port.groups.iter().any(is_passing) => {
-                Job::Repair { id, name, class: Class { groups: Vec::new(), ..class }, driver, urgent: false }
+            (State::Cooling, _)
+                if around.referred.contains(&port.id) && port.groups.iter().any(is_passing) =>
+            {
+                repair(Class { groups: Vec::new(), ..class() }, driver, false)
             }
-            (_, Some(floating)) if unwanted(&floating) => Job::Detach { id, floating },
-            (State::Held | State::Idle, _) if self.state.damaged.contains(&id) && !stays_unmarked => {
-                Job::Repair { id, name, class, driver, urgent: false }
+            (_, Some(floating)) if unwanted(&floating) => Job::Detach { id: id(), floating },
+            (State::Held | State::Idle, _) if self.state.damaged.contains(&port.id) && may_be_marked => {
+                repair(class(), driver, false)
             }
-            (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => Job::Connect { id },
-            _ if stuck => Job::Connect { id },
+            (State::Held, _) if port.binding.kind == Kind::Macvlan && !port.active => {
+                Job::Connect { id: id() }
+            }
+            _ if stuck => Job::Connect { id: id() },
             (State::Held, Some(ip)) if ip.attached.is_none() && desired?.may_float() => {
-                Job::Attach { id, project: class.project, floating: ip }
+                Job::Attach { id: id(), project: port.project.clone(), floating: ip }
             }
-            (State::Held | State::Idle, _) if self.state.untagged.contains_key(&id) && !stays_unmarked => {
-                Job::Repair { id, name, class, driver, urgent: false }
+            (State::Held | State::Idle, _) if self.state.untagged.contains_key(&port.id) && may_be_marked => {
+                repair(class(), driver, false)
             }
-            (State::Held | State::Idle, _) if port.name != name => Job::Rename { id, name },
+            (State::Held | State::Idle, _) if port.name != name => Job::Rename { id: id(), name },
             _ => return None,
         })
     }

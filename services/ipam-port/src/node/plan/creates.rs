@@ -1,6 +1,6 @@
 //! The part of a plan that says which ports are made now.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use kuryr_proto::Pod;
 use kuryr_records::ledger::{Port, State};
@@ -8,7 +8,6 @@ use kuryr_records::ledger::{Port, State};
 use super::{
     Input, Planner,
     calls::COURTESY,
-    pools::Pools,
     serve::{Need, chosen},
 };
 use crate::{
@@ -18,7 +17,7 @@ use crate::{
         port::{Cause, Failure},
     },
     node::state::Job,
-    pool::sizes::Pool,
+    pool::sizes::{Pool, Pools},
 };
 
 /// Creates under way for one node's waiting pods.
@@ -84,7 +83,7 @@ impl Planner<'_> {
             // Neutron makes the ports of one call in turn, so the free calls share them.
             let part = unserved.len().div_ceil(calls - used).min(settings.limits.batch as usize);
             let count = if singly { 1 } else { part };
-            let name = settings.port_name((count == 1).then(|| pod.object_name()));
+            let name = settings.port_name((count == 1).then_some((&pod.namespace, &pod.name)));
             let job = Job::Create { request: request.clone(), count: count as u32, urgent: true, name };
             self.plan.jobs.push(job);
             unserved = &unserved[count..];
@@ -97,25 +96,27 @@ impl Planner<'_> {
         let mut due = Vec::new();
         for (class, pool) in pools {
             let awaited =
-                |need: &Need| self.is_hopeful(need) || need.requests.iter().any(|it| it.class == *class);
+                |need: &Need| self.is_hopeful(need) || need.requests.iter().any(|it| it.class == **class);
             let count = self.refill_size(class, pool, calm, needs.iter().any(awaited));
             due.extend((count > 0).then_some((pool.spare(), class, count)));
         }
         let (_, class, count) = due.into_iter().min()?;
         let name = self.input.settings.port_name(None);
-        Some(Job::Create { request: class.clone().into(), count, urgent: false, name })
+        Some(Job::Create { request: Class::clone(class).into(), count, urgent: false, name })
     }
 
-    fn refill_size(&mut self, class: &Class, pool: &Pool, calm: bool, pods_wait: bool) -> u32 {
+    fn refill_size(&mut self, class: &Arc<Class>, pool: &Pool, calm: bool, pods_wait: bool) -> u32 {
         let Input { settings, grants, forecasts, now, .. } = *self.input;
-        let (spare, desired_size, request) =
-            (pool.spare(), pool.desired_size(), PortRequest::from(class.clone()));
+        let (spare, desired_size) = (pool.spare(), pool.desired_size());
         // The courtesy counts from when the last pod got its port.
         if desired_size <= spare || pods_wait {
-            self.state.create_queues.entry(request).and_modify(|queue| queue.low_since = None);
+            let is_plain =
+                |it: &PortRequest| it.class == **class && !it.is_particular() && it.driver.is_none();
+            let own = self.state.create_queues.iter_mut().filter(|(request, _)| is_plain(request));
+            own.for_each(|(_, queue)| queue.low_since = None);
             return 0;
         }
-        let queue = self.state.create_queue(&request);
+        let queue = self.state.create_queue(&Class::clone(class).into());
         let (low_since, pause) = (*queue.low_since.get_or_insert(now), queue.refill_pause);
         // A grant that answers an older desired size is about to be replaced.
         let grant = grants.get(class).filter(|grant| grant.may_grow && grant.desired_size == desired_size);

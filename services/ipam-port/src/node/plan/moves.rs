@@ -20,14 +20,14 @@ impl Planner<'_> {
         }
         for port in ports.iter_mut().filter(|port| matches!(port.state, State::Kept | State::Changing)) {
             let at_rest = !state.is_busy(&port.id) && !around.shared.contains(&port.id);
-            let Some(keep) = port.keep.as_mut().filter(|keep| at_rest && keep.moving_to.is_empty()) else {
+            let Some(keep) = port.keep.as_ref().filter(|keep| at_rest && keep.moving_to.is_empty()) else {
                 continue;
             };
             if confirmed.scaled_away.contains(&keep.pod()) {
                 port.keep = None;
                 enter(port, State::Deleting, now);
             } else if let Some(node) = around.departures.get(&port.id) {
-                keep.moving_to.clone_from(node);
+                port.keep.iter_mut().for_each(|keep| keep.moving_to.clone_from(node));
                 enter(port, State::Kept, now);
             }
         }

@@ -1,6 +1,6 @@
 //! The part of a plan that keeps the pools to what is wanted and granted.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use kuryr_proto::Node;
 use kuryr_records::ledger::{Port, State};
@@ -8,17 +8,15 @@ use kuryr_records::ledger::{Port, State};
 use super::{Input, Planner, enter};
 use crate::{
     model::class::Class,
-    pool::sizes::{Pool, Sizing},
+    pool::sizes::{Pool, Pools, Sizing},
 };
-
-pub type Pools = BTreeMap<Class, Pool>;
 
 /// The class in which a port that is being changed is of most use.
 pub fn best_class<'a>(pools: &'a Pools, port: &Port) -> Option<&'a Class> {
     let fitting = pools.iter().filter(|(class, pool)| pool.is_wanted() && class.can_take(port));
     fitting
         .min_by_key(|(class, pool)| (pool.desired_size() <= pool.spare(), !class.has(port)))
-        .map(|(class, _)| class)
+        .map(|(class, _)| &**class)
 }
 
 impl Planner<'_> {
@@ -31,7 +29,7 @@ impl Planner<'_> {
         };
         let sizing = Sizing { settings, open: &around.open, forecasts, now };
         let mut ports = std::mem::take(&mut self.plan.ledger.ports);
-        let pools = sizing.pools(node, entry, &ports, &around.awaited());
+        let (pools, before) = (sizing.pools(node, entry, &ports, &around.awaited()), ports.clone());
         for port in
             ports.iter_mut().filter(|it| it.state != State::Held && !self.reserved.contains_key(&it.id))
         {
@@ -54,7 +52,8 @@ impl Planner<'_> {
         for (class, pool) in &pools {
             self.trim(class, pool, &mut ports);
         }
-        let pools = sizing.pools(node, entry, &ports, &around.awaited());
+        let pools =
+            if ports == before { pools } else { sizing.pools(node, entry, &ports, &around.awaited()) };
         for (class, pool) in &pools {
             self.regroup_for(class, pool, &pools, &mut ports);
         }
@@ -69,9 +68,9 @@ impl Planner<'_> {
             && !self.reserved.contains_key(&port.id)
     }
 
-    fn trim(&mut self, class: &Class, Pool { demand, ports: positions, .. }: &Pool, ports: &mut [Port]) {
+    fn trim(&mut self, class: &Arc<Class>, Pool { demand, ports: positions, .. }: &Pool, ports: &mut [Port]) {
         let Input { settings, grants, now, .. } = *self.input;
-        let grant = grants.get(class).copied().unwrap_or_default();
+        let grant = grants.get(class).unwrap_or_default();
         let is_cut = grant.granted < grant.desired_size;
         let limit = if is_cut { demand.ceiling.min(grant.granted) } else { demand.ceiling };
         let mut idle: Vec<_> = positions.iter().copied().filter(|at| self.is_loose(&ports[*at])).collect();
@@ -85,7 +84,7 @@ impl Planner<'_> {
     }
 
     /// An update of a port that nobody wants costs less than its delete and a create.
-    fn regroup_for(&mut self, class: &Class, pool: &Pool, pools: &Pools, ports: &mut [Port]) {
+    fn regroup_for(&mut self, class: &Arc<Class>, pool: &Pool, pools: &Pools, ports: &mut [Port]) {
         let granted = self.input.grants.get(class).map_or(0, |grant| grant.granted);
         let short = pool.desired_size().min(granted).saturating_sub(pool.spare());
         if short == 0 || ports.iter().any(|port| port.state == State::Changing && class.can_take(port)) {

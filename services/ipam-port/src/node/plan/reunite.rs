@@ -3,7 +3,11 @@
 use kuryr_records::ledger::{Port, State};
 
 use super::{Input, Planner, hold, is_free};
-use crate::{desired::Interface, model::class::Class, node::state::Finding};
+use crate::{
+    desired::Interface,
+    model::{class::Class, id::Id},
+    node::state::Finding,
+};
 
 impl Planner<'_> {
     /// Gives running pods back their own ports, after a takeover or the loss of the ledger. This is part of
@@ -16,8 +20,8 @@ impl Planner<'_> {
         self.state.audited_pods.retain(|uid| portless.iter().any(|pod| pod.uid == *uid));
         for pod in portless {
             let record = entry.records.get(&pod.object_name());
-            let record = record.filter(|record| record.pod_uid == pod.uid && !record.port_id.is_empty());
-            let id = record.map(|record| record.port_id.as_str());
+            let record = record.filter(|record| record.pod_uid.is(&pod.uid) && record.port_id.is_some());
+            let id = record.and_then(|record| record.port_id.as_ref()).map(Id::to_string);
             let desired = entry.desired_of(pod);
             let wanted = desired.and_then(|desired| desired.interfaces.as_deref()).unwrap_or_default();
             let has_address =
@@ -46,7 +50,7 @@ impl Planner<'_> {
             let own = |port: &&mut Port| {
                 // Two tenants' networks can have the same address.
                 let is_at_it = has_address(port) && wanted.first().is_none_or(|main| main.can_use(port));
-                let is_named = is_unclaimed(port) && (id == Some(&port.id) || is_at_it);
+                let is_named = is_unclaimed(port) && (id.as_ref() == Some(&port.id) || is_at_it);
                 available(port)
                     && (!is_bereft || port.recovered)
                     && (is_named || takes_over(port) || (is_at_it && port.state != State::Cooling))

@@ -130,8 +130,8 @@ impl<'a> Planner<'a> {
         let Input { entry, around, now, .. } = *self.input;
         for port in self.plan.ledger.ports.iter_mut().filter(|port| port.state == State::Kept) {
             let Some(keep) = port.keep.as_ref().filter(|keep| keep.moving_to.is_empty()) else { continue };
-            let pod = entry.pods.get(&keep.pod()).filter(|pod| pod.life() == Life::Live);
-            let Some(pod) = pod.map(|pod| &**pod) else { continue };
+            let pod = entry.pod(&keep.pod()).filter(|pod| pod.life() == Life::Live);
+            let Some(pod) = pod else { continue };
             let Some(desired) = entry.desired_of(pod).filter(|it| it.is_complete()) else { continue };
             let usable = desired.interfaces.iter().flatten().take(1).all(|main| main.can_use(port));
             let has_other = !waiting.contains(&pod) && !entry.held_by(pod).is_empty();

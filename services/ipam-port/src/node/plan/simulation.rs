@@ -80,7 +80,7 @@ fn remove_a_backend(world: &mut World, slices: &[(&str, &str)]) -> String {
         }));
     }
     world.remove_pods();
-    port.id
+    port.id.clone()
 }
 
 fn state_after(world: &mut World, seconds: u32, id: &str) -> State {
@@ -281,7 +281,7 @@ fn a_pod_that_the_quota_holds_up_gets_a_stray_port() {
     let mut world = World::new(PoolLimits { max: 0, ..LIMITS }, false, 1);
     world.add_pod();
     world.run_for(5);
-    let stray = world.create("a", &world.settings.common.clone().unwrap().into(), "").id;
+    let stray = world.create("a", &world.settings.common.as_deref().cloned().unwrap().into(), "").id;
     let pod = world.add_pod();
     world.sweep();
     for _ in 0..5 {

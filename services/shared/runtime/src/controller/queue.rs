@@ -189,8 +189,12 @@ impl<K: Key> Queue<K> {
 
     /// As `push` for each, but news goes first.
     pub fn push_behind(&self, keys: impl IntoIterator<Item = K>) {
-        let mut keys = BTreeSet::from_iter(keys);
-        self.state.lock().behind.append(&mut keys);
+        let (mut keys, mut state) = (BTreeSet::from_iter(keys), self.state.lock());
+        // Merging takes the time of both sets, whichever is the smaller.
+        if keys.len() > state.behind.len() {
+            std::mem::swap(&mut keys, &mut state.behind);
+        }
+        state.behind.extend(keys);
         self.changed.notify_one();
     }
 

@@ -1,10 +1,6 @@
 //! Whose each address in the cluster is. A namespace can write any address into its EndpointSlices.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    net::IpAddr,
-    sync::Arc,
-};
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use kuryr_proto::{Key, Kind, KuryrNode, ObjectName, Port, object::Body, pod::Life, port::State};
 use kuryr_records::prefixes::parse_ip;
@@ -39,6 +35,7 @@ pub enum Verdict {
 pub struct Holders {
     /// Two tenants' networks can have the same address.
     of: HashMap<IpAddr, Vec<Holder>>,
+    /// Sorted.
     sources: HashMap<Key, Box<[(IpAddr, Holder)]>>,
     /// By namespace, the floating IPs of its pods.
     floating: MultiMap<String, (String, IpAddr)>,
@@ -48,13 +45,18 @@ pub struct Holders {
     guests: MultiMap<(String, String), String>,
 }
 
-fn in_ledger(ledger: &KuryrNode) -> BTreeSet<(IpAddr, Holder)> {
-    let mut all = Vec::new();
+fn in_ledger(ledger: &KuryrNode) -> Vec<(IpAddr, Holder)> {
+    let (mut all, mut last) = (Vec::with_capacity(ledger.ports.len()), Arc::<str>::default());
     // A pod may be running on a recovered port, for all that the ledger knows.
     for port in ledger.ports.iter().filter(|port| !port.recovered || port.holder.is_some()) {
         let since = if port.bespoke || port.keep.is_some() { 0 } else { port.since_ms / 1000 };
         let holder = match port.holder.as_ref().filter(|_| port.state() == State::Held) {
-            Some(pod) => Holder::Pod { namespace: pod.namespace.as_str().into(), since },
+            Some(pod) => {
+                if *last != pod.namespace {
+                    last = pod.namespace.as_str().into();
+                }
+                Holder::Pod { namespace: last.clone(), since }
+            }
             None => Holder::Nobody,
         };
         all.extend(port.addresses.iter().map(|it| (it.ip.as_str(), holder.clone())));
@@ -75,31 +77,35 @@ impl Holders {
         let each = |texts: &[String], holder: Holder| {
             texts.iter().filter_map(|text| Some((parse_ip(text)?, holder.clone()))).collect()
         };
-        let after = match (key.kind, body) {
+        let mut after = match (key.kind, body) {
             (_, Some(Body::KuryrNode(ledger))) => in_ledger(ledger),
             (_, Some(Body::Node(node))) => each(&node.addresses, Holder::Node(node.name.as_str().into())),
             (_, Some(Body::Service(it))) => {
                 each(&it.cluster_ips, Holder::Service { namespace: it.namespace.as_str().into() })
             }
-            (Kind::KuryrNode | Kind::Node | Kind::Service, _) => BTreeSet::new(),
+            (Kind::KuryrNode | Kind::Node | Kind::Service, _) => Vec::new(),
             _ => return Vec::new(),
         };
-        let before = BTreeSet::from_iter(self.sources.remove(key).unwrap_or_default());
+        after.sort_unstable();
+        after.dedup();
+        let before = self.sources.remove(key).unwrap_or_default();
         if key.kind == Kind::KuryrNode {
             self.set_floating(&key.name, body);
         }
-        let changed = before.symmetric_difference(&after).map(|(address, _)| *address).collect();
-        for (address, holder) in before.difference(&after) {
+        let mut changed = Vec::new();
+        for (address, holder) in before.iter().filter(|it| after.binary_search(it).is_err()) {
+            changed.push(*address);
             let all = self.of.entry(*address).or_default();
             all.iter().position(|it| it == holder).map(|at| all.swap_remove(at));
             if all.is_empty() {
                 self.of.remove(address);
             }
         }
-        for (address, holder) in after.difference(&before) {
+        for (address, holder) in after.iter().filter(|it| before.binary_search(it).is_err()) {
+            changed.push(*address);
             self.of.entry(*address).or_insert_with(|| Vec::with_capacity(1)).push(holder.clone());
         }
-        self.sources.extend((!after.is_empty()).then(|| (key.clone(), after.into_iter().collect())));
+        self.sources.extend((!after.is_empty()).then(|| (key.clone(), after.into())));
         changed
     }
 

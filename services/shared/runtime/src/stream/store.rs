@@ -144,11 +144,12 @@ impl<K: Record> RecordStore<K> {
         let (api, before, kind) = (Self::api(name), self.indexed(name), K::Object::kind(&()));
         let version = read.map(|record| record.version().to_string());
         let merge = |patch| api.patch(&name.name, &PatchParams::default(), &Patch::Merge::<Value>(patch));
-        let is_delete = matches!(edit, Edit::Delete);
+        let (is_delete, mut whole) = (matches!(edit, Edit::Delete), None);
         let request = match edit {
             Edit::Put(mut object) => {
                 object.meta_mut().resource_version = version;
-                let (params, body) = (PostParams::default(), serde_json::to_vec(&object)?);
+                let (params, body) = (PostParams::default(), serde_json::to_string(&object)?);
+                let body = whole.insert((object, body)).1.clone().into_bytes();
                 if read.is_some() {
                     api.replace(&name.name, &params, body)
                 } else {
@@ -167,7 +168,10 @@ impl<K: Record> RecordStore<K> {
         };
         let record = match self.client.request_text(request?).await {
             Ok(_) if is_delete => None,
-            Ok(text) => Some(K::from_json(&text)?),
+            Ok(reply) => Some(match whole {
+                Some((object, request)) => K::as_written(object, &request, &reply)?,
+                None => K::from_json(&reply)?,
+            }),
             Err(error) if status(&error) == Some(404) && is_delete => None,
             Err(error) if status(&error) == Some(409) || (status(&error) == Some(404) && read.is_some()) => {
                 self.read(name).await?;

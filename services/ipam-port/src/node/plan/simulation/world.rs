@@ -180,7 +180,7 @@ impl World {
                 name,
                 pod_uid,
                 node,
-                port_id: port.id,
+                port_id: port.id.clone(),
                 ..Default::default()
             }));
             self.put(Body::Pod(pod));
@@ -229,7 +229,7 @@ impl World {
             &Input { settings, entry: index, confirmed, around, grants, forecasts, subnets, now },
             state,
         );
-        state.findings.clear();
+        state.settle();
         plan.jobs.iter().for_each(|job| state.begin(job));
         assert!(state.creates() <= PARALLEL_CREATES);
         self.check(node, &plan);
@@ -259,7 +259,7 @@ impl World {
                 "a pod has two ports"
             );
             assert!(port.holder.is_none() || !elsewhere(&port.id), "a held port is in two ledgers: {port:?}");
-            let owner = index.pods.values().find(|pod| self.started.get(&pod.uid) == Some(&port.id));
+            let owner = index.pods().find(|pod| self.started.get(&pod.uid) == Some(&port.id));
             if let Some(pod) = owner.filter(|pod| pod.life() != Life::Finished) {
                 assert!(port.is_held_by(&pod.uid), "{} lost its port: {port:?}", pod.name);
             }
