@@ -218,6 +218,8 @@ impl Hub {
         for key in Vec::from_iter(self.missing_from(kind, &listed)) {
             self.set(key, None);
         }
+        // After the first list, most are there already.
+        self.objects.reserve(if self.versions.contains_key(&kind) { 0 } else { listed.len() });
         for (key, body) in listed {
             self.vet_and_store(key, Some(body), None);
         }

@@ -1,10 +1,13 @@
 //! Compares pods' floating IPs with the ledgers.
 
-use std::collections::HashMap;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use kuryr_cloud::{Mark, Owned, neutron::FloatingIp};
-use kuryr_records::ledger::Floating;
+use kuryr_records::{StoredLedger, ledger::Floating};
 use kuryr_runtime::controller::orphans::{Collector, Orphan};
 
 use super::Sweep;
@@ -12,6 +15,18 @@ use crate::node::state::Message;
 
 /// By port: its node, and what its ledger says.
 type Entries = HashMap<String, (String, Option<Floating>)>;
+
+/// Of the ports that have a floating IP by their ledger or by Neutron, which are few of all.
+fn entries(ledgers: Vec<(String, Arc<StoredLedger>)>, listed: &[Owned<FloatingIp>]) -> Entries {
+    let listed = HashSet::<_>::from_iter(listed.iter().flat_map(|ip| &ip.port_id));
+    let mut entries = Entries::new();
+    for (node, stored) in ledgers {
+        let ports = stored.ledger.iter().flat_map(|ledger| &ledger.ports);
+        let concerned = ports.filter(|port| port.floating.is_some() || listed.contains(&port.id));
+        entries.extend(concerned.map(|port| (port.id.clone(), (node.clone(), port.floating))));
+    }
+    entries
+}
 
 /// Ours are made on their ports, so one that has none, or whose port's entry does not know it, is left over.
 /// Only a node's own replica is sure to have its latest ledger.
@@ -26,17 +41,15 @@ fn orphan(ip: Owned<FloatingIp>, before: &Entries, after: &Entries) -> Option<Or
 
 pub async fn sweep(sweep: &Sweep, collector: &Collector<'_>) -> Result<()> {
     let Sweep { neutron: client, index, nodes, shards, .. } = sweep;
-    let entries = || {
-        let index = index.lock();
-        let ports = index.nodes().flat_map(|(name, node)| node.ports().iter().map(move |port| (name, port)));
-        Entries::from_iter(ports.map(|(name, port)| (port.id.clone(), (name.clone(), port.floating))))
+    let ledgers = || {
+        Vec::from_iter(index.lock().nodes().filter_map(|(name, it)| Some((name.clone(), it.stored.clone()?))))
     };
-    let (neutron, before) = (&client.background(), entries());
+    let (neutron, before) = (&client.background(), ledgers());
     let ours = match neutron.marked::<FloatingIp>(&client.ownership, Mark::Cluster, &[]).await {
         Err(error) if error.is_unknown_or_forbidden() => return Ok(()),
         listed => listed?,
     };
-    let after = if ours.is_empty() { Entries::new() } else { entries() };
+    let (before, after) = (entries(before, &ours), entries(ledgers(), &ours));
     let orphans = ours.iter().filter_map(|ip| orphan(ip.clone(), &before, &after)).collect();
     let delete = async |ip: Owned<FloatingIp>| {
         neutron.delete(&ip).await?;

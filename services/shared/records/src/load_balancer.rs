@@ -193,9 +193,8 @@ pub enum Allocation {
 
 /// The same for the same content, whatever the order of keys.
 pub fn digest(spec: &Value, status: &Value) -> Vec<u8> {
-    let mut content = serde_json::json!([spec, status]);
-    content.sort_all_objects();
-    ring::digest::digest(&ring::digest::SHA256, content.to_string().as_bytes()).as_ref()[..16].to_vec()
+    let content = serde_json::to_vec(&[spec, status]).expect("values are JSON");
+    ring::digest::digest(&ring::digest::SHA256, &content).as_ref()[..16].to_vec()
 }
 
 /// What the services need of a whole record. A part that is missing or malformed counts as not recorded.

@@ -39,6 +39,13 @@ fn a_written_ledger_is_what_the_api_server_has_stored_also_under_an_outdated_crd
 }
 
 #[test]
+fn a_load_balancer_s_digest_does_not_depend_on_the_order_of_keys() {
+    let of = |text: &str| summarize(&serde_json::from_str(text).unwrap()).digest;
+    assert_eq!(of(r#"{"spec": {"a": 1, "b": 2}}"#), of(r#"{"spec": {"b": 2, "a": 1}}"#));
+    assert_ne!(of(r#"{"spec": {"a": 1, "b": 2}}"#), of(r#"{"spec": {"a": 2, "b": 1}}"#));
+}
+
+#[test]
 fn a_group_set_crosses_the_watcher_whole_and_its_policy_still_has_the_same_key() {
     let record = KuryrGroupSet::new("policy.1", serde_json::from_value(fixture("group-set")).unwrap());
     let spec = group_set::Spec::from(kuryr_proto::KuryrGroupSet::from(record));

@@ -130,7 +130,11 @@ pub type KuryrLoadBalancer = super::Object<Value, Value>;
 impl Watched for KuryrLoadBalancer {
     fn normalize(self) -> Body {
         let Self { metadata, spec, status } = self;
-        Body::KuryrLoadBalancer(summarize(&json!({"metadata": metadata, "spec": spec, "status": status})))
+        Body::KuryrLoadBalancer(summarize(&Value::from_iter([
+            ("metadata", json!(metadata)),
+            ("spec", spec),
+            ("status", status),
+        ])))
     }
 }
 

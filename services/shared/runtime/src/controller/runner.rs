@@ -59,6 +59,14 @@ impl<C: Controller> Default for Slot<C> {
     }
 }
 
+impl<C: Controller> Slot<C> {
+    /// A sweep leaves one for every key, and a list would make room for four.
+    fn post(&mut self, tenure: Option<Tenure>, message: C::Message) {
+        self.inbox.reserve_exact(usize::from(self.inbox.is_empty()));
+        self.inbox.push((tenure, message));
+    }
+}
+
 /// A controller's queue, and the way to send it messages.
 pub struct Handle<C: Controller> {
     queue: Arc<Queue<C::Key>>,
@@ -91,7 +99,7 @@ impl<C: Controller> Handle<C> {
 
     /// As `send`, for a sweep, which then queues all keys at its own pace.
     pub fn leave(&self, key: C::Key, message: C::Message) {
-        self.slots.lock().entry(key).or_default().inbox.push((None, message));
+        self.slots.lock().entry(key).or_default().post(None, message);
     }
 
     /// What `show` makes of each key that has a state. It gets `None` for one that is being reconciled.
@@ -193,7 +201,7 @@ impl<C: Controller> Context<C> {
         let (handle, key, tenure) = (self.handle.clone(), self.key.clone(), self.tenure);
         tokio::spawn(async move {
             let message = contained(deadline, job).await.unwrap_or_else(broken);
-            handle.slots.lock().entry(key.clone()).or_default().inbox.push((tenure, message));
+            handle.slots.lock().entry(key.clone()).or_default().post(tenure, message);
             handle.push(key);
         });
     }
