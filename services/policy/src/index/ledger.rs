@@ -107,3 +107,72 @@ impl NodePorts {
         onwards.iter().take_while(move |it| it.0 == address).filter_map(|(_, pod)| pod.as_deref())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use kuryr_records::ledger::{Address, Holder, PortFields, State, Subnet};
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// By port: its address, and whether its pod holds it.
+    type Ports = BTreeMap<u8, (u8, bool)>;
+
+    fn pod(port: u8) -> Pod {
+        // Pods' names do not follow their ports' order.
+        Pod { name: format!("pod-{}", port * 3 % 7), uid: "uid".into(), ..Pod::default() }
+    }
+
+    fn ip(number: u8) -> IpAddr {
+        [10, 0, 0, number].into()
+    }
+
+    fn read(ports: &Ports) -> NodePorts {
+        let port = |(id, (address, is_held)): (&u8, &(u8, bool))| {
+            let Pod { name, uid, .. } = pod(*id);
+            PortFields {
+                addresses: vec![Address { subnet: String::new(), ip: ip(*address) }],
+                state: if *is_held { State::Held } else { State::Idle },
+                holder: is_held.then(|| Holder { name, uid, ..Holder::default() }),
+                ..PortFields::idle(format!("{id:011}"), Default::default())
+            }
+        };
+        let ports = ports.iter().map(port).map(Into::into).collect();
+        Ledger { ports, subnets: vec![Subnet::default()], ..Ledger::default() }
+            .to_wire("node".into(), 1)
+            .into()
+    }
+
+    fn ports() -> impl Strategy<Value = Ports> {
+        prop::collection::btree_map(0..7u8, (0..4u8, any::<bool>()), 0..7)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn two_versions_differ_in_just_the_pods_and_addresses_that_have_changed(one in ports(), other in ports()) {
+            let (these, those) = (read(&one), read(&other));
+            let changed = one.iter().filter(|(id, port)| port.1 && other.get(id) != Some(port));
+            let changed = BTreeSet::from_iter(changed.map(|(id, _)| pod(*id).object_name()));
+            prop_assert!(these.pods_unlike(&those).eq(&changed));
+            let addresses = |ports: &Ports| BTreeSet::from_iter(ports.values().map(|it| ip(it.0)));
+            let beyond = BTreeSet::from_iter(these.addresses_beyond(&those).copied());
+            prop_assert_eq!(beyond, &addresses(&one) - &addresses(&other));
+        }
+
+        #[test]
+        fn a_pod_is_found_by_its_name_and_at_its_address_even_if_others_have_that_too(ports in ports()) {
+            let read = read(&ports);
+            for (id, (address, is_held)) in ports {
+                prop_assert_eq!(read.holding(&pod(id)).map(|it| it.addresses[0]), is_held.then(|| ip(address)));
+                prop_assert_eq!(read.holding(&Pod { uid: "another".into(), ..pod(id) }), None);
+                for at in 0..4 {
+                    prop_assert_eq!(read.holders(ip(at)).any(|it| it.name == pod(id).name), is_held && at == address);
+                }
+            }
+        }
+    }
+}
