@@ -27,7 +27,7 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "guardrails": {"ours": "guardrails"},
     "policy-pods": {"ours": "policy-pods"},
     "policy": dict.fromkeys(("original", "ours"), "policy"),
-    "namespace-100": {"ours": "namespace-100"},
+    "namespace-100": {"floor": "pods", "ours": "namespace-100"},
     "nested": dict.fromkeys(("floor", "ours"), "nested"),
 }
 ON_REQUEST = ("service-flood", "services-10000", "namespace-100")

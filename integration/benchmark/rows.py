@@ -211,11 +211,15 @@ def among_many(result: Result) -> Iterator[Row]:
     yield Row("↳ its maps or tables", "MiB", result, medians(result, "kernel_mib"))
 
 
-def namespace(result: Result) -> Iterator[Row]:
-    first = seconds(result, "First pod in a new namespace", "first_pod_s")
+def first_pod(result: Result, figure: str) -> Row:
+    first = seconds(result, figure, "first_pod_s")
     floor = {peer: value for peer, value in medians(result, "median_s").items() if peer == "floor"}
     target, limit = f"≤ {FIRST_POD} {TIMES} floor", FIRST_POD * floor["floor"] if floor else None
-    yield Row(first.figure, "s", result, first.values | floor, target, limit, key=first.key)
+    return Row(first.figure, "s", result, first.values | floor, target, limit, key=first.key)
+
+
+def namespace(result: Result) -> Iterator[Row]:
+    yield first_pod(result, "First pod in a new namespace")
     yield seconds(result, "↳ Neutron alone, network, subnet and router interface", "neutron_alone_s")
     yield against(result, "Later pod in that namespace", "median_s", "floor", SLACK)
 
@@ -225,6 +229,7 @@ def many_namespaces(result: Result) -> Iterator[Row]:
     later, every = (summarize(result, f"{which}_warm_percent", min) for which in ("later", "all"))
     yield Row("↳ warm starts of later pods", "%", result, later)
     yield Row("↳ warm starts of all pods", "%", result, every, f"≥ {WARM_PERCENT} %", WARM_PERCENT)
+    yield first_pod(result, "↳ first pod in one more namespace")
 
 
 def policy(result: Result) -> Iterator[Row]:

@@ -155,6 +155,18 @@ def await_freed_ports() -> None:
     until("their ports have cooled", none_on_the_way, pause=1)
 
 
+def first_pod_on_a_spare() -> float:
+    """Neutron takes long to route one by now."""
+
+    def has_spare() -> bool:
+        networks = api("GET", f"{KURYR}/namespaces/kube-system/kuryrnetworks")["items"]
+        spares = [each.get("status", {}) for each in networks if each["metadata"]["name"].startswith("kuryr-spare-")]
+        return bool(spares) and all(status.get("routerId") for status in spares)
+
+    until("the spare networks are routed", has_spare, pause=1)
+    return first_pod()
+
+
 def many() -> Figures:
     require_namespace_subnets()
     peer.configure(f"vif_pool.ports_pool_idle_budget={IDLE_BUDGET}")
@@ -171,4 +183,5 @@ def many() -> Figures:
         "peak_idle": idle.so_far(),
         "later_warm_percent": warm_percent(after - between, MANY),
         "all_warm_percent": warm_percent(after - before, 2 * MANY),
+        "first_pod_s": statistics.median(first_pod_on_a_spare() for _ in range(SAMPLES)),
     }
