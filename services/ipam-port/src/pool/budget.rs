@@ -56,8 +56,8 @@ struct Bid<'a> {
     node: usize,
     class: &'a Arc<Class>,
     scopes: &'a [Arc<Scope>],
-    /// Where the budget does not reach to a port for each pool, the likeliest to get a pod go first.
-    is_likely: bool,
+    is_in_use: bool,
+    is_on_spare_network: bool,
     spare: u32,
     desired_size: u32,
     granted: u32,
@@ -108,7 +108,8 @@ pub fn share_budget(
             node,
             class,
             scopes,
-            is_likely: pool.is_in_use || snapshot.spare_classes.contains(class),
+            is_in_use: pool.is_in_use,
+            is_on_spare_network: snapshot.spare_classes.contains(class),
             spare: pool.spare(),
             desired_size: pool.desired_size(),
             granted: pool.desired_size(),
@@ -117,7 +118,7 @@ pub fn share_budget(
         limit(&mut bids, &own, LARGEST_POOL.into());
     }
 
-    bids.sort_by_key(|bid| !bid.is_likely);
+    rank(&mut bids, settings.limits.budget);
     let mut scopes = BTreeMap::<_, Vec<_>>::new();
     for (at, bid) in bids.iter().enumerate() {
         bid.scopes.iter().for_each(|scope| scopes.entry(scope).or_default().push(at));
@@ -147,6 +148,18 @@ pub fn share_budget(
     let grants = snapshot.nodes.iter().zip(grants).filter(|(_, grants)| !grants.0.is_empty());
     let grants = grants.map(|((name, ..), grants)| (name.clone(), grants)).collect();
     Budget { grants, forecasts: tallies.forecasts.clone(), ..budget }
+}
+
+/// Where the budget does not reach to a port for each pool, the likeliest to get a pod go first. The spare networks
+/// serve every namespace to come, so theirs lead, unless they would take over a tenth of it.
+fn rank(bids: &mut [Bid], budget: u32) {
+    let spares_lead = bids.iter().filter(|bid| bid.is_on_spare_network).count() <= budget as usize / 10;
+    bids.sort_by_key(|bid| match (bid.is_on_spare_network, bid.is_in_use) {
+        (true, _) if spares_lead => 0,
+        (_, true) => 1,
+        (true, false) => 2,
+        (false, false) => 3,
+    });
 }
 
 fn limit(bids: &mut [Bid], members: &[usize], budget: u64) {
@@ -185,4 +198,38 @@ fn forecast(snapshot: &Snapshot, tallies: &[Tally], sizing: &Sizing) -> Forecast
         forecasts.entry(class.clone().into()).or_insert(Forecast { trend: 1, ..Forecast::default() });
     }
     forecasts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ports that go to pools in use, on spare networks, and of neither kind, if each asks for two.
+    fn shares(budget: u32, in_use: usize) -> [u32; 3] {
+        let class = Arc::default();
+        let kinds = [(true, false), (false, true), (false, false)];
+        let bid = |(is_in_use, is_on_spare_network)| Bid {
+            node: 0,
+            class: &class,
+            scopes: &[],
+            is_in_use,
+            is_on_spare_network,
+            spare: 0,
+            desired_size: 2,
+            granted: 2,
+        };
+        let all = [vec![kinds[2]; 50], vec![kinds[0]; in_use], vec![kinds[1]; 4]].concat();
+        let mut bids = Vec::from_iter(all.into_iter().map(bid));
+        rank(&mut bids, budget);
+        limit(&mut bids, &Vec::from_iter(0..in_use + 54), budget.into());
+        let of_kind = |kind| bids.iter().filter(move |it| (it.is_in_use, it.is_on_spare_network) == kind);
+        kinds.map(|kind| of_kind(kind).map(|it| it.granted).sum())
+    }
+
+    #[test]
+    fn spare_networks_keep_their_ports_when_namespaces_outnumber_the_budget_but_starve_no_small_one() {
+        assert_eq!(shares(100, 120), [96, 4, 0]);
+        assert_eq!(shares(5, 120), [5, 0, 0]);
+        assert_eq!(shares(5, 3), [3, 2, 0]);
+    }
 }
