@@ -41,7 +41,8 @@ impl Neutron {
         Ok(())
     }
 
-    pub fn change_interface(&mut self, router: &str, action: &str, body: &Value) -> Answer<()> {
+    /// Gives the ID of its port.
+    pub fn change_interface(&mut self, router: &str, action: &str, body: &Value) -> Answer<String> {
         let present = self.with("port", "device_id", router);
         if action == "remove_router_interface" {
             let id = body["port_id"].text();
@@ -50,7 +51,7 @@ impl Neutron {
                 .find(|port| port["id"] == id)
                 .ok_or_else(|| fault(404, "RouterInterfaceNotFound", id))?;
             self.remove("port", id);
-            return Ok(());
+            return Ok(id.to_owned());
         }
         let subnet = self.get("subnet", body["subnet_id"].text())?;
         if present.iter().any(|port| port["fixed_ips"][0]["subnet_id"] == subnet["id"]) {
@@ -61,6 +62,6 @@ impl Neutron {
             "device_owner": "network:router_interface",
             "fixed_ips": [{"subnet_id": subnet["id"], "ip_address": subnet["gateway_ip"]}],
         });
-        self.create("port", &port).map(drop)
+        self.create("port", &port)
     }
 }

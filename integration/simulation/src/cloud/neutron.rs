@@ -204,7 +204,10 @@ impl Neutron {
                     (_, []) => self.put(kind, id, &body[kind]),
                     (_, ["tags"]) => self.put(kind, id, body),
                     ("trunk", [action]) => self.change_subports(id, action, body["sub_ports"].items())?,
-                    ("router", [action]) => self.change_interface(id, action, body)?,
+                    ("router", [action]) => {
+                        let port = self.change_interface(id, action, body)?;
+                        return Ok(Response::new(200, &json!({"id": id, "port_id": port})));
+                    }
                     (_, rest) => self.change_addresses(id, rest[0], body["addresses"].items())?,
                 }
                 (200, id.to_string())

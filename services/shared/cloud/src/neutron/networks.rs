@@ -242,22 +242,31 @@ impl Neutron {
         self.create(label.with(json!({ "external_gateway_info": gateway }))).await.map(Owned)
     }
 
+    /// If it cannot tell OVN, Neutron takes the interface off again, and still answers 200. So this reads it back.
     pub async fn add_interface(&self, router: &str, interface: Interface<'_>) -> Result<()> {
-        self.change_interface(router, "add_router_interface", interface).await
+        let call = self.interface_call(router, "add_router_interface", interface);
+        let id: String = call.read(&self.client.send(&call).await?, "port_id")?;
+        match self.port(&id).await? {
+            Some(port) if port.device_id == router => Ok(()),
+            _ => Err(call.error(
+                crate::ErrorKind::Unavailable,
+                format!("Neutron has made the interface {id}, and taken it off again; see its log"),
+            )),
+        }
     }
 
     /// Deletes the port too. Succeeds also if it is already gone.
     pub async fn remove_interface(&self, port: &Owned<Port>) -> Result<()> {
-        let interface = Interface::Port(&port.id);
-        match self.change_interface(&port.device_id, "remove_router_interface", interface).await {
+        let call = self.interface_call(&port.device_id, "remove_router_interface", Interface::Port(&port.id));
+        match self.client.send(&call).await.map(drop) {
             Err(error) if error.kind() == crate::ErrorKind::NotFound => Ok(()),
             result => result,
         }
     }
 
-    async fn change_interface(&self, router: &str, action: &str, interface: Interface<'_>) -> Result<()> {
+    fn interface_call(&self, router: &str, action: &str, interface: Interface<'_>) -> crate::call::Call {
         let mut call = self.call(Method::PUT, "router_interface", &["routers", router, action]);
         call.body = Some(json!(interface));
-        self.client.send(&call).await.map(drop)
+        call
     }
 }

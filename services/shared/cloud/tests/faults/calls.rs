@@ -1,6 +1,6 @@
 use axum::http::Method;
 
-use kuryr_cloud::neutron::{AddressUse, NewPort, Port, PortChange};
+use kuryr_cloud::neutron::{AddressUse, Interface, NewPort, Port, PortChange};
 use kuryr_cloud::{ErrorKind, Priority};
 use serde_json::json;
 
@@ -33,6 +33,20 @@ async fn a_listing_that_loops_or_lacks_its_collection_is_an_error() {
         let fake = Fake::start(move |_, _| answer()).await;
         assert_eq!(fake.client("").neutron.ports(&[]).await.unwrap_err().kind(), ErrorKind::Unavailable);
     }
+}
+
+#[tokio::test]
+async fn a_router_interface_that_neutron_has_taken_off_again_is_an_error_despite_its_200() {
+    let fake = Fake::start(|_, before| match before {
+        0 | 2 => ok(json!({"id": "r", "port_id": "p"})),
+        1 => fault(404, "PortNotFound"),
+        _ => ok(json!({"port": {"id": "p", "device_id": "r"}})),
+    })
+    .await;
+    let neutron = fake.client("").neutron;
+    let error = neutron.add_interface("r", Interface::Subnet("s")).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("taken it off again"));
+    neutron.add_interface("r", Interface::Subnet("s")).await.unwrap();
 }
 
 #[tokio::test]
