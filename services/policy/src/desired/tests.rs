@@ -2,6 +2,8 @@
 
 mod export;
 mod guardrails;
+mod limits;
+mod services;
 
 use kuryr_proto::{
     EndpointSlice, Namespace, Pod, Selector, Service as KubeService, ServicePort,
@@ -281,38 +283,6 @@ fn service_of(pod: &Pod) -> [Body; 3] {
     [Body::Service(service), Body::EndpointSlice(slice), Body::KuryrLoadBalancer(record)]
 }
 
-#[test]
-fn a_service_without_a_load_balancer_adds_no_rule() {
-    let mut world = to_and_from_db(vec![labelled(1, "db")]);
-    let policy = &mut world.policies[0];
-    policy.egress.iter_mut().flat_map(|all| &mut all.rules).for_each(|rule| rule.ports.clear());
-    let [service, slice, record] = service_of(&world.pods[0]);
-    let groups =
-        |bodies| desired_sets(&world.index(bodies), false).remove(&Owner::Policy("1".into())).unwrap().groups;
-    assert_eq!(groups(vec![service.clone(), slice.clone()]), groups(Vec::new()));
-    assert_ne!(groups(vec![service, slice, record]), groups(Vec::new()));
-}
-
-#[test]
-fn a_policy_past_a_limit_allows_nothing_and_says_so() {
-    let outcome = |ports: u32, blocks: u32| {
-        let mut world = to_and_from_db(vec![labelled(1, "db")]);
-        let port = |first| Ports { protocol: "TCP".into(), first, last: first, ..Ports::default() };
-        let block = |number| Peer { cidr: std::net::Ipv4Addr::from(number).to_string(), ..Peer::default() };
-        let rule = network_policy::Rule {
-            ports: (1..=ports).map(port).collect(),
-            peers: (0..blocks).map(block).collect(),
-        };
-        (world.policies[0].ingress, world.policies[0].egress) = (Some(Rules { rules: vec![rule] }), None);
-        let desired =
-            desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
-        (Vec::from_iter(desired.groups.values().map(BTreeSet::len)), desired.notes.first().map(|note| note.0))
-    };
-    let refused = (vec![0], Some("KuryrPolicyError"));
-    assert_eq!([outcome(100, 1000), outcome(101, 1000)], [(vec![100_000], None), refused.clone()]);
-    assert_eq!([outcome(1, 9998), outcome(1, 9999)], [(vec![9998], None), refused]);
-}
-
 fn labelled(number: u32, app: &str) -> Pod {
     Pod { labels: [("app".to_owned(), app.to_owned())].into(), ..pod("x", number) }
 }
@@ -327,177 +297,6 @@ fn to_and_from_db(pods: Vec<Pod>) -> World {
     let policy =
         NetworkPolicy { namespace, uid, ingress: rules.clone(), egress: rules, ..NetworkPolicy::default() };
     World { namespaces: Vec::new(), pods, policies: vec![policy] }
-}
-
-#[test]
-fn with_address_groups_five_hundred_peers_cost_the_rules_of_one() {
-    let rules = |count| {
-        let index =
-            to_and_from_db((1..=count).map(|number| labelled(number, "db")).collect()).index(Vec::new());
-        desired_sets(&index, true).remove(&Owner::Policy("1".into())).unwrap()
-    };
-    let (one, many) = (rules(1), rules(500));
-    assert_eq!((many.addresses.len(), &many.groups), (1000, &one.groups));
-}
-
-#[test]
-fn a_load_balancer_is_open_only_if_all_its_backends_are_and_an_amphora_s_listener_takes_over_the_filtering() {
-    let world =
-        to_and_from_db(vec![labelled(1, "db"), labelled(2, "db"), labelled(3, "web"), labelled(4, "web")]);
-    let desired_sets = |backends: &[u32]| {
-        let port = |port| vec![ServicePort { protocol: "TCP".into(), port, ..ServicePort::default() }];
-        let endpoint = |number| Endpoint {
-            address: format!("10.0.0.{number}"),
-            pod: format!("x/pod-{number}"),
-            ..Endpoint::default()
-        };
-        let (namespace, name) = (String::from("x"), String::from("db"));
-        let service = KubeService {
-            namespace: namespace.clone(),
-            name: name.clone(),
-            uid: name.clone(),
-            cluster_ips: vec!["10.96.0.9".into()],
-            ports: port(80),
-            ..Default::default()
-        };
-        let slice = EndpointSlice {
-            namespace: namespace.clone(),
-            service: name.clone(),
-            ports: port(8080),
-            endpoints: backends.iter().map(endpoint).collect(),
-            ..Default::default()
-        };
-        let record = kuryr_proto::KuryrLoadBalancer {
-            namespace,
-            name,
-            provider: "amphora".into(),
-            ..Default::default()
-        };
-        let finished = Body::Pod(Pod { life: Life::Finished.into(), ..pod("x", 4) });
-        desired_sets(
-            &world.index(vec![
-                Body::Service(service),
-                Body::EndpointSlice(slice),
-                Body::KuryrLoadBalancer(record),
-                finished,
-            ]),
-            false,
-        )
-    };
-    let opens = |backends, direction, port| {
-        let packet = Packet { direction, remote: "10.96.0.9".parse().unwrap(), protocol: "TCP", port };
-        desired_sets(backends)[&Owner::Policy("1".into())]
-            .groups
-            .values()
-            .flatten()
-            .any(|rule| rule.admits(packet, |_| false))
-    };
-    // The fourth is a pod that has just finished, and the fifth is none at all.
-    assert!(!opens(&[1, 5], Direction::Egress, 80));
-    assert!(opens(&[1, 2, 4], Direction::Egress, 80) && opens(&[1], Direction::Ingress, 8080));
-    assert!(
-        !opens(&[1, 3], Direction::Egress, 80)
-            && !opens(&[], Direction::Egress, 80)
-            && !opens(&[1], Direction::Egress, 8080)
-    );
-    assert_eq!(
-        desired_sets(&[1, 3])[&Owner::Policy("1".into())].notes.first().unwrap().0,
-        "KuryrServicePartlyAllowed"
-    );
-    let sources = format!("{:?}", desired_sets(&[3])[&Owner::Service("db".into())].sources);
-    assert_eq!(sources, r#"{"TCP/80": {10.0.0.1/32, 10.0.0.2/32, fd00::1/128, fd00::2/128}}"#);
-}
-
-#[test]
-fn only_the_backends_whose_policies_name_the_router_admit_it_and_only_on_their_ports() {
-    let backend = |(namespace, number): (&str, u32)| kuryr_proto::kuryr_router::Backend {
-        namespace: namespace.into(),
-        address: format!("10.0.0.{number}"),
-        port: 7000 + number,
-    };
-    let policy = |namespace: &str, peer: Peer| {
-        let ports = vec![Ports { protocol: "TCP".into(), first: 7001, last: 7004, ..Ports::default() }];
-        let ingress = Some(Rules { rules: vec![network_policy::Rule { peers: vec![peer], ports }] });
-        NetworkPolicy {
-            namespace: namespace.into(),
-            uid: namespace.into(),
-            ingress,
-            ..NetworkPolicy::default()
-        }
-    };
-    let routers = Selector { terms: vec![Term { key: ROUTER_LABEL.into(), ..Term::default() }] };
-    let world = World {
-        namespaces: Vec::new(),
-        pods: vec![pod("x", 1), pod("x", 2), pod("x", 3), pod("y", 4), pod("x", 5), pod("z", 6)],
-        policies: vec![
-            policy("x", Peer { namespaces: Some(routers), ..Peer::default() }),
-            policy("y", Peer { pods: Some(Selector::default()), ..Peer::default() }),
-        ],
-    };
-    // The second pod is no backend, and the third is another namespace's. The policy of the fourth names other
-    // peers, that of the fifth other ports, and the sixth has none.
-    let backends = [("x", 1), ("y", 3), ("y", 4), ("x", 5), ("z", 6)].map(backend).into();
-    let sources = vec!["10.96.128.7".into()];
-    let router = kuryr_proto::KuryrRouter { name: "kuryr".into(), backends, sources, resource_version: 1 };
-    let desired =
-        desired_sets(&world.index(vec![Body::KuryrRouter(router)]), false).remove(&Owner::Router).unwrap();
-    assert_eq!(desired.carriers, [("x/pod-1/1".to_owned(), vec!["TCP-7001".to_owned()])].into());
-    assert_eq!(desired.shut_out, [(Subject::pod(&pod("y", 4)), 7004), (Subject::pod(&pod("x", 5)), 7005)]);
-    let admits = |remote: &str, port| {
-        let packet =
-            Packet { direction: Direction::Ingress, remote: remote.parse().unwrap(), protocol: "TCP", port };
-        desired.groups.values().flatten().any(|rule| rule.admits(packet, |_| false))
-    };
-    assert!(admits("10.96.128.7", 7001) && !admits("10.96.128.7", 7002) && !admits("10.96.128.8", 7001));
-}
-
-#[test]
-fn at_the_limit_a_policy_has_all_its_blocks() {
-    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
-    let mut world = to_and_from_db(vec![labelled(1, "db")]);
-    let block =
-        |number| Peer { cidr: std::net::Ipv4Addr::from(2 * number as u32).to_string(), ..Peer::default() };
-    let rule = network_policy::Rule { ports: Vec::new(), peers: (1..=999 * tenths).map(block).collect() };
-    (world.policies[0].ingress, world.policies[0].egress) = (Some(Rules { rules: vec![rule] }), None);
-    let desired = desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
-    assert_eq!(desired.groups.values().flatten().count(), if tenths == 0 { 2 } else { 999 * tenths });
-}
-
-#[test]
-fn at_the_limit_a_pod_has_a_group_for_each_named_port_however_often_its_policy_names_it() {
-    let tenths: usize = std::env::var("KURYR_TENTHS").map_or(10, |it| it.parse().unwrap());
-    let port = |port| ServicePort {
-        name: "a".into(),
-        protocol: "TCP".into(),
-        port: port as u32,
-        ..Default::default()
-    };
-    let pod = Pod { named_ports: (1..=100 * tenths).map(port).collect(), ..labelled(1, "db") };
-    let mut world = to_and_from_db(vec![pod.clone()]);
-    let ports = vec![Ports { protocol: "TCP".into(), name: "a".into(), ..Ports::default() }; 900 * tenths];
-    (world.policies[0].ingress, world.policies[0].egress) =
-        (Some(Rules { rules: vec![network_policy::Rule { ports, peers: Vec::new() }] }), None);
-    let desired = desired_sets(&world.index(Vec::new()), false).remove(&Owner::Policy("1".into())).unwrap();
-    assert_eq!((desired.groups.len(), desired.notes.len()), (1 + 100 * tenths, 0));
-    assert_eq!(
-        memberships(&pod, "node", world.policies.iter(), &Default::default()).unwrap().len(),
-        3 + 100 * tenths
-    );
-}
-
-#[test]
-fn another_namespace_s_services_cost_a_policy_few_rules() {
-    let mut world = to_and_from_db(vec![labelled(1, "db"), pod("y", 2)]);
-    world.namespaces =
-        NAMESPACES.map(|name| Namespace { name: name.into(), uid: name.into(), ..Default::default() }).into();
-    let peers = vec![Peer { namespaces: Some(Selector::default()), ..Peer::default() }];
-    (world.policies[0].ingress, world.policies[0].egress) =
-        (None, Some(Rules { rules: vec![network_policy::Rule { peers, ports: Vec::new() }] }));
-    let [Body::Service(mut service), slice, record] = service_of(&world.pods[1]) else { unreachable!() };
-    service.ports = (1..=1000).map(|port| ServicePort { port, ..service.ports[0].clone() }).collect();
-    let index = world.index(vec![Body::Service(service), slice, record]);
-    let desired = desired_sets(&index, false).remove(&Owner::Policy("1".into())).unwrap();
-    assert_eq!((desired.groups.values().flatten().count(), desired.notes.len()), (4 + 200, 1));
 }
 
 #[test]
