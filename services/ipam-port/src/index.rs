@@ -184,8 +184,8 @@ impl Index {
         self.nodes.get(name).unwrap_or(&NOTHING)
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = (&String, &NodeEntry)> {
-        self.nodes.iter().filter(|(name, _)| !name.is_empty()).map(|(name, node)| (name, &**node))
+    pub fn nodes(&self) -> impl Iterator<Item = (&String, &Arc<NodeEntry>)> {
+        self.nodes.iter().filter(|(name, _)| !name.is_empty())
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &Port> {
@@ -198,8 +198,7 @@ impl Index {
 
     pub fn snapshot(&self) -> Snapshot {
         let awaited = |node| &self.referred(node) | &self.listed(node);
-        let nodes = self.nodes.iter().filter(|(name, _)| !name.is_empty());
-        let nodes = nodes.map(|(name, node)| (name.clone(), node.clone(), awaited(node)));
+        let nodes = self.nodes().map(|(name, node)| (name.clone(), node.clone(), awaited(node)));
         let (unscheduled, open, spare_classes) =
             (self.node("").clone(), self.open.clone(), self.spare_classes());
         Snapshot { nodes: nodes.collect(), unscheduled, open, spare_classes }

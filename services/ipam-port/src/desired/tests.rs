@@ -6,7 +6,7 @@ use kuryr_proto::{
 };
 use kuryr_records::{
     annotations::{ATTACHMENTS, FIXED_IP, NETWORK, SECURITY_GROUPS},
-    ledger::Subnet,
+    ledger::{Holder, PortFields, Subnet},
 };
 use kuryr_runtime::stream::Change;
 
@@ -175,4 +175,29 @@ fn one_bad_annotation_leaves_the_other_parts_known() {
     let desired = desired(&[(STICKY_IP, "true"), (EGRESS_BANDWIDTH, "1M"), (FIXED_IP, "x")], vec![]);
     assert_eq!((desired.qos_policy.as_deref(), desired.notes.len()), (Some("qos"), 2));
     assert!(desired.groups.is_some() && desired.requests().is_none());
+}
+
+#[test]
+fn a_port_meets_what_is_desired_exactly_if_it_has_the_class_that_it_is_to_have() {
+    let groups = |id: &str| vec![id.to_owned()];
+    let port = |interface: &str| {
+        let holder = Some(Holder { interface: interface.into(), ..Holder::default() });
+        Port::from(PortFields {
+            groups: groups("a").into(),
+            qos_policy: "a".into(),
+            holder,
+            ..PortFields::idle("p".into(), Default::default())
+        })
+    };
+    let choices = [None, Some("a"), Some("b")];
+    for (group, policy) in choices.into_iter().flat_map(|group| choices.map(|policy| (group, policy))) {
+        let desired = DesiredPorts {
+            groups: group.map(groups),
+            qos_policy: policy.map(Into::into),
+            ..Default::default()
+        };
+        for port in [port(""), port("net1")] {
+            assert_eq!(desired.is_met_by(&port), desired.class_of(&port).has(&port), "{desired:?} {port:?}");
+        }
+    }
 }

@@ -34,9 +34,11 @@ pub struct Scopes(BTreeSet<Arc<Scope>>);
 
 impl Scopes {
     fn share(&mut self, scope: Scope) -> Arc<Scope> {
-        let shared = self.0.get(&scope).cloned().unwrap_or_else(|| scope.into());
-        self.0.insert(shared.clone());
-        shared
+        self.0.get(&scope).cloned().unwrap_or_else(|| {
+            let shared = Arc::new(scope);
+            self.0.insert(shared.clone());
+            shared
+        })
     }
 
     pub fn forget_unused(&mut self) {

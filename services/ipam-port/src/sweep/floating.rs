@@ -49,7 +49,8 @@ pub async fn sweep(sweep: &Sweep, collector: &Collector<'_>) -> Result<()> {
         Err(error) if error.is_unknown_or_forbidden() => return Ok(()),
         listed => listed?,
     };
-    let (before, after) = (entries(before, &ours), entries(ledgers(), &ours));
+    let before = entries(before, &ours);
+    let after = if ours.is_empty() { Entries::new() } else { entries(ledgers(), &ours) };
     let orphans = ours.iter().filter_map(|ip| orphan(ip.clone(), &before, &after)).collect();
     let delete = async |ip: Owned<FloatingIp>| {
         neutron.delete(&ip).await?;

@@ -210,7 +210,7 @@ impl Planner<'_> {
         }
         let (desired, driver) = (entry.desired_of_holder(port), driver::of_port(port));
         let (new_class, may_be_marked) = (self.new_class(port, desired), !self.stays_unmarked(port));
-        // Most ports need nothing, so nothing is copied before it is known that this one does.
+        // Most ports need nothing, so the ID and the class are copied only for a job.
         let (id, class) = (|| port.id.clone(), || new_class.clone().unwrap_or_else(|| Class::of(port)));
         let name = settings.port_name(port.holder.as_ref().map(|it| (&*it.namespace, &*it.name)));
         let repair =

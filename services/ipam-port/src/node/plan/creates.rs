@@ -108,15 +108,15 @@ impl Planner<'_> {
     fn refill_size(&mut self, class: &Arc<Class>, pool: &Pool, calm: bool, pods_wait: bool) -> u32 {
         let Input { settings, grants, forecasts, now, .. } = *self.input;
         let (spare, desired_size) = (pool.spare(), pool.desired_size());
+        let request = PortRequest::from(Class::clone(class));
         // The courtesy counts from when the last pod got its port.
         if desired_size <= spare || pods_wait {
-            let is_plain =
-                |it: &PortRequest| it.class == **class && !it.is_particular() && it.driver.is_none();
-            let own = self.state.create_queues.iter_mut().filter(|(request, _)| is_plain(request));
-            own.for_each(|(_, queue)| queue.low_since = None);
+            if let Some(queue) = self.state.create_queues.get_mut(&request) {
+                queue.low_since = None;
+            }
             return 0;
         }
-        let queue = self.state.create_queue(&Class::clone(class).into());
+        let queue = self.state.create_queue(&request);
         let (low_since, pause) = (*queue.low_since.get_or_insert(now), queue.refill_pause);
         // A grant that answers an older desired size is about to be replaced.
         let grant = grants.get(class).filter(|grant| grant.may_grow && grant.desired_size == desired_size);
