@@ -2,7 +2,10 @@
 
 pub mod wiring;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    net::IpAddr,
+};
 
 use kuryr_proto::{Kind, ObjectName, Pod, object::Body, pod::Life};
 use kuryr_records::{Ledger, Unreadable, ledger::Port};
@@ -49,6 +52,13 @@ impl Index {
 
     pub fn port(&self, tag: &Tag) -> Option<&Port> {
         self.ledger()?.ports.iter().find(|port| Tag::of(&port.id) == *tag)
+    }
+
+    /// Those that Kuryr has made for the port's subnets. Others may well have no router behind them.
+    pub fn own_gateways(&self, tag: &Tag) -> Vec<IpAddr> {
+        let Some((ledger, port)) = self.ledger().zip(self.port(tag)) else { return Vec::new() };
+        let own = ledger.addresses(port).filter(|(_, subnet)| !subnet.namespace.is_empty());
+        own.filter_map(|(_, subnet)| subnet.gateway).collect()
     }
 
     pub fn pod(&self, caller: &Caller) -> Option<&Pod> {

@@ -4,6 +4,7 @@ pub mod addressing;
 pub mod attachments;
 pub mod files;
 pub mod links;
+pub mod neighbours;
 pub mod netns;
 mod ovsdb;
 pub mod runtime;

@@ -58,7 +58,33 @@ fn the_first_pods_make_one_routed_network_that_carries_a_service_and_goes_whole(
 }
 
 mod slow {
+    use kuryr_integration::{command::cmd, wait::throughout};
+
     use super::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_pod_waits_until_its_gateway_answers() {
+        let lab = Lab::shared();
+        let namespace = lab.add_namespace(&[]);
+        namespace.start("first", NODE1).serves();
+        let network = namespace.first_network();
+        let (switch, gateway) = (format!("neutron-{}", network.status("netId")), network.address(1));
+        // Neutron would mend a link to the router that was cut here, so an ACL hides the gateway instead.
+        let acl =
+            |verb| cmd(&format!("ovn-nbctl --wait=hv {verb} {switch} from-lport 32767 arp.tpa=={gateway}"));
+        acl("acl-add").arg("drop").run();
+
+        let pod = namespace.pod("second").on(NODE1).create();
+        // The Event comes when the first ADD gives up, after a minute.
+        throughout(50, "it waits", || {
+            such_that(pod.object()["status"].take(), |it| it["phase"] == "Pending").map(drop)
+        });
+        pod.is_held_back(&["KuryrGatewaySilent"], &gateway);
+
+        acl("acl-del").run();
+        pod.serves();
+    }
 
     #[test]
     #[ignore = "needs the lab"]

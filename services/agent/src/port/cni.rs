@@ -5,13 +5,16 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::Context;
 use futures::future::join_all;
 use kuryr_proto::{AddRequest, AttachmentId};
-use kuryr_records::ledger::Port;
+use kuryr_records::{binding::Kind, ledger::Port};
 use kuryr_runtime::{
     Stop,
     k8s::events::{Events, Subject},
 };
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 use tracing::{Instrument, info_span};
 
 use super::multus;
@@ -25,6 +28,7 @@ use crate::{
     system::{
         Locked, System,
         attachments::Attachment,
+        neighbours,
         netns::Netns,
         runtime::{self, Plugin},
     },
@@ -126,14 +130,19 @@ impl Cni {
                 let link = match earlier {
                     Some(earlier) => earlier,
                     None => {
-                        port.attach(attachment.clone(), sandbox).instrument(info_span!("move link")).await?
+                        let moved = port.attach(attachment.clone(), sandbox);
+                        let link = moved.instrument(info_span!("move link")).await?;
+                        let routed = self.await_gateways(caller, attachment, sandbox);
+                        let routed = routed.instrument(info_span!("wait for gateway"));
+                        abandoned.run_until_cancelled(routed).await.ok_or_else(gave_way)??;
+                        link
                     }
                 };
                 if attachment.extra.is_none() {
                     let translated = self.proxy.add_link(sandbox, &attachment.wiring);
                     translated.instrument(info_span!("attach program")).await?;
                 }
-                anyhow::Ok(link)
+                Ok::<_, Error>(link)
             };
             match attach.await {
                 Ok(link) => links.push(link),
@@ -141,7 +150,7 @@ impl Cni {
                     for port in ports.iter().take(links.len() + 1) {
                         port.detach().await.with_context(|| format!("{error:#}; and then"))?;
                     }
-                    return Err(error.into());
+                    return Err(error);
                 }
             }
         }
@@ -343,6 +352,34 @@ impl Cni {
             let message = format!("the port {} passes no traffic after {limit:?}: {cause}", wiring.port_id);
             Err(self.timed_out(&self.index.borrow(), caller, "CNITimedOutWaitingForActiveVIFs", message))
         })
+    }
+
+    /// Neutron can report a router's interface as done while OVN has it cut off, and nothing in its API shows that.
+    async fn await_gateways(&self, caller: &Caller, attachment: &Attachment, sandbox: &Netns) -> Result<()> {
+        let wiring = &attachment.wiring;
+        if !matches!(wiring.kind, Kind::Veth | Kind::Vlan) {
+            return Ok(());
+        }
+        let limit = self.system.config.cni_daemon.vif_annotation_timeout;
+        let (gateways, deadline) = (self.index.borrow().own_gateways(&wiring.tag()), Instant::now() + limit);
+        for gateway in gateways {
+            let ask = || {
+                let ifname = attachment.link_name().to_owned();
+                sandbox.run(async move |handle| neighbours::answers(handle, &ifname, gateway).await)
+            };
+            while !ask().await? {
+                let index = self.index.borrow();
+                if !self.still_holds(&index, caller, wiring) {
+                    return Err(ended(caller));
+                }
+                if Instant::now() >= deadline {
+                    let message =
+                        format!("the gateway {gateway} has not answered in {limit:?}; see its router");
+                    return Err(self.timed_out(&index, caller, "KuryrGatewaySilent", message));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn timed_out(&self, index: &Index, caller: &Caller, reason: &'static str, message: String) -> Error {
