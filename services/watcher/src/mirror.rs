@@ -189,9 +189,7 @@ impl Mirror {
             let began = Instant::now();
             let result = match next {
                 Next::List => self.list::<T>().await.map(|next| {
-                    // Its answer may have been on its way while etcd was restored.
-                    is_repeat =
-                        !is_repeat && began.elapsed() > LIST_SPACING && *self.failed_at.lock() > Some(began);
+                    is_repeat = !is_repeat && self.may_predate_a_restore(began);
                     if is_repeat { Next::List } else { next }
                 }),
                 Next::Wait => {
@@ -231,6 +229,11 @@ impl Mirror {
                 }
             }
         }
+    }
+
+    /// Whether the answer to a call made then may have been on its way while etcd was restored.
+    fn may_predate_a_restore(&self, asked: Instant) -> bool {
+        asked.elapsed() > LIST_SPACING && *self.failed_at.lock() > Some(asked)
     }
 
     fn explain(&self, error: &anyhow::Error) -> String {
@@ -320,8 +323,10 @@ impl Mirror {
             _ => {}
         }
         // After a restore our version can be in the server's future. A watch from there is no error, and stays silent.
+        let asked = Instant::now();
         let present = listing::version::<T>(&self.client, self.field_selector.clone(), self.timeout).await?;
-        Ok(if present < self.hub.lock().version(T::KIND) { Next::List } else { Next::Watch })
+        let is_behind = present < self.hub.lock().version(T::KIND);
+        Ok(if is_behind || self.may_predate_a_restore(asked) { Next::List } else { Next::Watch })
     }
 
     fn apply<T: Watched>(&self, object: T, exists: bool) {
