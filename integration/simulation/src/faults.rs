@@ -28,6 +28,8 @@ pub struct Weather {
     pub time_per_rule: Duration,
     /// Watches of this collection are three seconds late.
     pub lagging: Option<&'static str>,
+    /// Plain reads of this collection are answered twelve seconds late.
+    pub dawdling: Option<&'static str>,
     /// The cloud's client panics at its next create of ports, or never returns from it.
     pub mishap: Option<Mishap>,
 }
@@ -57,6 +59,9 @@ impl World {
         let mut fate = Fate { delays, is_carried_out: true, ..Fate::default() };
         fate.delays[0] +=
             self.weather.time_per_rule * request.body["security_group_rules"].items().len() as u32;
+        if request.path.last().is_some_and(|last| self.weather.dawdling == Some(last)) {
+            fate.delays[1] = Duration::from_secs(12);
+        }
         // Leases are renewed so often that they would draw most faults, and hide the others.
         let share = if request.path.iter().any(|it| it == "leases") { 0.2 } else { 1.0 };
         if self.dice.f64() >= self.weather.failures * share {

@@ -71,6 +71,8 @@ fn replay() {
             "restored_etcd" => recovery::restored_etcd(seed).await,
             "first_guardrail" => scenarios::guardrails::first_guardrail(seed).await,
             "late_policy" => recovery::late_policy(seed).await,
+            "late_label" => recovery::late_label(seed).await,
+            "late_version" => recovery::late_version(seed).await,
             "greedy_tenant" => tenants::greedy_tenant(seed).await,
             "shared_addresses" => tenants::shared_addresses(seed).await,
             "stalled_service" => tenants::large_service(seed, false).await,
@@ -223,6 +225,16 @@ fn a_cluster_policy_cuts_no_allowed_connection_as_it_comes_and_goes() {
 #[test]
 fn a_pod_that_overtakes_its_policy_starts_isolated() {
     run_all("late_policy", 0..2);
+}
+
+#[test]
+fn a_waiting_pod_starts_isolated_by_a_label_that_the_watch_has_yet_to_show() {
+    run_all("late_label", 0..2);
+}
+
+#[test]
+fn a_version_read_before_a_restore_resumes_no_watch() {
+    run_all("late_version", 0..6);
 }
 
 #[test]

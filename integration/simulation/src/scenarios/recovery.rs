@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use kuryr_integration::kube::uid;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use crate::{
     faults::Mishap,
@@ -109,6 +110,40 @@ pub async fn late_policy(seed: u64) -> Result<u64> {
         world.note_policies();
     }
     run.within(REST, World::is_as_desired).await?;
+    Ok(run.digest())
+}
+
+/// A waiting pod gets the label that isolates it, and ipam-port hears of that late.
+pub async fn late_label(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile { policy: true, ..Profile::default() })?;
+    run.world.lock().add_app("old", NODES[0]);
+    run.world.lock().add("networkpolicies", "a", "db", admitting("old"));
+    run.settle(REST, World::is_as_desired).await?;
+    run.world.lock().weather.lagging = Some("pods");
+    run.world.lock().add_app("new", NODES[0]);
+    sleep(SECOND).await;
+    {
+        let (mut world, patch) = (run.world.lock(), json!({"metadata": {"labels": {"app": "db"}}}));
+        world.api.patch("pods", &("a".into(), "new".into()), &patch).ok().context("the pod is gone")?;
+        world.births.clear();
+        world.note_policies();
+    }
+    run.within(REST, World::is_as_desired).await?;
+    Ok(run.digest())
+}
+
+/// The API server's version is on its way to the watcher while etcd is restored, if the seed hits that moment.
+pub async fn late_version(seed: u64) -> Result<u64> {
+    let mut run = Run::start(seed, Profile::default())?;
+    run.settle(REST, World::is_as_desired).await?;
+    let backup = run.world.lock().api.back_up();
+    run.world.lock().add_app("lost", NODES[0]);
+    run.within(REST, World::is_as_desired).await?;
+    run.world.lock().weather.dawdling = Some("pods");
+    sleep(5 * seed as u32 * SECOND).await;
+    run.world.lock().weather.dawdling = None;
+    run.restore_etcd(backup).await?;
+    run.settle(REST, World::is_as_desired).await?;
     Ok(run.digest())
 }
 

@@ -1,6 +1,6 @@
 //! The policy barrier. Watches of two kinds have no order, so the index can have a pod and lack a policy that was
 //! there before it. Lists of the namespace's and the cluster's policies show whether it does. Likewise, it can lack
-//! a running pod's address.
+//! a pod's newest labels, or a running pod's address.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
-use k8s_openapi::api::{core::v1::Namespace, networking::v1::NetworkPolicy};
+use k8s_openapi::api::{
+    core::v1::{Namespace, Pod},
+    networking::v1::NetworkPolicy,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{DynamicObject, ListParams, ObjectList, PartialObjectMeta},
@@ -66,7 +69,11 @@ impl Barrier<'_> {
         let is_enforced = self.index.lock().config.kubernetes.groups_driver == GroupsDriver::Policy;
         let mut current = vec![true; waiting.len()];
         if is_enforced && !waiting.is_empty() {
-            let checks = Vec::from_iter(waiting.keys().map(|namespace| self.has_policies_of(namespace)));
+            let checks = Vec::from_iter(waiting.iter().map(async |(namespace, pods)| {
+                let both =
+                    try_join(self.has_policies_of(namespace), self.has_labels_of(node, namespace, pods));
+                both.await.map(|(policies, labels)| policies && labels)
+            }));
             let (has_guardrails, checked) =
                 try_join(self.has_cluster_policies(), try_join_all(checks)).await?;
             current = checked.into_iter().map(|it| it && has_guardrails).collect();
@@ -95,6 +102,26 @@ impl Barrier<'_> {
         Ok(versions(live) == known.collect()
             && (needs_labels || index.cluster_policies.is_empty())
             && object.is_none_or(|live| entry.object.as_ref().is_some_and(|it| it.labels == *live.labels())))
+    }
+
+    /// Without a policy they decide nothing, and cost no call.
+    async fn has_labels_of(&self, node: &str, namespace: &str, pods: &Cleared) -> Result<bool> {
+        let known = {
+            let index = self.index.lock();
+            if index.cluster_policies.is_empty() && index.namespace(namespace).policies.is_empty() {
+                return Ok(true);
+            }
+            let waiting = index.node(node).behind_barrier().into_iter();
+            Vec::from_iter(waiting.filter_map(|pod| Some((pod.name.clone(), pods.get(&pod.uid)?))))
+        };
+        let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let reads = Vec::from_iter(known.iter().map(|(name, _)| api.get_metadata_opt(name)));
+        let live = try_join_all(reads).await.map_err(failed("read a pod's labels"))?;
+        // A static pod's mirror can be missing for a while.
+        Ok(live
+            .iter()
+            .zip(&known)
+            .all(|(live, (_, labels))| live.as_ref().is_none_or(|it| it.labels() == *labels)))
     }
 
     async fn has_cluster_policies(&self) -> Result<bool> {
