@@ -1,6 +1,7 @@
 """Sends and answers packets in the network namespace where it runs. `packets.rs` describes the commands."""
 
 import errno
+import itertools
 import os
 import random
 import select
@@ -8,6 +9,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 PROBE_SECONDS = 0.5
@@ -15,6 +17,10 @@ STREAM_SECONDS = 4
 # Just under the second after which TCP repeats a SYN.
 REPEAT_MICROSECONDS = 950_000
 INIT, INIT_ACK = 1, 2
+# Below those that Linux hands out. A server that has closed a connection remembers its port for 60 seconds, and the
+# userspace datapath for 30. In between, every other SYN from that port is lost if it comes by another of the server's
+# addresses, with or without Kuryr.
+STREAM_PORTS = range(20_000, 30_000)
 
 
 def sctp_packet(source: int, destination: int, chunk: int) -> bytes:
@@ -50,7 +56,17 @@ def answer_sctp() -> None:
             server.sendto(sctp_packet(destination, source, INIT_ACK), (sender, 0))
 
 
-def start(target: str) -> socket.socket:
+def bind(attempt: socket.socket, ports: Iterator[int]) -> None:
+    for port in itertools.islice(ports, len(STREAM_PORTS)):
+        try:
+            return attempt.bind(("", port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    sys.exit("no source port is free")
+
+
+def start(target: str, own_ports: Iterator[int] | None = None) -> socket.socket:
     protocol, ip, port = target.split(",")
     if protocol == "sctp":
         raw = Sctp()
@@ -60,6 +76,8 @@ def start(target: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     attempt = socket.socket(family, socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM)
     attempt.setblocking(False)
+    if own_ports:
+        bind(attempt, own_ports)
     code = attempt.connect_ex((ip, int(port)))
     if code not in (0, errno.EINPROGRESS):
         sys.exit(f"{target}: {os.strerror(code)}")
@@ -99,9 +117,9 @@ def echo(port: int) -> None:
         server.sendto(*server.recvfrom(64))
 
 
-def first_packet_is_answered(target: str) -> bool:
+def first_packet_is_answered(target: str, ports: Iterator[int]) -> bool:
     """A busy machine can hold a SYN up until TCP repeats it. The round trip shows which of them was answered."""
-    with start(target) as attempt:
+    with start(target, ports) as attempt:
         is_connected = select.select([], [attempt], [], STREAM_SECONDS)[1]
         exit_if_refused(target, attempt)
         round_trip, repeats = struct.unpack("68xI28xI", attempt.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))
@@ -109,9 +127,10 @@ def first_packet_is_answered(target: str) -> bool:
 
 
 def stream(target: str) -> None:
+    ports = itertools.cycle(random.sample(STREAM_PORTS, len(STREAM_PORTS)))
     while True:
         began = datetime.now(UTC)
-        print("made" if first_packet_is_answered(target) else f"lost {target} at {began:%T.%f}", flush=True)
+        print("made" if first_packet_is_answered(target, ports) else f"lost {target} at {began:%T.%f}", flush=True)
         time.sleep(0.03)
 
 

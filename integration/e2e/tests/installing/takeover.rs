@@ -45,7 +45,6 @@ fn check_beforehand(shop: &Shop) -> Vec<String> {
     assert!(code == 1 && is_complete, "{code}: {findings:#?}");
     let table = cmd("/data/bin/kuryr-k8s-status --config-file /data/kuryr.conf upgrade check").outcome();
     assert!(table.code == Some(1) && table.stdout.contains("Check: Pod annotations"), "{table:?}");
-    println!("{}", table.stdout);
     let pooled = listed(&findings, "Pools", "Success");
     pooled.iter().filter_map(|line| Some(line.split_once(": ")?.1.to_owned())).collect()
 }
