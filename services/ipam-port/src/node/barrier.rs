@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use futures::future::{try_join, try_join_all};
+use futures::future::{try_join, try_join_all, try_join3};
 use k8s_openapi::api::{
     core::v1::{Namespace, Pod},
     networking::v1::NetworkPolicy,
@@ -30,7 +30,11 @@ use crate::{
 /// Before the recovery ends.
 const LAST_LOOK: Duration = Duration::from_secs(1);
 
-fn versions<K: Clone>(list: ObjectList<PartialObjectMeta<K>>) -> BTreeSet<(String, i64)> {
+type Labels = BTreeMap<String, String>;
+/// Each object's UID and generation.
+type Versions = BTreeSet<(String, i64)>;
+
+fn versions<K: Clone>(list: ObjectList<PartialObjectMeta<K>>) -> Versions {
     list.into_iter()
         .map(|it| (it.metadata.uid.unwrap_or_default(), it.metadata.generation.unwrap_or(0)))
         .collect()
@@ -46,15 +50,62 @@ pub fn forget_outdated(index: &Index, node: &str, cleared: &mut Cleared) {
     }
 }
 
+struct Waiting {
+    name: String,
+    uid: String,
+    labels: Labels,
+}
+
 /// The node's pods that have yet to pass, by namespace.
-fn uncleared(index: &Index, node: &str, cleared: &mut Cleared) -> BTreeMap<String, Cleared> {
+fn uncleared(index: &Index, node: &str, cleared: &mut Cleared) -> BTreeMap<String, Vec<Waiting>> {
     forget_outdated(index, node, cleared);
-    let mut left = BTreeMap::<_, Cleared>::new();
+    let mut left = BTreeMap::<_, Vec<_>>::new();
     for pod in index.node(node).behind_barrier().into_iter().filter(|pod| !cleared.contains_key(&pod.uid)) {
-        let Some(labels) = index.pod_labels(pod) else { continue };
-        left.entry(pod.namespace.clone()).or_default().insert(pod.uid.clone(), labels.clone());
+        let Some(labels) = index.pod_labels(pod).cloned() else { continue };
+        let waiting = Waiting { name: pod.name.clone(), uid: pod.uid.clone(), labels };
+        left.entry(pod.namespace.clone()).or_default().push(waiting);
     }
     left
+}
+
+/// Whose labels a policy could go by. The others decide nothing, and cost no call.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Labelled {
+    Nothing,
+    Pods,
+    PodsAndNamespace,
+}
+
+impl Labelled {
+    fn of(index: &Index, namespace: &str) -> Self {
+        match (index.cluster_policies.is_empty(), index.namespace(namespace).policies.is_empty()) {
+            (true, true) => Self::Nothing,
+            (true, false) => Self::Pods,
+            (false, _) => Self::PodsAndNamespace,
+        }
+    }
+}
+
+/// What the API server had of a namespace.
+struct Live {
+    policies: Versions,
+    read: Labelled,
+    labels: Option<Labels>,
+    has_relabelled_pods: bool,
+}
+
+impl Live {
+    /// A first policy can reach the index during the reads, which then fall short.
+    fn agrees_with(&self, index: &Index, namespace: &str) -> bool {
+        let entry = index.namespace(namespace);
+        self.policies == entry.policies.values().map(|it| (it.uid.clone(), it.generation)).collect()
+            && self.read >= Labelled::of(index, namespace)
+            && !self.has_relabelled_pods
+            && self
+                .labels
+                .as_ref()
+                .is_none_or(|live| entry.object.as_ref().is_some_and(|it| it.labels == *live))
+    }
 }
 
 pub struct Barrier<'a> {
@@ -69,75 +120,57 @@ impl Barrier<'_> {
         let is_enforced = self.index.lock().config.kubernetes.groups_driver == GroupsDriver::Policy;
         let mut current = vec![true; waiting.len()];
         if is_enforced && !waiting.is_empty() {
-            let checks = Vec::from_iter(waiting.iter().map(async |(namespace, pods)| {
-                let both =
-                    try_join(self.has_policies_of(namespace), self.has_labels_of(node, namespace, pods));
-                both.await.map(|(policies, labels)| policies && labels)
-            }));
-            let (has_guardrails, checked) =
-                try_join(self.has_cluster_policies(), try_join_all(checks)).await?;
-            current = checked.into_iter().map(|it| it && has_guardrails).collect();
+            let reads = Vec::from_iter(waiting.iter().map(|(namespace, pods)| self.read(namespace, pods)));
+            let (guardrails, live) = try_join(self.cluster_policies(), try_join_all(reads)).await?;
+            let index = self.index.lock();
+            let known = index.cluster_policies.values().map(|it| (it.uid.clone(), it.generation));
+            let has_guardrails = guardrails == known.collect();
+            let each = waiting.keys().zip(live);
+            current = each.map(|(name, live)| has_guardrails && live.agrees_with(&index, name)).collect();
         }
-        let pods = waiting.into_values().zip(&current);
-        cleared.extend(pods.filter(|(_, current)| **current).flat_map(|(pods, _)| pods));
+        let pods = waiting.into_values().zip(&current).filter(|(_, current)| **current);
+        cleared.extend(pods.flat_map(|(pods, _)| pods).map(|pod| (pod.uid, pod.labels)));
         Ok(current.into_iter().all(|current| current))
     }
 
-    /// Its labels say which ClusterNetworkPolicies apply.
-    async fn has_policies_of(&self, namespace: &str) -> Result<bool> {
-        let (api, all) =
-            (Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace), ListParams::default());
-        let needs_labels = !self.index.lock().cluster_policies.is_empty();
+    async fn read(&self, namespace: &str, pods: &[Waiting]) -> Result<Live> {
+        let read = Labelled::of(&self.index.lock(), namespace);
+        let policies = async {
+            let api = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
+            api.list_metadata(&ListParams::default()).await.map_err(failed("list the NetworkPolicies"))
+        };
         let object = async {
-            match needs_labels {
-                true => Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await,
-                false => Ok(None),
+            if read < Labelled::PodsAndNamespace {
+                return Ok(None);
             }
+            let api = Api::<Namespace>::all(self.client.clone());
+            api.get_metadata_opt(namespace).await.map_err(failed("read a namespace's labels"))
         };
-        let (live, object) =
-            try_join(api.list_metadata(&all), object).await.map_err(failed("list the NetworkPolicies"))?;
-        let index = self.index.lock();
-        let entry = index.namespace(namespace);
-        let known = entry.policies.values().map(|it| (it.uid.clone(), it.generation));
-        Ok(versions(live) == known.collect()
-            && (needs_labels || index.cluster_policies.is_empty())
-            && object.is_none_or(|live| entry.object.as_ref().is_some_and(|it| it.labels == *live.labels())))
+        let pods = pods.iter().filter(|_| read >= Labelled::Pods);
+        let relabelled = try_join_all(Vec::from_iter(pods.map(|pod| self.is_relabelled(namespace, pod))));
+        let (policies, object, relabelled) = try_join3(policies, object, relabelled).await?;
+        Ok(Live {
+            policies: versions(policies),
+            read,
+            labels: object.map(|it| it.labels().clone()),
+            has_relabelled_pods: relabelled.contains(&true),
+        })
     }
 
-    /// Without a policy they decide nothing, and cost no call.
-    async fn has_labels_of(&self, node: &str, namespace: &str, pods: &Cleared) -> Result<bool> {
-        let known = {
-            let index = self.index.lock();
-            if index.cluster_policies.is_empty() && index.namespace(namespace).policies.is_empty() {
-                return Ok(true);
-            }
-            let waiting = index.node(node).behind_barrier().into_iter();
-            Vec::from_iter(waiting.filter_map(|pod| Some((pod.name.clone(), pods.get(&pod.uid)?))))
-        };
-        let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
-        let reads = Vec::from_iter(known.iter().map(|(name, _)| api.get_metadata_opt(name)));
-        let live = try_join_all(reads).await.map_err(failed("read a pod's labels"))?;
-        // A static pod's mirror can be missing for a while.
+    async fn is_relabelled(&self, namespace: &str, pod: &Waiting) -> Result<bool> {
+        let live = Api::<Pod>::namespaced(self.client.clone(), namespace).get_metadata_opt(&pod.name).await;
+        // A static pod's mirror can be missing for a while, or be made anew.
         Ok(live
-            .iter()
-            .zip(&known)
-            .all(|(live, (_, labels))| live.as_ref().is_none_or(|it| it.labels() == *labels)))
+            .map_err(failed("read a pod's labels"))?
+            .is_some_and(|it| it.metadata.uid.as_ref() == Some(&pod.uid) && *it.labels() != pod.labels))
     }
 
-    async fn has_cluster_policies(&self) -> Result<bool> {
+    async fn cluster_policies(&self) -> Result<Versions> {
         let api = Api::<DynamicObject>::all_with(self.client.clone(), &guardrails::resource());
-        let live = match api.list_metadata(&ListParams::default()).await {
-            Err(error) if status(&error) == Some(404) => BTreeSet::new(),
-            live => versions(live.map_err(failed("list the ClusterNetworkPolicies"))?),
-        };
-        Ok(live
-            == self
-                .index
-                .lock()
-                .cluster_policies
-                .values()
-                .map(|it| (it.uid.clone(), it.generation))
-                .collect())
+        match api.list_metadata(&ListParams::default()).await {
+            Err(error) if status(&error) == Some(404) => Ok(Versions::new()),
+            live => live.map(versions).map_err(failed("list the ClusterNetworkPolicies")),
+        }
     }
 
     /// While a lost ledger is being rebuilt, a stalled watch must not hide that a pod runs on one of its ports.
@@ -191,7 +224,28 @@ mod tests {
             }))]);
             let left = uncleared(&index, "a", &mut cleared);
             assert_eq!((left.contains_key("shop"), cleared.is_empty()), (must_pass, must_pass), "{app}");
-            cleared.extend(left.into_values().flatten());
+            cleared.extend(left.into_values().flatten().map(|pod| (pod.uid, pod.labels)));
         }
+    }
+
+    #[test]
+    fn no_pod_passes_with_its_labels_unread_when_a_first_policy_arrives_during_the_reads() {
+        let mut index = Index::new(Arc::new(Config::from_text("").unwrap()));
+        let live = |read| Live {
+            policies: [("uid".into(), 1)].into(),
+            read,
+            labels: None,
+            has_relabelled_pods: false,
+        };
+        let early = live(Labelled::of(&index, "shop"));
+        index.apply([Change::Upsert(Body::NetworkPolicy(kuryr_proto::NetworkPolicy {
+            namespace: "shop".into(),
+            name: "first".into(),
+            uid: "uid".into(),
+            generation: 1,
+            ..Default::default()
+        }))]);
+        assert!(!early.agrees_with(&index, "shop"));
+        assert!(live(Labelled::of(&index, "shop")).agrees_with(&index, "shop"));
     }
 }
