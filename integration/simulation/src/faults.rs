@@ -110,6 +110,13 @@ impl World {
         self.note_policies();
     }
 
+    /// A deletion that was rightly sent in `epoch` can land after a restore, whose ledger cannot know of it.
+    pub fn excuse_if_late(&mut self, request: &Request, epoch: Option<u32>) {
+        if request.method == "DELETE" && epoch != self.api_epoch() {
+            self.running.retain(|_, sandbox| request.path.last() != Some(&sandbox.port));
+        }
+    }
+
     fn any_of_ours(&mut self, kind: &str) -> Value {
         let ours = Vec::from_iter(self.cloud.neutron.all(kind).filter(|it| is_ours(it)));
         self.dice.choice(ours).cloned().unwrap_or_default()

@@ -62,9 +62,8 @@ impl Link {
             if target == Target::Kubernetes && (epoch.is_none() || epoch != link.world.lock().api_epoch()) {
                 return Err(Silence { unsent: true, ..silence("the API server is down") });
             }
-            if fate.is_carried_out && request.method == "DELETE" && epoch != link.world.lock().api_epoch() {
-                // It was rightly sent, and the restored ledger cannot know of it.
-                link.world.lock().running.retain(|_, sandbox| request.path.last() != Some(&sandbox.port));
+            if fate.is_carried_out {
+                link.world.lock().excuse_if_late(&request, epoch);
             }
             let answer = fate.is_carried_out.then(|| link.world.lock().serve(&link.name, target, &request));
             if fate.kills_caller {

@@ -108,14 +108,14 @@ impl Planner<'_> {
     fn refill_size(&mut self, class: &Arc<Class>, pool: &Pool, calm: bool, pods_wait: bool) -> u32 {
         let Input { settings, grants, forecasts, now, .. } = *self.input;
         let (spare, desired_size) = (pool.spare(), pool.desired_size());
-        let request = PortRequest::from(Class::clone(class));
         // The courtesy counts from when the last pod got its port.
         if desired_size <= spare || pods_wait {
-            if let Some(queue) = self.state.create_queues.get_mut(&request) {
-                queue.low_since = None;
-            }
+            // Most pools end here in every plan, so no request is built to look the queue up by.
+            let queues = self.state.create_queues.iter_mut();
+            queues.filter(|(it, _)| it.class == **class).for_each(|(_, queue)| queue.low_since = None);
             return 0;
         }
+        let request = PortRequest::from(Class::clone(class));
         let queue = self.state.create_queue(&request);
         let (low_since, pause) = (*queue.low_since.get_or_insert(now), queue.refill_pause);
         // A grant that answers an older desired size is about to be replaced.
