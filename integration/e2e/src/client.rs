@@ -108,14 +108,16 @@ impl Client {
         });
     }
 
-    /// Waits until the API server answers on its cluster IP, with a valid certificate.
-    #[track_caller]
-    pub fn reaches_api_server(&self) {
+    /// Succeeds if the API server answers one request on its cluster IP, with a valid certificate.
+    pub fn call_api_server(&self) -> Seen {
         let service = kube::get("/api/v1/namespaces/default/services/kubernetes");
         let url = format!("https://{}/livez", service["spec"]["clusterIP"].text());
-        eventually("the API server answers on its cluster IP", || {
-            let page = self.cmd("curl -fsS --max-time 3 --cacert").arg(kube::CA_FILE).arg(&url).attempt()?;
-            check(page == "ok", page)
-        });
+        let page = self.cmd("curl -fsS --max-time 3 --cacert").arg(kube::CA_FILE).arg(url).attempt()?;
+        check(page == "ok", page)
+    }
+
+    #[track_caller]
+    pub fn reaches_api_server(&self) {
+        eventually("the API server answers on its cluster IP", || self.call_api_server());
     }
 }

@@ -8,7 +8,7 @@ use kuryr_integration::{
     octavia::{self, Tree},
     proxy::Call,
     service::{self, Service},
-    wait::such_that,
+    wait::{eventually, such_that},
 };
 use serde_json::json;
 
@@ -94,8 +94,11 @@ mod slow {
         let subnet = neutron::get("subnet", &id);
         let right =
             json!({"gateway_ip": subnet["gateway_ip"], "allocation_pools": subnet["allocation_pools"]});
+        // The OVN provider loses a load balancer for good if the subnet is back before it has dealt with the removal.
         let vm = Client::vm(&lab);
+        vm.reaches_api_server();
         neutron::route(&id, false);
+        eventually("the provider has followed", || such_that(vm.call_api_server(), Result::is_err).map(drop));
         lab.defer(move || {
             let id = env("LAB_SERVICE_SUBNET");
             neutron::update("subnet", &id, right);
