@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{
     Api, Client, ResourceExt,
     api::{AttachParams, AttachedProcess, ListParams},
@@ -24,7 +24,8 @@ pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// The manifests' `runtime_dir`.
 pub const RUNTIME_DIR: &str = "/run/kuryr";
 
-/// A kubelet that has just started answers before it knows its pods.
+/// A kubelet that has just started answers before it knows its pods, and reports them as starting until it has probed
+/// them again.
 const KUBELET_START: Duration = Duration::from_secs(10);
 
 pub fn node_of(pod: &Pod) -> &str {
@@ -36,14 +37,27 @@ pub async fn serving(client: &Client, component: &str, node: Option<&str>) -> Re
     let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
     let params = ListParams::default().labels(&format!("{OURS},{COMPONENT}={component}"));
     let api = Api::<Pod>::namespaced(client.clone(), NAMESPACE);
-    let mut pods = list(&api, params.fields(&format!("status.phase=Running{on_node}"))).await?;
-    pods.retain(|pod| {
-        let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-        pod.metadata.deletion_timestamp.is_none() && containers.all(|it| it.started == Some(true))
-    });
+    let (params, begun) = (params.fields(&format!("status.phase=Running{on_node}")), Instant::now());
+    let mut pods = loop {
+        let mut pods = list(&api, params.clone()).await?;
+        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        if !pods.iter().flat_map(containers).any(is_starting) || begun.elapsed() >= KUBELET_START {
+            break pods;
+        }
+        sleep(KUBELET_START / 10).await;
+    };
+    pods.retain(|pod| containers(pod).all(|it| it.started == Some(true)));
     pods.sort_by(|a, b| node_of(a).cmp(node_of(b)));
     pods.dedup_by(|a, b| node_of(a) == node_of(b));
     Ok(pods)
+}
+
+fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten())
+}
+
+fn is_starting(container: &ContainerStatus) -> bool {
+    container.started != Some(true) && container.state.as_ref().is_some_and(|state| state.running.is_some())
 }
 
 pub async fn agent(client: &Client, node: Option<&str>) -> Result<Pod> {
@@ -97,4 +111,41 @@ pub async fn read_all(stream: Option<impl AsyncRead + Unpin>) -> Result<String> 
 /// Of this program's standard error.
 pub fn message(errors: &str) -> &str {
     errors.trim().trim_start_matches("error: ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use kube::client::Body;
+    use serde_json::json;
+
+    use super::*;
+
+    /// The nodes that serve, and how long it took to tell, if b's container is in this state until it has started.
+    async fn serving_nodes(state: &'static str, starts_after: Duration) -> (Vec<String>, Duration) {
+        let begun = Instant::now();
+        let pod = |node: &str, state: &str, started: bool| {
+            let container = json!({"started": started, "state": {state: {}}});
+            json!({"spec": {"nodeName": node}, "status": {"containerStatuses": [container]}})
+        };
+        let server = tower::service_fn(move |_: http::Request<Body>| async move {
+            let items = [pod("a", "running", true), pod("b", state, begun.elapsed() >= starts_after)];
+            let list = json!({"metadata": {}, "items": items}).to_string();
+            Ok::<_, Infallible>(http::Response::new(Body::from(list.into_bytes())))
+        });
+        let pods = serving(&Client::new(server, NAMESPACE), "lb", None).await.unwrap();
+        (pods.iter().map(|pod| node_of(pod).into()).collect(), begun.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pod_counts_that_a_restarted_kubelet_has_yet_to_probe() {
+        assert_eq!(serving_nodes("running", Duration::from_secs(3)).await.0, ["a", "b"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pod_that_stays_at_its_start_is_left_out_and_a_crashed_one_delays_nothing() {
+        assert_eq!(serving_nodes("running", Duration::MAX).await, (vec!["a".into()], KUBELET_START));
+        assert_eq!(serving_nodes("waiting", Duration::MAX).await, (vec!["a".into()], Duration::ZERO));
+    }
 }
