@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use crate::{
     installation::NAMESPACE,
     operator::{ask_node, list},
-    pods::{COMPONENT, OURS, node_of},
+    pods::{COMPONENT, OURS, has_started, node_of},
     snapshot::Snapshot,
 };
 
@@ -189,8 +189,7 @@ fn hindrance(pod: &Pod, events: &[Event]) -> Option<String> {
         return status.conditions.iter().flatten().find_map(|it| it.message.clone());
     }
     let all = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let is_starting = status.container_statuses.iter().flatten().any(|it| it.started != Some(true));
-    all().find_map(failure).or_else(|| is_starting.then(|| last_warning(pod, events)))
+    all().find_map(failure).or_else(|| (!has_started(pod)).then(|| last_warning(pod, events)))
 }
 
 fn failure(container: &ContainerStatus) -> Option<String> {

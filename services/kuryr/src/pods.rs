@@ -46,7 +46,7 @@ pub async fn serving(client: &Client, component: &str, node: Option<&str>) -> Re
         }
         sleep(KUBELET_START / 10).await;
     };
-    pods.retain(|pod| containers(pod).all(|it| it.started == Some(true)));
+    pods.retain(has_started);
     pods.sort_by(|a, b| node_of(a).cmp(node_of(b)));
     pods.dedup_by(|a, b| node_of(a) == node_of(b));
     Ok(pods)
@@ -54,6 +54,10 @@ pub async fn serving(client: &Client, component: &str, node: Option<&str>) -> Re
 
 fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten())
+}
+
+pub fn has_started(pod: &Pod) -> bool {
+    containers(pod).all(|it| it.started == Some(true))
 }
 
 fn is_starting(container: &ContainerStatus) -> bool {
